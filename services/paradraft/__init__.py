@@ -1,0 +1,1 @@
+"""An OpenAI-compatible LLM server, made faster by parallel speculative decoding."""

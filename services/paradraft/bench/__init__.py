@@ -1,0 +1,1 @@
+"""Measuring OpenAI endpoints against one another."""

@@ -1,0 +1,1 @@
+"""The worker that guesses blocks of tokens from the verifier's hidden states."""

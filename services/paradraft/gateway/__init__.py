@@ -1,0 +1,1 @@
+"""The OpenAI API: validation, chat templates and text streaming. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Layers and kernels that the verifier and the drafter share."""

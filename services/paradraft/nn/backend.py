@@ -1,0 +1,76 @@
+"""What a model needs from the hardware. The C kernels and plain torch both provide it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from paradraft.nn.config import DecoderConfig
+from paradraft.nn.weights import LayerWeights, Projection
+from paradraft.sampling import Draw
+
+BLOCK_SIZE = 32  # tokens in a KV block; csrc/kernels.h has the same
+
+RowFunction = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
+
+
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)
+
+
+class Span(NamedTuple):
+    """Consecutive rows of one sequence."""
+
+    blocks: Sequence[int]  # the sequence's KV blocks, these rows' included
+    start: int  # the first row's place in those blocks
+    position: int  # its RoPE position; beyond `start` when earlier context is missing
+    num_rows: int
+
+
+def slots_of(blocks: Sequence[int], start: int, end: int) -> list[int]:
+    """Where a sequence's places lie among all the cache's tokens."""
+    return [blocks[i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for i in range(start, end)]
+
+
+class Decoder(Protocol):
+    """A stack of decoder layers with its paged KV cache."""
+
+    def forward(
+        self, hidden: Tensor, spans: Sequence[Span], tap_layers: Sequence[int] = ()
+    ) -> tuple[Tensor, Tensor]:
+        """Runs and caches the spans' rows. May overwrite `hidden` [rows, hidden_size].
+
+        Returns the residual stream after the last layer, and [rows, taps, hidden_size] of it after
+        each of `tap_layers` layers, which ascend.
+        """
+
+    def store_context(self, context: Tensor, spans: Sequence[Span]) -> None:
+        """Caches in every layer the keys and values of the same rows, as block drafters do."""
+
+
+class Backend(Protocol):
+    """Builds layers. They all belong to one thread at a time."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of activations
+
+    def linear(self, projection: Projection) -> RowFunction: ...
+
+    def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction: ...
+
+    def decoder(
+        self, config: DecoderConfig, layers: Iterable[LayerWeights], num_blocks: int
+    ) -> Decoder: ...
+
+    def bytes_per_block(self, config: DecoderConfig) -> int: ...
+
+    def sample(
+        self, logits: Tensor, draws: Sequence[Draw], token_ids: Tensor | None = None
+    ) -> list[int]:
+        """A column for each row. `token_ids` (int32) names a reduced vocabulary's columns."""
+
+    def working(self) -> AbstractContextManager[None]:
+        """Keeps the threads ready for a burst of calls. Outside it they leave the cores alone."""

@@ -1,0 +1,139 @@
+/* Grouped-query attention over the paged cache.
+ *
+ * A task is one tile of queries that share a sequence and a KV head. It covers every key that any
+ * of them sees. Keys hidden from a query get a weight of exactly zero and so change none of its sums.
+ */
+#pragma once
+
+#include "paged_cache.h"
+#include "tile.h"
+
+/* Query q of a KV head is head q % group of row q / group. */
+typedef struct {
+    int kv_head, first_query, num_queries;
+} QueryTile;
+
+typedef struct {
+    const Pass *pass;
+    QueryTile *tiles;
+    int num_tiles;
+    int score_stride;
+    float *scores; /* [thread][query][score_stride] */
+    float *output; /* [row][head][head_dim] */
+} Attention;
+
+typedef struct {
+    int first, end;
+} KeyRange;
+
+KERNEL void plan_tiles(Attention *attention, const Batch *batch) {
+    const Decoder *decoder = attention->pass->decoder;
+    int first = 0;
+    for (const Span *span = batch->spans; span < batch->spans + batch->num_spans; span++) {
+        int end = first + span->num_rows * group_size(decoder);
+        for (int kv_head = 0; kv_head < decoder->num_kv_heads; kv_head++)
+            for (int query = first, count; query < end; query += count) {
+                count = next_tile_rows(end - query);
+                attention->tiles[attention->num_tiles++] = (QueryTile){kv_head, query, count};
+            }
+        first = end;
+    }
+}
+
+INLINE KeyRange visible_keys(const Pass *pass, int query) {
+    const Row *row = &pass->rows[query / group_size(pass->decoder)];
+    const Layer *layer = pass->layer;
+    return (KeyRange){layer->window ? max(0, row->place + 1 - layer->window) : 0,
+                      layer->causal ? row->place + 1 : row->span_end};
+}
+
+INLINE void score_keys(const Attention *attention, QueryTile tile, const int32_t *blocks,
+                       KeyRange keys, const float *queries, float *scores) {
+    const Pass *pass = attention->pass;
+    int head_dim = pass->decoder->head_dim, first_block = keys.first / BLOCK_SIZE;
+    Panel panel = {.stride = BLOCK_SIZE * sizeof(float), .depth = head_dim};
+    for (int key = first_block * BLOCK_SIZE; key < keys.end; key += PANEL_WIDTH) {
+        int block = key / BLOCK_SIZE, token = key % BLOCK_SIZE;
+        const float *next = (block + 1) * BLOCK_SIZE < keys.end
+                                ? keys_of(pass, blocks[block + 1], tile.kv_head)
+                                : values_of(pass, blocks[first_block], tile.kv_head);
+        panel.data = (const char *)(keys_of(pass, blocks[block], tile.kv_head) + token);
+        panel.upcoming = (const char *)(next + token);
+        Tile sums;
+        clear(sums);
+        accumulate(sums, queries, head_dim, &panel, tile.num_queries);
+        for (int i = 0; i < tile.num_queries; i++)
+            memcpy(scores + i * attention->score_stride + key, sums[i], sizeof sums[i]);
+    }
+}
+
+/* Turns the scores of `covered` into softmax numerators, and returns the denominator. */
+INLINE float weigh_keys(float *scores, KeyRange covered, KeyRange visible, float scale) {
+    int first = covered.first / LANES * LANES, end = round_up(covered.end, LANES);
+    for (int key = first; key < visible.first; key++) scores[key] = -INFINITY;
+    for (int key = visible.end; key < end; key++) scores[key] = -INFINITY;
+
+    Vector largest = broadcast(-INFINITY), total = broadcast(0.f);
+    for (int key = first; key < end; key += LANES) largest = larger(load(scores + key), largest);
+    float peak = max_of_lanes(largest);
+    for (int key = first; key < end; key += LANES) {
+        Vector weight = exponential((load(scores + key) - peak) * scale);
+        store(scores + key, weight);
+        total += weight;
+    }
+    return sum_of_lanes(total);
+}
+
+INLINE void mix_values(const Attention *attention, QueryTile tile, const int32_t *blocks,
+                       KeyRange keys, const float *weights, Tile *sums) {
+    const Pass *pass = attention->pass;
+    int width = pass->decoder->padded_head_dim, last_block = (keys.end - 1) / BLOCK_SIZE;
+    Panel panel = {.stride = width * sizeof(float)};
+    for (int key = keys.first; key < keys.end; key += panel.depth) {
+        int block = key / BLOCK_SIZE, token = key % BLOCK_SIZE;
+        const float *values = values_of(pass, blocks[block], tile.kv_head) + token * width;
+        const float *next = values_of(pass, blocks[min(block + 1, last_block)], tile.kv_head);
+        panel.depth = min(BLOCK_SIZE - token, keys.end - key);
+        for (int column = 0; column < width; column += PANEL_WIDTH) {
+            panel.data = (const char *)(values + column);
+            panel.upcoming = (const char *)(next + column);
+            accumulate(sums[column / PANEL_WIDTH], weights + key, attention->score_stride, &panel,
+                       tile.num_queries);
+        }
+    }
+}
+
+KERNEL void attend_tile(const void *job, int task, int thread) {
+    const Attention *attention = job;
+    const Pass *pass = attention->pass;
+    const Decoder *decoder = pass->decoder;
+    QueryTile tile = attention->tiles[task];
+    int group = group_size(decoder), head_dim = decoder->head_dim;
+    const int32_t *blocks = pass->rows[tile.first_query / group].blocks;
+    KeyRange keys = {visible_keys(pass, tile.first_query).first,
+                     visible_keys(pass, tile.first_query + tile.num_queries - 1).end};
+
+    float queries[TILE_ROWS * head_dim], totals[TILE_ROWS], *outputs[TILE_ROWS];
+    for (int i = 0; i < tile.num_queries; i++) {
+        size_t row = (tile.first_query + i) / group;
+        int head = tile.kv_head * group + (tile.first_query + i) % group;
+        position_head(pass, row, head_of(pass, row, head), pass->layer->query_norm,
+                      queries + i * head_dim);
+        outputs[i] = attention->output + (row * decoder->num_heads + head) * head_dim;
+    }
+
+    float *scores = attention->scores + (size_t)thread * TILE_ROWS * attention->score_stride;
+    score_keys(attention, tile, blocks, keys, queries, scores);
+    for (int i = 0; i < tile.num_queries; i++)
+        totals[i] = weigh_keys(scores + i * attention->score_stride, keys,
+                               visible_keys(pass, tile.first_query + i), 1 / sqrtf(head_dim));
+
+    int num_panels = decoder->padded_head_dim / PANEL_WIDTH;
+    Tile sums[num_panels];
+    for (int panel = 0; panel < num_panels; panel++) clear(sums[panel]);
+    mix_values(attention, tile, blocks, keys, scores, sums);
+    for (int i = 0; i < tile.num_queries; i++)
+        for (int d = 0; d < head_dim; d += LANES)
+            store_some(outputs[i] + d, sums[d / PANEL_WIDTH][i][d / LANES % 2] / totals[i],
+                       head_dim - d);
+}

@@ -1,0 +1,14 @@
+#include <string.h>
+
+#include "kernels.h"
+
+const Kernels *find_kernels(const char *instruction_set) {
+#ifdef __x86_64__
+    if (!strcmp(instruction_set, "avx512") && __builtin_cpu_supports("avx512f"))
+        return &avx512_kernels;
+    if (!strcmp(instruction_set, "avx2") && __builtin_cpu_supports("avx2") &&
+        __builtin_cpu_supports("fma"))
+        return &avx2_kernels;
+#endif
+    return strcmp(instruction_set, "portable") ? NULL : &portable_kernels;
+}

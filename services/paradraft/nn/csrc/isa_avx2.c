@@ -1,0 +1,12 @@
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define KERNELS avx2_kernels
+#define TARGET __attribute__((target("avx2,fma")))
+#define LANES 8
+#define TILE_ROWS 6 /* twelve sums, two weights, an input and a mask fill the registers */
+#define multiply_add _mm256_fmadd_ps
+#define broadcast _mm256_set1_ps
+
+#include "all_kernels.h"
+#endif

@@ -1,0 +1,97 @@
+/* Where a batch's rows live in the KV cache, and putting their keys and values there. */
+#pragma once
+
+#include "norm.h"
+
+#define CACHE_ROWS_PER_TASK 32
+
+typedef struct {
+    const int32_t *blocks; /* of the row's sequence */
+    int place;             /* in that sequence's cache */
+    int span_end;          /* the place after its span's last row */
+} Row;
+
+/* One layer's view of a batch. */
+typedef struct {
+    const Decoder *decoder;
+    const Layer *layer;
+    int num_rows;
+    Row *rows;
+    float *rotations; /* [row]: head_dim / 2 cosines, then as many sines */
+    float *qkv;       /* [row]: query heads, key heads, value heads */
+} Pass;
+
+INLINE int group_size(const Decoder *decoder) { return decoder->num_heads / decoder->num_kv_heads; }
+
+INLINE float *head_of(const Pass *pass, size_t row, int head) {
+    return pass->qkv + row * pass->layer->qkv.num_outputs + head * pass->decoder->head_dim;
+}
+
+INLINE float *keys_of(const Pass *pass, size_t block, int kv_head) {
+    const Decoder *decoder = pass->decoder;
+    size_t floats_per_head = 2 * BLOCK_SIZE * decoder->padded_head_dim;
+    return pass->layer->cache + (block * decoder->num_kv_heads + kv_head) * floats_per_head;
+}
+
+INLINE float *values_of(const Pass *pass, size_t block, int kv_head) {
+    return keys_of(pass, block, kv_head) + BLOCK_SIZE * pass->decoder->padded_head_dim;
+}
+
+KERNEL void locate_rows(const Pass *pass, const Batch *batch) {
+    const Decoder *decoder = pass->decoder;
+    int half = decoder->head_dim / 2;
+    Row *row = pass->rows;
+    float *rotation = pass->rotations;
+    for (const Span *span = batch->spans; span < batch->spans + batch->num_spans; span++)
+        for (int i = 0; i < span->num_rows; i++, row++, rotation += 2 * half) {
+            *row = (Row){batch->blocks + span->table, span->start + i, span->start + span->num_rows};
+            for (int pair = 0; pair < half; pair++) {
+                float angle = (float)(span->position + i) * decoder->inverse_frequencies[pair];
+                rotation[pair] = cosf(angle) * decoder->rope_magnitude;
+                rotation[half + pair] = sinf(angle) * decoder->rope_magnitude;
+            }
+        }
+}
+
+/* A query or key head's optional norm, then RoPE. */
+INLINE void position_head(const Pass *pass, size_t row, const float *input, const float *gain,
+                          float *output) {
+    int head_dim = pass->decoder->head_dim, half = head_dim / 2;
+    if (gain) {
+        normalize(input, gain, output, head_dim, pass->decoder->norm_epsilon);
+        input = output;
+    }
+    const float *cosines = pass->rotations + row * head_dim, *sines = cosines + half;
+    for (int i = 0; i < half; i += LANES) {
+        int count = half - i;
+        Vector first = load_some(input + i, count, 0), second = load_some(input + half + i, count, 0);
+        Vector cosine = load_some(cosines + i, count, 0), sine = load_some(sines + i, count, 0);
+        store_some(output + i, first * cosine - second * sine, count);
+        store_some(output + half + i, second * cosine + first * sine, count);
+    }
+}
+
+KERNEL void cache_rows(const void *job, int task, int thread) {
+    const Pass *pass = job;
+    const Decoder *decoder = pass->decoder;
+    int kv_head = task % decoder->num_kv_heads;
+    int first_row = task / decoder->num_kv_heads * CACHE_ROWS_PER_TASK;
+    for (int i = first_row; i < min(first_row + CACHE_ROWS_PER_TASK, pass->num_rows); i++) {
+        const Row *row = &pass->rows[i];
+        int block = row->blocks[row->place / BLOCK_SIZE], token = row->place % BLOCK_SIZE;
+
+        float *key = head_of(pass, i, decoder->num_heads + kv_head);
+        position_head(pass, i, key, pass->layer->key_norm, key);
+        float *keys = keys_of(pass, block, kv_head);
+        for (int d = 0; d < decoder->head_dim; d++) keys[d * BLOCK_SIZE + token] = key[d];
+
+        memcpy(values_of(pass, block, kv_head) + token * decoder->padded_head_dim,
+               head_of(pass, i, decoder->num_heads + decoder->num_kv_heads + kv_head),
+               decoder->head_dim * sizeof(float));
+    }
+}
+
+KERNEL void cache_keys_and_values(Pool *pool, const Pass *pass) {
+    int num_tasks = pass->decoder->num_kv_heads * divide_up(pass->num_rows, CACHE_ROWS_PER_TASK);
+    parallel_for(pool, num_tasks, cache_rows, pass);
+}

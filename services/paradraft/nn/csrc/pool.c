@@ -1,0 +1,139 @@
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CACHE_LINE 64
+#define SPINS_PER_YIELD 256
+
+/* Each thread starts on its own run of tasks, which keeps its reads sequential. */
+typedef struct {
+    _Alignas(CACHE_LINE) atomic_int next_task;
+    int end_task;
+    pthread_t thread;
+    Pool *pool;
+} Worker;
+
+struct Pool {
+    _Alignas(CACHE_LINE) _Atomic uint64_t open_loop; /* the loop that helpers may join, or 0 */
+    Task task;
+    const void *job;
+    uint64_t num_loops;
+    _Alignas(CACHE_LINE) atomic_int num_joined;
+    _Alignas(CACHE_LINE) atomic_int wake_depth;
+    int stopping, num_threads;
+    pthread_mutex_t mutex;
+    pthread_cond_t woken;
+    Worker workers[];
+};
+
+static void spin(unsigned *num_spins) {
+    /* The thread that we wait for may need this very core. */
+    if (++*num_spins % SPINS_PER_YIELD == 0) sched_yield();
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+}
+
+/* Taking over the others' tasks means that a thread without a core holds up nobody. */
+static void run_tasks(Pool *pool, int thread) {
+    for (int offset = 0; offset < pool->num_threads; offset++) {
+        Worker *owner = &pool->workers[(thread + offset) % pool->num_threads];
+        for (int index; (index = atomic_fetch_add(&owner->next_task, 1)) < owner->end_task;)
+            pool->task(pool->job, index, thread);
+    }
+}
+
+static void help_while_awake(Pool *pool, int thread) {
+    uint64_t last_loop = 0;
+    unsigned num_spins = 0;
+    while (atomic_load(&pool->wake_depth)) {
+        uint64_t loop = atomic_load(&pool->open_loop);
+        if (!loop || loop == last_loop) {
+            spin(&num_spins);
+            continue;
+        }
+        atomic_fetch_add(&pool->num_joined, 1);
+        if (atomic_load(&pool->open_loop) == loop) run_tasks(pool, thread); /* not closed since */
+        atomic_fetch_sub(&pool->num_joined, 1);
+        last_loop = loop;
+        num_spins = 0;
+    }
+}
+
+static void *helper_main(void *argument) {
+    Worker *worker = argument;
+    Pool *pool = worker->pool;
+    for (;;) {
+        pthread_mutex_lock(&pool->mutex);
+        while (!atomic_load(&pool->wake_depth) && !pool->stopping)
+            pthread_cond_wait(&pool->woken, &pool->mutex);
+        int stopping = pool->stopping;
+        pthread_mutex_unlock(&pool->mutex);
+        if (stopping) return NULL;
+        help_while_awake(pool, (int)(worker - pool->workers));
+    }
+}
+
+Pool *pool_create(int num_threads) {
+    size_t size = sizeof(Pool) + num_threads * sizeof(Worker);
+    Pool *pool = aligned_alloc(CACHE_LINE, size);
+    if (!pool) return NULL;
+    memset(pool, 0, size);
+    pthread_mutex_init(&pool->mutex, NULL);
+    pthread_cond_init(&pool->woken, NULL);
+    for (pool->num_threads = 1; pool->num_threads < num_threads; pool->num_threads++) {
+        Worker *worker = &pool->workers[pool->num_threads];
+        worker->pool = pool;
+        if (pthread_create(&worker->thread, NULL, helper_main, worker)) {
+            pool_destroy(pool);
+            return NULL;
+        }
+    }
+    return pool;
+}
+
+void pool_destroy(Pool *pool) {
+    pthread_mutex_lock(&pool->mutex);
+    atomic_store(&pool->wake_depth, 0);
+    pool->stopping = 1;
+    pthread_mutex_unlock(&pool->mutex);
+    pthread_cond_broadcast(&pool->woken);
+    for (int thread = 1; thread < pool->num_threads; thread++)
+        pthread_join(pool->workers[thread].thread, NULL);
+    free(pool);
+}
+
+int pool_size(const Pool *pool) { return pool->num_threads; }
+
+void pool_wake(Pool *pool) {
+    pthread_mutex_lock(&pool->mutex);
+    atomic_fetch_add(&pool->wake_depth, 1);
+    pthread_mutex_unlock(&pool->mutex);
+    pthread_cond_broadcast(&pool->woken);
+}
+
+void pool_rest(Pool *pool) { atomic_fetch_sub(&pool->wake_depth, 1); }
+
+void parallel_for(Pool *pool, int num_tasks, Task task, const void *job) {
+    if (num_tasks == 1) {
+        task(job, 0, 0);
+        return;
+    }
+    pool->task = task;
+    pool->job = job;
+    for (int64_t thread = 0; thread < pool->num_threads; thread++) {
+        Worker *worker = &pool->workers[thread];
+        atomic_store_explicit(&worker->next_task, thread * num_tasks / pool->num_threads,
+                              memory_order_relaxed);
+        worker->end_task = (thread + 1) * num_tasks / pool->num_threads;
+    }
+    atomic_store(&pool->open_loop, ++pool->num_loops);
+    run_tasks(pool, 0);
+    atomic_store(&pool->open_loop, 0);
+    for (unsigned num_spins = 0; atomic_load(&pool->num_joined);) spin(&num_spins);
+}

@@ -1,0 +1,19 @@
+/* Threads that spin between pool_wake and pool_rest, and sleep otherwise.
+ *
+ * A step is hundreds of loops of some tens of microseconds, too short to sleep between. Outside a
+ * step the cores belong to the other worker. One thread at a time may use a pool.
+ */
+#pragma once
+
+typedef struct Pool Pool;
+typedef void (*Task)(const void *job, int index, int thread);
+
+Pool *pool_create(int num_threads); /* counting the caller; NULL on failure */
+void pool_destroy(Pool *);
+int pool_size(const Pool *);
+
+/* These nest. While the pool rests, the caller runs every task itself. */
+void pool_wake(Pool *);
+void pool_rest(Pool *);
+
+void parallel_for(Pool *, int num_tasks, Task task, const void *job);

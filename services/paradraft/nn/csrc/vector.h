@@ -1,0 +1,99 @@
+/* Vectors of LANES floats, and the arithmetic that the compiler's vector extension lacks. */
+#pragma once
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+
+#define KERNEL static TARGET
+#define INLINE static inline __attribute__((always_inline)) TARGET
+
+typedef float Vector __attribute__((vector_size(4 * LANES)));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+
+INLINE int min(int a, int b) { return a < b ? a : b; }
+INLINE int max(int a, int b) { return a > b ? a : b; }
+INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
+INLINE int round_up(int a, int b) { return divide_up(a, b) * b; }
+
+INLINE float *allocate_floats(size_t count) { return aligned_alloc(64, (count / 16 + 1) * 64); }
+
+INLINE Vector load(const void *source) {
+    Vector value;
+    memcpy(&value, source, sizeof value);
+    return value;
+}
+
+INLINE void store(float *target, Vector value) { memcpy(target, &value, sizeof value); }
+
+/* For the end of a row: only `count` lanes exist, and the rest read as `filler`. */
+INLINE Vector load_some(const void *source, int count, float filler) {
+    if (count >= LANES) return load(source);
+    Vector value = broadcast(filler);
+    if (count > 0) memcpy(&value, source, count * sizeof(float));
+    return value;
+}
+
+INLINE void store_some(float *target, Vector value, int count) {
+    if (count >= LANES) store(target, value);
+    else if (count > 0) memcpy(target, &value, count * sizeof(float));
+}
+
+INLINE Integers count_from(int first) {
+    Integers numbers = {0};
+    for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers + first;
+}
+
+INLINE Vector choose(Integers mask, Vector yes, Vector no) {
+    return (Vector)((mask & (Integers)yes) | (~mask & (Integers)no));
+}
+
+INLINE Vector larger(Vector a, Vector b) { return choose(a > b, a, b); }
+
+INLINE float sum_of_lanes(Vector value) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += value[lane];
+    return sum;
+}
+
+INLINE float max_of_lanes(Vector value) {
+    float largest = value[0];
+    for (int lane = 1; lane < LANES; lane++) largest = value[lane] > largest ? value[lane] : largest;
+    return largest;
+}
+
+/* For x <= 0. Exactly zero below -60, which keeps slow denormals out of later products. */
+INLINE Vector exponential(Vector x) {
+    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
+    Vector shifted = multiply_add(x, broadcast(1.44269504f), broadcast(rounder));
+    Vector power = shifted - rounder;
+    Vector rest = multiply_add(power, broadcast(-0.693359375f), x); /* ln 2, in two parts */
+    rest = multiply_add(power, broadcast(2.12194440e-4f), rest);
+    static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    Vector series = broadcast(1.f / 5040);
+    for (int term = 0; term < 7; term++) series = multiply_add(series, rest, broadcast(taylor[term]));
+    Vector result = (Vector)((Bits)series + ((Bits)shifted << 23));
+    return choose(x < -60.f, broadcast(0.f), result);
+}
+
+/* For positive x = m * 2^e with m around 1: ln m = 2 atanh((m - 1) / (m + 1)). */
+INLINE Vector logarithm(Vector x) {
+    const int32_t root_of_half = 0x3f3504f3;
+    Integers power = ((Integers)x - root_of_half) >> 23;
+    Vector mantissa = (Vector)((Bits)x - ((Bits)power << 23));
+    Vector ratio = (mantissa - 1) / (mantissa + 1), series = broadcast(2.f / 9);
+    for (int odd = 7; odd > 0; odd -= 2)
+        series = multiply_add(series, ratio * ratio, broadcast(2.f / odd));
+    return multiply_add(__builtin_convertvector(power, Vector), broadcast(0.693147181f),
+                        series * ratio);
+}
+
+INLINE Vector silu(Vector x) {
+    Integers negative = x < 0.f;
+    Vector decay = exponential(choose(negative, x, -x));
+    return choose(negative, x * decay, x) / (decay + 1);
+}

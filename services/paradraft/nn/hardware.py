@@ -1,0 +1,63 @@
+"""Choosing a backend and a thread count for this machine."""
+
+import logging
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from paradraft.errors import UserError
+from paradraft.nn.backend import Backend
+from paradraft.nn.c_backend import CBackend
+from paradraft.nn.c_library import available_instruction_sets
+from paradraft.nn.torch_backend import TorchBackend
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    device: str = "cpu"
+    kernels: str = "auto"  # or an instruction set, or "torch"
+    threads: int | None = None  # None takes every core
+
+    @property
+    def num_threads(self) -> int:
+        return self.threads or _count_cores()
+
+
+def open_backend(hardware: Hardware) -> Backend:
+    """Also sets torch's thread count, for the whole process."""
+    if hardware.device == "cuda":
+        if not torch.cuda.is_available():
+            raise UserError("--device cuda needs a GPU, and torch finds none.")
+        if hardware.kernels not in ("auto", "torch"):
+            raise UserError(f"--kernels {hardware.kernels} runs on the CPU, not on --device cuda.")
+        return TorchBackend(torch.device("cuda"), torch.bfloat16)
+
+    available = [*available_instruction_sets(), "torch"]
+    kernels = available[0] if hardware.kernels == "auto" else hardware.kernels
+    if kernels not in available:
+        raise UserError(f"--kernels {kernels} cannot run here. Available: {', '.join(available)}.")
+    if kernels != "torch":
+        torch.set_num_threads(1)  # its threads would spin on the cores that the kernels need
+        return CBackend(kernels, hardware.num_threads)
+    if hardware.kernels == "auto":
+        log.warning("The C kernels were not built. Reinstall with a C compiler to run much faster.")
+    torch.set_num_threads(hardware.num_threads)
+    return TorchBackend(torch.device("cpu"), torch.float32)
+
+
+def _count_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    with suppress(AttributeError):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # no cgroup, or the quota "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        limits.append(math.ceil(quota / period))
+    return min(limits)

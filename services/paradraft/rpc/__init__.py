@@ -1,0 +1,1 @@
+"""gRPC stubs generated from protos/, and what both ends of a call share."""

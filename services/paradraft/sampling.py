@@ -1,0 +1,49 @@
+"""How a request's tokens are drawn.
+
+A token is the argmax of its scaled logit plus Gumbel noise. The noise is a hash of the seed, the
+choice, the position and the token id, so the verifier and the drafter draw with the same noise
+without exchanging it, and no draw depends on an earlier one.
+"""
+
+import math
+import struct
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import NamedTuple
+
+from paradraft.errors import UserError
+
+GREEDY_BELOW_TEMPERATURE = 1e-5
+
+
+class Draw(NamedTuple):
+    """Everything but the logits that decides one token."""
+
+    noise_key: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+GREEDY = Draw()
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    seed: int = 0  # unsigned, 64 bits
+    choice: int = 0  # tells apart the completions of one request
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.temperature < math.inf and 0 <= self.top_p <= 1 and self.top_k >= 0):
+            raise UserError(f"Sampling settings are out of range: {self}.")
+
+    def draw_at(self, position: int) -> Draw:
+        """The draw of the token at `position`, counted from the start of the prompt."""
+        if self.temperature < GREEDY_BELOW_TEMPERATURE:
+            return GREEDY
+        digest = blake2b(struct.pack("<3Q", self.seed, self.choice, position), digest_size=8)
+        noise_key = int.from_bytes(digest.digest(), "little")
+        return Draw(noise_key, self.temperature, self.top_p, self.top_k)

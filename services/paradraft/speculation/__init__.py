@@ -1,0 +1,1 @@
+"""Where drafts come from, whichever engine verifies them."""

@@ -1,0 +1,74 @@
+"""What a verifier asks of a neural drafter, wherever that drafter runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from paradraft.sampling import Sampling
+
+MAX_DRAFT_TOKENS = 16
+STATE_DTYPE = torch.bfloat16  # of hidden states that leave the verifier
+
+DraftSource = Literal["model", "lookup"]
+
+
+class Draft(NamedTuple):
+    tokens: Sequence[int] = ()
+    confidences: Sequence[float] = ()  # each token's chance, given that those before it hold
+    source: DraftSource = "model"
+
+
+NO_DRAFT = Draft()
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    name: str
+    fingerprint: str
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+
+
+@dataclass(frozen=True)
+class DrafterSpec:
+    epoch: int  # changes whenever the drafter has forgotten every sequence
+    tap_layers: tuple[int, ...]  # it reads the residual stream after so many layers; ascending
+    block_size: int  # the drafts a round that it was trained for
+    max_context: int  # older states are of no use to it
+
+
+class Context(NamedTuple):
+    """Committed positions of a sequence that are new to the drafter. It may have missed some."""
+
+    sequence_id: int
+    start: int
+    states: Tensor  # [rows, taps, hidden_size], from position `start` on
+    next_tokens: Sequence[int]  # the token that followed each row
+
+
+class DraftRequest(NamedTuple):
+    """Asks for the tokens after the anchor, which is the last of the context's `next_tokens`."""
+
+    context: Context
+    num_tokens: int
+    sampling: Sampling
+
+
+class Drafter(Protocol):
+    """No call raises because the drafter is late or dead, and none blocks past its deadline."""
+
+    @property
+    def spec(self) -> DrafterSpec | None:
+        """None while the drafter cannot be called."""
+
+    def extend(self, contexts: Sequence[Context]) -> None:
+        """Hands over states that are too many for a round, such as a prompt's."""
+
+    def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
+        """One draft a request, possibly empty. Nothing in it can be trusted."""
+
+    def release(self, sequence_id: int) -> None: ...

@@ -1,0 +1,41 @@
+"""Drafting from a request's own text: what followed the same tokens last time may follow again."""
+
+from collections.abc import Sequence
+
+from paradraft.speculation.interface import NO_DRAFT, Draft
+
+MAX_MATCH = 12
+MAX_CANDIDATES = 32  # of the latest earlier occurrences of the newest token
+
+
+class Lookup:
+    """An index of one sequence, which may only grow."""
+
+    def __init__(self) -> None:
+        self._occurrences: dict[int, list[int]] = {}
+        self._num_indexed = 0
+
+    def draft(self, tokens: Sequence[int], num_tokens: int) -> Draft:
+        newest = len(tokens) - 1
+        for position in range(self._num_indexed, newest):
+            self._occurrences.setdefault(tokens[position], []).append(position)
+        self._num_indexed = newest
+
+        match_length = match_end = 0
+        for candidate in reversed(self._occurrences.get(tokens[newest], [])[-MAX_CANDIDATES:]):
+            length, longest = 1, min(MAX_MATCH, candidate + 1)
+            while length < longest and tokens[candidate - length] == tokens[newest - length]:
+                length += 1
+            if length > match_length:
+                match_length, match_end = length, candidate
+        if not match_length:
+            return NO_DRAFT
+
+        period = newest - match_end  # a copy that reaches the end goes on repeating itself
+        copied = [tokens[match_end + 1 + i % period] for i in range(num_tokens)]
+        return Draft(copied, [_chance(match_length + i) for i in range(num_tokens)], "lookup")
+
+
+def _chance(match_length: int) -> float:
+    """Roughly how often a match of this length goes on for one more token."""
+    return match_length / (match_length + 2.5)

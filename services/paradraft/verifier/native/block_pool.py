@@ -1,0 +1,86 @@
+"""Who holds which KV block, and which released blocks still hold a reusable prefix."""
+
+from array import array
+from collections import OrderedDict
+from hashlib import sha256
+
+from paradraft.nn.backend import BLOCK_SIZE, blocks_for
+from paradraft.verifier.native.sequence import SequenceState
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._num_holders = [0] * num_blocks
+        self._free = OrderedDict.fromkeys(range(num_blocks))  # the next to be taken comes first
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    def admit(self, sequence: SequenceState) -> bool:
+        """Gives a sequence its cached prefix and blocks for the rest, or nothing."""
+        cached = self._find_prefix(sequence)
+        num_revived = sum(block in self._free for block in cached)
+        if blocks_for(len(sequence.tokens)) - len(cached) > self.num_free - num_revived:
+            return False
+        for block in cached:
+            self._hold(sequence, block)
+        sequence.num_computed = len(cached) * BLOCK_SIZE
+        return self.grow(sequence, len(sequence.tokens))
+
+    def grow(self, sequence: SequenceState, num_tokens: int) -> bool:
+        """Makes room for `num_tokens` in all, or changes nothing."""
+        num_needed = blocks_for(num_tokens) - len(sequence.blocks)
+        if num_needed > self.num_free:
+            return False
+        for _ in range(num_needed):
+            block = next(iter(self._free))
+            if evicted := self._hash_by_block.pop(block, None):
+                del self._block_by_hash[evicted]
+            self._hold(sequence, block)
+        return True
+
+    def publish(self, sequence: SequenceState, previously_computed: int) -> None:
+        """Offers the blocks that committed tokens have just filled to later requests."""
+        for index in range(previously_computed // BLOCK_SIZE, sequence.num_computed // BLOCK_SIZE):
+            block, block_hash = sequence.blocks[index], _hash_of(sequence, index)
+            if self._block_by_hash.setdefault(block_hash, block) == block:
+                self._hash_by_block[block] = block_hash
+
+    def release(self, sequence: SequenceState) -> None:
+        for block in reversed(sequence.blocks):  # so that a prefix is evicted from its end
+            self._num_holders[block] -= 1
+            if self._num_holders[block] == 0:
+                self._free[block] = None
+                self._free.move_to_end(block, last=block in self._hash_by_block)
+        sequence.blocks = []
+        sequence.num_computed = 0
+
+    def _find_prefix(self, sequence: SequenceState) -> list[int]:
+        cached = []
+        # The last token always runs, because its logits are needed.
+        for index in range((len(sequence.tokens) - 1) // BLOCK_SIZE):
+            block = self._block_by_hash.get(_hash_of(sequence, index))
+            if block is None:
+                break
+            cached.append(block)
+        return cached
+
+    def _hold(self, sequence: SequenceState, block: int) -> None:
+        self._free.pop(block, None)
+        self._num_holders[block] += 1
+        sequence.blocks.append(block)
+
+
+def _hash_of(sequence: SequenceState, index: int) -> bytes:
+    """Stands for the salt and every token up to the end of the block."""
+    hashes = sequence.block_hashes
+    while len(hashes) <= index:
+        parent = hashes[-1] if hashes else sha256(sequence.request.cache_salt.encode()).digest()
+        start = len(hashes) * BLOCK_SIZE
+        tokens = array("i", sequence.tokens[start : start + BLOCK_SIZE])
+        hashes.append(sha256(parent + tokens.tobytes()).digest())
+    return hashes[index]

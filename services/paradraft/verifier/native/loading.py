@@ -1,0 +1,72 @@
+"""From a model's name and the user's settings to an engine."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from paradraft.errors import UserError
+from paradraft.model_files import find_model, read_json
+from paradraft.nn.backend import BLOCK_SIZE, Backend, blocks_for
+from paradraft.nn.config import read_model_config
+from paradraft.verifier.native.engine import Engine
+from paradraft.verifier.native.model import LanguageModel
+
+log = logging.getLogger(__name__)
+
+# Unless told otherwise, the cache holds one sequence of full length, within these bounds.
+MIN_DEFAULT_CACHE_BYTES = 2**30
+MAX_DEFAULT_CACHE_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    max_model_len: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 384
+
+
+def load_engine(source: str, settings: EngineSettings, backend: Backend) -> Engine:
+    config = read_model_config(find_model(source))  # refuses a model before its weights download
+    num_blocks, max_model_len = _size_cache(
+        settings, config.rope.max_positions, backend.bytes_per_block(config)
+    )
+    folder = find_model(source, weights=True)
+    return Engine(
+        LanguageModel(folder, config, backend, num_blocks),
+        eos_tokens=_read_eos_tokens(folder),
+        max_model_len=max_model_len,
+        max_sequences=settings.max_num_seqs,
+        max_rows=settings.max_num_batched_tokens,
+    )
+
+
+def _size_cache(
+    settings: EngineSettings, max_positions: int, bytes_per_block: int
+) -> tuple[int, int]:
+    """The number of blocks, and the longest sequence, which always fits them."""
+    length = settings.max_model_len or max_positions
+    if length > max_positions:
+        raise UserError(f"--max-model-len {length} exceeds the model's limit of {max_positions}.")
+    needed = blocks_for(length) * bytes_per_block
+    default = needed if settings.max_model_len else min(needed, MAX_DEFAULT_CACHE_BYTES)
+    budget = settings.kv_cache_memory_bytes or max(default, MIN_DEFAULT_CACHE_BYTES)
+    num_blocks = budget // bytes_per_block
+    if needed <= budget:
+        return num_blocks, length
+    if settings.max_model_len or not num_blocks:
+        raise UserError(
+            f"A sequence of {length} tokens needs a KV cache of {needed} bytes, not {budget}. "
+            "Raise --kv-cache-memory-bytes or lower --max-model-len."
+        )
+    length = num_blocks * BLOCK_SIZE
+    log.warning("The KV cache limits the context to %d tokens; see --max-model-len.", length)
+    return num_blocks, length
+
+
+def _read_eos_tokens(folder: Path) -> frozenset[int]:
+    tokens: set[int] = set()
+    for name in ("config.json", "generation_config.json"):
+        eos = read_json(folder / name, optional=True).get("eos_token_id")
+        tokens.update([eos] if isinstance(eos, int) else eos or [])
+    return frozenset(tokens)

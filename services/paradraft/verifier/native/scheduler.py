@@ -1,0 +1,86 @@
+"""Chooses the rows of each step: continuous batching, chunked prefill and preemption."""
+
+from collections import deque
+from typing import NamedTuple
+
+from paradraft.speculation.interface import NO_DRAFT, Draft
+from paradraft.verifier.native.block_pool import BlockPool
+from paradraft.verifier.native.sequence import SequenceState
+from paradraft.verifier.stats import EngineStats
+
+
+class Chunk(NamedTuple):
+    """A sequence's share of a step: committed tokens from `start` to `end`, then a draft."""
+
+    sequence: SequenceState
+    start: int
+    end: int
+    draft: Draft = NO_DRAFT
+
+    @property
+    def num_rows(self) -> int:
+        return self.end - self.start + len(self.draft.tokens)
+
+    @property
+    def num_draws(self) -> int:
+        """The last rows, whose next tokens are drawn. None in the middle of a prompt."""
+        return 1 + len(self.draft.tokens) if self.end == len(self.sequence.tokens) else 0
+
+
+class Scheduler:
+    """First come, first served. When blocks run out, the newest sequence waits and recomputes."""
+
+    def __init__(
+        self, pool: BlockPool, stats: EngineStats, *, max_sequences: int, max_rows: int
+    ) -> None:
+        self.waiting: deque[SequenceState] = deque()
+        self.running: list[SequenceState] = []
+        self._pool = pool
+        self._stats = stats
+        self._max_sequences = max_sequences
+        self._max_rows = max_rows
+
+    def schedule(self) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        budget = self._max_rows
+        while budget and (len(chunks) < len(self.running) or self._admit_next()):
+            sequence = self.running[len(chunks)]
+            end = min(len(sequence.tokens), sequence.num_computed + budget)
+            if self._pool.grow(sequence, end):
+                chunks.append(Chunk(sequence, sequence.num_computed, end))
+                budget -= chunks[-1].num_rows
+            else:
+                self._preempt_newest()
+
+        # Drafts take only the rows and blocks that are left over, so they never delay anyone.
+        for index, (sequence, start, end, _) in enumerate(chunks):
+            tokens, confidences, source = sequence.draft
+            length = min(len(tokens), budget)
+            if length and self._pool.grow(sequence, end + length):
+                draft = Draft(tokens[:length], confidences[:length], source)
+                chunks[index] = Chunk(sequence, start, end, draft)
+                budget -= length
+            sequence.draft = NO_DRAFT
+        return chunks
+
+    def remove(self, sequence: SequenceState) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self._pool.release(sequence)
+
+    def _admit_next(self) -> bool:
+        if not self.waiting or len(self.running) >= self._max_sequences:
+            return False
+        sequence = self.waiting[0]
+        if not self._pool.admit(sequence):
+            return False
+        self.running.append(self.waiting.popleft())
+        self._stats.prefix_cache_queries += len(sequence.tokens)
+        self._stats.prefix_cache_hits += sequence.num_computed
+        return True
+
+    def _preempt_newest(self) -> None:
+        sequence = self.running.pop()
+        sequence.draft = NO_DRAFT
+        self._pool.release(sequence)
+        self.waiting.appendleft(sequence)
+        self._stats.preemptions += 1

@@ -1,0 +1,35 @@
+"""Tapped hidden states, kept beside the KV blocks and shared and evicted with them.
+
+That is what lets the drafter catch up after a prefix hit, a restart or a missed round.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paradraft.nn.backend import BLOCK_SIZE, Span, slots_of
+from paradraft.speculation.interface import STATE_DTYPE
+
+
+class TapCache:
+    def __init__(
+        self, layers: tuple[int, ...], num_blocks: int, hidden_size: int, device: torch.device
+    ) -> None:
+        self.layers = layers
+        shape = (num_blocks * BLOCK_SIZE, len(layers), hidden_size)
+        self._states = torch.empty(shape, dtype=STATE_DTYPE, device=device)
+        self._known = np.zeros(shape[0], dtype=bool)  # KV can be older than this cache
+
+    def write(self, spans: Sequence[Span], taps: Tensor) -> None:
+        if self.layers:
+            slots = [i for s in spans for i in slots_of(s.blocks, s.start, s.start + s.num_rows)]
+            self._states[slots] = taps.to(STATE_DTYPE)
+            self._known[slots] = True
+
+    def read(self, blocks: Sequence[int], start: int, end: int) -> Tensor:
+        """The states of the longest known run of positions that ends at `end`."""
+        slots = slots_of(blocks, start, end)
+        num_unusable = self._known[slots].tobytes().rfind(False) + 1
+        return self._states[slots[num_unusable:]]

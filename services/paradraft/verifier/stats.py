@@ -1,0 +1,25 @@
+"""An engine's running totals, in plain integers that another thread may read at any time."""
+
+from dataclasses import dataclass, field
+
+from paradraft.speculation.interface import MAX_DRAFT_TOKENS, Draft
+
+
+@dataclass
+class EngineStats:
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    preemptions: int = 0
+    prefix_cache_queries: int = 0  # in tokens, as are the hits
+    prefix_cache_hits: int = 0
+    drafts: int = 0
+    verified_by_position: list[int] = field(default_factory=lambda: [0] * MAX_DRAFT_TOKENS)
+    accepted_by_position: list[int] = field(default_factory=lambda: [0] * MAX_DRAFT_TOKENS)
+    accepted_by_source: dict[str, int] = field(default_factory=lambda: {"model": 0, "lookup": 0})
+
+    def count_draft(self, draft: Draft, num_accepted: int) -> None:
+        self.drafts += 1
+        self.accepted_by_source[draft.source] += num_accepted
+        for position in range(len(draft.tokens)):
+            self.verified_by_position[position] += 1
+            self.accepted_by_position[position] += position < num_accepted

@@ -1,0 +1,19 @@
+"""Builds the CPU kernels. Everything else about the package is in pyproject.toml."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+KERNELS = Extension(
+    "paradraft.nn._kernels",
+    sources=sorted(glob("services/paradraft/nn/csrc/*.c")),
+    depends=sorted(glob("services/paradraft/nn/csrc/*.h")),
+    # Left to itself, the compiler may fuse a multiply and an add in one copy of a loop and not in
+    # another, and a row's result would then depend on its batch.
+    extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-pthread"],
+    extra_link_args=["-pthread"],
+    libraries=["m"],
+    optional=True,  # Without a compiler the package runs on torch alone.
+)
+
+setup(ext_modules=[KERNELS])
