@@ -1,13 +1,14 @@
 """Builds the CPU kernels. Everything else about the package is in pyproject.toml."""
 
-from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, setup
 
+SOURCE = Path("services/paradraft/nn/csrc")
 KERNELS = Extension(
     "paradraft.nn._kernels",
-    sources=sorted(glob("services/paradraft/nn/csrc/*.c")),
-    depends=sorted(glob("services/paradraft/nn/csrc/*.h")),
+    sources=sorted(map(str, SOURCE.glob("*.c"))),
+    depends=sorted(map(str, SOURCE.glob("*.h"))),
     # Left to itself, the compiler may fuse a multiply and an add in one copy of a loop and not in
     # another, and a row's result would then depend on its batch.
     extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-pthread"],

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from paradraft.errors import UserError
 from paradraft.sampling import Sampling
 
 FinishReason = Literal["stop", "length"]
@@ -18,6 +19,20 @@ class Request:
     ignore_eos: bool = False
     speculation: bool = True
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
+
+    def check(self, vocab_size: int, max_model_len: int) -> None:
+        if not self.prompt:
+            raise UserError("The prompt is empty.")
+        if len(self.generated) >= self.max_tokens:
+            raise UserError("max_tokens leaves no token to generate.")
+        if len(self.prompt) + self.max_tokens > max_model_len:
+            raise UserError(
+                f"{len(self.prompt)} prompt tokens and max_tokens {self.max_tokens} exceed "
+                f"the maximum context length of {max_model_len} tokens."
+            )
+        for token in (*self.prompt, *self.generated):
+            if not 0 <= token < vocab_size:
+                raise UserError(f"Token id {token} is outside the vocabulary of {vocab_size}.")
 
 
 class Output(NamedTuple):

@@ -1,6 +1,7 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,10 @@ from paradraft.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_USUAL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 _SMALL_FILES = [
-    "config.json",
+    *_USUAL_FILES,
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
 ]
@@ -42,10 +42,21 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return content
 
 
+def weight_paths(folder: Path) -> list[Path]:
+    index = read_json(folder / "model.safetensors.index.json", optional=True)
+    names = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
+    return [folder / name for name in sorted(names)]
+
+
 def _download(hub_id: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and folders do without it
 
     patterns = _SMALL_FILES + (["model*.safetensors", "model*.index.json"] if weights else [])
+    with suppress(OSError, ValueError):  # A cached model starts without the network.
+        folder = Path(snapshot_download(hub_id, allow_patterns=patterns, local_files_only=True))
+        needed = [folder / name for name in _USUAL_FILES]
+        if all(path.exists() for path in needed + (weight_paths(folder) if weights else [])):
+            return folder
     try:
         return Path(snapshot_download(hub_id, allow_patterns=patterns))
     except Exception as error:  # the hub client's errors share no base class

@@ -81,7 +81,7 @@ class CBackend:
             num_rows,
             width,
             None if token_ids is None else _address(token_ids, width, dtype=torch.int32),
-            (c_library.Draw * num_rows)(*draws),
+            (c_library.Draw * num_rows)(*(c_library.Draw(*draw) for draw in draws)),
             columns,
         )
         _check_memory(status)

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from paradraft.errors import UserError
-from paradraft.model_files import read_json
+from paradraft.model_files import weight_paths
 from paradraft.nn.config import DecoderConfig
 
 
@@ -38,10 +38,8 @@ class WeightFiles:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        index = read_json(folder / "model.safetensors.index.json", optional=True)
-        file_names = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
         self._paths: dict[str, Path] = {}
-        for path in (folder / name for name in file_names):
+        for path in weight_paths(folder):
             if not path.is_file():
                 raise UserError(f"{folder} lacks {path.name}. Weights must be safetensors.")
             try:

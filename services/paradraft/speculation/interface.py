@@ -25,15 +25,6 @@ NO_DRAFT = Draft()
 
 
 @dataclass(frozen=True)
-class ModelIdentity:
-    name: str
-    fingerprint: str
-    vocab_size: int
-    hidden_size: int
-    num_layers: int
-
-
-@dataclass(frozen=True)
 class DrafterSpec:
     epoch: int  # changes whenever the drafter has forgotten every sequence
     tap_layers: tuple[int, ...]  # it reads the residual stream after so many layers; ascending

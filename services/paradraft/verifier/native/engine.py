@@ -7,7 +7,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-from paradraft.errors import UserError
 from paradraft.generation import Output, Request
 from paradraft.nn.backend import Span
 from paradraft.speculation.speculator import Speculator, Target
@@ -61,19 +60,7 @@ class Engine:
         return len(self._sequences)
 
     def validate(self, request: Request) -> None:
-        vocab_size = self.model.config.vocab_size
-        if not request.prompt:
-            raise UserError("The prompt is empty.")
-        if len(request.generated) >= request.max_tokens:
-            raise UserError("max_tokens leaves no token to generate.")
-        if len(request.prompt) + request.max_tokens > self.max_model_len:
-            raise UserError(
-                f"{len(request.prompt)} prompt tokens and max_tokens {request.max_tokens} exceed "
-                f"the maximum context length of {self.max_model_len} tokens."
-            )
-        for token in (*request.prompt, *request.generated):
-            if not 0 <= token < vocab_size:
-                raise UserError(f"Token id {token} is outside the vocabulary of {vocab_size}.")
+        request.check(self.model.config.vocab_size, self.max_model_len)
 
     def add(self, sequence_id: int, request: Request) -> None:
         """Queues a request that passed `validate`, under an id that was never used before."""
@@ -91,7 +78,7 @@ class Engine:
             if self.speculator:
                 self.speculator.release(sequence_id)
 
-    def step(self, emit: Callable[[list[Output]], None]) -> None:
+    def step(self, emit: Callable[[list[Output]], object]) -> None:
         self._follow_subscribers()
         chunks = self.scheduler.schedule()
         if not chunks:
@@ -118,7 +105,9 @@ class Engine:
             states, taps = self.model.forward(tokens, spans, self._taps.layers)
             if len(draws) < len(tokens):
                 states = states[drawing_rows]
-            drawn = iter(self.model.backend.sample(self.model.logits(states), draws) if draws else ())
+            drawn = iter(
+                self.model.backend.sample(self.model.logits(states), draws) if draws else ()
+            )
         self._taps.write(spans, taps)
         return [list(islice(drawn, chunk.num_draws)) for chunk in chunks]
 

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+ARGS ?=
+
+PROTOS := $(wildcard protos/paradraft/rpc/*.proto)
+PROTOC_BIN := .venv/protoc/bin
+STUBS ?= services
+
+.PHONY: install serve test lint protos check-protos
+
+install: .venv/installed
+
+serve: install
+	@exec $(BIN)/paradraft serve $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install check-protos
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: $(PROTOC_BIN)/protoc-gen-mypy
+	PATH="$(PROTOC_BIN):$$PATH" $(PROTOC_BIN)/python -m grpc_tools.protoc -Iprotos $(PROTOS) \
+		--python_out=$(STUBS) --mypy_out=quiet:$(STUBS) \
+		--grpc_python_out=$(STUBS) --mypy_grpc_out=quiet:$(STUBS)
+	rm $(STUBS)/paradraft/rpc/sampling_pb2_grpc.py*
+
+check-protos:
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(MAKE) protos STUBS=build/stubs
+	for stub in build/stubs/paradraft/rpc/*; do diff $$stub services/$${stub#build/stubs/} || exit; done
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml setup.py $(wildcard services/paradraft/nn/csrc/*) | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+# Stubs need a runtime at least as new as their generator, so it is old, and kept apart.
+$(PROTOC_BIN)/protoc-gen-mypy: | $(BIN)/python
+	$(BIN)/python -m venv .venv/protoc
+	$(PROTOC_BIN)/pip install grpcio-tools==1.71.2 mypy-protobuf==3.6.0

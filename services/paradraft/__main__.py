@@ -1,0 +1,3 @@
+from paradraft.cli.main import main
+
+main()

@@ -1,0 +1,118 @@
+"""Timing one streamed request to an OpenAI endpoint."""
+
+import json
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from paradraft.errors import UserError
+from paradraft.prompt_files import Messages
+
+TIMEOUT = httpx.Timeout(600, connect=5)
+
+
+class Run(NamedTuple):
+    text: str
+    num_tokens: int
+    first_token_seconds: float
+    total_seconds: float
+    num_drafts: int
+    accepted_by_position: Counter[int]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """An endpoint, asked in one way."""
+
+    name: str
+    client: httpx.Client
+    model: str
+    speculation: bool | None  # None for another maker's server, which is asked as it stands
+
+    def run(self, messages: Messages, settings: dict[str, Any]) -> Run:
+        body = {"model": self.model, "messages": messages, **settings}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if self.speculation is not None:
+            # The salt keeps a prompt's second run from profiting by its first.
+            body |= {"speculation": self.speculation, "cache_salt": secrets.token_hex(8)}
+        with _explaining_failure(self.name):
+            drafts_before, accepted_before = self._read_counters()
+            timing = self._stream(body)
+            drafts, accepted = self._read_counters()
+        return Run(*timing, drafts - drafts_before, accepted - accepted_before)
+
+    def _stream(self, body: dict[str, Any]) -> tuple[str, int, float, float]:
+        text, num_tokens, first_token = "", None, None
+        began = time.perf_counter()
+        with self.client.stream("POST", "v1/chat/completions", json=body) as response:
+            _check(response)
+            for line in response.iter_lines():
+                if not line.startswith("data:") or line.endswith("[DONE]"):
+                    continue
+                event = json.loads(line.removeprefix("data:"))
+                if "error" in event:
+                    raise UserError(f"{self.name} failed in mid-stream: {event['error']}")
+                for choice in event.get("choices") or ():
+                    text += choice["delta"].get("content") or ""
+                if text and first_token is None:
+                    first_token = time.perf_counter() - began
+                if event.get("usage"):
+                    num_tokens = event["usage"]["completion_tokens"]
+        total = time.perf_counter() - began
+        if num_tokens is None:
+            raise UserError(f"{self.name} sent no usage, so its tokens cannot be counted.")
+        return text, num_tokens, first_token or total, total
+
+    def _read_counters(self) -> tuple[int, Counter[int]]:
+        """vLLM's speculation counters, where the server has them."""
+        num_drafts, accepted = 0, Counter[int]()
+        response = self.client.get("metrics")
+        lines = [line for line in response.text.split("\n") if line.startswith("vllm:spec_decode")]
+        for family in text_string_to_metric_families("\n".join(lines)):
+            for sample in family.samples:
+                if sample.name == "vllm:spec_decode_num_drafts_total":
+                    num_drafts += int(sample.value)
+                elif sample.name == "vllm:spec_decode_num_accepted_tokens_per_pos_total":
+                    accepted[int(sample.labels["position"])] += int(sample.value)
+        return num_drafts, accepted
+
+
+def find_contenders(url: str, model: str | None, api_key: str | None) -> list[Contender]:
+    """Plain and speculative decoding for Paradraft, and the one way for any other server."""
+    url = url.rstrip("/").removesuffix("/v1")
+    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    with _explaining_failure(url):
+        client = httpx.Client(base_url=url, headers=headers, timeout=TIMEOUT)
+        listed = _check(client.get("v1/models")).json()["data"][0]
+        model = model or listed["id"]
+    name = url.partition("://")[2]
+    if listed.get("owned_by") != "paradraft":
+        return [Contender(name, client, model, None)]
+    return [
+        Contender(f"{name} plain", client, model, False),
+        Contender(f"{name} speculative", client, model, True),
+    ]
+
+
+def _check(response: httpx.Response) -> httpx.Response:
+    if not response.is_success:
+        response.read()
+        raise UserError(f"{response.url} answered {response.status_code}: {response.text[:500]}")
+    return response
+
+
+@contextmanager
+def _explaining_failure(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise UserError(f"Cannot reach {name}: {error}. Is a server running there?") from error
+    except (ValueError, LookupError, TypeError) as error:
+        raise UserError(f"{name} does not answer as an OpenAI endpoint: {error!r}") from error

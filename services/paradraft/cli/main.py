@@ -1,0 +1,47 @@
+"""`paradraft COMMAND`. Commands import late, so that the gateway never loads torch."""
+
+import argparse
+import logging
+import signal
+import sys
+from importlib.metadata import version
+
+from paradraft.cli import bench, serve, services, train
+from paradraft.errors import UserError
+
+EXIT_USER_ERROR = 2
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="paradraft",
+        description="An OpenAI-compatible LLM server with parallel speculative decoding.",
+    )
+    parser.add_argument("--version", action="version", version=version("paradraft"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, define, summary in [
+        ("serve", serve.define, "serve a model: the gateway, a verifier and a drafter"),
+        ("train", train.define, "train a drafter for a model"),
+        ("bench", bench.define, "measure running servers, with and without speculation"),
+        ("gateway", services.define_gateway, "run only the HTTP gateway"),
+        ("verifier", services.define_verifier, "run only the verifier worker"),
+        ("drafter", services.define_drafter, "run only the drafter worker"),
+    ]:
+        define(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    return parser
+
+
+def main() -> None:
+    args = build_parser().parse_args()
+    logging.basicConfig(format=f"%(asctime)s {args.command} %(levelname)s %(message)s")
+    logging.getLogger("paradraft").setLevel(logging.INFO)
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.default_int_handler)
+    try:
+        args.run(args)
+    except (UserError, OSError) as error:
+        print(f"paradraft {args.command}: error: {error}", file=sys.stderr)
+        sys.exit(EXIT_USER_ERROR)
+    except KeyboardInterrupt:
+        # Being stopped is how a server ends well, and how a job does not.
+        sys.exit(128 + signal.SIGINT if args.command in ("train", "bench") else 0)

@@ -1,0 +1,125 @@
+"""Flags that several commands share."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from paradraft.model_files import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from paradraft.nn.hardware import Hardware
+
+Parser = argparse.ArgumentParser
+
+HARDWARE_FLAGS = ("device", "kernels", "threads")
+ENGINE_FLAGS = ("max_model_len", "kv_cache_memory_bytes", "max_num_seqs", "max_num_batched_tokens")
+SPECULATION_FLAGS = ("num_speculative_tokens", "no_lookup", "draft_timeout_ms")
+
+DEFAULT_DRAFT_TIMEOUT_MS = 250
+
+
+def integer(low: int, high: float = math.inf) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not low <= int(text) <= high:
+            bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}")
+        return int(text)
+
+    return whole_number
+
+
+def positive_number(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError("must be above 0")
+    return float(text)
+
+
+def add_model(parser: Parser) -> None:
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default=DEFAULT_MODEL,
+        metavar="MODEL",
+        help="a hub id or a folder (default: %(default)s)",
+    )
+
+
+def add_address(parser: Parser, default_port: int) -> None:
+    parser.add_argument(
+        "--host", type=_not_empty, default="127.0.0.1", help="to listen on (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--port",
+        type=integer(0, 65535),
+        default=default_port,
+        help="0 takes a free one (default: %(default)s)",
+    )
+
+
+def add_api_key(parser: Parser) -> None:
+    parser.add_argument(
+        "--api-key",
+        type=_not_empty,
+        default=os.environ.get("PARADRAFT_API_KEY") or None,
+        help="the bearer token for /v1 (default: $PARADRAFT_API_KEY, or none)",
+    )
+
+
+def add_hardware(parser: Parser) -> None:
+    group = parser.add_argument_group("hardware")
+    group.add_argument("--device", choices=["cpu", "cuda"], help="(default: cpu)")
+    group.add_argument(
+        "--kernels",
+        choices=["auto", "avx512", "avx2", "portable", "torch"],
+        help="(default: auto, the fastest that runs here)",
+    )
+    group.add_argument("--threads", type=integer(1, 1024), help="(default: one a core)")
+
+
+def add_engine(parser: Parser) -> None:
+    group = parser.add_argument_group("engine")
+    for flag, help_text in {
+        "--max-model-len": "most tokens in a prompt and its completion (default: the model's)",
+        "--kv-cache-memory-bytes": "(default: 1 to 4 GiB, to hold a sequence of full length)",
+        "--max-num-seqs": "most sequences in a step (default: 64)",
+        "--max-num-batched-tokens": "most tokens in a step (default: 384)",
+    }.items():
+        group.add_argument(flag, type=integer(1), metavar="N", help=help_text)
+
+
+def add_speculation(parser: Parser) -> None:
+    group = parser.add_argument_group("speculation")
+    group.add_argument(
+        "--num-speculative-tokens",
+        type=integer(1, 16),
+        metavar="N",
+        help="fix the draft length (default: the drafter's block, cut where it grows unlikely)",
+    )
+    group.add_argument(
+        "--no-lookup", action="store_true", help="never draft from the request's own text"
+    )
+    group.add_argument(
+        "--draft-timeout-ms",
+        type=integer(1),
+        metavar="N",
+        help=f"the deadline of a draft round (default: {DEFAULT_DRAFT_TIMEOUT_MS})",
+    )
+
+
+def given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    """The flags that the user set. The others keep the defaults of whatever owns them."""
+    return {name: value for name in names if (value := getattr(args, name))}
+
+
+def hardware(args: argparse.Namespace) -> "Hardware":
+    from paradraft.nn.hardware import Hardware
+
+    return Hardware(**given(args, HARDWARE_FLAGS))
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text

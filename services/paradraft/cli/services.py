@@ -1,0 +1,122 @@
+"""`paradraft gateway`, `verifier` and `drafter`: one service in this process."""
+
+import asyncio
+import gc
+import logging
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from paradraft.cli import child, options
+from paradraft.errors import UserError
+
+log = logging.getLogger(__name__)
+
+GATEWAY_PORT, VERIFIER_PORT, DRAFTER_PORT = 8000, 50051, 50052
+BUNDLED = "bundled"
+BUNDLED_FOLDER = Path(__file__).parents[1] / "drafter" / "bundled"
+
+
+def define_gateway(parser: options.Parser) -> None:
+    options.add_model(parser)
+    options.add_address(parser, GATEWAY_PORT)
+    options.add_api_key(parser)
+    parser.add_argument(
+        "--verifier-address",
+        default=f"127.0.0.1:{VERIFIER_PORT}",
+        metavar="HOST:PORT",
+        help="(default: %(default)s)",
+    )
+    parser.set_defaults(run=run_gateway)
+
+
+def define_verifier(parser: options.Parser) -> None:
+    options.add_model(parser)
+    options.add_address(parser, VERIFIER_PORT)
+    parser.add_argument("--drafter-address", metavar="HOST:PORT", help="(default: lookup alone)")
+    options.add_speculation(parser)
+    options.add_engine(parser)
+    options.add_hardware(parser)
+    parser.set_defaults(run=run_verifier)
+
+
+def define_drafter(parser: options.Parser) -> None:
+    options.add_model(parser)
+    options.add_address(parser, DRAFTER_PORT)
+    parser.add_argument(
+        "--drafter", default=BUNDLED, metavar="DIR|HUB_ID", help="(default: %(default)s)"
+    )
+    options.add_hardware(parser)
+    parser.set_defaults(run=run_drafter)
+
+
+def run_gateway(args: Namespace) -> None:
+    from paradraft.gateway.server import GatewayServer
+
+    server = GatewayServer(args.model, host=args.host, port=args.port, api_key=args.api_key)
+    server.run(args.verifier_address, child.announce)
+
+
+def run_verifier(args: Namespace) -> None:
+    check_speculation(args, has_drafter=bool(args.drafter_address))
+    _prepare_worker()
+    from paradraft.nn.hardware import open_backend
+    from paradraft.speculation.remote import RemoteDrafter
+    from paradraft.speculation.speculator import Speculator
+    from paradraft.verifier.native.loading import EngineSettings, load_engine
+    from paradraft.verifier.worker import serve
+
+    backend = open_backend(options.hardware(args))
+    settings = EngineSettings(**options.given(args, options.ENGINE_FLAGS))
+    engine = load_engine(args.model, settings, backend)
+    log.info(
+        "%s runs on %s kernels, up to %d tokens.", args.model, backend.name, engine.max_model_len
+    )
+    drafter = None
+    if args.drafter_address:
+        drafter = RemoteDrafter(
+            args.drafter_address,
+            model=args.model,
+            fingerprint=engine.model.fingerprint,
+            num_layers=engine.model.config.num_layers,
+            round_seconds=(args.draft_timeout_ms or options.DEFAULT_DRAFT_TIMEOUT_MS) / 1000,
+        )
+        drafter.connect()
+    if drafter or not args.no_lookup:
+        engine.speculator = Speculator(
+            drafter, use_lookup=not args.no_lookup, fixed_length=args.num_speculative_tokens
+        )
+    gc.freeze()  # or a collection would walk all of torch's objects in the middle of a stream
+    asyncio.run(
+        serve(args.model, engine, drafter, host=args.host, port=args.port, announce=child.announce)
+    )
+
+
+def run_drafter(args: Namespace) -> None:
+    _prepare_worker()
+    from paradraft.drafter.local import LocalDrafter
+    from paradraft.drafter.worker import start_server
+    from paradraft.nn.hardware import open_backend
+
+    source = str(BUNDLED_FOLDER) if args.drafter == BUNDLED else args.drafter
+    drafter = LocalDrafter(source, args.model, open_backend(options.hardware(args)))
+    gc.freeze()
+    server, address = start_server(drafter, args.host, args.port)
+    try:
+        child.announce(address)
+        server.wait_for_termination()
+    finally:
+        server.stop(grace=None).wait()
+
+
+def check_speculation(args: Namespace, *, has_drafter: bool) -> None:
+    if args.num_speculative_tokens and args.no_lookup and not has_drafter:
+        raise UserError("--num-speculative-tokens needs a drafter or lookup.")
+    if args.draft_timeout_ms and not has_drafter:
+        raise UserError("--draft-timeout-ms needs a neural drafter.")
+
+
+def _prepare_worker() -> None:
+    child.follow_parent()
+    # The two workers take turns on the same cores. torch reads this when it is imported.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

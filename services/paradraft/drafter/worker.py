@@ -1,0 +1,91 @@
+"""The drafter's gRPC service."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import grpc
+
+from paradraft.drafter.local import LocalDrafter
+from paradraft.errors import UserError
+from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
+from paradraft.rpc.messages import decode_sampling
+from paradraft.rpc.tensors import decode_tensor
+from paradraft.rpc.transport import SERVER_OPTIONS, listen
+from paradraft.speculation.interface import STATE_DTYPE, Context, DraftRequest
+
+MAX_QUEUED_CALLS = 1024
+
+
+class DrafterService(drafter_pb2_grpc.DrafterServicer):
+    def __init__(self, drafter: LocalDrafter) -> None:
+        self._drafter = drafter
+
+    def Handshake(
+        self, request: drafter_pb2.HandshakeRequest, context: grpc.ServicerContext
+    ) -> drafter_pb2.HandshakeResponse:
+        if request.model_fingerprint != self._drafter.model_fingerprint:
+            context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f"The drafter was started for {self._drafter.model}, "
+                f"but the verifier runs another model, {request.model}.",
+            )
+        self._drafter.begin_epoch()
+        return drafter_pb2.HandshakeResponse(**vars(self._drafter.spec))
+
+    def Extend(
+        self, request: drafter_pb2.ExtendRequest, context: grpc.ServicerContext
+    ) -> drafter_pb2.ExtendResponse:
+        with self._in_epoch(request.epoch, context):
+            self._drafter.extend([self._decode(message) for message in request.contexts])
+        return drafter_pb2.ExtendResponse()
+
+    def Draft(
+        self, request: drafter_pb2.DraftRequest, context: grpc.ServicerContext
+    ) -> drafter_pb2.DraftResponse:
+        with self._in_epoch(request.epoch, context):
+            requests = [
+                DraftRequest(self._decode(s.context), s.num_tokens, decode_sampling(s.sampling))
+                for s in request.sequences
+            ]
+            drafts = self._drafter.draft(requests)
+        reply = drafter_pb2.DraftResponse(round=request.round)
+        for draft in drafts:
+            reply.drafts.add(tokens=draft.tokens, confidences=draft.confidences)
+        return reply
+
+    def Release(
+        self, request: drafter_pb2.ReleaseRequest, context: grpc.ServicerContext
+    ) -> drafter_pb2.ReleaseResponse:
+        with self._in_epoch(request.epoch, context):
+            self._drafter.release(request.sequence_id)
+        return drafter_pb2.ReleaseResponse()
+
+    @contextmanager
+    def _in_epoch(self, epoch: int, context: grpc.ServicerContext) -> Iterator[None]:
+        if epoch != self._drafter.spec.epoch:
+            context.abort(grpc.StatusCode.ABORTED, "That epoch is over. Shake hands again.")
+        try:
+            yield
+        except UserError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    def _decode(self, message: drafter_pb2.Context) -> Context:
+        config, tokens = self._drafter.network.config, list(message.next_tokens)
+        shape = (len(tokens), len(config.tap_layers), config.decoder.hidden_size)
+        states = decode_tensor(message.states, STATE_DTYPE, *shape)
+        if max(tokens) >= config.decoder.vocab_size:
+            raise UserError(f"Token id {max(tokens)} is outside the vocabulary.")
+        return Context(message.sequence_id, message.start, states, tokens)
+
+
+def start_server(drafter: LocalDrafter, host: str, port: int) -> tuple[grpc.Server, str]:
+    """The running server and its address."""
+    one_at_a_time = ThreadPoolExecutor(max_workers=1)
+    server = grpc.server(
+        one_at_a_time, options=SERVER_OPTIONS, maximum_concurrent_rpcs=MAX_QUEUED_CALLS
+    )
+    drafter_pb2_grpc.add_DrafterServicer_to_server(DrafterService(drafter), server)
+    address = listen(server, host, port)
+    server.start()
+    return server, address

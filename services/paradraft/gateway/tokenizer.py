@@ -1,0 +1,78 @@
+"""A model's tokenizer and chat template. Transformers would do both, but it imports torch."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import tokenizers
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from paradraft.errors import UserError
+from paradraft.model_files import read_json
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self.codec = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"Cannot read {folder / 'tokenizer.json'}: {error}") from error
+        self.codec.no_truncation()
+        self.codec.no_padding()
+        config = read_json(folder / "special_tokens_map.json", optional=True)
+        config |= read_json(folder / "tokenizer_config.json", optional=True)
+        self._template = _compile_template(folder, config)
+        self._special_tokens = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UserError("The prompt holds half of a surrogate pair.") from error
+        # Unlike encode(), the batch call releases the GIL.
+        (encoding,) = self.codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        if self._template is None:
+            raise UserError("This model has no chat template. Use /v1/completions.")
+        try:
+            text = self._template.render(
+                messages=messages, tools=None, add_generation_prompt=True, **self._special_tokens
+            )
+        except jinja2.TemplateError as error:
+            raise UserError(f"The model's chat template refused the messages: {error}") from error
+        return self.encode(text, add_special_tokens=False)
+
+
+def _compile_template(folder: Path, config: dict[str, Any]) -> jinja2.Template | None:
+    path = folder / "chat_template.jinja"
+    source = path.read_text(encoding="utf-8") if path.exists() else config.get("chat_template")
+    if isinstance(source, list):
+        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    if source is None:
+        return None
+    # Templates are written for the environment that Transformers gives them.
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, **options}
+    )
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateError as error:
+        raise UserError(f"Cannot read the chat template in {folder}: {error}") from error
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

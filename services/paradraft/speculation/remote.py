@@ -1,0 +1,150 @@
+"""The client of a drafter worker. A drafter that is late, dead or wrong costs only speed."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from paradraft.errors import UserError
+from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
+from paradraft.rpc.messages import encode_sampling
+from paradraft.rpc.tensors import encode_tensor
+from paradraft.rpc.transport import CHANNEL_OPTIONS
+from paradraft.speculation.interface import NO_DRAFT, Context, Draft, DrafterSpec, DraftRequest
+
+log = logging.getLogger(__name__)
+
+HANDSHAKE_SECONDS = 2.0
+BACKGROUND_CALL_SECONDS = 30.0
+FIRST_PROBE_SECONDS = 0.1
+SLOWEST_PROBE_SECONDS = 5.0
+ROUNDS_TO_REGAIN_TRUST = 50
+
+
+class RemoteDrafter:
+    """After a miss it is not called again until a background probe gets a new handshake."""
+
+    def __init__(
+        self, address: str, *, model: str, fingerprint: str, num_layers: int, round_seconds: float
+    ) -> None:
+        self.num_misses = 0
+        self._address = address
+        self._greeting = drafter_pb2.HandshakeRequest(model=model, model_fingerprint=fingerprint)
+        self._num_layers = num_layers
+        self._round_seconds = round_seconds
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = drafter_pb2_grpc.DrafterStub(self._channel)
+        self._spec: DrafterSpec | None = None
+        self._epoch = 0
+        self._round = 0
+        self._last_missed_round = 0
+        self._probe_seconds = FIRST_PROBE_SECONDS
+        self._extension: grpc.Future[Any] | None = None
+        self._closed = threading.Event()
+
+    def connect(self) -> None:
+        """Refuses a drafter that does not fit. One that is not there yet is awaited."""
+        try:
+            self._shake_hands()
+        except grpc.RpcError as error:
+            self._lose(_describe(error))
+
+    def close(self) -> None:
+        self._closed.set()
+        self._channel.close()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._spec is not None
+
+    @property
+    def spec(self) -> DrafterSpec | None:
+        if self._extension is not None:
+            if not self._extension.done():
+                return None
+            error, self._extension = self._extension.exception(), None
+            if error is not None:
+                self._lose(_describe(error))
+        return self._spec
+
+    def extend(self, contexts: Sequence[Context]) -> None:
+        """Waits as long as for a round. After that it goes on in the background, and is no miss."""
+        request = drafter_pb2.ExtendRequest(epoch=self._epoch, contexts=map(_encode, contexts))
+        self._extension = self._stub.Extend.future(request, timeout=BACKGROUND_CALL_SECONDS)
+        with suppress(grpc.FutureTimeoutError):
+            self._extension.exception(timeout=self._round_seconds)
+
+    def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
+        self._round += 1
+        message = drafter_pb2.DraftRequest(epoch=self._epoch, round=self._round)
+        for context, num_tokens, sampling in requests:
+            message.sequences.add(
+                context=_encode(context), num_tokens=num_tokens, sampling=encode_sampling(sampling)
+            )
+        try:
+            reply = self._stub.Draft(message, timeout=self._round_seconds)
+        except grpc.RpcError as error:
+            self._lose(_describe(error))
+            return [NO_DRAFT] * len(requests)
+        if reply.round != self._round or len(reply.drafts) != len(requests):
+            self._lose("its reply does not match the round")
+            return [NO_DRAFT] * len(requests)
+        return [Draft(list(draft.tokens), list(draft.confidences)) for draft in reply.drafts]
+
+    def release(self, sequence_id: int) -> None:
+        if self.is_connected:  # otherwise the next handshake clears it
+            request = drafter_pb2.ReleaseRequest(epoch=self._epoch, sequence_id=sequence_id)
+            call = self._stub.Release.future(request, timeout=BACKGROUND_CALL_SECONDS)
+            call.add_done_callback(lambda _: None)  # gRPC cancels a call that nobody refers to
+
+    def _shake_hands(self) -> None:
+        try:
+            reply = self._stub.Handshake(self._greeting, timeout=HANDSHAKE_SECONDS)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                raise UserError(error.details()) from error
+            raise
+        taps = tuple(reply.tap_layers)
+        if not taps or taps != tuple(sorted(set(taps))) or taps[-1] > self._num_layers:
+            raise UserError(f"The drafter taps layers {list(taps)} of {self._num_layers}.")
+        self._epoch = reply.epoch
+        self._spec = DrafterSpec(reply.epoch, taps, reply.block_size, reply.max_context)
+
+    def _lose(self, reason: str) -> None:
+        log.warning("Decoding without the drafter at %s: %s", self._address, reason)
+        self._spec = None
+        self.num_misses += 1
+        # One that shakes hands but misses every round must not cost a deadline at every probe.
+        if self._round - self._last_missed_round >= ROUNDS_TO_REGAIN_TRUST:
+            self._probe_seconds = FIRST_PROBE_SECONDS
+        self._last_missed_round = self._round
+        threading.Thread(target=self._probe, name="drafter-probe", daemon=True).start()
+
+    def _probe(self) -> None:
+        while not self._closed.wait(self._probe_seconds):
+            self._probe_seconds = min(2 * self._probe_seconds, SLOWEST_PROBE_SECONDS)
+            try:
+                self._shake_hands()
+            except UserError as error:
+                log.error("Refusing the drafter at %s: %s", self._address, error)
+            except (grpc.RpcError, ValueError):  # ValueError: the channel has just been closed
+                continue
+            else:
+                log.info("The drafter at %s is answering.", self._address)
+                return
+
+
+def _encode(context: Context) -> drafter_pb2.Context:
+    return drafter_pb2.Context(
+        sequence_id=context.sequence_id,
+        start=context.start,
+        states=encode_tensor(context.states),
+        next_tokens=context.next_tokens,
+    )
+
+
+def _describe(error: Exception) -> str:
+    return f"{error.code().name}: {error.details()}" if isinstance(error, grpc.Call) else str(error)

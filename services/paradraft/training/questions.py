@@ -1,0 +1,46 @@
+"""Which prompts the verifier answers for training, how, and which are held out."""
+
+import random
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import NamedTuple
+
+from paradraft.errors import UserError
+from paradraft.sampling import Sampling
+
+SAMPLED_TEMPERATURE = 0.7
+HELD_OUT_SHARE = 0.05
+MAX_HELD_OUT = 64
+
+Prompt = tuple[int, ...]
+
+
+class Question(NamedTuple):
+    key: int  # the same in every run, so that a stored answer can be found again
+    prompt: Prompt
+    sampling: Sampling
+
+
+def plan_questions(prompts: Sequence[Prompt]) -> tuple[list[Question], list[Prompt]]:
+    """The questions to train on, shuffled, and the held-out prompts, which are none of them."""
+    distinct = sorted(set(prompts), key=lambda prompt: _key_of(prompt, 0))
+    if len(distinct) < 2:
+        raise UserError("Training needs at least two different prompts: one is held out.")
+    held_out = distinct[: max(1, min(MAX_HELD_OUT, int(len(distinct) * HELD_OUT_SHARE)))]
+
+    questions = []
+    for prompt, count in Counter(prompts).items():
+        for repeat in range(0 if prompt in held_out else count):
+            key = _key_of(prompt, repeat)
+            # A drafter meets both greedy and sampled text. A repeated prompt needs a new answer.
+            temperature = SAMPLED_TEMPERATURE if repeat or key % 3 == 0 else 0.0
+            questions.append(Question(key, prompt, Sampling(temperature=temperature, seed=key)))
+    random.Random(0).shuffle(questions)
+    return questions, held_out
+
+
+def _key_of(prompt: Prompt, repeat: int) -> int:
+    digest = blake2b(array("i", (repeat, *prompt)).tobytes(), digest_size=7).digest()
+    return int.from_bytes(digest, "little")

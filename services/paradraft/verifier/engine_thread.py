@@ -1,0 +1,77 @@
+"""Runs an engine on a thread of its own, and hands its tokens to asyncio streams."""
+
+import asyncio
+import itertools
+import threading
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+
+from paradraft.errors import OverloadedError
+from paradraft.generation import Output, Request
+from paradraft.verifier.native.engine import Engine
+
+MAX_OPEN_REQUESTS = 1024
+
+
+class EngineThread:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.ended: Future[None] = Future()  # holds the error, if the engine broke
+        self._loop = asyncio.get_running_loop()
+        self._ids = itertools.count()
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # two a request
+        self._streams: dict[int, asyncio.Queue[Output]] = {}  # each bounded by its max_tokens
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def num_open(self) -> int:
+        return len(self._streams)
+
+    async def generate(self, request: Request) -> AsyncGenerator[Output]:
+        """Closing the stream cancels the request."""
+        self.engine.validate(request)
+        if self.num_open >= MAX_OPEN_REQUESTS:
+            raise OverloadedError(f"The verifier already has {MAX_OPEN_REQUESTS} requests.")
+        sequence_id = next(self._ids)
+        stream = self._streams[sequence_id] = asyncio.Queue()
+        self._commands.put(partial(self.engine.add, sequence_id, request))
+        try:
+            while True:
+                output = await stream.get()
+                yield output
+                if output.finish_reason:
+                    return
+        finally:
+            del self._streams[sequence_id]
+            self._commands.put(partial(self.engine.remove, sequence_id))
+
+    def stop(self) -> None:
+        self._commands.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while self._obey_commands():
+                self.engine.step(self._emit)
+        except Exception as error:
+            self.ended.set_exception(error)
+
+    def _obey_commands(self) -> bool:
+        """Blocks while there is nothing to do. False when told to stop."""
+        while not (self._commands.empty() and self.engine.num_unfinished):
+            command = self._commands.get()
+            if command is None:
+                return False
+            command()
+        return True
+
+    def _emit(self, outputs: list[Output]) -> None:
+        self._loop.call_soon_threadsafe(self._deliver, outputs)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if stream := self._streams.get(output.sequence_id):
+                stream.put_nowait(output)
