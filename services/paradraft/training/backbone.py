@@ -66,7 +66,9 @@ class Attention(nn.Module):
         grouped = queries.transpose(0, 1).reshape(self._config.num_kv_heads, -1, queries.shape[-1])
         bias = torch.where(visible, 0, -torch.inf).to(queries.dtype)
         bias = bias.repeat(grouped.shape[1] // len(queries), 1)
-        scores = torch.baddbmm(bias, grouped, keys.permute(1, 2, 0), alpha=queries.shape[-1] ** -0.5)
+        scores = torch.baddbmm(
+            bias, grouped, keys.permute(1, 2, 0), alpha=queries.shape[-1] ** -0.5
+        )
         attended = scores.softmax(-1) @ values.transpose(0, 1)
         return attended.view(-1, *queries.shape[::2]).transpose(0, 1).flatten(1)
 

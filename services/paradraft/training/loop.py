@@ -13,9 +13,9 @@ from paradraft.training.muon import Muon
 from paradraft.training.network import DSparkNetwork
 from paradraft.training.objective import score
 
-LEARNING_RATE = 3e-3
+LEARNING_RATE = 4e-3
 WARM_UP_STEPS = 10
-DECAY_SHARE = 0.7  # of the time, at the end
+DECAY_SHARE = 0.85  # of the time, at the end
 STEPS_PER_ADDED_BATCH = 150
 MAX_BATCHES_PER_STEP = 6
 

@@ -48,14 +48,14 @@ class DSparkNetwork(nn.Module):
         self.markov_offsets = nn.Embedding(decoder.vocab_size, rank)
         self.markov_output = nn.Linear(rank, config.draft_vocab_size, bias=False)
         self.confidence = nn.Linear(hidden + rank, 1)
-        self.norm.weight.data.copy_(frozen.final_norm)
+        spread = frozen.head.float().var(0).sum().sqrt().item()
+        nn.init.constant_(self.norm.weight, 1 / spread)  # so that the first logits are of unit size
         for layer in (self.markov_offsets, self.markov_output, self.confidence):
             nn.init.zeros_(layer.weight)
 
     def forward(self, batch: Batch) -> Prediction:
         frozen, dtype = self.frozen, self.frozen.head.dtype
-        fused = functional.linear(batch.features.to(dtype), self.fc.weight * frozen.feature_scales)
-        context = self.hidden_norm(fused)
+        context = self.encode_context(batch.features.to(dtype))
         tokens = batch.previous_tokens.clone()
         tokens[:, 1:] = self.config.mask_token
         slots = frozen.embedding[tokens.flatten()]
@@ -67,6 +67,10 @@ class DSparkNetwork(nn.Module):
         logits = torch.addmm(self.markov_output(markov_states), slots, frozen.head.T)
         confidence_logits = self.confidence(torch.cat([slots, markov_states], dim=1))
         return Prediction(logits.view(*tokens.shape, -1), confidence_logits.view(tokens.shape))
+
+    def encode_context(self, features: Tensor) -> Tensor:
+        scaled_weight = self.fc.weight * self.frozen.feature_scales
+        return self.hidden_norm(functional.linear(features, scaled_weight))
 
     @torch.no_grad()
     def teacher_logits(self, final_states: Tensor) -> Tensor:

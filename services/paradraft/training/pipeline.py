@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from paradraft.training.answering import answer_questions
 from paradraft.training.batches import endless_batches, possible_anchors
 from paradraft.training.design import choose_taps, design_drafter
 from paradraft.training.evaluation import acceptance_by_position
+from paradraft.training.head_start import attend_to_recent_context
 from paradraft.training.loop import fastest_dtype, optimize
 from paradraft.training.questions import Prompt, plan_questions
 from paradraft.verifier.native.engine import Engine
@@ -77,6 +79,7 @@ def _fit_and_save(job: TrainingJob, answers: list[Answer]) -> None:
     folder = find_model(job.model, weights=True)
     config, network = design_drafter(job.model, folder, answers, device, fastest_dtype(device))
     batches = endless_batches(answers, network.config.block_size, device)
+    attend_to_recent_context(network, list(islice(batches, 4)))
     num_anchors = optimize(network, batches, job.minutes * 60)
     write_checkpoint(job.out, config, network.standard_tensors())
     log.info("Saved %s after training on %d anchors.", job.out, num_anchors)

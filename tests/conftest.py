@@ -1,0 +1,27 @@
+import pytest
+
+from paradraft.model_files import DEFAULT_MODEL, find_model
+from support.models import save_random_drafter, save_tiny_model
+from support.processes import serving
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return find_model(DEFAULT_MODEL, weights=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny_model"), "qwen3")
+
+
+@pytest.fixture(scope="session")
+def tiny_drafter(tmp_path_factory, tiny_model):
+    return save_random_drafter(tmp_path_factory.mktemp("tiny_drafter"), tiny_model)
+
+
+@pytest.fixture(scope="session")
+def server(smollm):
+    """What `make serve` starts."""
+    with serving() as running:
+        yield running

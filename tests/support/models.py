@@ -1,0 +1,151 @@
+"""Tiny random models of the real architectures, and engines to run them."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from paradraft.drafter import checkpoint
+from paradraft.nn.backend import Span, blocks_for
+from paradraft.nn.c_library import available_instruction_sets
+from paradraft.nn.config import read_model_config
+from paradraft.nn.hardware import Hardware, open_backend
+from paradraft.training.network import DSparkNetwork, Frozen
+from paradraft.verifier.native.loading import EngineSettings, load_engine
+
+INSTRUCTION_SETS = available_instruction_sets()
+ALL_KERNELS = [*INSTRUCTION_SETS, "torch"]
+VOCAB_SIZE = 261
+
+# No size is a multiple of a vector, so that every kernel meets a ragged end.
+TINY = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 60,
+    "intermediate_size": 75,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "bos_token_id": None,
+    "eos_token_id": 0,
+}
+
+
+def save_tiny_model(folder, model_type, dtype=torch.bfloat16, seed=0, shard="1GB", **overrides):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(model_type, **{**TINY, **overrides})
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    randomize_gains_and_biases(model)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    save_byte_tokenizer(folder)
+    return folder
+
+
+def randomize_gains_and_biases(module):
+    """They start as ones and zeros, which would hide a swapped or missing one."""
+    for parameter in module.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+
+
+def save_byte_tokenizer(folder):
+    symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}>"
+    config = {"chat_template": template, "eos_token": "<end>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def load_reference(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model.requires_grad_(False)
+
+
+def random_network(model_folder, layer_types=("sliding_attention", "full_attention")):
+    """A DSpark network with every weight random, and its config."""
+    torch.manual_seed(1)
+    layers = {
+        **TINY,
+        "model_type": "qwen3",
+        "num_hidden_layers": len(layer_types),
+        "layer_types": list(layer_types),
+        "sliding_window": 40,
+        "use_sliding_window": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+    }
+    config = checkpoint.describe(
+        layer_config=layers,
+        verifier_name=str(model_folder),
+        verifier_architectures=["Qwen3ForCausalLM"],
+        tap_layers=(1, 3),
+        block_size=4,
+        mask_token=5,
+        draft_vocab_size=100,
+        markov_rank=7,
+    )
+    verifier = load_reference(model_folder)
+    token_ids = torch.randperm(VOCAB_SIZE)[:100].sort().values
+    frozen = Frozen(
+        embedding=verifier.model.embed_tokens.weight,
+        final_norm=verifier.model.norm.weight,
+        head=verifier.lm_head.weight[token_ids],
+        token_ids=token_ids,
+        feature_scales=0.5 + torch.rand(2 * TINY["hidden_size"]),
+    )
+    network = DSparkNetwork(checkpoint.parse_config(config, "random"), frozen)
+    for parameter in network.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    return config, network.requires_grad_(False)
+
+
+def save_random_drafter(folder, model_folder, **options):
+    config, network = random_network(model_folder, **options)
+    checkpoint.write_checkpoint(folder, config, network.standard_tensors())
+    return folder
+
+
+def make_backend(kernels="auto", threads=2):
+    return open_backend(Hardware(kernels=kernels, threads=threads))
+
+
+def make_engine(folder, kernels="auto", threads=2, num_blocks=64, **settings):
+    backend = make_backend(kernels, threads)
+    cache_bytes = num_blocks * backend.bytes_per_block(read_model_config(folder))
+    settings = EngineSettings(kv_cache_memory_bytes=cache_bytes, **settings)
+    return load_engine(str(folder), settings, backend)
+
+
+def prefill(model, tokens, tap_layers=()):
+    """Every position's logits and taps, from one pass."""
+    span = Span(list(range(blocks_for(len(tokens)))), 0, 0, len(tokens))
+    with model.backend.working():
+        states, taps = model.forward(tokens, [span], tap_layers)
+        return model.logits(states), taps
+
+
+def generate(engine, requests, first_id=0):
+    """Each request's new tokens."""
+    generated = {}
+    for sequence_id, request in enumerate(requests, first_id):
+        engine.validate(request)
+        engine.add(sequence_id, request)
+        generated[sequence_id] = []
+
+    def collect(outputs):
+        for output in outputs:
+            generated[output.sequence_id] += output.tokens
+
+    while engine.num_unfinished:
+        engine.step(collect)
+    return list(generated.values())
+
+
+def random_tokens(rng, count):
+    return [rng.randrange(1, VOCAB_SIZE) for _ in range(count)]

@@ -1,0 +1,88 @@
+"""The real command line, in real processes."""
+
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+PARADRAFT = [sys.executable, "-m", "paradraft"]
+
+
+def run_cli(*arguments):
+    command = [*PARADRAFT, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, check=False)
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+
+
+@contextmanager
+def running(*arguments, program=PARADRAFT, **options):
+    """The process, with the first line that it printed as `banner` and its `address`."""
+    command = [*program, *map(str, arguments)]
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            process.banner = process.stdout.readline()
+            assert process.banner, "it ended without listening"
+            process.address = re.search(r"127\.0\.0\.1:\d+", process.banner)[0]
+            yield process
+        finally:
+            if process.poll() is None:
+                process.kill()
+
+
+@contextmanager
+def serving(*arguments, **options):
+    with running("serve", "--port", 0, *arguments, **options) as process:
+        yield Server(process)
+
+
+class Server:
+    def __init__(self, process):
+        self.process = process
+        self.url = f"http://{process.address}"
+        self.http = httpx.Client(base_url=self.url, timeout=120)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0)
+
+    @property
+    def model(self):
+        return self.client.models.list().data[0].id
+
+    def chat(self, question, *, speculation=True, extra=None, **settings):
+        return self.client.chat.completions.create(
+            model=self.model,
+            messages=[{"role": "user", "content": question}],
+            extra_body={"speculation": speculation, **(extra or {})},
+            **{"temperature": 0, "max_tokens": 48, **settings},
+        )
+
+    def answer(self, question, **settings):
+        return self.chat(question, **settings).choices[0].message.content
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        values = [
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        ]
+        assert values, f"no metric {name}"
+        return sum(values)
+
+    def accepted(self, source="model"):
+        return self.metric("paradraft:accepted_tokens_total", source=source)
+
+    def worker(self, role):
+        (found,) = [child for child in self.process.children() if role in child.cmdline()]
+        return found

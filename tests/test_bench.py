@@ -1,0 +1,100 @@
+"""The measuring tools. Their figures are checked for sense, never for speed."""
+
+import json
+import subprocess
+import sys
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from paradraft.bench.comparison import summarize
+from paradraft.bench.endpoint import Run
+from support.processes import run_cli
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    rows = [
+        {"messages": [{"role": "user", "content": f"What is {n} + 17? Explain."}]} for n in (4, 9)
+    ]
+    (tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return tmp_path / "sums.jsonl"
+
+
+@pytest.fixture
+def peer():
+    """Another maker's server, which has no metrics and refuses our own fields."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(200 if self.path == "/v1/models" else 404, '{"data": [{"id": "peer"}]}')
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            events = [
+                {"choices": [{"delta": {"content": "Hi"}}]},
+                {"usage": {"completion_tokens": 2}},
+            ]
+            text = (
+                "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
+            )
+            self.reply(400 if {"speculation", "cache_salt"} & set(body) else 200, text)
+
+        def reply(self, status, text):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http_server:
+        threading.Thread(target=http_server.serve_forever).start()
+        yield f"http://127.0.0.1:{http_server.server_port}/v1"
+        http_server.shutdown()
+
+
+def test_the_arithmetic():
+    plain = [Run("a", 11, 1.0, 3.0, 0, Counter()), Run("b", 9, 2.0, 5.0, 0, Counter())]
+    fast = [
+        Run("a", 11, 1.0, 2.0, 4, Counter({0: 4, 1: 2})),
+        Run("c", 9, 2.0, 3.0, 4, Counter({0: 3})),
+    ]
+    result = summarize("fast", fast, plain)
+    assert (result.tokens_per_second, result.speed_up, result.decode_tokens_per_second) == (
+        4,
+        1.6,
+        9,
+    )
+    assert (result.accepted_length, result.acceptance_by_position) == (2, [7 / 8, 2 / 8])
+    assert (result.median_first_token_ms, result.num_equal_texts) == (1500, 1)
+
+
+def test_it_compares_plain_speculative_and_a_peer(server, peer, prompts):
+    hits = server.metric("vllm:prefix_cache_hits_total")
+    arguments = ["bench", "--prompts", prompts, "--url", server.url, "--max-tokens", 24]
+    report = run_cli(*arguments, "--url", peer, "--temperature", 0.5, "--json").stdout
+    plain, speculative, other = json.loads(report)["results"]
+    assert plain["accepted_length"] is None
+    assert speculative["accepted_length"] > 1.2
+    assert 0 < speculative["acceptance_by_position"][0] <= 1
+    assert (speculative["num_equal_texts"], speculative["num_tokens"]) == (2, plain["num_tokens"])
+    assert (other["num_equal_texts"], other["num_tokens"]) == (0, 4)
+    assert server.metric("vllm:prefix_cache_hits_total") == hits
+    assert run_cli(*arguments).stdout.count("2 of 2") == 2
+
+
+def test_an_endpoints_refusal_is_shown(server, prompts):
+    result = run_cli("bench", "--prompts", prompts, "--url", server.url, "--model", "other")
+    assert result.returncode == 2
+    assert "'other' does not exist" in result.stderr
+
+
+def test_the_locust_user_finishes_its_streams(server, tmp_path):
+    locustfile = Path(__file__).parents[1] / "loadtest" / "locustfile.py"
+    options = f"--headless -u 2 -r 2 -t 3s --stop-timeout 60 -H {server.url} --json-file out"
+    command = [sys.executable, "-m", "locust", "-f", locustfile, *options.split()]
+    subprocess.run(command, check=True, timeout=120, cwd=tmp_path)
+    rows = {row["name"]: row for row in json.loads((tmp_path / "out.json").read_text())}
+    assert rows["whole answer"]["num_requests"] >= 2
+    assert rows["whole answer"]["num_failures"] == 0

@@ -1,0 +1,195 @@
+"""The engine as a whole, on a tiny model."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from paradraft.errors import UserError
+from paradraft.generation import Request
+from paradraft.sampling import Sampling
+from paradraft.speculation import speculator
+from paradraft.speculation.interface import Draft
+from paradraft.speculation.speculator import Speculator
+from support.drafters import ScriptedDrafter
+from support.models import (
+    ALL_KERNELS,
+    VOCAB_SIZE,
+    generate,
+    load_reference,
+    make_engine,
+    prefill,
+    random_tokens,
+)
+
+PROMPT = random_tokens(random.Random(0), 96)
+REQUEST = Request(prompt=PROMPT, max_tokens=40, ignore_eos=True)
+
+
+def foresight(texts, rng=None):
+    """Guesses what plain decoding gave; with `rng`, a token in five is wrong."""
+
+    def guess(_, request):
+        context = request.context
+        known = context.start + len(context.next_tokens) + 1
+        future = texts[context.sequence_id][known : known + request.num_tokens]
+        return [1 if rng and rng.random() < 0.2 else token for token in future]
+
+    return guess
+
+
+def speculating(model, drafter, **settings):
+    engine = make_engine(model, **settings)
+    engine.speculator = Speculator(drafter, use_lookup=False)
+    return engine
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS)
+def test_greedy_text_is_that_of_transformers(tiny_model, kernels):
+    expected = load_reference(tiny_model).generate(torch.tensor([PROMPT]), max_new_tokens=40)[0]
+    engine = make_engine(tiny_model, kernels, max_num_batched_tokens=25)
+    engine.speculator = Speculator(
+        ScriptedDrafter(foresight([expected.tolist()])), use_lookup=False
+    )
+    assert generate(engine, [replace(REQUEST, ignore_eos=False)]) == [expected[96:].tolist()]
+    assert engine.stats.accepted_by_source["model"] > 0
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_text_is_the_same_whatever_the_drafts_and_the_load(tiny_model, seed):
+    rng = random.Random(seed)
+    requests = [
+        Request(
+            prompt=PROMPT[: rng.choice([0, 40, 70])] + random_tokens(rng, rng.randint(1, 30)),
+            max_tokens=rng.randint(1, 120),
+            sampling=Sampling(
+                rng.choice([0, 0.7, 1.5]), rng.choice([1, 0.9]), rng.choice([0, 9]), i
+            ),
+            ignore_eos=rng.random() < 0.5,
+        )
+        for i in range(12)
+    ]
+    plain = [generate(make_engine(tiny_model, threads=1), [request])[0] for request in requests]
+    texts = [[*request.prompt, *text] for request, text in zip(requests, plain, strict=True)]
+    drafter = ScriptedDrafter(foresight(texts, rng), block_size=rng.randint(1, 8))
+    engine = make_engine(tiny_model, num_blocks=9, max_num_batched_tokens=rng.choice([11, 200]))
+    engine.speculator = Speculator(drafter, use_lookup=seed % 2 == 0)
+
+    assert generate(engine, requests) == plain
+    assert engine.stats.accepted_by_source["model"] > 50
+    assert engine.stats.preemptions > 0
+    assert engine.stats.prefix_cache_hits > 0
+    assert engine.pool.num_free == 9
+    assert sorted(drafter.released) == sorted(drafter.contexts)
+
+
+@pytest.mark.parametrize(
+    "draft",
+    [
+        Draft([VOCAB_SIZE], [1.0]),
+        Draft([-1], [1.0]),
+        Draft([1] * 500, [1.0] * 500),
+        Draft([1, 2], [1.0]),
+        Draft([1], [math.nan]),
+    ],
+)
+def test_a_malformed_draft_is_no_draft(tiny_model, draft):
+    engine = speculating(tiny_model, ScriptedDrafter(lambda *_: draft))
+    assert generate(engine, [REQUEST]) == generate(make_engine(tiny_model), [REQUEST])
+    assert engine.stats.drafts == 0
+
+
+def test_the_end_of_sequence_stops_an_accepted_draft(tiny_model):
+    request = replace(REQUEST, max_tokens=400, sampling=Sampling(2.0, seed=3))
+    (endless,) = generate(make_engine(tiny_model), [request])
+    for block_size in (3, 4):  # at least once the end falls inside a block
+        drafter = ScriptedDrafter(foresight([PROMPT + endless]), block_size)
+        stopped = generate(speculating(tiny_model, drafter), [replace(request, ignore_eos=False)])
+        assert stopped == [endless[: endless.index(0) + 1]]
+
+
+def test_a_full_prefix_hit_recomputes_at_most_32_tokens(tiny_model):
+    engine = make_engine(tiny_model)
+    cold = generate(engine, [REQUEST])
+    assert generate(engine, [replace(REQUEST, cache_salt="other")], first_id=1) == cold
+    assert engine.stats.prefix_cache_hits == 0
+    assert generate(engine, [REQUEST], first_id=2) == cold
+    assert engine.stats.prefix_cache_hits == len(PROMPT) - 32
+
+
+def test_the_drafter_gets_each_committed_state_once_even_after_a_prefix_hit(
+    tiny_model, monkeypatch
+):
+    monkeypatch.setattr(speculator, "MAX_EXTEND_BYTES", 8000)  # a third of the prompt's states
+    text = PROMPT + generate(make_engine(tiny_model), [REQUEST])[0]
+    _, taps = prefill(make_engine(tiny_model).model, text, tap_layers=(1, 3))
+    drafter = ScriptedDrafter(foresight([text, text], random.Random(0)))
+    engine = speculating(tiny_model, drafter)
+    for sequence_id in (0, 1):
+        generate(engine, [REQUEST], sequence_id)
+        contexts = drafter.contexts[sequence_id]
+        states = torch.cat([context.states for context in contexts])
+        assert len(states) > len(text) - 8
+        assert torch.equal(states, taps[: len(states)].bfloat16())
+        assert [t for c in contexts for t in c.next_tokens] == text[1 : len(states) + 1]
+        assert max(context.states.nbytes for context in contexts) <= 8000
+    assert engine.stats.prefix_cache_hits > 0
+
+
+def test_a_drafter_that_arrives_late_gets_the_states_that_were_tapped(tiny_model):
+    drafter = ScriptedDrafter(lambda *_: [])
+    spec, drafter.spec = drafter.spec, None
+    engine = speculating(tiny_model, drafter)
+    generate(engine, [REQUEST])
+    drafter.spec = spec
+    generate(engine, [REQUEST], first_id=1)
+    assert drafter.contexts[1][0].start == 64  # the cached blocks were filled without taps
+
+
+def test_only_the_drafters_window_of_a_long_prompt_is_sent(tiny_model):
+    drafter = ScriptedDrafter(lambda *_: [], max_context=30)
+    generate(speculating(tiny_model, drafter), [REQUEST])
+    assert drafter.contexts[0][0].start == len(PROMPT) - 30
+
+
+def test_a_request_without_speculation_sends_the_drafter_nothing(tiny_model):
+    drafter = ScriptedDrafter(lambda *_: [1])
+    generate(speculating(tiny_model, drafter), [replace(REQUEST, speculation=False)])
+    assert not drafter.contexts
+    assert not drafter.released
+
+
+def test_cancelling_frees_everything_and_spares_the_others(tiny_model):
+    drafter = ScriptedDrafter(lambda *_: [1])
+    engine = speculating(tiny_model, drafter, max_num_seqs=1)
+    engine.add(0, REQUEST)
+    engine.add(1, REQUEST)
+    engine.step(lambda _: None)
+    engine.remove(0)  # running
+    engine.remove(1)  # waiting
+    assert (engine.pool.num_free, drafter.released) == (engine.pool.num_blocks, [0])
+    assert generate(engine, [REQUEST], 2) == generate(make_engine(tiny_model), [REQUEST])
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"prompt": []}, "empty"),
+        ({"prompt": [VOCAB_SIZE]}, "vocabulary"),
+        ({"max_tokens": 105}, "maximum context length of 200"),
+        ({"generated": [1] * 40}, "no token to generate"),
+    ],
+)
+def test_a_bad_request_is_refused(tiny_model, changes, named):
+    with pytest.raises(UserError, match=named):
+        make_engine(tiny_model, max_model_len=200).validate(replace(REQUEST, **changes))
+
+
+def test_the_context_never_exceeds_the_model_or_the_cache(tiny_model):
+    assert make_engine(tiny_model, num_blocks=3).max_model_len == 96
+    with pytest.raises(UserError, match="limit of 512"):
+        make_engine(tiny_model, max_model_len=513)
+    with pytest.raises(UserError, match="--kv-cache-memory-bytes"):
+        make_engine(tiny_model, num_blocks=3, max_model_len=97)

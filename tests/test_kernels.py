@@ -1,0 +1,99 @@
+"""What exactness rests on: a row's result depends on nothing but that row."""
+
+import random
+import time
+
+import pytest
+import torch
+
+from paradraft.nn.backend import Span
+from paradraft.nn.weights import Projection
+from support.models import (
+    INSTRUCTION_SETS,
+    make_backend,
+    make_engine,
+    prefill,
+    random_tokens,
+    save_tiny_model,
+)
+
+
+def test_the_kernels_were_built():
+    assert "portable" in INSTRUCTION_SETS
+
+
+@pytest.fixture(scope="module")
+def windowed_model(tmp_path_factory):
+    window = {"use_sliding_window": True, "sliding_window": 45, "max_window_layers": 2}
+    return save_tiny_model(tmp_path_factory.mktemp("windowed"), "qwen3", head_dim=40, **window)
+
+
+def run_in_random_chunks(model, texts, rng):
+    """Each text's logits, from random chunks in random company, in scattered blocks."""
+    blocks = rng.sample(range(model.num_blocks), model.num_blocks)
+    tables = [blocks[index :: len(texts)] for index in range(len(texts))]
+    logits = [[] for _ in texts]
+    while unfinished := [i for i, text in enumerate(texts) if len(logits[i]) < len(text)]:
+        mates = rng.sample(unfinished, rng.randint(1, len(unfinished)))
+        tokens, spans, owners = [], [], []
+        for i in mates:
+            start = len(logits[i])
+            chunk = texts[i][start : start + rng.choice([1, 2, 3, 5, 9, 33, 110])]
+            tokens += chunk
+            owners += [i] * len(chunk)
+            spans.append(Span(tables[i], start, start, len(chunk)))
+        with model.backend.working():
+            rows = model.logits(model.forward(tokens, spans)[0])
+        for owner, row in zip(owners, rows, strict=True):
+            logits[owner].append(row)
+    return [torch.stack(rows) for rows in logits]
+
+
+@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_logits_are_the_same_bits_whatever_the_batch_chunk_or_threads(
+    windowed_model, kernels, threads
+):
+    rng = random.Random(threads)
+    alone = make_engine(windowed_model, kernels, threads=1).model
+    together = make_engine(windowed_model, kernels, threads).model
+    for _ in range(4):
+        texts = [random_tokens(rng, rng.randint(1, 200)) for _ in range(4)]
+        for text, logits in zip(texts, run_in_random_chunks(together, texts, rng), strict=True):
+            assert torch.equal(logits, prefill(alone, text)[0])
+
+
+def test_smollm_verifies_a_block_to_the_same_bits_as_single_tokens(smollm):
+    model, tokens = make_engine(smollm).model, list(range(2000, 2060))
+    (chunked,) = run_in_random_chunks(model, [tokens], random.Random(1))
+    assert torch.equal(chunked, prefill(model, tokens)[0])
+
+
+@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_linear_matches_torch_at_any_shape(kernels, dtype):
+    backend, rng = make_backend(kernels), random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(40):
+        num_rows, num_inputs, num_outputs = (rng.randint(1, 120) for _ in range(3))
+        weight, bias = torch.randn(num_outputs, num_inputs).to(dtype), torch.randn(num_outputs)
+        rows = torch.randn(num_rows, num_inputs)
+        with backend.working():
+            actual = backend.linear(Projection(weight, bias))(rows)
+        torch.testing.assert_close(actual, rows @ weight.float().T + bias, atol=1e-4, rtol=0)
+
+
+def test_idle_threads_sleep():
+    backend = make_backend(threads=4)
+    with backend.working():
+        backend.linear(Projection(torch.ones(256, 256)))(torch.ones(8, 256))
+    time.sleep(0.2)
+    before = time.process_time()
+    time.sleep(0.5)
+    assert time.process_time() - before < 0.1
+
+
+@pytest.mark.parametrize("span", [Span([0], 30, 30, 3), Span([64], 0, 0, 3), Span([0], 0, 0, 4)])
+def test_a_span_that_would_write_out_of_bounds_never_reaches_c(tiny_model, span):
+    with pytest.raises(ValueError, match=r"does not fit|outside the cache|expected"):
+        make_engine(tiny_model, num_blocks=64).model.forward([1, 2, 3], [span])

@@ -1,0 +1,81 @@
+"""The verifier's client and the drafter's service, over real gRPC in one process."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from paradraft.drafter.local import LocalDrafter
+from paradraft.drafter.worker import start_server
+from paradraft.generation import Request
+from paradraft.sampling import Sampling
+from paradraft.speculation.remote import RemoteDrafter
+from paradraft.speculation.speculator import Speculator
+from support.models import generate, make_backend, make_engine, random_tokens
+from support.processes import wait_until
+
+# At a high temperature the shared noise decides, so even a random drafter is often right.
+REQUESTS = [
+    Request(
+        prompt=random_tokens(random.Random(seed), 10 + 30 * seed),
+        max_tokens=60,
+        sampling=Sampling(temperature=20.0, seed=seed),
+        ignore_eos=True,
+    )
+    for seed in range(3)
+]
+
+
+@pytest.fixture
+def linked(tiny_model, tiny_drafter):
+    """An engine, its client, and the drafter at the other end."""
+    local = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend())
+    server, address = start_server(local, "127.0.0.1", 0)
+    engine = make_engine(tiny_model)
+    remote = RemoteDrafter(
+        address, model="tiny", fingerprint=engine.model.fingerprint, num_layers=4, round_seconds=20
+    )
+    remote.connect()
+    engine.speculator = Speculator(remote, use_lookup=False, fixed_length=4)
+    yield engine, remote, local
+    remote.close()
+    server.stop(None).wait()
+
+
+def test_the_hop_changes_no_draft_and_takes_one_round_a_step(linked, tiny_model, tiny_drafter):
+    engine, _, local = linked
+    num_blocks, draft, batch_sizes = local.cache.num_free, local.draft, []
+    local.draft = lambda requests: batch_sizes.append(len(requests)) or draft(requests)
+    direct = make_engine(tiny_model)
+    in_process = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend())
+    direct.speculator = Speculator(in_process, use_lookup=False, fixed_length=4)
+
+    assert generate(engine, REQUESTS) == generate(direct, REQUESTS)
+    assert engine.stats == direct.stats
+    assert engine.stats.accepted_by_source["model"] > 20
+    assert batch_sizes[0] == len(REQUESTS)
+    assert len(batch_sizes) < 60
+    wait_until(lambda: local.cache.num_free == num_blocks)
+
+
+def test_a_drafter_that_forgot_everything_is_sent_the_context_again(linked):
+    engine, remote, local = linked
+    engine.add(0, replace(REQUESTS[1], max_tokens=100))
+    engine.step(lambda _: None)
+    local.begin_epoch()
+    engine.step(lambda _: None)
+    assert remote.num_misses == 1
+
+    wait_until(lambda: remote.is_connected)
+    extend, starts = local.extend, []
+    local.extend = lambda contexts: starts.append(contexts[0].start) or extend(contexts)
+    engine.step(lambda _: None)
+    assert starts == [0]
+
+
+def test_a_drafter_that_answers_the_wrong_batch_is_dropped(linked, tiny_model):
+    engine, remote, local = linked
+    local.draft = lambda requests: []
+    assert generate(engine, REQUESTS) == generate(make_engine(tiny_model), REQUESTS)
+    assert remote.num_misses > 0
+    assert engine.stats.drafts == 0

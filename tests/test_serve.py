@@ -1,0 +1,100 @@
+"""`paradraft serve` as a whole: starting, refusing to, and ending."""
+
+import os
+import signal
+import socket
+import subprocess
+
+import openai
+import psutil
+import pytest
+
+from support.processes import run_cli, serving, wait_until
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_three_processes_listen_on_loopback_within_3_gb(server):
+    server.chat("Hello")
+    processes = [server.process, server.worker("verifier"), server.worker("drafter")]
+    for process in processes:
+        (listener,) = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert listener.laddr.ip.removeprefix("::ffff:") == "127.0.0.1"
+    assert sum(process.memory_info().rss for process in processes) < 3e9
+    assert not any("libtorch" in region.path for region in server.process.memory_maps())
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_no_process_behind(tiny_model, tiny_drafter, stop):
+    options = {"start_new_session": True, "stderr": subprocess.PIPE}
+    with serving(tiny_model, "--drafter", tiny_drafter, **options) as server:
+        server.chat("Hello")
+        children = server.process.children(recursive=True)
+        assert len(children) == 2
+        os.killpg(server.process.pid, stop)  # as a terminal does
+        assert server.process.wait(20) == (-stop if stop == signal.SIGKILL else 0)
+        wait_until(lambda: all(map(has_ended, children)))
+        assert "Traceback" not in server.process.stderr.read()
+
+
+def test_the_verifiers_death_ends_streams_with_an_error_and_the_server_too(smollm):
+    with serving("--drafter", "none", stderr=subprocess.PIPE) as server:
+        stream = server.chat("Hello", stream=True, max_tokens=8000, extra={"ignore_eos": True})
+        assert server.metric("vllm:spec_decode_num_drafts_total") == 0
+        server.worker("verifier").kill()
+        with pytest.raises(openai.APIError, match="verifier is unavailable"):
+            list(stream)
+        assert server.process.wait(20) != 0
+        assert "The verifier died" in server.process.stderr.read()
+
+
+def test_another_model_gets_lookup_and_its_flags_are_honoured(server, smollm):
+    flags = ["--num-speculative-tokens", 6, "--max-model-len", 200, "--api-key", "key"]
+    question = "Repeat this three times: The quick brown fox jumps over the lazy dog."
+    with serving(smollm, *flags) as beside:
+        assert len(beside.process.children()) == 1
+        assert beside.answer(question) == server.answer(question)
+        assert beside.accepted("lookup") > beside.accepted("model") == 0
+        assert beside.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total", position="5")
+        with pytest.raises(openai.BadRequestError, match="200 tokens"):
+            beside.chat(question, max_tokens=190)
+        assert beside.http.get("/v1/models").status_code == 401
+        with pytest.raises(openai.AuthenticationError):
+            beside.client.with_options(api_key="wrong").models.list()
+
+
+def assert_refused(result, named):
+    assert result.returncode == 2
+    assert named in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_taken_port_is_named(tiny_model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_refused(run_cli("serve", tiny_model, "--port", port), f"listen on 127.0.0.1:{port}")
+        assert_refused(run_cli("verifier", tiny_model, "--port", port), "the port is taken")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["./missing"], "Cannot find './missing'"),
+        (["nobody/missing"], "Cannot find 'nobody/missing'"),
+        (["TINY", "--drafter", "bundled"], "made for HuggingFaceTB/SmolLM2-135M-Instruct"),
+        (["TINY", "--drafter", "./missing"], "Cannot find './missing'"),
+        (["TINY", "--max-model-len", "9999"], "limit of 512"),
+        (["TINY", "--drafter", "none", "--num-speculative-tokens", "3"], "needs a drafter"),
+        (["TINY", "--num-speculative-tokens", "17"], "between 1 and 16"),
+    ],
+    ids=str,
+)
+def test_a_bad_start_is_explained(tiny_model, monkeypatch, arguments, named):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    arguments = [tiny_model if argument == "TINY" else argument for argument in arguments]
+    assert_refused(run_cli("serve", "--port", 0, *arguments), named)
