@@ -36,10 +36,8 @@ class ChatUser(HttpUser):
         }
         began = time.perf_counter()
         # The headers come with the first token, so Locust's own timing is the time to that.
-        with self.client.post(
-            "/v1/chat/completions", json=body, stream=True, name="first token"
-        ) as response:
-            is_complete = response.ok and _finishes(response.iter_lines())
+        reply = self.client.post("/v1/chat/completions", json=body, stream=True, name="first token")
+        is_complete = reply.ok and _finishes(reply.iter_lines())
         self.environment.events.request.fire(
             request_type="SSE",
             name="whole answer",

@@ -16,6 +16,7 @@ from paradraft.errors import UserError
 from paradraft.prompt_files import Messages
 
 TIMEOUT = httpx.Timeout(600, connect=5)
+NO_KEEP_ALIVE = httpx.Limits(max_keepalive_connections=0)  # llama.cpp hangs up after a stream
 
 
 class Run(NamedTuple):
@@ -89,7 +90,7 @@ def find_contenders(url: str, model: str | None, api_key: str | None) -> list[Co
     url = url.rstrip("/").removesuffix("/v1")
     headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
     with _explaining_failure(url):
-        client = httpx.Client(base_url=url, headers=headers, timeout=TIMEOUT)
+        client = httpx.Client(base_url=url, headers=headers, timeout=TIMEOUT, limits=NO_KEEP_ALIVE)
         listed = _check(client.get("v1/models")).json()["data"][0]
         model = model or listed["id"]
     name = url.partition("://")[2]

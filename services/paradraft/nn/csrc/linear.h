@@ -4,9 +4,7 @@
 #include "tile.h"
 
 #define ROWS_PER_TASK 96 /* their inputs stay in the L2 cache from panel to panel */
-#ifndef PREFETCH_BYTES
-#define PREFETCH_BYTES 4096
-#endif
+#define PREFETCH_BYTES 3072
 
 typedef enum {
     OVERWRITE,
@@ -21,6 +19,15 @@ typedef struct {
     int num_rows, first_panel, num_panels;
     Finish finish;
 } Product;
+
+/* Non-temporal prefetches are a measured gain on AMD. Other makers treat them differently. */
+INLINE int likes_streaming(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return 0;
+#endif
+}
 
 INLINE void finish_row(const Product *product, int row, int panel, const Vector sums[2]) {
     const Matrix *matrix = product->matrix;
@@ -52,6 +59,7 @@ KERNEL void multiply_panel(const void *job, int task, int thread) {
     panel.stride = PANEL_WIDTH * (matrix->is_bf16 ? 2 : 4);
     panel.data = (const char *)matrix->panels + index * panel.stride * panel.depth;
     panel.upcoming = panel.data + PREFETCH_BYTES;
+    panel.read_once = product->num_rows <= TILE_ROWS && likes_streaming();
 
     while (row < end_row) {
         int num_rows = next_tile_rows(end_row - row);

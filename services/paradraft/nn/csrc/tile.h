@@ -17,10 +17,11 @@ typedef struct {
     size_t stride;        /* bytes from one input's weights to the next's */
     int depth;            /* number of inputs */
     int is_bf16;
+    int read_once; /* then bf16 weights need not push everything else out of the shared cache */
 } Panel;
 
 INLINE void accumulate_fixed(Tile tile, const float *input, size_t input_stride, Panel panel,
-                             const int num_rows, const int is_bf16) {
+                             const int num_rows, const int is_bf16, const int read_once) {
     Tile sums; /* stays in registers, because num_rows is a constant here */
 #pragma GCC unroll 8
     for (int row = 0; row < num_rows; row++) sums[row][0] = tile[row][0], sums[row][1] = tile[row][1];
@@ -28,7 +29,8 @@ INLINE void accumulate_fixed(Tile tile, const float *input, size_t input_stride,
     for (int k = 0; k < panel.depth; k++) {
         size_t offset = k * panel.stride;
         Vector left = load(panel.data + offset), right;
-        __builtin_prefetch(panel.upcoming + offset);
+        if (read_once) __builtin_prefetch(panel.upcoming + offset, 0, 0);
+        else __builtin_prefetch(panel.upcoming + offset);
         if (is_bf16) { /* a lane holds two weights, each the top half of a float */
             right = (Vector)((Bits)left & 0xffff0000);
             left = (Vector)((Bits)left << 16);
@@ -50,10 +52,12 @@ INLINE void accumulate_fixed(Tile tile, const float *input, size_t input_stride,
 /* tile += input x panel, for 1 to TILE_ROWS rows. */
 KERNEL void accumulate(Tile tile, const float *input, size_t input_stride, const Panel *panel,
                        int num_rows) {
-#define CASE(rows)                                                                      \
-    case rows:                                                                          \
-        if (panel->is_bf16) accumulate_fixed(tile, input, input_stride, *panel, rows, 1); \
-        else accumulate_fixed(tile, input, input_stride, *panel, rows, 0);              \
+#define FIXED(...) accumulate_fixed(tile, input, input_stride, *panel, __VA_ARGS__)
+#define CASE(rows)                                    \
+    case rows:                                        \
+        if (!panel->is_bf16) FIXED(rows, 0, 0);       \
+        else if (panel->read_once) FIXED(rows, 1, 1); \
+        else FIXED(rows, 1, 0);                       \
         break;
     switch (num_rows) {
         CASE(1) CASE(2) CASE(3) CASE(4)
@@ -65,6 +69,7 @@ KERNEL void accumulate(Tile tile, const float *input, size_t input_stride, const
 #endif
     }
 #undef CASE
+#undef FIXED
 }
 
 INLINE void clear(Tile tile) {
