@@ -27,7 +27,7 @@ def trained(tmp_path_factory):
     rows = [{"messages": [{"role": "user", "content": f"Count to {n**3}"}]} for n in range(200)]
     (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
     arguments = ["train", model, "--prompts", folder / "prompts.jsonl", "--max-tokens", 40]
-    result = run_cli(*arguments, "--algorithm", "dspark", "--out", folder / "out", "--minutes", 0.2)
+    result = run_cli(*arguments, "--algorithm", "dspark", "--out", folder / "out", "--steps", 200)
     assert result.returncode == 0, result.stderr
     return folder, arguments, result
 

@@ -3,7 +3,6 @@
 import json
 from argparse import Namespace
 from dataclasses import asdict
-from pathlib import Path
 
 from paradraft.cli import options
 from paradraft.prompt_files import read_prompts
@@ -12,15 +11,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 def define(parser: options.Parser) -> None:
-    parser.add_argument(
-        "--prompts",
-        type=Path,
-        nargs="+",
-        action="extend",
-        required=True,
-        metavar="FILE",
-        help="JSON Lines with `messages`; each file gets its own table",
-    )
+    options.add_prompts(parser)
     parser.add_argument(
         "--url",
         action="append",
@@ -28,9 +19,6 @@ def define(parser: options.Parser) -> None:
     )
     parser.add_argument("--model", help="(default: the first that each endpoint lists)")
     options.add_api_key(parser)
-    parser.add_argument(
-        "--max-prompts", type=options.integer(1), metavar="N", help="from each file (default: all)"
-    )
     parser.add_argument(
         "--max-tokens", type=options.integer(1), default=256, metavar="N", help="(default: 256)"
     )

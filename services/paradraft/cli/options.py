@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paradraft.model_files import DEFAULT_MODEL
@@ -64,6 +65,21 @@ def add_api_key(parser: Parser) -> None:
         type=_not_empty,
         default=os.environ.get("PARADRAFT_API_KEY") or None,
         help="the bearer token for /v1 (default: $PARADRAFT_API_KEY, or none)",
+    )
+
+
+def add_prompts(parser: Parser) -> None:
+    parser.add_argument(
+        "--prompts",
+        type=Path,
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="FILE",
+        help="JSON Lines, each line with OpenAI-style `messages`",
+    )
+    parser.add_argument(
+        "--max-prompts", type=integer(1), metavar="N", help="from each file (default: all)"
     )
 
 

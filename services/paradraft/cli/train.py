@@ -10,31 +10,24 @@ from paradraft.cli import options
 def define(parser: options.Parser) -> None:
     options.add_model(parser)
     parser.add_argument("--algorithm", choices=["dspark"], default="dspark")
-    parser.add_argument(
-        "--prompts",
-        type=Path,
-        nargs="+",
-        action="extend",
-        required=True,
-        metavar="FILE",
-        help="JSON Lines with `messages`; a prompt given twice gets two answers",
-    )
+    options.add_prompts(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the drafter")
-    parser.add_argument(
+    budget = parser.add_mutually_exclusive_group()
+    budget.add_argument(
         "--minutes",
         type=options.positive_number,
         default=30,
         metavar="N",
         help="the optimiser's time (default: %(default)s)",
     )
+    budget.add_argument(
+        "--steps", type=options.integer(1), metavar="N", help="the same work on any machine"
+    )
     parser.add_argument(
         "--data-dir",
         type=Path,
         metavar="DIR",
         help="keeps answers and hidden states for later runs (default: OUT.data)",
-    )
-    parser.add_argument(
-        "--max-prompts", type=options.integer(1), metavar="N", help="from each file (default: all)"
     )
     parser.add_argument(
         "--max-tokens",
@@ -48,6 +41,7 @@ def define(parser: options.Parser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from paradraft.training.loop import Budget
     from paradraft.training.pipeline import TrainingJob, train
 
     job = TrainingJob(
@@ -55,7 +49,7 @@ def run(args: Namespace) -> None:
         prompt_files=args.prompts,
         out=args.out,
         data_dir=args.data_dir or Path(f"{args.out.resolve()}.data"),
-        minutes=args.minutes,
+        budget=Budget(args.steps, "steps") if args.steps else Budget(args.minutes, "minutes"),
         max_prompts=args.max_prompts,
         max_tokens=args.max_tokens,
         hardware=options.hardware(args),

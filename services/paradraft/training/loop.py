@@ -1,9 +1,11 @@
-"""The optimiser's loop. Its schedule follows the clock, so any time budget ends annealed."""
+"""The optimiser's loop. Its schedule follows the budget, so even a short run ends annealed."""
 
 import ctypes
+import logging
 import time
 from collections.abc import Iterator
 from itertools import islice
+from typing import Literal, NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -13,11 +15,18 @@ from paradraft.training.muon import Muon
 from paradraft.training.network import DSparkNetwork
 from paradraft.training.objective import score
 
+log = logging.getLogger(__name__)
+
 LEARNING_RATE = 4e-3
 WARM_UP_STEPS = 10
-DECAY_SHARE = 0.85  # of the time, at the end
+DECAY_SHARE = 0.85  # of the budget, at its end
 STEPS_PER_ADDED_BATCH = 150
 MAX_BATCHES_PER_STEP = 6
+
+
+class Budget(NamedTuple):
+    amount: float
+    unit: Literal["minutes", "steps"]
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
@@ -27,18 +36,17 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" or has_bf16 else torch.float32
 
 
-def optimize(network: DSparkNetwork, batches: Iterator[Batch], seconds: float) -> int:
-    """Trains for `seconds`, and returns the number of anchors seen."""
+def optimize(network: DSparkNetwork, batches: Iterator[Batch], budget: Budget) -> None:
     _keep_freed_memory()
     matrices = [network.fc.weight, *(p for p in network.layers.parameters() if p.ndim == 2)]
     others = [p for p in network.parameters() if not any(p is matrix for matrix in matrices)]
     muon = Muon(matrices, network.frozen.head.dtype)
     adam = torch.optim.AdamW(others, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
 
-    began, num_steps, num_anchors = time.monotonic(), 0, 0
+    began, progress, num_steps, num_anchors = time.monotonic(), 0.0, 0, 0
     bar_format = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
-    with tqdm(desc="Training", total=seconds, bar_format=bar_format, mininterval=1) as bar:
-        while bar.n < seconds:
+    with tqdm(desc="Training", total=1, bar_format=bar_format, mininterval=1) as bar:
+        while progress < 1:
             # Early on, more steps are worth more than exact gradients.
             num_batches = min(MAX_BATCHES_PER_STEP, 2 + num_steps // STEPS_PER_ADDED_BATCH)
             step_batches = list(islice(batches, num_batches))
@@ -46,15 +54,17 @@ def optimize(network: DSparkNetwork, batches: Iterator[Batch], seconds: float) -
 
             num_steps += 1
             num_anchors += sum(len(batch.slot_positions) for batch in step_batches)
-            share = min(1, num_steps / WARM_UP_STEPS, (1 - bar.n / seconds) / DECAY_SHARE)
+            share = min(1, num_steps / WARM_UP_STEPS, (1 - progress) / DECAY_SHARE)
             adam.param_groups[0]["lr"] = LEARNING_RATE * share
             adam.step()
             muon.step(LEARNING_RATE * share)
 
             figures = f"step {num_steps}, loss {loss:.3f}, accepted length {accepted_length:.2f}"
             bar.set_postfix_str(figures, refresh=False)
-            bar.update(min(seconds, time.monotonic() - began) - bar.n)
-    return num_anchors
+            spent = num_steps if budget.unit == "steps" else (time.monotonic() - began) / 60
+            progress = min(1, spent / budget.amount)
+            bar.update(progress - bar.n)
+    log.info("Trained for %d steps, on %d anchors.", num_steps, num_anchors)
 
 
 def _compute_gradients(network: DSparkNetwork, batches: list[Batch]) -> list[float]:

@@ -20,7 +20,7 @@ from paradraft.training.batches import endless_batches, possible_anchors
 from paradraft.training.design import choose_taps, design_drafter
 from paradraft.training.evaluation import acceptance_by_position
 from paradraft.training.head_start import attend_to_recent_context
-from paradraft.training.loop import fastest_dtype, optimize
+from paradraft.training.loop import Budget, fastest_dtype, optimize
 from paradraft.training.questions import Prompt, plan_questions
 from paradraft.verifier.native.engine import Engine
 from paradraft.verifier.native.loading import EngineSettings, load_engine
@@ -34,7 +34,7 @@ class TrainingJob:
     prompt_files: list[Path]
     out: Path
     data_dir: Path
-    minutes: float
+    budget: Budget
     max_prompts: int | None  # from each file
     max_tokens: int
     hardware: Hardware
@@ -80,9 +80,8 @@ def _fit_and_save(job: TrainingJob, answers: list[Answer]) -> None:
     config, network = design_drafter(job.model, folder, answers, device, fastest_dtype(device))
     batches = endless_batches(answers, network.config.block_size, device)
     attend_to_recent_context(network, list(islice(batches, 4)))
-    num_anchors = optimize(network, batches, job.minutes * 60)
+    optimize(network, batches, job.budget)
     write_checkpoint(job.out, config, network.standard_tensors())
-    log.info("Saved %s after training on %d anchors.", job.out, num_anchors)
 
 
 def _load_verifier(job: TrainingJob) -> Engine:
