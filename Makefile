@@ -37,6 +37,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml setup.py $(wildcard services/paradraft/nn/csrc/*) | $(BIN)/python
+	rm -f services/paradraft/nn/_kernels*.so  # or a failed build would leave the old kernels
 	$(BIN)/python -m pip install --editable ".[dev]"
 	touch $@
 

@@ -1,6 +1,7 @@
 """The default server, as the openai client sees it."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -146,6 +147,7 @@ def test_what_common_clients_send_is_accepted(server):
         {"stream": "yes"},
         {"stream_options": {"include_usage": True}},
         {"messages": []},
+        pytest.param({"messages": MESSAGES * 5000}, id="many messages"),
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
     ],
     ids=str,
@@ -162,7 +164,7 @@ def test_a_field_that_cannot_be_honoured_is_named(server, fields):
     ("body", "status", "named"),
     [
         (b'{"prompt": ', 400, "Invalid JSON"),
-        (b"[1]", 400, "not a JSON object"),
+        (b"[1]", 400, "not a valid JSON object"),
         (b"\xff", 400, "Invalid JSON"),
         (b'{"prompt": "\\ud800"}', 400, "Invalid JSON"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "temperature"),
@@ -180,11 +182,13 @@ def test_a_bad_body_gets_a_clear_error(server, body, status, named):
     assert named in response.json()["error"]["message"]
 
 
-def test_an_overlong_prompt_harms_no_other_request(server):
+@pytest.mark.parametrize("num_words", [9000, 800_000])
+def test_an_overlong_prompt_harms_no_other_request(server, num_words):
     stream = server.chat(QUESTION, stream=True)
     with pytest.raises(openai.BadRequestError, match="maximum context length is 8192") as refusal:
-        server.chat("word " * 9000, stream=True)
+        server.chat("word " * num_words, stream=True)
     assert refusal.value.code == "context_length_exceeded"
+    assert int(re.search(r"at least (\d+)", refusal.value.message)[1]) < 40_000  # then it gave up
     assert "".join(chunk.choices[0].delta.content for chunk in stream) == server.answer(QUESTION)
 
 

@@ -192,3 +192,12 @@ def test_an_unsupported_checkpoint_is_refused_by_name(
     save_file(tensors | extra_tensor, tmp_path / "model.safetensors")
     with pytest.raises(UserError, match=named):
         LocalDrafter(str(tmp_path), str(tiny_model), make_backend())
+
+
+def test_a_drafter_for_other_weights_of_the_same_shape_gets_a_warning(
+    tmp_path, tiny_drafter, tiny_model, caplog
+):
+    LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend())
+    assert "was made for" not in caplog.text
+    LocalDrafter(str(tiny_drafter), str(save_tiny_model(tmp_path, "qwen3", seed=1)), make_backend())
+    assert "was made for" in caplog.text

@@ -22,6 +22,7 @@ from support.models import (
     make_engine,
     prefill,
     random_tokens,
+    save_tiny_model,
 )
 
 PROMPT = random_tokens(random.Random(0), 96)
@@ -108,6 +109,12 @@ def test_the_end_of_sequence_stops_an_accepted_draft(tiny_model):
         drafter = ScriptedDrafter(foresight([PROMPT + endless]), block_size)
         stopped = generate(speculating(tiny_model, drafter), [replace(request, ignore_eos=False)])
         assert stopped == [endless[: endless.index(0) + 1]]
+
+
+def test_an_end_of_turn_that_only_the_tokenizer_names_stops_too(tmp_path):
+    engine = make_engine(save_tiny_model(tmp_path, "llama", eos_token_id=None))
+    (text,) = generate(engine, [Request(prompt=[1], max_tokens=500, sampling=Sampling(9.0))])
+    assert text.index(0) == len(text) - 1
 
 
 def test_a_full_prefix_hit_recomputes_at_most_32_tokens(tiny_model):

@@ -66,7 +66,7 @@ def test_a_drafter_that_forgot_everything_is_sent_the_context_again(linked):
     engine.step(lambda _: None)
     assert remote.num_misses == 1
 
-    wait_until(lambda: remote.is_connected)
+    wait_until(lambda: remote.is_available)
     extend, starts = local.extend, []
     local.extend = lambda contexts: starts.append(contexts[0].start) or extend(contexts)
     engine.step(lambda _: None)

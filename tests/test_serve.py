@@ -4,11 +4,14 @@ import os
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
 import pytest
 
+from paradraft.drafter.local import CACHE_BYTES
+from paradraft.verifier.native.loading import MIN_DEFAULT_CACHE_BYTES
 from support.processes import run_cli, serving, wait_until
 
 
@@ -19,13 +22,21 @@ def has_ended(process):
         return True
 
 
-def test_three_processes_listen_on_loopback_within_3_gb(server):
+@pytest.fixture
+def new_server(smollm):
+    with serving(stderr=subprocess.PIPE) as server:
+        yield server
+
+
+def test_three_processes_listen_on_loopback_within_3_gb(new_server):
+    server = new_server
     server.chat("Hello")
     processes = [server.process, server.worker("verifier"), server.worker("drafter")]
     for process in processes:
         (listener,) = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
         assert listener.laddr.ip.removeprefix("::ffff:") == "127.0.0.1"
-    assert sum(process.memory_info().rss for process in processes) < 3e9
+    caches_when_full = 1.1 * MIN_DEFAULT_CACHE_BYTES + CACHE_BYTES  # a tenth for tapped states
+    assert sum(process.memory_info().rss for process in processes) + caches_when_full < 3e9
     assert not any("libtorch" in region.path for region in server.process.memory_maps())
 
 
@@ -40,6 +51,18 @@ def test_a_signal_leaves_no_process_behind(tiny_model, tiny_drafter, stop):
         assert server.process.wait(20) == (-stop if stop == signal.SIGKILL else 0)
         wait_until(lambda: all(map(has_ended, children)))
         assert "Traceback" not in server.process.stderr.read()
+
+
+def test_stopping_tells_the_clients_that_are_still_waiting(new_server):
+    endless = {"max_tokens": 8000, "extra": {"ignore_eos": True}}
+    with ThreadPoolExecutor() as pool:
+        whole = pool.submit(new_server.chat, "Hello", **endless)
+        streamed = pool.submit(list, new_server.chat("Hello", stream=True, **endless))
+        wait_until(lambda: new_server.metric("vllm:num_requests_running") == 2)
+        new_server.process.send_signal(signal.SIGINT)
+        assert all("shutting down" in str(call.exception()) for call in (whole, streamed))
+    assert new_server.process.wait(20) == 0
+    assert "Traceback" not in new_server.process.stderr.read()
 
 
 def test_the_verifiers_death_ends_streams_with_an_error_and_the_server_too(smollm):

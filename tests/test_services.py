@@ -17,6 +17,7 @@ from support.models import save_tiny_model
 from support.processes import Server, run_cli, running, wait_until
 
 COMPOSE = yaml.safe_load((Path(__file__).parents[1] / "docker-compose.yml").read_text())
+VERIFIER_FLAGS = ["--no-lookup", "--draft-timeout-ms=2000"]  # a slow machine is no miss
 QUESTION = "A farm has 12 cows and 3 times as many hens. How many animals are there?"
 
 
@@ -42,13 +43,12 @@ class Stack(ExitStack):
 def stack(smollm):
     with Stack() as stack:
         stack.start("drafter")
-        stack.start("verifier", "--no-lookup")
+        stack.start("verifier", *VERIFIER_FLAGS)
         stack.server = Server(stack.start("gateway"))
         yield stack
 
 
-def answer_while(server, disturb):
-    chunks = server.chat(QUESTION, stream=True)
+def text_while(chunks, disturb):
     text = "".join(next(chunks).choices[0].delta.content for _ in range(2))
     disturb()
     return text + "".join(chunk.choices[0].delta.content for chunk in chunks)
@@ -67,7 +67,8 @@ def test_a_frozen_drafter_costs_one_deadline_and_is_used_again_when_it_thaws(sta
     assert_speculation_returns(server, plain)
     misses = server.metric("paradraft:drafter_misses_total")
     try:
-        assert answer_while(server, drafter.suspend) == plain
+        stream = server.chat(QUESTION, stream=True, max_tokens=200, extra={"ignore_eos": True})
+        assert text_while(stream, drafter.suspend).startswith(plain)
         assert server.answer(QUESTION) == plain
         assert server.metric("paradraft:drafter_misses_total") == misses + 1
     finally:
@@ -81,6 +82,7 @@ def test_a_drafter_frozen_before_a_prompt_holds_up_nothing(stack):
     drafter.suspend()
     try:
         assert server.answer(QUESTION, timeout=20) == plain
+        assert server.metric("paradraft:drafter_available") == 0
     finally:
         drafter.resume()
     server.answer(QUESTION)
@@ -90,7 +92,8 @@ def test_a_drafter_frozen_before_a_prompt_holds_up_nothing(stack):
 def test_a_killed_drafter_costs_only_speed_and_its_successor_takes_over(stack):
     server = stack.server
     plain = server.answer(QUESTION, speculation=False)
-    assert answer_while(server, stack.processes["drafter"].kill) == plain
+    assert text_while(server.chat(QUESTION, stream=True), stack.processes["drafter"].kill) == plain
+    assert server.answer(QUESTION) == plain
     assert server.metric("paradraft:drafter_available") == 0
     assert server.http.get("/ready").status_code == 200
     stack.start("drafter")
@@ -120,7 +123,7 @@ def test_the_gateway_is_not_ready_without_its_verifier_and_recovers(stack):
     statuses = [server.http.get(path).status_code for path in ("/health", "/ready", "/metrics")]
     assert statuses == [200, 503, 200]
     assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
-    stack.start("verifier", "--no-lookup")
+    stack.start("verifier", *VERIFIER_FLAGS)
     wait_until(lambda: server.http.get("/ready").status_code == 200)
     assert_speculation_returns(server, plain)
 

@@ -61,6 +61,18 @@ def test_a_template_may_refuse_but_not_escape(tmp_path, template, named):
         Tokenizer(tmp_path).encode_chat(CHAT)
 
 
+def test_a_template_may_mark_text_for_training(tmp_path):
+    save_byte_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("a{% generation %}b{% endgeneration %}")
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode_chat(CHAT) == tokenizer.encode("ab")
+
+
+def test_a_long_text_of_few_tokens_is_encoded_whole(tokenizer):
+    text = " internationalization" * 40
+    assert tokenizer.encode(text, limit=100) == tokenizer.encode(text)
+
+
 def test_the_text_and_its_length_do_not_depend_on_how_tokens_arrive(tokenizer):
     rng, alphabet = random.Random(0), ["a", "b", " ", "ab", "\n", "🦄", "語"]
     for _ in range(300):

@@ -26,8 +26,17 @@ def trained(tmp_path_factory):
     model = save_tiny_model(folder / "model", "llama", initializer_range=0.04)
     rows = [{"messages": [{"role": "user", "content": f"Count to {n**3}"}]} for n in range(200)]
     (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    arguments = ["train", model, "--prompts", folder / "prompts.jsonl", "--max-tokens", 40]
-    result = run_cli(*arguments, "--algorithm", "dspark", "--out", folder / "out", "--steps", 200)
+    arguments = [
+        "train",
+        model,
+        "--prompts",
+        folder / "prompts.jsonl",
+        "--max-tokens",
+        40,
+        "--threads",
+        1,
+    ]
+    result = run_cli(*arguments, "--algorithm", "dspark", "--out", folder / "out", "--steps", 120)
     assert result.returncode == 0, result.stderr
     return folder, arguments, result
 

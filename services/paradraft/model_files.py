@@ -20,7 +20,7 @@ _SMALL_FILES = [
 
 def find_model(source: str, *, weights: bool = False) -> Path:
     """The folder of `source`, downloaded if need be. Weights are fetched only on request."""
-    folder = Path(source).expanduser()
+    folder = Path(source)
     if not folder.is_dir():
         if folder.exists() or source.startswith(("/", ".", "~")):
             raise UserError(f"Cannot find {source!r}: there is no such folder.")

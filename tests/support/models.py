@@ -11,6 +11,7 @@ from paradraft.nn.backend import Span, blocks_for
 from paradraft.nn.c_library import available_instruction_sets
 from paradraft.nn.config import read_model_config
 from paradraft.nn.hardware import Hardware, open_backend
+from paradraft.nn.weights import fingerprint
 from paradraft.training.network import DSparkNetwork, Frozen
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 
@@ -70,6 +71,7 @@ def load_reference(folder):
 
 def random_network(model_folder, layer_types=("sliding_attention", "full_attention")):
     """A DSpark network with every weight random, and its config."""
+    verifier = load_reference(model_folder)
     torch.manual_seed(1)
     layers = {
         **TINY,
@@ -83,6 +85,7 @@ def random_network(model_folder, layer_types=("sliding_attention", "full_attenti
     config = checkpoint.describe(
         layer_config=layers,
         verifier_name=str(model_folder),
+        verifier_fingerprint=fingerprint(verifier.model.embed_tokens.weight),
         verifier_architectures=["Qwen3ForCausalLM"],
         tap_layers=(1, 3),
         block_size=4,
@@ -90,7 +93,6 @@ def random_network(model_folder, layer_types=("sliding_attention", "full_attenti
         draft_vocab_size=100,
         markov_rank=7,
     )
-    verifier = load_reference(model_folder)
     token_ids = torch.randperm(VOCAB_SIZE)[:100].sort().values
     frozen = Frozen(
         embedding=verifier.model.embed_tokens.weight,

@@ -18,7 +18,7 @@ def define(parser: options.Parser) -> None:
         help=f"any OpenAI endpoint; repeat it to compare several (default: {DEFAULT_URL})",
     )
     parser.add_argument("--model", help="(default: the first that each endpoint lists)")
-    options.add_api_key(parser)
+    parser.add_argument("--api-key", help="a bearer token, sent to every endpoint")
     parser.add_argument(
         "--max-tokens", type=options.integer(1), default=256, metavar="N", help="(default: 256)"
     )

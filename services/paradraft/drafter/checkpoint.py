@@ -31,6 +31,7 @@ _VARIANT = {
 class DSparkConfig:
     decoder: DecoderConfig
     verifier_name: str
+    verifier_fingerprint: str | None
     tap_layers: tuple[int, ...]
     block_size: int
     mask_token: int
@@ -60,6 +61,7 @@ def parse_config(config: dict[str, Any], name: str) -> DSparkConfig:
         parsed = DSparkConfig(
             decoder=replace(decoder, has_qk_norms=True, masks=masks),
             verifier_name=config["speculators_config"]["verifier"]["name_or_path"],
+            verifier_fingerprint=config.get("paradraft_verifier_fingerprint"),
             tap_layers=tuple(sorted(config["aux_hidden_state_layer_ids"])),
             block_size=config["block_size"],
             mask_token=config["mask_token_id"],
@@ -101,6 +103,7 @@ def describe(
     *,
     layer_config: dict[str, Any],
     verifier_name: str,
+    verifier_fingerprint: str,
     verifier_architectures: list[str],
     tap_layers: tuple[int, ...],
     block_size: int,
@@ -124,6 +127,7 @@ def describe(
         "dtype": "bfloat16",
         "markov_rank": markov_rank,
         "mask_token_id": mask_token,
+        "paradraft_verifier_fingerprint": verifier_fingerprint,
         "speculators_config": {
             "algorithm": "dspark",
             "default_proposal_method": "greedy",

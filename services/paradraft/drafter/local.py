@@ -34,14 +34,19 @@ class LocalDrafter:
         config = read_config(find_model(source))
         model_config = read_model_config(find_model(model))
         check_fit(config, model, model_config)
-        if config.verifier_name != model:
-            log.warning("The drafter was made for %s, not for %s.", config.verifier_name, model)
 
         model_files = weights.WeightFiles(find_model(model, weights=True))
         embedding = weights.read_embedding(model_files, model_config)
         num_blocks = CACHE_BYTES // backend.bytes_per_block(config.decoder)
         self.model = model
         self.model_fingerprint = weights.fingerprint(embedding)
+        if config.verifier_fingerprint not in (None, self.model_fingerprint):
+            log.warning(
+                "The drafter was made for %s, whose weights are not those of %s. "
+                "The text will be right, but few drafts may be accepted.",
+                config.verifier_name,
+                model,
+            )
         self.network = DSpark(
             config,
             weights.WeightFiles(find_model(source, weights=True)),

@@ -69,7 +69,7 @@ class Gateway:
         if not body.stream and body.stream_options.model_fields_set:
             raise ApiError(400, "'stream_options' needs 'stream': true.", param="stream_options")
         limits = await self._verifier.describe()
-        prompt = await asyncio.to_thread(body.encode, self._tokenizer)
+        prompt = await asyncio.to_thread(body.encode, self._tokenizer, limits.max_model_len)
         request = generation.Request(
             prompt=prompt,
             max_tokens=_token_limit(body, len(prompt), limits.max_model_len),
@@ -130,7 +130,7 @@ def _token_limit(body: ChatBody | CompletionBody, prompt_length: int, max_model_
         raise ApiError(
             400,
             f"This model's maximum context length is {max_model_len} tokens, but the prompt has "
-            f"{prompt_length} and the completion needs {body.max_tokens or 'at least 1'}.",
+            f"at least {prompt_length} and the completion needs {body.max_tokens or 1}.",
             param="messages" if is_chat else "prompt",
             code="context_length_exceeded",
         )

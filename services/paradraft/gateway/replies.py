@@ -41,7 +41,7 @@ class Reply:
                 if piece.text or piece.finish_reason:
                     yield self._chunk(piece, options)
         except ApiError as error:  # too late for a status code
-            yield _event(error.body)
+            yield event(error.body)
         else:
             if options.include_usage:
                 yield self._chunk_event({"choices": [], "usage": self._usage(piece)})
@@ -57,7 +57,7 @@ class Reply:
 
     def _chunk_event(self, fields: Json) -> bytes:
         kind = "chat.completion.chunk" if self._is_chat else "text_completion"
-        return _event({**self._common, "object": kind, **fields})
+        return event({**self._common, "object": kind, **fields})
 
     def _usage(self, piece: Piece) -> Json:
         return {
@@ -71,5 +71,5 @@ def _choice(content: Json, piece: Piece) -> Json:
     return {"index": 0, **content, "logprobs": None, "finish_reason": piece.finish_reason}
 
 
-def _event(body: Json) -> bytes:
+def event(body: Json) -> bytes:
     return f"data: {json.dumps(body)}\n\n".encode()

@@ -7,8 +7,9 @@ from contextlib import aclosing
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.completion import Piece
-from paradraft.gateway.replies import Reply
+from paradraft.gateway.replies import Reply, event
 from paradraft.gateway.schemas import GenerationBody
 
 
@@ -20,6 +21,7 @@ class CompletionResponse(Response):
         self._request_body = body
         self._reply = reply
         self._pieces = pieces
+        self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = asyncio.create_task(self._send(scope, receive, send))
@@ -28,6 +30,13 @@ class CompletionResponse(Response):
             await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
             if sending.done():
                 sending.result()
+        except asyncio.CancelledError:  # how uvicorn ends what is still open at shutdown
+            sending.cancel()
+            error = ApiError(503, "The server is shutting down.")
+            if self._is_streaming:
+                await send({"type": "http.response.body", "body": event(error.body)})
+            else:
+                await error.response()(scope, receive, send)
         finally:
             sending.cancel()
             leaving.cancel()
@@ -43,6 +52,7 @@ class CompletionResponse(Response):
             headers |= {"content-type": "text/event-stream", "cache-control": "no-cache"}
             encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
             await send({"type": "http.response.start", "status": 200, "headers": encoded})
-            async for event in self._reply.events(first, pieces, self._request_body.stream_options):
-                await send({"type": "http.response.body", "body": event, "more_body": True})
+            self._is_streaming = True
+            async for data in self._reply.events(first, pieces, self._request_body.stream_options):
+                await send({"type": "http.response.body", "body": data, "more_body": True})
             await send({"type": "http.response.body"})

@@ -10,6 +10,9 @@ from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.tokenizer import Tokenizer
 from paradraft.sampling import Sampling
 
+MAX_FIELDS = 100
+MAX_MESSAGES = 4096
+MAX_PARTS = 64
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256
 
@@ -35,6 +38,8 @@ class Schema(BaseModel):
     def _drop_what_asks_for_nothing(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > MAX_FIELDS:  # pydantic would describe each one
+            raise ValueError(f"an object has more than {MAX_FIELDS} fields")
         return {
             name: value
             for name, value in fields.items()
@@ -48,13 +53,13 @@ class Schema(BaseModel):
             return cls.model_validate_json(body)
         except pydantic.ValidationError as error:
             problem = error.errors(include_input=False)[0]
+        reason = problem["msg"].removeprefix("Value error, ")
         if not problem["loc"]:
-            raise ApiError(400, f"The body is not a JSON object. {problem['msg']}.")
+            raise ApiError(400, f"The body is not a valid JSON object: {reason}.")
         field = ".".join(map(str, problem["loc"]))[:200]
         if problem["type"] == "extra_forbidden":
             message = f"'{field}' is not supported, or not with this value."
             raise ApiError(400, message, param=field, code="unsupported_parameter")
-        reason = problem["msg"].removeprefix("Value error, ")
         raise ApiError(400, f"Invalid '{field}': {reason}.", param=field)
 
 
@@ -102,7 +107,7 @@ class GenerationBody(Schema):
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
         BeforeValidator(_as_list),
-    ] = Field([], max_length=MAX_STOP_STRINGS)
+    ] = Field([], max_length=MAX_STOP_STRINGS, fail_fast=True)
     ignore_eos: bool = False
     speculation: bool = True
     cache_salt: str = Field("", max_length=256)
@@ -128,8 +133,8 @@ class CompletionBody(GenerationBody):
                 return ids
         raise ValueError("send one text or one list of token ids; batches are not supported")
 
-    def encode(self, tokenizer: Tokenizer) -> list[int]:
-        return tokenizer.encode(self.prompt) if isinstance(self.prompt, str) else self.prompt
+    def encode(self, tokenizer: Tokenizer, limit: int) -> list[int]:
+        return tokenizer.encode(self.prompt, limit) if isinstance(self.prompt, str) else self.prompt
 
 
 class TextPart(Schema):
@@ -141,7 +146,9 @@ class Message(Schema):
     idle_values: ClassVar[IdleValues] = {"tool_calls": [[]], "annotations": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[TextPart], BeforeValidator(_as_parts)]
+    content: Annotated[
+        list[TextPart], Field(max_length=MAX_PARTS, fail_fast=True), BeforeValidator(_as_parts)
+    ]
     name: str | None = None
 
     def for_template(self) -> dict[str, str]:
@@ -151,7 +158,7 @@ class Message(Schema):
 
 
 class ChatBody(GenerationBody):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
 
     @model_validator(mode="after")
@@ -161,5 +168,5 @@ class ChatBody(GenerationBody):
         )
         return self
 
-    def encode(self, tokenizer: Tokenizer) -> list[int]:
-        return tokenizer.encode_chat([message.for_template() for message in self.messages])
+    def encode(self, tokenizer: Tokenizer, limit: int) -> list[int]:
+        return tokenizer.encode_chat([message.for_template() for message in self.messages], limit)

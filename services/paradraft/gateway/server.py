@@ -70,8 +70,8 @@ class GatewayServer:
     def _explaining_failure(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
+        except (OSError, UnicodeError) as error:  # the second for a malformed host name
             address = join_address(self._host, self._port)
             raise UserError(
-                f"Cannot listen on {address}: {error.strerror}. Choose another --port or --host."
+                f"Cannot listen on {address}: {error}. Choose another --port or --host."
             ) from error

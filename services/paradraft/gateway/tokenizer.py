@@ -8,6 +8,9 @@ from typing import Any, NoReturn
 
 import jinja2
 import tokenizers
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paradraft.errors import UserError
@@ -31,25 +34,43 @@ class Tokenizer:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError("The prompt holds half of a surrogate pair.") from error
-        # Unlike encode(), the batch call releases the GIL.
-        (encoding,) = self.codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        """For a text far beyond `limit` tokens, gives those of a prefix that is beyond it too."""
+        return self._encode(text, limit, add_special_tokens=True)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, str]], limit: int | None = None
+    ) -> list[int]:
         if self._template is None:
             raise UserError("This model has no chat template. Use /v1/completions.")
+        variables = {"tools": None, "documents": None, **self._special_tokens}
         try:
-            text = self._template.render(
-                messages=messages, tools=None, add_generation_prompt=True, **self._special_tokens
-            )
-        except jinja2.TemplateError as error:
+            text = self._template.render(messages=messages, add_generation_prompt=True, **variables)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(f"The model's chat template refused the messages: {error}") from error
-        return self.encode(text, add_special_tokens=False)
+        return self._encode(text, limit, add_special_tokens=False)
+
+    def _encode(self, text: str, limit: int | None, *, add_special_tokens: bool) -> list[int]:
+        # Megabytes take seconds and gigabytes to encode, so try ever longer prefixes first.
+        length = len(text) if limit is None else 8 * limit
+        while True:
+            # Unlike encode(), the batch call releases the GIL.
+            (encoding,) = self.codec.encode_batch_fast(
+                [text[:length]], add_special_tokens=add_special_tokens
+            )
+            if limit is None or length >= len(text) or len(encoding) > 2 * limit:
+                return encoding.ids
+            length *= 2
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders it unchanged."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def _compile_template(folder: Path, config: dict[str, Any]) -> jinja2.Template | None:
@@ -61,7 +82,7 @@ def _compile_template(folder: Path, config: dict[str, Any]) -> jinja2.Template |
         return None
     # Templates are written for the environment that Transformers gives them.
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = lambda value, **options: json.dumps(
         value, **{"ensure_ascii": False, **options}

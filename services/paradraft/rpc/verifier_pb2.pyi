@@ -58,24 +58,18 @@ class DescribeResponse(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
-    BLOCK_SIZE_FIELD_NUMBER: builtins.int
-    NUM_BLOCKS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """the hub id or folder, as it was given"""
     max_model_len: builtins.int
     vocab_size: builtins.int
-    block_size: builtins.int
-    num_blocks: builtins.int
     def __init__(
         self,
         *,
         model: builtins.str = ...,
         max_model_len: builtins.int = ...,
         vocab_size: builtins.int = ...,
-        block_size: builtins.int = ...,
-        num_blocks: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "max_model_len", b"max_model_len", "model", b"model", "num_blocks", b"num_blocks", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_model_len", b"max_model_len", "model", b"model", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 

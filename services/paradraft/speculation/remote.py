@@ -57,8 +57,10 @@ class RemoteDrafter:
         self._channel.close()
 
     @property
-    def is_connected(self) -> bool:
-        return self._spec is not None
+    def is_available(self) -> bool:
+        """For other threads, which must not read `spec`."""
+        extension = self._extension
+        return self._spec is not None and (extension is None or extension.done())
 
     @property
     def spec(self) -> DrafterSpec | None:
@@ -73,9 +75,10 @@ class RemoteDrafter:
     def extend(self, contexts: Sequence[Context]) -> None:
         """Waits as long as for a round. After that it goes on in the background, and is no miss."""
         request = drafter_pb2.ExtendRequest(epoch=self._epoch, contexts=map(_encode, contexts))
-        self._extension = self._stub.Extend.future(request, timeout=BACKGROUND_CALL_SECONDS)
+        call = self._stub.Extend.future(request, timeout=BACKGROUND_CALL_SECONDS)
         with suppress(grpc.FutureTimeoutError):
-            self._extension.exception(timeout=self._round_seconds)
+            call.exception(timeout=self._round_seconds)
+        self._extension = call
 
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
         self._round += 1
@@ -95,7 +98,7 @@ class RemoteDrafter:
         return [Draft(list(draft.tokens), list(draft.confidences)) for draft in reply.drafts]
 
     def release(self, sequence_id: int) -> None:
-        if self.is_connected:  # otherwise the next handshake clears it
+        if self._spec is not None:  # otherwise the next handshake clears it
             request = drafter_pb2.ReleaseRequest(epoch=self._epoch, sequence_id=sequence_id)
             call = self._stub.Release.future(request, timeout=BACKGROUND_CALL_SECONDS)
             call.add_done_callback(lambda _: None)  # gRPC cancels a call that nobody refers to

@@ -39,6 +39,7 @@ def design_drafter(
 ) -> tuple[dict[str, Any], DSparkNetwork]:
     """An untrained network, and the config.json that describes it."""
     verifier, files = read_model_config(folder), weights.WeightFiles(folder)
+    embedding = weights.read_embedding(files, verifier)
     generated = torch.cat([answer.tokens[answer.num_prompt_tokens :] for answer in answers])
     counts = generated.bincount(minlength=verifier.vocab_size)
     by_frequency = counts.argsort(descending=True, stable=True)
@@ -47,6 +48,7 @@ def design_drafter(
     config = checkpoint.describe(
         layer_config=_describe_layers(verifier),
         verifier_name=model,
+        verifier_fingerprint=weights.fingerprint(embedding),
         verifier_architectures=read_json(folder / "config.json").get("architectures", []),
         tap_layers=choose_taps(verifier.num_layers),
         block_size=BLOCK_SIZE,
@@ -55,7 +57,7 @@ def design_drafter(
         markov_rank=MARKOV_RANK,
     )
     frozen = Frozen(
-        embedding=weights.read_embedding(files, verifier).to(device, dtype),
+        embedding=embedding.to(device, dtype),
         final_norm=weights.read_final_norm(files, verifier).to(device),
         head=weights.read_output_head(files, verifier)[token_ids].to(device, dtype),
         token_ids=token_ids.to(device),

@@ -77,7 +77,9 @@ def _compute_gradients(network: DSparkNetwork, batches: list[Batch]) -> list[flo
             batch_score = score(network, batch)
         (batch_score.loss / len(batches)).backward()
         scores.append([figure.item() for figure in batch_score])
-    torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, error_if_nonfinite=True)
+    if not torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0).isfinite():
+        log.warning("Leaving out a step's gradients, which are not finite.")
+        network.zero_grad(set_to_none=False)
     return torch.tensor(scores).mean(0).tolist()
 
 

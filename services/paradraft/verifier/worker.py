@@ -8,7 +8,6 @@ from typing import Any
 import grpc
 
 from paradraft.errors import OverloadedError, UserError
-from paradraft.nn.backend import BLOCK_SIZE
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.messages import FINISH_CODES, decode_request
 from paradraft.rpc.transport import SERVER_OPTIONS, listen
@@ -33,8 +32,6 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             model=self._model,
             max_model_len=engine.max_model_len,
             vocab_size=engine.model.config.vocab_size,
-            block_size=BLOCK_SIZE,
-            num_blocks=engine.pool.num_blocks,
         )
 
     async def Generate(
@@ -59,7 +56,7 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             num_running=num_running,
             num_waiting=max(0, self._thread.num_open - num_running),
             kv_cache_usage=1 - engine.pool.num_free / engine.pool.num_blocks,
-            drafter_available=drafter is not None and drafter.is_connected,
+            drafter_available=drafter is not None and drafter.is_available,
             drafter_misses=drafter.num_misses if drafter else 0,
             **vars(engine.stats),
         )

@@ -69,4 +69,9 @@ def _read_eos_tokens(folder: Path) -> frozenset[int]:
     for name in ("config.json", "generation_config.json"):
         eos = read_json(folder / name, optional=True).get("eos_token_id")
         tokens.update([eos] if isinstance(eos, int) else eos or [])
+    # Chat fine-tunes often name their end of turn only in the tokenizer's files.
+    named = read_json(folder / "tokenizer_config.json", optional=True).get("eos_token")
+    text = named.get("content") if isinstance(named, dict) else named
+    added = read_json(folder / "tokenizer.json", optional=True).get("added_tokens", [])
+    tokens.update(token["id"] for token in added if token["content"] == text)
     return frozenset(tokens)
