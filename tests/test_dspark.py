@@ -177,6 +177,7 @@ def test_a_drafter_made_for_another_model_is_refused(tmp_path, tiny_drafter, oth
         ({"speculators_model_type": "eagle3"}, {}, "eagle3"),
         ({"markov_head_type": "rnn"}, {}, "rnn"),
         ({"paradraft_format_version": 2}, {}, "paradraft_format_version"),
+        ({"block_size": 4.5}, {}, "4.5 is not a whole number"),
         ({"mask_token_id": 9999}, {}, "mask_token_id"),
         ({}, {"mlp_conv.weight": torch.zeros(1)}, "mlp_conv"),
         ({}, {"d2t": torch.full([100], 200)}, "d2t"),

@@ -99,7 +99,7 @@ def test_the_precision_used_on_cuda_stays_close(tiny_model):
         (rope("default", partial_rotary_factor=0.5), "partial_rotary_factor"),
         ({"intermediate_size": 80}, "gate_proj.weight .* shape"),
         ({"attention_bias": True}, "lacks the tensor .*q_proj.bias"),
-        ({"num_attention_heads": "six"}, "wrong value"),
+        ({"num_attention_heads": "six"}, "'six' is not a whole number"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(tmp_path, tiny_model, changes, named):

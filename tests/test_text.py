@@ -115,7 +115,14 @@ def test_prompt_files_are_read_as_people_save_them(tmp_path, encoding, newline):
 
 
 @pytest.mark.parametrize(
-    "line", ["{", "[]", '{"prompt": "x"}', '{"messages": [{"role": "user", "content": 1}]}']
+    "line",
+    [
+        "{",
+        "[]",
+        '{"prompt": "x"}',
+        '{"messages": [{"role": "user", "content": 1}]}',
+        '{"messages": [{"role": "User", "content": "x"}]}',
+    ],
 )
 def test_a_bad_line_is_named(tmp_path, line):
     (tmp_path / "p").write_text(json.dumps({"messages": CHAT}) + "\n" + line)

@@ -8,6 +8,7 @@ from paradraft.errors import UserError
 
 Messages = list[dict[str, str]]
 
+_ROLES = ("system", "user", "assistant")
 _EXAMPLE = '{"messages": [{"role": "user", "content": "..."}]}'
 
 
@@ -29,7 +30,7 @@ def read_prompts(path: Path, limit: int | None = None) -> list[Messages]:
         try:
             prompts.append(_parse_messages(json.loads(line)))
         except ValueError as error:
-            reason = error.msg if isinstance(error, json.JSONDecodeError) else error
+            reason = f"not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
             raise UserError(
                 f"{path}, line {number}: {reason}. Each line should be like {_EXAMPLE}"
             ) from error
@@ -47,6 +48,8 @@ def _parse_messages(row: Any) -> Messages:
 
 def _parse_message(message: Any) -> dict[str, str]:
     match message:
+        case {"role": str(role)} if role not in _ROLES:
+            raise ValueError(f"the role {role!r} is none of {', '.join(_ROLES)}")
         case {"role": str(role), "content": str(content)}:
             (role + content).encode()  # refuses half of a surrogate pair
             return {"role": role, "content": content}

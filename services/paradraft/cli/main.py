@@ -4,8 +4,8 @@ import argparse
 import logging
 import signal
 import sys
-from importlib.metadata import version
 
+from paradraft import __version__
 from paradraft.cli import bench, serve, services, train
 from paradraft.errors import UserError
 
@@ -17,7 +17,7 @@ def build_parser() -> argparse.ArgumentParser:
         prog="paradraft",
         description="An OpenAI-compatible LLM server with parallel speculative decoding.",
     )
-    parser.add_argument("--version", action="version", version=version("paradraft"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, define, summary in [
         ("serve", serve.define, "serve a model: the gateway, a verifier and a drafter"),

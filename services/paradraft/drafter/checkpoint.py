@@ -10,7 +10,7 @@ from torch import Tensor
 
 from paradraft.errors import UserError
 from paradraft.model_files import read_json
-from paradraft.nn.config import DecoderConfig, parse_decoder_config
+from paradraft.nn.config import DecoderConfig, parse_decoder_config, whole_number
 from paradraft.speculation.interface import MAX_DRAFT_TOKENS
 
 FORMAT_VERSION = 1
@@ -62,17 +62,17 @@ def parse_config(config: dict[str, Any], name: str) -> DSparkConfig:
             decoder=replace(decoder, has_qk_norms=True, masks=masks),
             verifier_name=config["speculators_config"]["verifier"]["name_or_path"],
             verifier_fingerprint=config.get("paradraft_verifier_fingerprint"),
-            tap_layers=tuple(sorted(config["aux_hidden_state_layer_ids"])),
-            block_size=config["block_size"],
-            mask_token=config["mask_token_id"],
-            draft_vocab_size=config["draft_vocab_size"],
-            markov_rank=config["markov_rank"],
+            tap_layers=tuple(sorted(map(whole_number, config["aux_hidden_state_layer_ids"]))),
+            block_size=whole_number(config["block_size"]),
+            mask_token=whole_number(config["mask_token_id"]),
+            draft_vocab_size=whole_number(config["draft_vocab_size"]),
+            markov_rank=whole_number(config["markov_rank"]),
         )
         if not 1 <= parsed.block_size <= MAX_DRAFT_TOKENS:
             raise ValueError(f"block_size must lie between 1 and {MAX_DRAFT_TOKENS}")
-        if not 0 <= parsed.mask_token < decoder.vocab_size:
+        if parsed.mask_token >= decoder.vocab_size:
             raise ValueError("mask_token_id lies outside the vocabulary")
-        if min(parsed.tap_layers, default=-1) < 0:
+        if not parsed.tap_layers:
             raise ValueError("aux_hidden_state_layer_ids must name layers")
     except KeyError as error:
         raise UserError(f"The config.json of the drafter {name} lacks {error}.") from error

@@ -62,17 +62,18 @@ def parse_decoder_config(config: dict[str, Any]) -> DecoderConfig:
     if config.get("hidden_act", "silu") != "silu":
         raise UserError(f"The activation {config['hidden_act']!r} is not supported; silu is.")
     try:
-        num_heads = config["num_attention_heads"]
-        head_dim = config.get("head_dim") or config["hidden_size"] // num_heads
+        num_heads = whole_number(config["num_attention_heads"])
+        hidden_size = whole_number(config["hidden_size"])
+        head_dim = whole_number(config.get("head_dim") or hidden_size // num_heads)
         parsed = DecoderConfig(
-            vocab_size=config["vocab_size"],
-            hidden_size=config["hidden_size"],
-            intermediate_size=config["intermediate_size"],
+            vocab_size=whole_number(config["vocab_size"]),
+            hidden_size=hidden_size,
+            intermediate_size=whole_number(config["intermediate_size"]),
             num_heads=num_heads,
-            num_kv_heads=config.get("num_key_value_heads") or num_heads,
+            num_kv_heads=whole_number(config.get("num_key_value_heads") or num_heads),
             head_dim=head_dim,
-            norm_epsilon=config.get("rms_norm_eps", 1e-6),
-            rope=read_rope(config, head_dim),
+            norm_epsilon=float(config.get("rms_norm_eps", 1e-6)),
+            rope=read_rope(config, head_dim, whole_number(config["max_position_embeddings"])),
             masks=_read_masks(config),
             has_qk_norms=config["model_type"] == "qwen3",
             biased_projections=_read_biases(config),
@@ -87,6 +88,12 @@ def parse_decoder_config(config: dict[str, Any]) -> DecoderConfig:
     return parsed
 
 
+def whole_number(value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r} is not a whole number")
+    return value
+
+
 def _read_masks(config: dict[str, Any]) -> tuple[AttentionMask, ...]:
     window = config.get("sliding_window") if config.get("use_sliding_window") else None
     num_full_layers = config.get("max_window_layers", 28)
@@ -94,7 +101,8 @@ def _read_masks(config: dict[str, Any]) -> tuple[AttentionMask, ...]:
         "full_attention" if layer < num_full_layers else "sliding_attention"
         for layer in range(config["num_hidden_layers"])
     ]
-    masks = {"full_attention": AttentionMask(), "sliding_attention": AttentionMask(window)}
+    sliding = AttentionMask(window and whole_number(window))
+    masks = {"full_attention": AttentionMask(), "sliding_attention": sliding}
     if unknown := set(layer_types) - set(masks):
         raise UserError(f"The layer type {min(unknown)!r} is not supported.")
     return tuple(masks[layer_type] for layer_type in layer_types)

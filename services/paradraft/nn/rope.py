@@ -25,9 +25,8 @@ class Rope:
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def read_rope(config: dict[str, Any], head_dim: int) -> Rope:
+def read_rope(config: dict[str, Any], head_dim: int, max_positions: int) -> Rope:
     """Reads either spelling: `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
-    max_positions = config["max_position_embeddings"]
     settings = {
         "rope_theta": config.get("rope_theta", 10_000.0),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
