@@ -1,6 +1,7 @@
 """DSpark checkpoints, in the Speculators format. docs/training.md describes it."""
 
 import json
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -149,3 +150,4 @@ def write_checkpoint(folder: Path, config: dict[str, Any], tensors: dict[str, Te
     }
     save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors sets 0600

@@ -78,7 +78,7 @@ class DSpark:
         self, anchors: Sequence[int], blocks: Sequence[Span], samplings: Sequence[Sampling]
     ) -> list[Draft]:
         """Fills `blocks`, which are equally long and each begin at their anchor's position."""
-        slots = self.run_backbone(anchors, blocks)
+        slots = self._run_backbone(anchors, blocks)
         num_slots = blocks[0].num_rows
         base_logits = self._head(slots).view(len(blocks), num_slots, -1)
 
@@ -99,7 +99,7 @@ class DSpark:
         confidences = self._confidence(evidence).sigmoid().view(-1, num_slots).tolist()
         return [Draft(chain[1:], row) for chain, row in zip(chains, confidences, strict=True)]
 
-    def run_backbone(self, anchors: Sequence[int], blocks: Sequence[Span]) -> Tensor:
+    def _run_backbone(self, anchors: Sequence[int], blocks: Sequence[Span]) -> Tensor:
         masks = [self.config.mask_token] * (blocks[0].num_rows - 1)
         tokens = [token for anchor in anchors for token in (anchor, *masks)]
         hidden, _ = self._decoder.forward(self._look_up(self._embedding, tokens), blocks)

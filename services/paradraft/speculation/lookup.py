@@ -37,5 +37,5 @@ class Lookup:
 
 
 def _chance(match_length: int) -> float:
-    """Roughly how often a match of this length goes on for one more token."""
-    return match_length / (match_length + 2.5)
+    """Roughly how often a match of this length goes on, in SmolLM2's greedy answers."""
+    return match_length / (match_length + 2)

@@ -1,5 +1,6 @@
 """The drafter to train for a verifier: its shape, its vocabulary and what it borrows."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,9 +30,8 @@ def choose_taps(num_layers: int) -> tuple[int, ...]:
     """Evenly spread. Engines disagree on what the state after the last layer is, so not that."""
     last = num_layers - 1
     first = min(2, last // 2)
-    return tuple(
-        sorted({round(first + i * (last - first) / (NUM_TAPS - 1)) for i in range(NUM_TAPS)})
-    )
+    spacing = (last - first) / (NUM_TAPS - 1)
+    return tuple(sorted({round(first + tap * spacing) for tap in range(NUM_TAPS)}))
 
 
 def design_drafter(
@@ -71,7 +71,7 @@ def _describe_layers(verifier: DecoderConfig) -> dict[str, Any]:
         "model_type": "qwen3",
         "vocab_size": verifier.vocab_size,
         "hidden_size": verifier.hidden_size,
-        "intermediate_size": 32 * round(verifier.hidden_size * MLP_RATIO / 32 + 0.49),
+        "intermediate_size": 32 * math.ceil(verifier.hidden_size * MLP_RATIO / 32),
         "num_hidden_layers": NUM_LAYERS,
         "num_attention_heads": verifier.num_heads,
         "num_key_value_heads": verifier.num_kv_heads,

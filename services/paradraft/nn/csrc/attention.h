@@ -1,7 +1,7 @@
 /* Grouped-query attention over the paged cache.
  *
  * A task is one tile of queries that share a sequence and a KV head. It covers every key that any
- * of them sees. Keys hidden from a query get a weight of exactly zero and so change none of its sums.
+ * of them sees. Keys hidden from a query get a weight of exactly zero, which changes no sum.
  */
 #pragma once
 

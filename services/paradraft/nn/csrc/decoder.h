@@ -30,7 +30,7 @@ INLINE int begin_attention(Attention *attention, const Pass *pass, const Batch *
     for (int i = 0; i < batch->num_spans; i++)
         longest = max(longest, batch->spans[i].start + batch->spans[i].num_rows);
     size_t num_queries = (size_t)batch->num_rows * pass->decoder->num_heads;
-    int score_stride = round_up(longest, BLOCK_SIZE) + 16; /* odd lines, to spread over cache sets */
+    int score_stride = round_up(longest, BLOCK_SIZE) + 16; /* spreads rows over the cache sets */
     *attention = (Attention){
         .pass = pass,
         .tiles = malloc(num_queries * sizeof(QueryTile)),

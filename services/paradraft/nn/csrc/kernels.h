@@ -64,7 +64,7 @@ typedef struct {
     void (*linear)(Pool *, const Matrix *, const float *input, float *output, int num_rows);
     void (*rms_norm)(Pool *, const float *input, const float *gain, float *output, int num_rows,
                      int width, float epsilon);
-    /* Updates hidden in place. Copies it to taps [row][tap][hidden] after tap_layers[tap] layers. */
+    /* Updates hidden in place, and copies it to taps [row][tap] after tap_layers[tap] layers. */
     int (*forward)(Pool *, const Decoder *, const Batch *, float *hidden,
                    const int32_t *tap_layers, int num_taps, float *taps);
     /* Caches, in every layer, the keys and values of the same rows. */

@@ -44,7 +44,8 @@ KERNEL void locate_rows(const Pass *pass, const Batch *batch) {
     float *rotation = pass->rotations;
     for (const Span *span = batch->spans; span < batch->spans + batch->num_spans; span++)
         for (int i = 0; i < span->num_rows; i++, row++, rotation += 2 * half) {
-            *row = (Row){batch->blocks + span->table, span->start + i, span->start + span->num_rows};
+            int span_end = span->start + span->num_rows;
+            *row = (Row){batch->blocks + span->table, span->start + i, span_end};
             for (int pair = 0; pair < half; pair++) {
                 float angle = (float)(span->position + i) * decoder->inverse_frequencies[pair];
                 rotation[pair] = cosf(angle) * decoder->rope_magnitude;
@@ -64,7 +65,8 @@ INLINE void position_head(const Pass *pass, size_t row, const float *input, cons
     const float *cosines = pass->rotations + row * head_dim, *sines = cosines + half;
     for (int i = 0; i < half; i += LANES) {
         int count = half - i;
-        Vector first = load_some(input + i, count, 0), second = load_some(input + half + i, count, 0);
+        Vector first = load_some(input + i, count, 0);
+        Vector second = load_some(input + half + i, count, 0);
         Vector cosine = load_some(cosines + i, count, 0), sine = load_some(sines + i, count, 0);
         store_some(output + i, first * cosine - second * sine, count);
         store_some(output + half + i, second * cosine + first * sine, count);

@@ -44,7 +44,7 @@ INLINE Vector gumbel_noise(Bits token_ids, uint64_t key) {
     return -logarithm(choose(uniform < 0x1p-7f, series, direct));
 }
 
-/* A gap is how far a scaled logit lies below the largest. Non-negative floats order as their bits. */
+/* A gap is how far a scaled logit lies below the largest. Gaps order as their bits do. */
 INLINE float weight_within(const float *gaps, const float *weights, int count, int32_t gap_bits) {
     Vector total = broadcast(0.f);
     for (int i = 0; i < count; i += LANES)
@@ -89,8 +89,8 @@ KERNEL void sample_row(const void *job, int row, int thread) {
 
     float *scores = weights;
     for (int i = 0; i < count; i += LANES) {
-        Bits token_ids = sampling->token_ids ? (Bits)load_some(sampling->token_ids + i, width - i, 0)
-                                             : (Bits)count_from(i);
+        Bits token_ids = (Bits)count_from(i);
+        if (sampling->token_ids) token_ids = (Bits)load_some(sampling->token_ids + i, width - i, 0);
         Vector gap = load(gaps + i), score = gumbel_noise(token_ids, draw.noise_key) - gap;
         store(scores + i, choose((Integers)gap <= cutoff, score, broadcast(-INFINITY)));
     }

@@ -24,7 +24,8 @@ INLINE void accumulate_fixed(Tile tile, const float *input, size_t input_stride,
                              const int num_rows, const int is_bf16, const int read_once) {
     Tile sums; /* stays in registers, because num_rows is a constant here */
 #pragma GCC unroll 8
-    for (int row = 0; row < num_rows; row++) sums[row][0] = tile[row][0], sums[row][1] = tile[row][1];
+    for (int row = 0; row < num_rows; row++)
+        sums[row][0] = tile[row][0], sums[row][1] = tile[row][1];
 
     for (int k = 0; k < panel.depth; k++) {
         size_t offset = k * panel.stride;
@@ -46,7 +47,8 @@ INLINE void accumulate_fixed(Tile tile, const float *input, size_t input_stride,
         }
     }
 #pragma GCC unroll 8
-    for (int row = 0; row < num_rows; row++) tile[row][0] = sums[row][0], tile[row][1] = sums[row][1];
+    for (int row = 0; row < num_rows; row++)
+        tile[row][0] = sums[row][0], tile[row][1] = sums[row][1];
 }
 
 /* tile += input x panel, for 1 to TILE_ROWS rows. */

@@ -62,7 +62,8 @@ INLINE float sum_of_lanes(Vector value) {
 
 INLINE float max_of_lanes(Vector value) {
     float largest = value[0];
-    for (int lane = 1; lane < LANES; lane++) largest = value[lane] > largest ? value[lane] : largest;
+    for (int lane = 1; lane < LANES; lane++)
+        if (value[lane] > largest) largest = value[lane];
     return largest;
 }
 
@@ -75,7 +76,8 @@ INLINE Vector exponential(Vector x) {
     rest = multiply_add(power, broadcast(2.12194440e-4f), rest);
     static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
     Vector series = broadcast(1.f / 5040);
-    for (int term = 0; term < 7; term++) series = multiply_add(series, rest, broadcast(taylor[term]));
+    for (int term = 0; term < 7; term++)
+        series = multiply_add(series, rest, broadcast(taylor[term]));
     Vector result = (Vector)((Bits)series + ((Bits)shifted << 23));
     return choose(x < -60.f, broadcast(0.f), result);
 }

@@ -101,13 +101,12 @@ class Engine:
                 drawing_rows.append(len(tokens) - chunk.num_draws + offset)
                 draws.append(sequence.request.sampling.draw_at(end + offset))
 
-        with self.model.backend.working():
+        backend = self.model.backend
+        with backend.working():
             states, taps = self.model.forward(tokens, spans, self._taps.layers)
             if len(draws) < len(tokens):
                 states = states[drawing_rows]
-            drawn = iter(
-                self.model.backend.sample(self.model.logits(states), draws) if draws else ()
-            )
+            drawn = iter(backend.sample(self.model.logits(states), draws) if draws else ())
         self._taps.write(spans, taps)
         return [list(islice(drawn, chunk.num_draws)) for chunk in chunks]
 
