@@ -8,18 +8,22 @@ from paradraft.errors import UserError
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 
-_LIMITS = [
+_BOTH_ENDS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    # A fixed window. Tuning it takes pings, and each ping wakes threads in the middle of a step.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 * 2**20),
+    ("grpc.enable_channelz", 0),
 ]
 CHANNEL_OPTIONS = [
-    *_LIMITS,
+    *_BOTH_ENDS,
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
-SERVER_OPTIONS = [*_LIMITS, ("grpc.so_reuseport", 0)]  # or two workers could share a port unnoticed
+SERVER_OPTIONS = [*_BOTH_ENDS, ("grpc.so_reuseport", 0)]  # or two workers could share a port unnoticed
 
 
 def join_address(host: str, port: int) -> str:
