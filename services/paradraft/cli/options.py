@@ -98,7 +98,7 @@ def add_engine(parser: Parser) -> None:
     group = parser.add_argument_group("engine")
     for flag, help_text in {
         "--max-model-len": "most tokens in a prompt and its completion (default: the model's)",
-        "--kv-cache-memory-bytes": "(default: 1 to 4 GiB, to hold a sequence of full length)",
+        "--kv-cache-memory-bytes": "(default: 0.75 to 4 GiB, to hold a sequence of full length)",
         "--max-num-seqs": "most sequences in a step (default: 64)",
         "--max-num-batched-tokens": "most tokens in a step (default: 384)",
     }.items():

@@ -26,7 +26,7 @@ from paradraft.speculation.interface import (
 
 log = logging.getLogger(__name__)
 
-CACHE_BYTES = 256 * 2**20
+CACHE_BYTES = 128 * 2**20
 
 
 class LocalDrafter:

@@ -14,7 +14,7 @@ from paradraft.verifier.native.model import LanguageModel
 log = logging.getLogger(__name__)
 
 # Unless told otherwise, the cache holds one sequence of full length, within these bounds.
-MIN_DEFAULT_CACHE_BYTES = 2**30
+MIN_DEFAULT_CACHE_BYTES = 768 * 2**20
 MAX_DEFAULT_CACHE_BYTES = 4 * 2**30
 
 

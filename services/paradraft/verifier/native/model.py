@@ -26,6 +26,8 @@ class LanguageModel:
         self._head = backend.linear(weights.Projection(weights.read_output_head(files, config)))
         layers = weights.read_layers(files, config, "model.")
         self._decoder = backend.decoder(config, layers, num_blocks)
+        with backend.working():  # so that the first request does not pay for touching new memory
+            self.logits(self.forward([0], [Span([0], 0, 0, 1)])[0])
 
     def forward(
         self, tokens: Sequence[int], spans: Sequence[Span], tap_layers: Sequence[int] = ()
