@@ -23,7 +23,7 @@ CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
-SERVER_OPTIONS = [*_BOTH_ENDS, ("grpc.so_reuseport", 0)]  # or two workers could share a port unnoticed
+SERVER_OPTIONS = [*_BOTH_ENDS, ("grpc.so_reuseport", 0)]  # or a taken port goes unnoticed
 
 
 def join_address(host: str, port: int) -> str:
