@@ -5,6 +5,8 @@ ARGS ?=
 PROTOS := $(wildcard protos/paradraft/rpc/*.proto)
 PROTOC_BIN := .venv/protoc/bin
 STUBS ?= services
+ORACLES := .venv/oracles
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: install serve test lint protos check-protos
 
@@ -13,7 +15,7 @@ install: .venv/installed
 serve: install
 	@exec $(BIN)/paradraft serve $(ARGS)
 
-test: install
+test: install $(ORACLES)/installed
 	$(BIN)/pytest $(ARGS)
 
 lint: install check-protos
@@ -45,3 +47,12 @@ $(BIN)/python:
 $(PROTOC_BIN)/protoc-gen-mypy: | $(BIN)/python
 	$(BIN)/python -m venv .venv/protoc
 	$(PROTOC_BIN)/pip install grpcio-tools==1.71.2 mypy-protobuf==3.6.0
+
+# The packages that tests compare drafters with. They need an older Transformers, but borrow torch.
+$(ORACLES)/installed: tests/oracles/requirements.txt | .venv/installed
+	$(BIN)/python -m venv --clear --without-pip $(ORACLES)
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(ORACLES)/bin/python $(SITE_PACKAGES))/borrowed.pth"
+	$(ORACLES)/bin/python -m pip install --quiet --requirement $<
+	$(ORACLES)/bin/python -m pip install --quiet --no-deps \
+		speculators==0.9.0 hs-connectors==0.9.0 dflash==0.1.0
+	touch $@

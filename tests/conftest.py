@@ -1,7 +1,8 @@
 import pytest
 
 from paradraft.model_files import DEFAULT_MODEL, find_model
-from support.models import save_random_drafter, save_tiny_model
+from support.drafters import save_random_drafter
+from support.models import save_tiny_model
 from support.processes import serving
 
 

@@ -90,6 +90,19 @@ def test_an_endpoints_refusal_is_shown(server, prompts):
     assert "'other' does not exist" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--no-lookup"], "--no-lookup is for the servers that --drafter starts"),
+        (["--plot", "plot.bmp"], ".png"),
+        (["--plot", "nowhere/plot.png"], "no folder nowhere"),
+    ],
+)
+def test_flags_that_cannot_be_honoured_are_refused_before_measuring(prompts, flags, named):
+    result = run_cli("bench", "--prompts", prompts, "--url", "unreachable", *flags)
+    assert (result.returncode, named in result.stderr) == (2, True)
+
+
 def test_the_locust_user_finishes_its_streams(server, tmp_path):
     locustfile = Path(__file__).parents[1] / "loadtest" / "locustfile.py"
     options = f"--headless -u 2 -r 2 -t 3s --stop-timeout 60 -H {server.url} --json-file out"

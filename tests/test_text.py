@@ -1,7 +1,6 @@
-"""Between text and tokens: chat templates, streaming text, stop strings and prompt files."""
+"""Between text and tokens: chat templates, streaming text and stop strings."""
 
 import asyncio
-import json
 import random
 
 import pytest
@@ -14,7 +13,6 @@ from paradraft.gateway.completion import complete
 from paradraft.gateway.text_stream import Detokenizer
 from paradraft.gateway.tokenizer import Tokenizer
 from paradraft.gateway.verifier_client import Step
-from paradraft.prompt_files import read_prompts
 from support.models import save_byte_tokenizer
 
 CHAT = [{"role": "user", "content": "Grüße 🙂\u2028"}, {"role": "assistant", "content": " Hi\n"}]
@@ -104,27 +102,3 @@ def test_spaces_survive_a_tokenizer_that_strips_the_first():
     codec.decoder = decoders.Metaspace()
     detokenizer = Detokenizer(codec.decode, prompt=[0])
     assert "".join(map(detokenizer.push, [1, 2, 0])) == " two one"
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\n\n"])
-def test_prompt_files_are_read_as_people_save_them(tmp_path, encoding, newline):
-    line = json.dumps({"id": 1, "messages": CHAT}, ensure_ascii=False)
-    (tmp_path / "p").write_bytes(newline.join([line] * 3).encode(encoding))
-    assert read_prompts(tmp_path / "p", limit=2) == [CHAT, CHAT]
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "{",
-        "[]",
-        '{"prompt": "x"}',
-        '{"messages": [{"role": "user", "content": 1}]}',
-        '{"messages": [{"role": "User", "content": "x"}]}',
-    ],
-)
-def test_a_bad_line_is_named(tmp_path, line):
-    (tmp_path / "p").write_text(json.dumps({"messages": CHAT}) + "\n" + line)
-    with pytest.raises(UserError, match="line 2"):
-        read_prompts(tmp_path / "p")

@@ -1,116 +1,241 @@
-"""`paradraft train`, and the drafter that it made for the package."""
+"""`paradraft train`, on a model that is simple enough to learn in seconds."""
 
 import json
+import os
 import re
+import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
-from paradraft.cli.services import BUNDLED_FOLDER
-from paradraft.drafter.local import LocalDrafter
+from paradraft.cli.main import build_parser
 from paradraft.errors import UserError
-from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.model_files import DEFAULT_MODEL
 from paradraft.training.answer_store import AnswerStore, Manifest
-from paradraft.training.evaluation import acceptance_by_position
-from paradraft.training.questions import plan_questions
-from support.models import load_reference, make_engine, save_tiny_model
-from support.processes import run_cli, serving
+from support.drafters import ALGORITHMS
+from support.models import load_reference, save_tiny_model
+from support.processes import PARADRAFT, run_cli, wait_until
+
+STEPS = 60
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("training")
-    # Small weights make a model that is simple enough to learn in seconds.
-    model = save_tiny_model(folder / "model", "llama", initializer_range=0.04)
-    rows = [{"messages": [{"role": "user", "content": f"Count to {n**3}"}]} for n in range(200)]
-    (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    arguments = [
-        "train",
-        model,
-        "--prompts",
-        folder / "prompts.jsonl",
-        "--max-tokens",
-        40,
-        "--threads",
-        1,
+    save_tiny_model(folder / "model", "llama", initializer_range=0.04)
+    (folder / "prompts.txt").write_text("\n".join(f"Count to {n**3}" for n in range(200)))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def command(folder):
+    def arguments(out, *more, data=folder / "data"):
+        shared = ["--prompts", folder / "prompts.txt", "--max-tokens", 40, "--threads", 1]
+        return [
+            *map(str, ["train", folder / "model", *shared, "--out", out, "--data-dir", data, *more])
+        ]
+
+    return arguments
+
+
+@pytest.fixture(scope="module")
+def trained(folder, command):
+    """What each run printed. They run at once, and share one store."""
+    runs = {
+        algorithm: subprocess.Popen(
+            [*PARADRAFT, *command(folder / algorithm, "--algorithm", algorithm, "--steps", STEPS)],
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for algorithm in ALGORITHMS
+    }
+    printed = {algorithm: run.communicate()[0] for algorithm, run in runs.items()}
+    assert [run.returncode for run in runs.values()] == [0] * 4
+    return printed
+
+
+def train(arguments):
+    """In this process, which saves importing torch again."""
+    args = build_parser().parse_args(arguments)
+    args.run(args)
+
+
+def accepted_length(printed):
+    return float(re.search(r"held-out prompts: ([\d.]+)", printed)[1])
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    weights = [load_file(folder / "model.safetensors") for folder in (first, second)]
+    torch.testing.assert_close(*weights, atol=tolerance, rtol=tolerance)
+
+
+def open_store(folder, taps):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    return AnswerStore(folder, Manifest(manifest["model_fingerprint"], 40), taps, None)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_trained_drafter_is_accepted_on_new_prompts(folder, trained, algorithm):
+    assert accepted_length(trained[algorithm]) > 1.5
+    arguments = trained[algorithm].partition("Serve it with: paradraft serve")[2].split()
+    assert arguments == [str(folder / "model"), "--drafter", str(folder / algorithm)]
+    assert sorted(path.name for path in (folder / algorithm).iterdir()) == [
+        "config.json",
+        "model.safetensors",
     ]
-    result = run_cli(*arguments, "--algorithm", "dspark", "--out", folder / "out", "--steps", 120)
+
+
+def test_bench_serves_and_compares_all_four(folder, trained, tmp_path):
+    (tmp_path / "new $1.txt").write_text("Count to 7\nCount to 15\nCount to 99")
+    result = run_cli(
+        *(
+            "bench",
+            "--model",
+            "model",
+            "--drafter",
+            *ALGORITHMS,
+            "--prompts",
+            tmp_path / "new $1.txt",
+        ),
+        *("--no-lookup", "--num-speculative-tokens", 3, "--max-tokens", 40, "--threads", 1),
+        *("--json", "--plot", tmp_path / "plot.svg"),
+        cwd=folder,
+    )
     assert result.returncode == 0, result.stderr
-    return folder, arguments, result
+    table, rounds = map(json.loads, result.stdout.splitlines())
+    plain, *speculative = table["results"]
+    assert [row["name"] for row in speculative] == ALGORITHMS
+    assert plain["accepted_length"] is None
+    for row in speculative:
+        assert (row["num_equal_texts"], len(row["acceptance_by_position"])) == (3, 3)
+        assert row["accepted_length"] > 1.3
+        assert [*rounds["round_ms_by_number_of_drafts"][row["name"]]] == [*"123468"]
+    drawn = (tmp_path / "plot.svg").read_text()
+    assert all(f">{label}<" in drawn for label in [*ALGORITHMS, "new $1", f"{row['speed_up']:.2f}"])
 
 
-def open_store(folder):
-    return AnswerStore(folder, Manifest(**json.loads((folder / "manifest.json").read_text())))
+def test_only_dspark_is_calibrated(folder, trained):
+    for algorithm in ALGORITHMS:
+        config = json.loads((folder / algorithm / "config.json").read_text())
+        fits = config.get("paradraft_confidence_calibration", {})
+        assert [*map(len, fits.values())] == ([4, 4] if algorithm == "dspark" else [])
 
 
-def test_a_trained_drafter_is_accepted_on_new_prompts(trained):
-    folder, _, result = trained
-    assert float(re.search(r"held-out prompts: ([\d.]+)", result.stdout)[1]) > 1.5
-    assert all(stage in result.stderr for stage in ("Answering", "Training", "Evaluating"))
-    arguments = result.stdout.partition("Serve it with: paradraft serve")[2].split()
-    with serving(*arguments, "--no-lookup") as server:
-        assert server.answer("Count to 7") == server.answer("Count to 7", speculation=False)
-        assert server.accepted() > 10
-    assert arguments == [str(folder / "model"), "--drafter", str(folder / "out")]
-
-
-def test_recorded_states_are_those_of_transformers(trained):
-    folder = trained[0]
-    answer = next(iter(open_store(folder / "out.data").answers.values()))
+def test_recorded_states_are_those_of_transformers(folder, trained):
+    store = open_store(folder / "data", (1, 2, 3, 4))
+    answer = next(iter(store.answers.values()))
     reference = load_reference(folder / "model").model
     reference.norm = torch.nn.Identity()  # the final state is stored without it
     states = reference(answer.tokens[None, :-1], output_hidden_states=True).hidden_states
     expected = torch.stack([states[layer][0] for layer in (1, 2, 3, 4)], dim=1)
-    torch.testing.assert_close(answer.states.float(), expected, atol=1e-4, rtol=0.01)
+    torch.testing.assert_close(store.read_states(answer).float(), expected, atol=1e-4, rtol=0.01)
 
 
-def test_a_second_run_reuses_the_answers_and_never_overwrites_a_drafter(trained):
-    folder, arguments, _ = trained
-    refused = run_cli(*arguments, "--out", folder / "out")
-    assert (refused.returncode, "already holds a model" in refused.stderr) == (2, True)
-    shards = sorted((folder / "out.data").iterdir())
-    reusing = ["--out", folder / "again", "--data-dir", folder / "out.data", "--minutes", 0.001]
-    assert run_cli(*arguments, *reusing).returncode == 0
-    assert sorted((folder / "out.data").iterdir()) == shards
+def test_recomputed_states_train_the_same_drafter(
+    folder, command, trained, tmp_path, caplog, capsys
+):
+    data = shutil.copytree(folder / "data", tmp_path / "data")
+    dflash = ["--algorithm", "dflash", "--steps"]
+    train(command(tmp_path / "a", *dflash, 1, "--max-disk", 0, data=data))
+    train(command(tmp_path / "b", *dflash, STEPS, "--max-disk", "1MB", data=data))
+    assert "Answering" not in capsys.readouterr().err
+    assert re.search("states of 1.. answers exceed --max-disk", caplog.messages[-1])
+    assert 0.9e6 < sum(path.stat().st_size for path in data.iterdir()) < 1.6e6  # with the tokens
+    assert_same_weights(tmp_path / "b", folder / "dflash")
 
 
-def test_answers_of_another_model_are_refused(trained):
-    with pytest.raises(UserError, match="model_fingerprint"):
-        AnswerStore(trained[0] / "out.data", Manifest("another", [1, 2, 3, 4], 40))
+def test_a_killed_run_resumes_to_the_same_drafter(folder, command, trained, tmp_path):
+    def saved_steps():
+        with safe_open(tmp_path / "training-state.safetensors", "pt") as file:
+            return json.loads(file.metadata()["run"])["progress"]["steps"]
+
+    arguments = command(tmp_path, "--steps", STEPS)
+    with subprocess.Popen([*PARADRAFT, *arguments]) as run:
+        wait_until((tmp_path / "training-state.safetensors").exists, seconds=120)
+        run.kill()
+    num_steps = saved_steps()
+    assert 0 < num_steps < STEPS
+    with pytest.raises(
+        UserError, match="unfinished run that differs from this one in its algorithm"
+    ):
+        train([*arguments, "--algorithm", "peagle"])
+    assert f"Resuming after step {num_steps}." in run_cli(*arguments).stderr
+    assert_same_weights(tmp_path, folder / "dspark")
+    with pytest.raises(UserError, match="already holds a model"):
+        train(arguments)
 
 
-def test_held_out_prompts_are_never_trained_on_and_repeats_are_sampled():
-    questions, held_out = plan_questions([(n,) for n in range(100)] * 2)
-    assert len(held_out) == 5
-    assert not {question.prompt for question in questions} & set(held_out)
-    assert len({question.key for question in questions}) == 190
-    greedy = [question.prompt for question in questions if question.sampling.temperature == 0]
-    assert 0 < len(greedy) == len(set(greedy))
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_init_goes_on_from_a_drafter(folder, command, trained, tmp_path, capsys, algorithm):
+    train(command(tmp_path, "--init", folder / algorithm, "--steps", 2))
+    expected = accepted_length(trained[algorithm])
+    assert accepted_length(capsys.readouterr().out) == pytest.approx(expected, rel=0.1)
+    with pytest.raises(AssertionError):
+        assert_same_weights(tmp_path, folder / algorithm)
 
 
-def test_the_bundled_drafter_is_small_and_standard():
-    assert sum(path.stat().st_size for path in BUNDLED_FOLDER.iterdir()) <= 25e6
-    names = {re.sub(r"\.\d+\.", ".N.", n) for n in load_file(BUNDLED_FOLDER / "model.safetensors")}
-    layer = [f"self_attn.{part}_proj" for part in "qkvo"] + ["self_attn.q_norm", "self_attn.k_norm"]
-    layer += ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
-    layer += ["input_layernorm", "post_attention_layernorm"]
-    modules = ["fc", "hidden_norm", "norm", "lm_head", "confidence_head.proj"]
-    modules += ["markov_head.markov_w1", "markov_head.markov_w2", *(f"layers.N.{m}" for m in layer)]
-    assert names == {"d2t", "t2d", "confidence_head.proj.bias", *(f"{m}.weight" for m in modules)}
+def test_the_shape_follows_its_flags(command, trained, tmp_path):
+    shape = ["--num-speculative-tokens", 6, "--num-layers", 3, "--draft-vocab-size", 50]
+    train(command(tmp_path, "--algorithm", "dflash", *shape, "--minutes", 0.001))
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert (config["block_size"], config["draft_vocab_size"]) == (7, 50)
+    assert config["transformer_layer_config"]["num_hidden_layers"] == 3
 
 
-@pytest.mark.parametrize("preamble", ["", "The weather was mild that week. " * 90], ids=len)
-def test_the_bundled_drafter_is_accepted_at_every_position(smollm, preamble):
-    questions = [
-        "A baker sells 24 rolls a day for $2 each. How much does he earn in 5 days?",
-        "Lena reads 15 pages an hour. How many hours does she need for 120 pages?",
+def test_mistakes_are_refused_before_any_work(folder, command, trained, tmp_path):
+    (tmp_path / "bad.csv").write_text("id,prompt\n1,Hello\n2,\n")
+    for flags, named in [
+        (["--prompts", tmp_path / "bad.csv"], "bad.csv, line 3"),
+        (["--init", folder / "dflash", "--algorithm", "eagle3"], "whose algorithm is dflash"),
+        (["--init", folder / "dflash", "--num-layers", 3], "--num-layers 3 cannot go with --init"),
+        (["--draft-vocab-size", 300], "exceeds the model's 261"),
+    ]:
+        with pytest.raises(UserError, match=named):
+            train(command(tmp_path / "out", *flags, data=tmp_path / "data"))
+    assert [path.name for path in tmp_path.iterdir()] == ["bad.csv"]
+
+
+def test_two_ranks_share_the_work_and_train_what_one_does(command, trained, tmp_path):
+    # torchrun listens on every interface, so it gets a network of its own.
+    isolated = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "-",
     ]
-    encode = Tokenizer(smollm).encode_chat
-    prompts = [encode([{"role": "user", "content": preamble + text}]) for text in questions]
-    engine = make_engine(smollm)
-    drafter = LocalDrafter(str(BUNDLED_FOLDER), DEFAULT_MODEL, engine.model.backend)
-    acceptance = acceptance_by_position(engine, drafter, prompts, max_tokens=80)
-    assert 1 + sum(acceptance) > 2
-    assert min(acceptance) > 0.05
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], check=False).returncode:
+        pytest.skip("needs `unshare` and `ip`, to keep torchrun off the network")
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+    ]
+    flags = ["--algorithm", "eagle3", "--steps", 12, "--device", "cpu"]
+    result = subprocess.run(
+        [
+            *isolated,
+            *torchrun,
+            "-m",
+            "paradraft",
+            *command(tmp_path / "two", *flags, data=tmp_path / "data"),
+        ],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.stdout.count("Serve it with") == 1, result.stderr
+    assert [len(load_file(path)["keys"]) for path in (tmp_path / "data").glob("answers-*")] == [
+        95,
+        95,
+    ]
+    train(command(tmp_path / "one", *flags))
+    assert_same_weights(tmp_path / "two", tmp_path / "one", tolerance=1e-4)

@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 from paradraft.errors import UserError
 from paradraft.sampling import Sampling
 
+MAX_DRAFT_TOKENS = 16  # that one step verifies for a sequence
+
 FinishReason = Literal["stop", "length"]
 
 

@@ -1,33 +1,31 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub."""
+"""Finding a model's or a drafter's files, in a folder or on the Hugging Face hub."""
 
 import json
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from paradraft.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BUNDLED = "bundled"
+BUNDLED_FOLDER = Path(__file__).parent / "drafter" / "bundled"
+MASK_EMBEDDING_FILE = "mask_embedding.pt"  # a pickle, fetched only so that it can be refused
 
-_USUAL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-_SMALL_FILES = [
-    *_USUAL_FILES,
-    "generation_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-]
+_MODEL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+_OPTIONAL_MODEL_FILES = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
 
 def find_model(source: str, *, weights: bool = False) -> Path:
     """The folder of `source`, downloaded if need be. Weights are fetched only on request."""
-    folder = Path(source)
-    if not folder.is_dir():
-        if folder.exists() or source.startswith(("/", ".", "~")):
-            raise UserError(f"Cannot find {source!r}: there is no such folder.")
-        folder = _download(source, weights)
-    if not (folder / "config.json").is_file():
-        raise UserError(f"{source!r} is not a model: it has no config.json.")
-    return folder
+    return _find(source, _MODEL_FILES, _OPTIONAL_MODEL_FILES, weights)
+
+
+def find_drafter(source: str, *, weights: bool = False) -> Path:
+    if source == BUNDLED:
+        return BUNDLED_FOLDER
+    return _find(source, ["config.json"], [MASK_EMBEDDING_FILE], weights)
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -48,19 +46,32 @@ def weight_paths(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
-def _download(hub_id: str, weights: bool) -> Path:
+def _find(source: str, usual: list[str], optional: list[str], weights: bool) -> Path:
+    folder = Path(source)
+    if not folder.is_dir():
+        if folder.exists() or source.startswith(("/", ".", "~")):
+            raise UserError(f"Cannot find {source!r}: there is no such folder.")
+        folder = _download(source, usual, optional, weights)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{source!r} is not a model: it has no config.json.")
+    return folder
+
+
+def _download(source: str, usual: list[str], optional: list[str], weights: bool) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and folders do without it
 
-    patterns = _SMALL_FILES + (["model*.safetensors", "model*.index.json"] if weights else [])
+    hub_id, _, revision = source.partition("@")
+    patterns = usual + optional + (["model*.safetensors", "model*.index.json"] if weights else [])
+    fetch = partial(snapshot_download, hub_id, revision=revision or None, allow_patterns=patterns)
     with suppress(OSError, ValueError):  # A cached model starts without the network.
-        folder = Path(snapshot_download(hub_id, allow_patterns=patterns, local_files_only=True))
-        needed = [folder / name for name in _USUAL_FILES]
-        if all(path.exists() for path in needed + (weight_paths(folder) if weights else [])):
+        folder = Path(fetch(local_files_only=True))
+        needed = [folder / name for name in usual] + (weight_paths(folder) if weights else [])
+        if all(path.exists() for path in needed):
             return folder
     try:
-        return Path(snapshot_download(hub_id, allow_patterns=patterns))
+        return Path(fetch())
     except Exception as error:  # the hub client's errors share no base class
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"Cannot find {hub_id!r}: it is not a folder, and the hub answered: {reason}"
+            f"Cannot find {source!r}: it is not a folder, and the hub answered: {reason}"
         ) from error

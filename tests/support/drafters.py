@@ -1,8 +1,51 @@
-"""A drafter whose guesses a test chooses."""
+"""Drafters with random weights, and one whose guesses a test chooses."""
 
 from collections import defaultdict
+from dataclasses import replace
 
+import torch
+
+from paradraft.drafter import checkpoint
+from paradraft.nn.config import read_model_config
 from paradraft.speculation.interface import Draft, DrafterSpec
+from paradraft.training.algorithms import NETWORKS
+from paradraft.training.algorithms.network import Frozen, Teacher
+from paradraft.training.design import Shape, design_config
+from support.models import VOCAB_SIZE, load_reference
+
+ALGORITHMS = list(NETWORKS)
+
+
+def random_network(model_folder, algorithm="dspark", token_ids=None, window=40):
+    """What `paradraft train` would make, with every weight random."""
+    verifier = load_reference(model_folder)
+    torch.manual_seed(1)
+    token_ids = torch.tensor(token_ids or range(1, VOCAB_SIZE, 3))
+    shape = Shape(algorithm=algorithm, draft_vocab_size=len(token_ids))
+    config = design_config(shape, read_model_config(model_folder))
+    config = replace(config, tap_layers=(1, 3), layers=config.layers | {"sliding_window": window})
+    head = verifier.lm_head.weight[token_ids]
+    frozen = Frozen(
+        embedding=verifier.model.embed_tokens.weight,
+        head=head,
+        token_ids=token_ids,
+        feature_scales=0.5 + torch.rand(config.feature_width),
+        teacher=Teacher(verifier.model.norm.weight, verifier.config.rms_norm_eps, head),
+    )
+    network = NETWORKS[algorithm](checkpoint.made_for(config, str(model_folder)), frozen)
+    for parameter in network.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    return network
+
+
+def save_network(folder, network):
+    tensors = network.standard_tensors() | {checkpoint.HEAD: network.frozen.head}
+    checkpoint.write_checkpoint(folder, network.config, tensors, network.frozen.token_ids)
+    return folder
+
+
+def save_random_drafter(folder, *arguments):
+    return save_network(folder, random_network(*arguments))
 
 
 class ScriptedDrafter:

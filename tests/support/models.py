@@ -6,13 +6,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from paradraft.drafter import checkpoint
 from paradraft.nn.backend import Span, blocks_for
 from paradraft.nn.c_library import available_instruction_sets
 from paradraft.nn.config import read_model_config
 from paradraft.nn.hardware import Hardware, open_backend
-from paradraft.nn.weights import fingerprint
-from paradraft.training.network import DSparkNetwork, Frozen
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 
 INSTRUCTION_SETS = available_instruction_sets()
@@ -67,50 +64,6 @@ def save_byte_tokenizer(folder):
 def load_reference(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     return model.requires_grad_(False)
-
-
-def random_network(model_folder, layer_types=("sliding_attention", "full_attention")):
-    """A DSpark network with every weight random, and its config."""
-    verifier = load_reference(model_folder)
-    torch.manual_seed(1)
-    layers = {
-        **TINY,
-        "model_type": "qwen3",
-        "num_hidden_layers": len(layer_types),
-        "layer_types": list(layer_types),
-        "sliding_window": 40,
-        "use_sliding_window": True,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
-    }
-    config = checkpoint.describe(
-        layer_config=layers,
-        verifier_name=str(model_folder),
-        verifier_fingerprint=fingerprint(verifier.model.embed_tokens.weight),
-        verifier_architectures=["Qwen3ForCausalLM"],
-        tap_layers=(1, 3),
-        block_size=4,
-        mask_token=5,
-        draft_vocab_size=100,
-        markov_rank=7,
-    )
-    token_ids = torch.randperm(VOCAB_SIZE)[:100].sort().values
-    frozen = Frozen(
-        embedding=verifier.model.embed_tokens.weight,
-        final_norm=verifier.model.norm.weight,
-        head=verifier.lm_head.weight[token_ids],
-        token_ids=token_ids,
-        feature_scales=0.5 + torch.rand(2 * TINY["hidden_size"]),
-    )
-    network = DSparkNetwork(checkpoint.parse_config(config, "random"), frozen)
-    for parameter in network.parameters():
-        parameter.data += 0.2 * torch.randn_like(parameter)
-    return config, network.requires_grad_(False)
-
-
-def save_random_drafter(folder, model_folder, **options):
-    config, network = random_network(model_folder, **options)
-    checkpoint.write_checkpoint(folder, config, network.standard_tensors())
-    return folder
 
 
 def make_backend(kernels="auto", threads=2):

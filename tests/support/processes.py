@@ -14,9 +14,11 @@ from prometheus_client.parser import text_string_to_metric_families
 PARADRAFT = [sys.executable, "-m", "paradraft"]
 
 
-def run_cli(*arguments):
+def run_cli(*arguments, **options):
     command = [*PARADRAFT, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=240, check=False)
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=240, check=False, **options
+    )
 
 
 def wait_until(condition, seconds=30):

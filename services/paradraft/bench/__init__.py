@@ -1,1 +1,1 @@
-"""Measuring OpenAI endpoints against one another."""
+"""Measuring OpenAI endpoints and drafters against one another."""

@@ -1,8 +1,10 @@
-"""Results as a table, which is also Markdown."""
+"""Results as tables, which are also Markdown."""
 
 from collections.abc import Sequence
 
 from paradraft.bench.comparison import Result
+
+RoundTimes = dict[str, dict[int, float]]  # milliseconds, by drafter and number of drafts
 
 _HEADINGS = [
     "Endpoint",
@@ -17,7 +19,16 @@ _HEADINGS = [
 
 
 def format_table(results: Sequence[Result]) -> str:
-    rows = [_HEADINGS, *map(_cells, results)]
+    return _align([_HEADINGS, *map(_cells, results)])
+
+
+def format_round_times(round_times: RoundTimes) -> str:
+    headings = ["Drafts", *map(str, next(iter(round_times.values())))]
+    rows = [[name, *(f"{ms:.2f}" for ms in times.values())] for name, times in round_times.items()]
+    return _align([headings, *rows])
+
+
+def _align(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)

@@ -6,7 +6,7 @@ import signal
 import sys
 
 from paradraft import __version__
-from paradraft.cli import bench, serve, services, train
+from paradraft.cli import bench, export, serve, services, train
 from paradraft.errors import UserError
 
 EXIT_USER_ERROR = 2
@@ -22,7 +22,8 @@ def build_parser() -> argparse.ArgumentParser:
     for name, define, summary in [
         ("serve", serve.define, "serve a model: the gateway, a verifier and a drafter"),
         ("train", train.define, "train a drafter for a model"),
-        ("bench", bench.define, "measure running servers, with and without speculation"),
+        ("export", export.define, "write a drafter as a Speculators checkpoint"),
+        ("bench", bench.define, "measure running servers, or compare drafters"),
         ("gateway", services.define_gateway, "run only the HTTP gateway"),
         ("verifier", services.define_verifier, "run only the verifier worker"),
         ("drafter", services.define_drafter, "run only the drafter worker"),
@@ -44,4 +45,4 @@ def main() -> None:
         sys.exit(EXIT_USER_ERROR)
     except KeyboardInterrupt:
         # Being stopped is how a server ends well, and how a job does not.
-        sys.exit(128 + signal.SIGINT if args.command in ("train", "bench") else 0)
+        sys.exit(128 + signal.SIGINT if args.command in ("train", "export", "bench") else 0)

@@ -3,10 +3,12 @@
 import argparse
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from paradraft.generation import MAX_DRAFT_TOKENS
 from paradraft.model_files import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ HARDWARE_FLAGS = ("device", "kernels", "threads")
 ENGINE_FLAGS = ("max_model_len", "kv_cache_memory_bytes", "max_num_seqs", "max_num_batched_tokens")
 SPECULATION_FLAGS = ("num_speculative_tokens", "no_lookup", "draft_timeout_ms")
 
+API_KEY_VARIABLE = "PARADRAFT_API_KEY"
 DEFAULT_DRAFT_TIMEOUT_MS = 250
 
 
@@ -29,6 +32,19 @@ def integer(low: int, high: float = math.inf) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+draft_length = integer(1, MAX_DRAFT_TOKENS)
+
+
+def byte_size(text: str) -> int:
+    if text == "0":
+        return 0
+    size = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?)B?|B)", text.upper())
+    if size is None:
+        raise argparse.ArgumentTypeError("must be a number and a unit, such as 500MB or 20GiB")
+    power = " KMGT".index(size[2] or " ")
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** power)
 
 
 def positive_number(text: str) -> float:
@@ -63,7 +79,7 @@ def add_api_key(parser: Parser) -> None:
     parser.add_argument(
         "--api-key",
         type=_not_empty,
-        default=os.environ.get("PARADRAFT_API_KEY") or None,
+        default=os.environ.get(API_KEY_VARIABLE) or None,
         help="the bearer token for /v1 (default: $PARADRAFT_API_KEY, or none)",
     )
 
@@ -76,16 +92,16 @@ def add_prompts(parser: Parser) -> None:
         action="extend",
         required=True,
         metavar="FILE",
-        help="JSON Lines, each line with OpenAI-style `messages`",
+        help="JSON Lines, JSON, CSV, or text with one prompt a line",
     )
     parser.add_argument(
         "--max-prompts", type=integer(1), metavar="N", help="from each file (default: all)"
     )
 
 
-def add_hardware(parser: Parser) -> None:
+def add_hardware(parser: Parser, usual_device: str = "cpu") -> None:
     group = parser.add_argument_group("hardware")
-    group.add_argument("--device", choices=["cpu", "cuda"], help="(default: cpu)")
+    group.add_argument("--device", choices=["cpu", "cuda"], help=f"(default: {usual_device})")
     group.add_argument(
         "--kernels",
         choices=["auto", "avx512", "avx2", "portable", "torch"],
@@ -109,7 +125,7 @@ def add_speculation(parser: Parser) -> None:
     group = parser.add_argument_group("speculation")
     group.add_argument(
         "--num-speculative-tokens",
-        type=integer(1, 16),
+        type=draft_length,
         metavar="N",
         help="fix the draft length (default: the drafter's block, cut where it grows unlikely)",
     )

@@ -1,15 +1,11 @@
 """`paradraft serve`: the gateway in this process, and each worker in a child."""
 
-import logging
 from argparse import Namespace
 from contextlib import ExitStack
 
-from paradraft.cli import options, services
-from paradraft.cli.child import Child
+from paradraft.cli import options, services, workers
 from paradraft.errors import UserError
-from paradraft.model_files import DEFAULT_MODEL
-
-log = logging.getLogger(__name__)
+from paradraft.model_files import BUNDLED, DEFAULT_MODEL
 
 _VERIFIER_FLAGS = options.HARDWARE_FLAGS + options.ENGINE_FLAGS + options.SPECULATION_FLAGS
 
@@ -32,22 +28,13 @@ def define(parser: options.Parser) -> None:
 def run(args: Namespace) -> None:
     from paradraft.gateway.server import GatewayServer
 
-    source = args.drafter or (services.BUNDLED if args.model == DEFAULT_MODEL else "lookup")
-    if source == "lookup" and args.no_lookup:
-        raise UserError("--no-lookup leaves nothing to draft with. Did you mean --drafter none?")
-    args.no_lookup |= source == "none"
-    has_drafter = source not in ("lookup", "none")
-    services.check_speculation(args, has_drafter=has_drafter)
+    source = args.drafter or (BUNDLED if args.model == DEFAULT_MODEL else "lookup")
+    workers.check_source(args, source)
     gateway = GatewayServer(args.model, host=args.host, port=args.port, api_key=args.api_key)
 
     with ExitStack() as children:
-        arguments = _pass_on(args, _VERIFIER_FLAGS)
-        if has_drafter:
-            drafter_arguments = [f"--drafter={source}", *_pass_on(args, options.HARDWARE_FLAGS)]
-            drafter = children.enter_context(Child("drafter", drafter_arguments))
-            arguments.append(f"--drafter-address={drafter.wait_for_address()}")
-            drafter.on_death(lambda status: log.warning("The drafter died (status %d).", status))
-        verifier = children.enter_context(Child("verifier", arguments))
+        flags = options.given(args, _VERIFIER_FLAGS)
+        verifier = workers.start_verifier(children, args.model, source, flags)
         verifier_address = verifier.wait_for_address()
         verifier.on_death(lambda _: gateway.stop())
         gateway.run(
@@ -55,11 +42,3 @@ def run(args: Namespace) -> None:
             lambda url: print(f"Serving {args.model} at {url}/v1 (drafter: {source})", flush=True),
         )
     raise UserError("The verifier died.")  # a signal would have left by KeyboardInterrupt
-
-
-def _pass_on(args: Namespace, names: tuple[str, ...]) -> list[str]:
-    flags = [
-        f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}"
-        for name, value in options.given(args, names).items()
-    ]
-    return [args.model, *flags]

@@ -5,16 +5,14 @@ import gc
 import logging
 import os
 from argparse import Namespace
-from pathlib import Path
 
 from paradraft.cli import child, options
 from paradraft.errors import UserError
+from paradraft.model_files import BUNDLED
 
 log = logging.getLogger(__name__)
 
 GATEWAY_PORT, VERIFIER_PORT, DRAFTER_PORT = 8000, 50051, 50052
-BUNDLED = "bundled"
-BUNDLED_FOLDER = Path(__file__).parents[1] / "drafter" / "bundled"
 
 
 def define_gateway(parser: options.Parser) -> None:
@@ -51,6 +49,7 @@ def define_drafter(parser: options.Parser) -> None:
 
 
 def run_gateway(args: Namespace) -> None:
+    child.follow_parent()
     from paradraft.gateway.server import GatewayServer
 
     server = GatewayServer(args.model, host=args.host, port=args.port, api_key=args.api_key)
@@ -58,7 +57,7 @@ def run_gateway(args: Namespace) -> None:
 
 
 def run_verifier(args: Namespace) -> None:
-    check_speculation(args, has_drafter=bool(args.drafter_address))
+    check_speculation(args, has_drafter=bool(args.drafter_address), has_lookup=not args.no_lookup)
     _prepare_worker()
     from paradraft.nn.hardware import open_backend
     from paradraft.speculation.remote import RemoteDrafter
@@ -98,8 +97,7 @@ def run_drafter(args: Namespace) -> None:
     from paradraft.drafter.worker import start_server
     from paradraft.nn.hardware import open_backend
 
-    source = str(BUNDLED_FOLDER) if args.drafter == BUNDLED else args.drafter
-    drafter = LocalDrafter(source, args.model, open_backend(options.hardware(args)))
+    drafter = LocalDrafter(args.drafter, args.model, open_backend(options.hardware(args)))
     gc.freeze()
     server, address = start_server(drafter, args.host, args.port)
     try:
@@ -109,8 +107,8 @@ def run_drafter(args: Namespace) -> None:
         server.stop(grace=None).wait()
 
 
-def check_speculation(args: Namespace, *, has_drafter: bool) -> None:
-    if args.num_speculative_tokens and args.no_lookup and not has_drafter:
+def check_speculation(args: Namespace, *, has_drafter: bool, has_lookup: bool) -> None:
+    if args.num_speculative_tokens and not (has_drafter or has_lookup):
         raise UserError("--num-speculative-tokens needs a drafter or lookup.")
     if args.draft_timeout_ms and not has_drafter:
         raise UserError("--draft-timeout-ms needs a neural drafter.")

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from paradraft.cli import options
 
+_SHAPE_FLAGS = ("algorithm", "num_speculative_tokens", "num_layers", "draft_vocab_size")
+
 
 def define(parser: options.Parser) -> None:
     options.add_model(parser)
-    parser.add_argument("--algorithm", choices=["dspark"], default="dspark")
     options.add_prompts(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the drafter")
     budget = parser.add_mutually_exclusive_group()
@@ -23,39 +24,89 @@ def define(parser: options.Parser) -> None:
     budget.add_argument(
         "--steps", type=options.integer(1), metavar="N", help="the same work on any machine"
     )
-    parser.add_argument(
+    _define_drafter(parser)
+    _define_data(parser)
+    options.add_hardware(parser, usual_device="cuda when there is a GPU")
+    parser.set_defaults(run=run)
+
+
+def run(args: Namespace) -> None:
+    import torch
+
+    from paradraft.training.loop import Budget
+    from paradraft.training.pipeline import TrainingJob, train
+
+    if not args.device and args.kernels in (None, "auto", "torch") and torch.cuda.is_available():
+        args.device = "cuda"
+    job = TrainingJob(
+        model=args.model,
+        prompt_files=args.prompts,
+        out=args.out,
+        shape=options.given(args, _SHAPE_FLAGS),
+        init=args.init,
+        budget=Budget(args.steps, "steps") if args.steps else Budget(args.minutes, "minutes"),
+        data_dir=args.data_dir or Path(f"{args.out.resolve()}.data"),
+        max_disk_bytes=args.max_disk,
+        max_prompts=args.max_prompts,
+        max_tokens=args.max_tokens,
+        hardware=options.hardware(args),
+    )
+    if (report := train(job)) is None:
+        return
+    acceptance, fit = report
+    print(f"Accepted length on held-out prompts: {1 + sum(acceptance):.2f}")
+    print("Acceptance by position:", *(f"{share:.0%}" for share in acceptance))
+    if fit:
+        print(f"Error of its confidences: {fit.error_after:.1%}, from {fit.error_before:.1%} raw")
+    print("Reuse its answers with:", shlex.join(["--data-dir", str(job.data_dir.resolve())]))
+    command = ["paradraft", "serve", job.model, "--drafter", str(job.out.resolve())]
+    print("Serve it with:", shlex.join(command))
+
+
+def _define_drafter(parser: options.Parser) -> None:
+    group = parser.add_argument_group("drafter")
+    group.add_argument(
+        "--algorithm", choices=["eagle3", "peagle", "dflash", "dspark"], help="(default: dspark)"
+    )
+    group.add_argument(
+        "--init", metavar="DIR|HUB_ID|bundled", help="a drafter to go on from, whose shape is kept"
+    )
+    group.add_argument(
+        "--num-speculative-tokens",
+        type=options.draft_length,
+        metavar="N",
+        help="drafts a round (default: 4)",
+    )
+    group.add_argument(
+        "--num-layers", type=options.integer(1, 16), metavar="N", help="(default: 2; 1 for eagle3)"
+    )
+    group.add_argument(
+        "--draft-vocab-size",
+        type=options.integer(2),
+        metavar="N",
+        help="how many of the commonest tokens it can draft (default: 4096)",
+    )
+
+
+def _define_data(parser: options.Parser) -> None:
+    group = parser.add_argument_group("answers")
+    group.add_argument(
         "--data-dir",
         type=Path,
         metavar="DIR",
-        help="keeps answers and hidden states for later runs (default: OUT.data)",
+        help="keeps answers and hidden states, for any run to share (default: OUT.data)",
     )
-    parser.add_argument(
+    group.add_argument(
+        "--max-disk",
+        type=options.byte_size,
+        metavar="SIZE",
+        help="for hidden states, such as 20GB; the rest are recomputed (default: half of what is "
+        "free)",
+    )
+    group.add_argument(
         "--max-tokens",
         type=options.integer(2),
         default=256,
         metavar="N",
         help="in an answer (default: %(default)s)",
     )
-    options.add_hardware(parser)
-    parser.set_defaults(run=run)
-
-
-def run(args: Namespace) -> None:
-    from paradraft.training.loop import Budget
-    from paradraft.training.pipeline import TrainingJob, train
-
-    job = TrainingJob(
-        model=args.model,
-        prompt_files=args.prompts,
-        out=args.out,
-        data_dir=args.data_dir or Path(f"{args.out.resolve()}.data"),
-        budget=Budget(args.steps, "steps") if args.steps else Budget(args.minutes, "minutes"),
-        max_prompts=args.max_prompts,
-        max_tokens=args.max_tokens,
-        hardware=options.hardware(args),
-    )
-    acceptance = train(job)
-    print(f"Accepted length on held-out prompts: {1 + sum(acceptance):.2f}")
-    print("Acceptance by position:", *(f"{share:.0%}" for share in acceptance))
-    command = ["paradraft", "serve", job.model, "--drafter", str(job.out.resolve())]
-    print("Serve it with:", shlex.join(command))

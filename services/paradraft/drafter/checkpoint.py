@@ -1,153 +1,168 @@
-"""DSpark checkpoints, in the Speculators format. docs/training.md describes it."""
+"""Reading a drafter's folder, checked against its verifier, and writing one."""
 
 import json
+import logging
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from safetensors.torch import save_file
+import torch
 from torch import Tensor
 
+from paradraft.drafter.config import DrafterConfig
+from paradraft.drafter.formats import parse_config, speculators
 from paradraft.errors import UserError
-from paradraft.model_files import read_json
-from paradraft.nn.config import DecoderConfig, parse_decoder_config, whole_number
-from paradraft.speculation.interface import MAX_DRAFT_TOKENS
+from paradraft.model_files import MASK_EMBEDDING_FILE, find_drafter, find_model, read_json
+from paradraft.nn import weights
+from paradraft.nn.config import DecoderConfig, read_model_config
+from paradraft.nn.weights import Shapes, WeightFiles, save_tensors
 
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
 
-# The variant that we implement, and what a config means when it leaves a key out.
-_VARIANT = {
-    "speculators_model_type": ("dspark", None),
-    "sample_from_anchor": (True, False),
-    "sliding_window_non_causal": (False, False),
-    "markov_head_type": ("vanilla", "vanilla"),
-    "enable_confidence_head": (True, True),
-    "confidence_head_with_markov": (True, True),
-    "paradraft_format_version": (FORMAT_VERSION, FORMAT_VERSION),
-}
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+_TRAINING_AIDS = {"t2d", "verifier_norm.weight", "verifier_lm_head.weight"}
 
 
 @dataclass(frozen=True)
-class DSparkConfig:
-    decoder: DecoderConfig
-    verifier_name: str
-    verifier_fingerprint: str | None
-    tap_layers: tuple[int, ...]
-    block_size: int
-    mask_token: int
-    draft_vocab_size: int
-    markov_rank: int
-
-    @property
-    def max_context(self) -> int:
-        return max(mask.window or self.decoder.rope.max_positions for mask in self.decoder.masks)
+class Checkpoint:
+    config: DrafterConfig
+    tensors: dict[str, Tensor]  # all that the network needs, by their Speculators names
+    borrowed: frozenset[str]  # those of them that are the verifier's
+    token_ids: Tensor  # the verifier's id of each output
+    model_fingerprint: str
 
 
-def read_config(folder: Path) -> DSparkConfig:
-    return parse_config(read_json(folder / "config.json"), str(folder))
-
-
-def parse_config(config: dict[str, Any], name: str) -> DSparkConfig:
-    for key, (supported, default) in _VARIANT.items():
-        if config.get(key, default) != supported:
-            raise UserError(
-                f"The drafter {name} is not supported: its {key} is {config.get(key, default)!r}, "
-                f"and only {supported!r} is."
-            )
-    try:
-        decoder = parse_decoder_config(config["transformer_layer_config"])
-        # Block layers always have these norms, and only sliding ones are causal within the block.
-        masks = tuple(replace(mask, causal=mask.window is not None) for mask in decoder.masks)
-        parsed = DSparkConfig(
-            decoder=replace(decoder, has_qk_norms=True, masks=masks),
-            verifier_name=config["speculators_config"]["verifier"]["name_or_path"],
-            verifier_fingerprint=config.get("paradraft_verifier_fingerprint"),
-            tap_layers=tuple(sorted(map(whole_number, config["aux_hidden_state_layer_ids"]))),
-            block_size=whole_number(config["block_size"]),
-            mask_token=whole_number(config["mask_token_id"]),
-            draft_vocab_size=whole_number(config["draft_vocab_size"]),
-            markov_rank=whole_number(config["markov_rank"]),
+def read_checkpoint(source: str, model: str) -> Checkpoint:
+    folder, model_config = find_drafter(source), read_model_config(find_model(model))
+    config = parse_config(read_json(folder / "config.json"), source, model_config)
+    _check_fit(config, model, model_config)  # before any weights are downloaded
+    if (folder / MASK_EMBEDDING_FILE).exists():
+        raise UserError(
+            f"The drafter {source} needs {MASK_EMBEDDING_FILE}, which is not supported."
         )
-        if not 1 <= parsed.block_size <= MAX_DRAFT_TOKENS:
-            raise ValueError(f"block_size must lie between 1 and {MAX_DRAFT_TOKENS}")
-        if parsed.mask_token >= decoder.vocab_size:
-            raise ValueError("mask_token_id lies outside the vocabulary")
-        if not parsed.tap_layers:
-            raise ValueError("aux_hidden_state_layer_ids must name layers")
-    except KeyError as error:
-        raise UserError(f"The config.json of the drafter {name} lacks {error}.") from error
-    except (AttributeError, TypeError, ValueError) as error:
-        raise UserError(f"The config.json of the drafter {name} is wrong: {error}.") from error
-    return parsed
+    tensors = _read_tensors(config, source)
+    token_ids = _take_token_ids(config, tensors)
+
+    model_files = WeightFiles(find_model(model, weights=True))
+    embedding = weights.read_embedding(model_files, model_config)
+    borrowed = frozenset({EMBEDDING, HEAD} - tensors.keys())
+    tensors.setdefault(EMBEDDING, embedding)
+    if HEAD in borrowed:
+        tensors[HEAD] = weights.read_output_head(model_files, model_config)[token_ids]
+    fingerprint = weights.fingerprint(embedding)
+    if config.origin.fingerprint not in (None, fingerprint):
+        log.warning(
+            "The drafter was made for %s, whose weights are not those of %s. "
+            "The text will be right, but few drafts may be accepted.",
+            config.origin.name,
+            model,
+        )
+    return Checkpoint(config, tensors, borrowed, token_ids, fingerprint)
 
 
-def check_fit(config: DSparkConfig, model: str, model_config: DecoderConfig) -> None:
+def write_checkpoint(
+    folder: Path, config: DrafterConfig, tensors: dict[str, Tensor], token_ids: Tensor
+) -> None:
+    """In the Speculators format. config.json comes last, so a folder that has one is whole."""
+    dtype = str(tensors["fc.weight"].dtype).removeprefix("torch.")
+    described = json.dumps(speculators.describe(config, dtype), indent=2, sort_keys=True)
+    stored = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    every_token, token_ids = torch.arange(config.decoder.vocab_size), token_ids.cpu()
+    if not token_ids.equal(every_token):
+        stored["d2t"] = token_ids - every_token[: len(token_ids)]
+        stored["t2d"] = torch.isin(every_token, token_ids)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_tensors(folder / "model.safetensors", stored, {"format": "pt"})
+    (folder / "config.json").write_text(described + "\n")
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors sets 0600
+
+
+def refuse_to_overwrite(folder: Path) -> None:
+    if (folder / "model.safetensors").exists() or (folder / "config.json").exists():
+        raise UserError(f"{folder} already holds a model. Choose another --out.")
+
+
+def made_for(config: DrafterConfig, model: str) -> DrafterConfig:
+    """The config, naming `model` as its verifier."""
+    folder = find_model(model, weights=True)
+    embedding = weights.read_embedding(WeightFiles(folder), read_model_config(folder))
+    origin = config.origin._replace(
+        name=str(folder.resolve()) if Path(model).is_dir() else model,
+        architectures=tuple(read_json(folder / "config.json").get("architectures") or ()),
+        fingerprint=weights.fingerprint(embedding),
+    )
+    return replace(config, origin=origin)
+
+
+def _check_fit(config: DrafterConfig, model: str, model_config: DecoderConfig) -> None:
     mismatches = [
         f"its {name} is {ours}, and the model's is {theirs}"
         for name, ours, theirs in [
-            ("hidden size", config.decoder.hidden_size, model_config.hidden_size),
+            ("hidden size", config.state_width, model_config.hidden_size),
             ("vocabulary size", config.decoder.vocab_size, model_config.vocab_size),
+            ("verifier's number of layers", config.origin.num_layers, model_config.num_layers),
         ]
-        if ours != theirs
+        if ours not in (theirs, None)
     ]
     if config.tap_layers[-1] > model_config.num_layers:
         mismatches.append(f"it reads layer {config.tap_layers[-1]} of {model_config.num_layers}")
     if mismatches:
         raise UserError(
-            f"The drafter was made for {config.verifier_name} and does not fit {model}: "
-            f"{'; '.join(mismatches)}. Make one with `paradraft train`, or use --drafter lookup."
+            f"The drafter was made for {config.origin.name or 'another model'} and does not fit "
+            f"{model}: {'; '.join(mismatches)}. "
+            "Make one with `paradraft train`, or use --drafter lookup."
         )
 
 
-def describe(
-    *,
-    layer_config: dict[str, Any],
-    verifier_name: str,
-    verifier_fingerprint: str,
-    verifier_architectures: list[str],
-    tap_layers: tuple[int, ...],
-    block_size: int,
-    mask_token: int,
-    draft_vocab_size: int,
-    markov_rank: int,
-) -> dict[str, Any]:
-    """The content of a checkpoint's config.json."""
-    proposal = {
-        "proposal_type": "greedy",
-        "speculative_tokens": block_size,
-        "verifier_accept_k": 1,
-        "accept_tolerance": 0.0,
-    }
-    return {
-        **{key: supported for key, (supported, _) in _VARIANT.items()},
-        "architectures": ["DSparkDraftModel"],
-        "aux_hidden_state_layer_ids": list(tap_layers),
-        "block_size": block_size,
-        "draft_vocab_size": draft_vocab_size,
-        "dtype": "bfloat16",
-        "markov_rank": markov_rank,
-        "mask_token_id": mask_token,
-        "paradraft_verifier_fingerprint": verifier_fingerprint,
-        "speculators_config": {
-            "algorithm": "dspark",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [proposal],
-            "verifier": {"name_or_path": verifier_name, "architectures": verifier_architectures},
-        },
-        "speculators_version": "0.9.0",
-        "target_hidden_size": None,
-        "tie_word_embeddings": False,
-        "transformer_layer_config": layer_config,
-    }
+def _read_tensors(config: DrafterConfig, source: str) -> dict[str, Tensor]:
+    folder = find_drafter(source, weights=True)
+    files = WeightFiles(folder, rename=lambda name: name.replace("midlayer.", "layers.0."))
+    shapes = _shapes(config)
+    if unknown := set(files) - shapes.keys() - _TRAINING_AIDS:
+        raise UserError(f"The drafter {source} is not supported: it has the tensor {min(unknown)}.")
+    optional = {EMBEDDING, HEAD} if config.state_width == config.decoder.hidden_size else set()
+    if config.draft_vocab_size == config.decoder.vocab_size:
+        optional.add("d2t")
+    needed = [name for name in shapes if name in files or name not in optional]
+    return {name: files.read(name, *shapes[name]) for name in needed}
 
 
-def write_checkpoint(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    stored = {
-        name: (tensor.bfloat16() if tensor.is_floating_point() else tensor).cpu().contiguous()
-        for name, tensor in tensors.items()
+def _take_token_ids(config: DrafterConfig, tensors: dict[str, Tensor]) -> Tensor:
+    token_ids = torch.arange(config.draft_vocab_size)
+    if "d2t" in tensors:
+        token_ids += tensors.pop("d2t").long()  # offsets, not ids
+    if token_ids.min() < 0 or token_ids.max() >= config.decoder.vocab_size:
+        raise UserError("The drafter's d2t points outside the vocabulary.")
+    return token_ids
+
+
+def _shapes(config: DrafterConfig) -> Shapes:
+    decoder, num_outputs, rank = config.decoder, config.draft_vocab_size, config.markov_rank
+    hidden = decoder.hidden_size
+    shapes: Shapes = {
+        EMBEDDING: (decoder.vocab_size, hidden),
+        HEAD: (num_outputs, hidden),
+        "d2t": (num_outputs,),
+        "fc.weight": (hidden, config.feature_width),
+        "layers.0.hidden_norm.weight" if config.is_eagle else "hidden_norm.weight": (hidden,),
+        "norm.weight": (hidden,),
     }
-    save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors sets 0600
+    for layer in range(decoder.num_layers):
+        within = weights.layer_shapes(decoder, config.attention_width(layer))
+        shapes |= {f"layers.{layer}.{name}": shape for name, shape in within.items()}
+    if config.norm_before_fc:
+        shapes["input_norm.weight"] = (config.feature_width,)
+    for tap in range(len(config.tap_layers) if config.fc_norm else 0):
+        shapes[f"fc_norm.{tap}.weight"] = (config.state_width,)
+    if config.algorithm == "peagle":
+        shapes["mask_hidden"] = (1, 1, config.feature_width)
+    if rank:
+        shapes["markov_head.markov_w1.weight"] = (decoder.vocab_size, rank)
+        shapes["markov_head.markov_w2.weight"] = (num_outputs, rank)
+    if config.enable_confidence_head:
+        num_inputs = hidden + rank * config.confidence_head_with_markov
+        shapes |= {
+            "confidence_head.proj.weight": (1, num_inputs),
+            "confidence_head.proj.bias": (1,),
+        }
+    return shapes

@@ -1,22 +1,19 @@
 """A drafter in this process: a network, and the cache of its sequences' context."""
 
-import logging
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from paradraft.drafter.checkpoint import check_fit, read_config
+from paradraft.drafter.algorithms import NETWORKS
+from paradraft.drafter.algorithms.network import NewRows
+from paradraft.drafter.checkpoint import read_checkpoint
 from paradraft.drafter.context_cache import ContextCache
-from paradraft.drafter.dspark import DSpark
 from paradraft.errors import UserError
-from paradraft.model_files import find_model
-from paradraft.nn import weights
-from paradraft.nn.backend import BLOCK_SIZE, Backend, Span
-from paradraft.nn.config import read_model_config
+from paradraft.generation import MAX_DRAFT_TOKENS
+from paradraft.nn.backend import BLOCK_SIZE, Backend, blocks_for
 from paradraft.speculation.interface import (
-    MAX_DRAFT_TOKENS,
     NO_DRAFT,
     Context,
     Draft,
@@ -24,40 +21,27 @@ from paradraft.speculation.interface import (
     DraftRequest,
 )
 
-log = logging.getLogger(__name__)
-
-CACHE_BYTES = 128 * 2**20
+# The cache holds this many full contexts, if they fit these bytes. Memory is taken as it is used.
+CACHED_SEQUENCES = 128
+MAX_CACHE_BYTES = 2**30
+SPARE_BLOCKS = 3  # a sequence's, for rows that have left the window and for scratch
 
 
 class LocalDrafter:
     def __init__(self, source: str, model: str, backend: Backend) -> None:
-        config = read_config(find_model(source))
-        model_config = read_model_config(find_model(model))
-        check_fit(config, model, model_config)
-
-        model_files = weights.WeightFiles(find_model(model, weights=True))
-        embedding = weights.read_embedding(model_files, model_config)
-        num_blocks = CACHE_BYTES // backend.bytes_per_block(config.decoder)
+        checkpoint = read_checkpoint(source, model)
+        self.config = config = checkpoint.config
         self.model = model
-        self.model_fingerprint = weights.fingerprint(embedding)
-        if config.verifier_fingerprint not in (None, self.model_fingerprint):
-            log.warning(
-                "The drafter was made for %s, whose weights are not those of %s. "
-                "The text will be right, but few drafts may be accepted.",
-                config.verifier_name,
-                model,
-            )
-        self.network = DSpark(
-            config,
-            weights.WeightFiles(find_model(source, weights=True)),
-            backend,
-            embedding=embedding,
-            output_head=weights.read_output_head(model_files, model_config),
-            num_blocks=num_blocks,
+        self.model_fingerprint = checkpoint.model_fingerprint
+        num_blocks = min(
+            CACHED_SEQUENCES * (blocks_for(config.max_context) + SPARE_BLOCKS),
+            MAX_CACHE_BYTES // backend.bytes_per_block(config.decoder),
         )
+        self.network = NETWORKS[config.algorithm](checkpoint, backend, num_blocks)
         max_context = min(config.max_context, num_blocks * BLOCK_SIZE // 2)
         self.cache = ContextCache(num_blocks, max_context)
-        self.spec = DrafterSpec(0, config.tap_layers, config.block_size, max_context)
+        num_drafts = min(config.num_drafts, MAX_DRAFT_TOKENS)
+        self.spec = DrafterSpec(0, config.tap_layers, num_drafts, max_context)
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
@@ -65,48 +49,46 @@ class LocalDrafter:
         self.spec = replace(self.spec, epoch=secrets.randbits(64))
 
     def extend(self, contexts: Sequence[Context]) -> None:
-        with self.network.backend.working():
-            self._store(contexts, scratch=0)
+        _, rows = self._place(contexts, scratch=0)
+        if rows:
+            with self.network.backend.working():
+                self.network.store_context(rows)
 
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
-        # A shorter block than the trained one would change what its slots see of one another.
-        num_slots = max([self.spec.block_size, *(request.num_tokens for request in requests)])
-        if num_slots > MAX_DRAFT_TOKENS:
+        num_drafts = max([1, *(request.num_tokens for request in requests)])
+        if num_drafts > MAX_DRAFT_TOKENS:
             raise UserError(f"A draft has at most {MAX_DRAFT_TOKENS} tokens.")
+        contexts = [request.context for request in requests]
+        placed, rows = self._place(contexts, self.network.num_scratch_rows(num_drafts))
         drafts = [NO_DRAFT] * len(requests)
+        if not rows:
+            return drafts
         with self.network.backend.working():
-            spans = self._store([request.context for request in requests], scratch=num_slots)
-            if not spans:
-                return drafts
-            blocks = self.network.draft(
-                [requests[index].context.next_tokens[-1] for index in spans],
-                [_following(span, num_slots) for span in spans.values()],
-                [requests[index].sampling for index in spans],
-            )
-        for index, block in zip(spans, blocks, strict=True):
+            made = self.network.draft(rows, [requests[i].sampling for i in placed], num_drafts)
+        for index, (tokens, confidences, _) in zip(placed, made, strict=True):
             length = requests[index].num_tokens
-            drafts[index] = Draft(block.tokens[:length], block.confidences[:length])
+            drafts[index] = Draft(tokens[:length], confidences[:length])
         return drafts
 
     def release(self, sequence_id: int) -> None:
         self.cache.release(sequence_id)
 
-    def _store(self, contexts: Sequence[Context], scratch: int) -> dict[int, Span]:
-        """Where the contexts went, by their index. One that finds no room is left out."""
+    def _place(self, contexts: Sequence[Context], scratch: int) -> tuple[list[int], NewRows | None]:
+        """The indices of the contexts that found room in the cache, and their rows."""
         busy = {context.sequence_id for context in contexts}
         if len(busy) < len(contexts):
             raise UserError("A sequence appears twice in one call.")
-        spans = {}
+        placed, spans, next_tokens = [], [], list[int]()
         for index, (sequence_id, start, _, tokens) in enumerate(contexts):
             if span := self.cache.append(
                 sequence_id, start, len(tokens), scratch=scratch, busy=busy
             ):
-                spans[index] = span
-        if spans:
-            states = torch.cat([contexts[index].states for index in spans])
-            self.network.store_context(states, list(spans.values()))
-        return spans
-
-
-def _following(span: Span, num_rows: int) -> Span:
-    return Span(span.blocks, span.start + span.num_rows, span.position + span.num_rows, num_rows)
+                placed.append(index)
+                spans.append(span)
+                next_tokens += tokens
+        if not placed:
+            return [], None
+        backend = self.network.backend
+        states = torch.cat([contexts[index].states for index in placed])
+        features = states.flatten(1).to(backend.device, backend.dtype)
+        return placed, NewRows(features, next_tokens, spans)

@@ -71,8 +71,8 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     def _decode(self, message: drafter_pb2.Context) -> Context:
-        config, tokens = self._drafter.network.config, list(message.next_tokens)
-        shape = (len(tokens), len(config.tap_layers), config.decoder.hidden_size)
+        config, tokens = self._drafter.config, list(message.next_tokens)
+        shape = (len(tokens), len(config.tap_layers), config.state_width)
         states = decode_tensor(message.states, STATE_DTYPE, *shape)
         if max(tokens) >= config.decoder.vocab_size:
             raise UserError(f"Token id {max(tokens)} is outside the vocabulary.")

@@ -38,12 +38,17 @@ class Decoder(Protocol):
     """A stack of decoder layers with its paged KV cache."""
 
     def forward(
-        self, hidden: Tensor, spans: Sequence[Span], tap_layers: Sequence[int] = ()
+        self,
+        hidden: Tensor,
+        spans: Sequence[Span],
+        tap_layers: Sequence[int] = (),
+        first_input: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Runs and caches the spans' rows. May overwrite `hidden` [rows, hidden_size].
 
         Returns the residual stream after the last layer, and [rows, taps, hidden_size] of it after
-        each of `tap_layers` layers, which ascend.
+        each of `tap_layers` layers, which ascend. The first layer's attention reads `first_input`
+        in place of the normed `hidden`, as EAGLE's does.
         """
 
     def store_context(self, context: Tensor, spans: Sequence[Span]) -> None:

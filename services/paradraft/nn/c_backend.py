@@ -111,6 +111,7 @@ class CDecoder:
             _describe_layer(backend.arena, weights, mask)
             for weights, mask in zip(layers, config.masks, strict=True)
         ]
+        self._first_width = described[0].qkv.num_inputs
         # Allocated last, so that the weights lie in one run of memory.
         cache = backend.arena.allocate(num_blocks * backend.bytes_per_block(config))
         for layer, share in zip(described, cache.chunk(config.num_layers), strict=True):
@@ -130,15 +131,22 @@ class CDecoder:
         )
 
     def forward(
-        self, hidden: Tensor, spans: Sequence[Span], tap_layers: Sequence[int] = ()
+        self,
+        hidden: Tensor,
+        spans: Sequence[Span],
+        tap_layers: Sequence[int] = (),
+        first_input: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         batch, num_taps = self._describe_batch(spans), len(tap_layers)
         taps = torch.empty(batch.num_rows, num_taps, self._hidden_size)
+        source = hidden if first_input is None else first_input
+        source_address = _address(source, batch.num_rows, self._first_width)
         status = self._backend.kernels.forward(
             self._backend.pool,
             self._decoder,
             batch,
             _address(hidden, batch.num_rows, self._hidden_size),
+            None if first_input is None else source_address,
             array("i", tap_layers).tobytes(),
             num_taps,
             taps.data_ptr(),
@@ -148,7 +156,7 @@ class CDecoder:
 
     def store_context(self, context: Tensor, spans: Sequence[Span]) -> None:
         backend, batch = self._backend, self._describe_batch(spans)
-        rows = _address(context, batch.num_rows, self._hidden_size)
+        rows = _address(context, batch.num_rows, self._first_width)
         _check_memory(backend.kernels.store_context(backend.pool, self._decoder, batch, rows))
 
     def _describe_batch(self, spans: Sequence[Span]) -> c_library.Batch:

@@ -66,7 +66,7 @@ class Kernels(ctypes.Structure):
         ("lanes", c_int32),
         ("linear", CFUNCTYPE(None, _Pool, POINTER(Matrix), _Data, _Data, c_int)),
         ("rms_norm", CFUNCTYPE(None, _Pool, _Data, _Data, _Data, c_int, c_int, c_float)),
-        ("forward", CFUNCTYPE(c_int, *_PASS, _Data, _Data, c_int, _Data)),
+        ("forward", CFUNCTYPE(c_int, *_PASS, _Data, _Data, _Data, c_int, _Data)),
         ("store_context", CFUNCTYPE(c_int, *_PASS, _Data)),
         ("sample", CFUNCTYPE(c_int, _Pool, _Data, c_int, c_int, _Data, POINTER(Draw), _Data)),
     )

@@ -94,8 +94,9 @@ class TorchLayer:
         shape = (2, num_blocks, BLOCK_SIZE, config.num_kv_heads, config.head_dim)
         self._keys, self._values = torch.empty(shape, device=backend.device, dtype=backend.dtype)
 
-    def forward(self, hidden: Tensor, batch: TorchBatch) -> Tensor:
-        queries = self.project_and_cache(self._attention_norm(hidden), batch)
+    def forward(self, hidden: Tensor, batch: TorchBatch, source: Tensor | None) -> Tensor:
+        source = self._attention_norm(hidden) if source is None else source
+        queries = self.project_and_cache(source, batch)
         queries_by_span = queries.split([span.num_rows for span in batch.spans])
         attended = list(map(self._attend, queries_by_span, batch.spans, batch.blocks))
         hidden = hidden + self._output(torch.cat(attended))
@@ -132,7 +133,11 @@ class TorchDecoder:
         self._layers = layers
 
     def forward(
-        self, hidden: Tensor, spans: Sequence[Span], tap_layers: Sequence[int] = ()
+        self,
+        hidden: Tensor,
+        spans: Sequence[Span],
+        tap_layers: Sequence[int] = (),
+        first_input: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         batch = TorchBatch(spans, hidden.device)
         taps = hidden.new_empty(len(hidden), len(tap_layers), hidden.shape[1])
@@ -140,7 +145,7 @@ class TorchDecoder:
             if depth in tap_layers:
                 taps[:, tap_layers.index(depth)] = hidden
             if depth < len(self._layers):
-                hidden = self._layers[depth].forward(hidden, batch)
+                hidden = self._layers[depth].forward(hidden, batch, None if depth else first_input)
         return hidden, taps
 
     def store_context(self, context: Tensor, spans: Sequence[Span]) -> None:

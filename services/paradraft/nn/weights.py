@@ -1,17 +1,20 @@
-"""Reading weights from safetensors files, with their shapes checked."""
+"""Weights in safetensors files, with their shapes checked on reading."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from paradraft.errors import UserError
 from paradraft.model_files import weight_paths
 from paradraft.nn.config import DecoderConfig
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -36,39 +39,57 @@ class LayerWeights:
 class WeightFiles:
     """A folder's tensors, read one at a time so that loading never holds a model twice."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rename: Callable[[str], str] = str) -> None:
         self._folder = folder
-        self._paths: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         for path in weight_paths(folder):
             if not path.is_file():
                 raise UserError(f"{folder} lacks {path.name}. Weights must be safetensors.")
             try:
                 with safe_open(path, "pt") as file:
-                    self._paths.update(dict.fromkeys(file.keys(), path))
+                    stored_names = file.keys()
             except (SafetensorError, OSError) as error:
                 raise UserError(f"Cannot read {path}: {error}") from error
-        self.unread = set(self._paths)
+            self._places |= {rename(name): (path, name) for name in stored_names}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._paths
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
 
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self:
             raise UserError(f"{self._folder} lacks the tensor {name}.")
-        with safe_open(self._paths[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        path, stored_name = self._places[name]
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(stored_name)
         if tensor.shape != shape:
             raise UserError(
                 f"{name} in {self._folder} has the shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}."
             )
-        self.unread.discard(name)
         return tensor
 
 
-def read_layers(files: WeightFiles, config: DecoderConfig, prefix: str) -> Iterator[LayerWeights]:
+def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """The file appears whole or not at all."""
+    partial = path.with_suffix(".partial")
+    try:
+        save_file(tensors, partial, metadata)
+        partial.replace(path)
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"Cannot write {path}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_layers(files: WeightFiles, config: DecoderConfig) -> Iterator[LayerWeights]:
+    shapes = layer_shapes(config, config.hidden_size)
     for layer in range(config.num_layers):
-        yield _read_layer(files, config, f"{prefix}layers.{layer}")
+        yield assemble_layer(
+            {name: files.read(f"model.layers.{layer}.{name}", *shapes[name]) for name in shapes}
+        )
 
 
 def read_embedding(files: WeightFiles, config: DecoderConfig) -> Tensor:
@@ -91,33 +112,47 @@ def fingerprint(embedding: Tensor) -> str:
     return sha256(sample.numpy().tobytes()).hexdigest()[:16]
 
 
-def _read_layer(files: WeightFiles, config: DecoderConfig, prefix: str) -> LayerWeights:
-    def gain(name: str, width: int) -> Tensor:
-        return files.read(f"{prefix}.{name}.weight", width)
-
-    def projection(name: str, num_outputs: int, num_inputs: int) -> Projection:
-        weight = files.read(f"{prefix}.{name}.weight", num_outputs, num_inputs)
-        if name.partition(".")[2] not in config.biased_projections:
-            return Projection(weight)
-        return Projection(weight, files.read(f"{prefix}.{name}.bias", num_outputs))
-
+def layer_shapes(config: DecoderConfig, attention_width: int) -> Shapes:
+    """The tensors of one layer, whose attention reads rows of `attention_width`."""
     hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
-    qkv = [
-        projection("self_attn.q_proj", config.num_heads * head_dim, hidden),
-        projection("self_attn.k_proj", config.num_kv_heads * head_dim, hidden),
-        projection("self_attn.v_proj", config.num_kv_heads * head_dim, hidden),
-    ]
+    projections = {
+        "self_attn.q_proj": (config.num_heads * head_dim, attention_width),
+        "self_attn.k_proj": (config.num_kv_heads * head_dim, attention_width),
+        "self_attn.v_proj": (config.num_kv_heads * head_dim, attention_width),
+        "self_attn.o_proj": (hidden, config.num_heads * head_dim),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    gains = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+    if config.has_qk_norms:
+        gains |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
+    shapes: Shapes = {f"{name}.weight": (width,) for name, width in gains.items()}
+    for name, shape in projections.items():
+        shapes[f"{name}.weight"] = shape
+        if name.partition(".")[2] in config.biased_projections:
+            shapes[f"{name}.bias"] = shape[:1]
+    return shapes
+
+
+def assemble_layer(tensors: Mapping[str, Tensor], prefix: str = "") -> LayerWeights:
+    """From tensors that `layer_shapes` names, after `prefix`."""
+
+    def projection(name: str) -> Projection:
+        return Projection(tensors[f"{prefix}{name}.weight"], tensors.get(f"{prefix}{name}.bias"))
+
+    qkv = [projection(f"self_attn.{part}_proj") for part in "qkv"]
     biases = [part.bias for part in qkv if part.bias is not None]
     return LayerWeights(
-        attention_norm=gain("input_layernorm", hidden),
+        attention_norm=tensors[f"{prefix}input_layernorm.weight"],
         qkv=Projection(
             torch.cat([part.weight for part in qkv]), torch.cat(biases) if biases else None
         ),
-        query_norm=gain("self_attn.q_norm", head_dim) if config.has_qk_norms else None,
-        key_norm=gain("self_attn.k_norm", head_dim) if config.has_qk_norms else None,
-        output=projection("self_attn.o_proj", hidden, config.num_heads * head_dim),
-        mlp_norm=gain("post_attention_layernorm", hidden),
-        gate=projection("mlp.gate_proj", inner, hidden),
-        up=projection("mlp.up_proj", inner, hidden),
-        down=projection("mlp.down_proj", hidden, inner),
+        query_norm=tensors.get(f"{prefix}self_attn.q_norm.weight"),
+        key_norm=tensors.get(f"{prefix}self_attn.k_norm.weight"),
+        output=projection("self_attn.o_proj"),
+        mlp_norm=tensors[f"{prefix}post_attention_layernorm.weight"],
+        gate=projection("mlp.gate_proj"),
+        up=projection("mlp.up_proj"),
+        down=projection("mlp.down_proj"),
     )

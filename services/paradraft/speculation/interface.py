@@ -9,7 +9,6 @@ from torch import Tensor
 
 from paradraft.sampling import Sampling
 
-MAX_DRAFT_TOKENS = 16
 STATE_DTYPE = torch.bfloat16  # of hidden states that leave the verifier
 
 DraftSource = Literal["model", "lookup"]

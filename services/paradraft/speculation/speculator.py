@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from paradraft.generation import MAX_DRAFT_TOKENS
 from paradraft.sampling import Sampling
+from paradraft.speculation.acceptance_watch import AcceptanceWatch
 from paradraft.speculation.interface import (
-    MAX_DRAFT_TOKENS,
     NO_DRAFT,
     Context,
     Draft,
@@ -52,6 +53,7 @@ class Speculator:
         self._fixed_length = fixed_length
         self._progress: dict[int, _Progress] = {}
         self._spec: DrafterSpec | None = None
+        self._watch = AcceptanceWatch()
 
     def begin_step(self) -> tuple[int, ...] | None:
         """The layers whose states the drafter wants from this step, or None while it is away."""
@@ -69,6 +71,8 @@ class Speculator:
             length = self._length_for(target)
             draft = neural_drafts.get(target.sequence_id, NO_DRAFT)
             candidates = [draft if _is_well_formed(draft, length, vocab_size) else NO_DRAFT]
+            if draft.tokens:
+                self._watch.observe(target.sequence_id, target.tokens, candidates[0])
             if self._use_lookup:
                 lookup = self._progress[target.sequence_id].lookup
                 candidates.append(lookup.draft(target.tokens, length))
@@ -77,6 +81,7 @@ class Speculator:
         return drafts
 
     def release(self, sequence_id: int) -> None:
+        self._watch.release(sequence_id)
         progress = self._progress.pop(sequence_id, None)
         if self._drafter and progress and progress.num_sent:
             self._drafter.release(sequence_id)

@@ -1,109 +1,147 @@
-"""The verifier's answers and their hidden states, on disk. docs/training.md gives the format."""
+"""The verifier's answers on disk, with as many of their hidden states as there is room for.
 
+docs/training.md gives the format. Several runs may share a store at once.
+"""
+
+import fcntl
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+import logging
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from paradraft.errors import UserError
 from paradraft.model_files import read_json
+from paradraft.training.shard import Answer, Shard, write_shard
 
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
 SHARD_BYTES = 256 * 2**20
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(NamedTuple):
     """What every answer in a store has in common."""
 
     model_fingerprint: str
-    tap_layers: list[int]  # the drafter's, then the verifier's last layer, which teaches it
     max_tokens: int
-    format_version: int = FORMAT_VERSION
-
-
-class Answer(NamedTuple):
-    key: int
-    num_prompt_tokens: int
-    tokens: Tensor  # the prompt's, then the answer's
-    states: Tensor  # [tokens - 1, taps, hidden_size]
 
 
 class AnswerStore:
     """Shards appear whole or not at all, so a killed run loses only the one that it was filling."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.answers: dict[int, Answer] = {}  # memory-mapped
+    def __init__(
+        self, folder: Path, manifest: Manifest, tap_layers: Sequence[int], max_bytes: int | None
+    ) -> None:
+        """`max_bytes` bounds the states. By default they may grow by half of the free disk."""
+        self.answers: dict[int, Answer] = {}
+        self.tap_layers = tuple(tap_layers)
         self._folder = folder
-        self._unsaved: list[Answer] = []
-        self._num_shards = 0
-        _claim_folder(folder, manifest)
-        while self._next_shard.exists():
-            self._map_next_shard()
+        self._shards: dict[Path, Shard] = {}
+        self._shard_with_states: dict[int, Shard] = {}
+        self._unsaved: list[tuple[Answer, Tensor]] = []
+        folder.mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            self._unlabelled_taps = _claim_folder(folder, manifest)
+            self.refresh()
+            spare = shutil.disk_usage(folder).free // 2
+            self._max_bytes = self._num_bytes + spare if max_bytes is None else max_bytes
+            self._trim()
 
-    def add(self, answer: Answer) -> None:
-        self._unsaved.append(answer)
-        if sum(unsaved.states.nbytes for unsaved in self._unsaved) >= SHARD_BYTES:
+    @property
+    def room(self) -> int:
+        """In bytes."""
+        return self._max_bytes - self._num_bytes - self._num_unsaved_bytes
+
+    def has_states(self, answer: Answer) -> bool:
+        return answer.key in self._shard_with_states
+
+    def read_states(self, answer: Answer) -> Tensor | None:
+        """[tokens - 1, taps, hidden_size]"""
+        shard = self._shard_with_states.get(answer.key)
+        return shard.read_states(answer.key, self.tap_layers) if shard else None
+
+    def add(self, answer: Answer, states: Tensor) -> None:
+        self._unsaved.append((answer, states))
+        if self._num_unsaved_bytes >= SHARD_BYTES:
             self.flush()
 
     def flush(self) -> None:
         if not self._unsaved:
             return
-        partial = self._next_shard.with_suffix(".partial")
-        try:
-            save_file(_join(self._unsaved), partial)
-        except (SafetensorError, OSError) as error:
-            raise UserError(f"Cannot write {partial}: {error}") from error
-        partial.rename(self._next_shard)
-        self._unsaved.clear()
-        self._map_next_shard()
+        with self._locked():
+            self.refresh()
+            answers, states = map(list, zip(*self._unsaved, strict=True))
+            excess = -self.room
+            while states and excess > 0:
+                excess -= states.pop().nbytes
+            path = self._folder / f"answers-{secrets.token_hex(8)}.safetensors"
+            write_shard(path, answers, states, self.tap_layers)
+            self._unsaved.clear()
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Takes in the shards that are new, whoever wrote them."""
+        for path in sorted({*self._folder.glob("answers-*.safetensors")} - self._shards.keys()):
+            shard = self._shards[path] = Shard(path, self._unlabelled_taps)
+            for answer in shard.answers:
+                known = self.answers.setdefault(answer.key, answer)
+                if shard.holds(answer.key, self.tap_layers) and known.tokens.equal(answer.tokens):
+                    self._shard_with_states[answer.key] = shard
 
     @property
-    def _next_shard(self) -> Path:
-        return self._folder / f"answers-{self._num_shards:05}.safetensors"
+    def _num_bytes(self) -> int:
+        return sum(shard.num_state_bytes for shard in self._shards.values())
 
-    def _map_next_shard(self) -> None:
-        try:
-            shard = load_file(self._next_shard)
-        except SafetensorError as error:
-            raise UserError(f"Cannot read {self._next_shard}: {error}") from error
-        lengths = shard["lengths"].tolist()
-        answers = map(
-            Answer,
-            shard["keys"].tolist(),
-            shard["prompt_lengths"].tolist(),
-            shard["tokens"].split(lengths),
-            shard["states"].split([length - 1 for length in lengths]),
-        )
-        self.answers.update((answer.key, answer) for answer in answers)
-        self._num_shards += 1
+    @property
+    def _num_unsaved_bytes(self) -> int:
+        return sum(states.nbytes for _, states in self._unsaved)
 
+    def _trim(self) -> None:
+        """States of other layers go first. Answers never go."""
+        if self.room >= 0:
+            return
+        log.info("Deleting hidden states from %s, to stay within --max-disk.", self._folder)
+        in_use = set(self._shard_with_states.values())
+        for shard in sorted(self._shards.values(), key=lambda shard: shard in in_use):
+            if self.room < 0 and shard.num_state_bytes:
+                write_shard(shard.path, shard.answers, [], ())
+                shard.num_state_bytes = 0
+        self._shards.clear()
+        self._shard_with_states.clear()
+        self.refresh()
 
-def _join(answers: Sequence[Answer]) -> dict[str, Tensor]:
-    return {
-        "keys": torch.tensor([answer.key for answer in answers]),
-        "prompt_lengths": torch.tensor([answer.num_prompt_tokens for answer in answers]),
-        "lengths": torch.tensor([len(answer.tokens) for answer in answers]),
-        "tokens": torch.cat([answer.tokens for answer in answers]),
-        "states": torch.cat([answer.states for answer in answers]),
-    }
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with (self._folder / "lock").open("w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
 
 
-def _claim_folder(folder: Path, manifest: Manifest) -> None:
+def _claim_folder(folder: Path, manifest: Manifest) -> tuple[int, ...]:
+    """Returns the layers of version 1 shards, which do not name their own."""
     path = folder / "manifest.json"
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(asdict(manifest), indent=2) + "\n")
-    stored = read_json(path)
-    for name, wanted in asdict(manifest).items():
+    stored = read_json(path) if path.exists() else {"format_version": 1, **manifest._asdict()}
+    if stored.get("format_version") not in (1, FORMAT_VERSION):
+        raise UserError(
+            f"The answers in {folder} have format_version {stored.get('format_version')}, "
+            f"and this release reads up to {FORMAT_VERSION}."
+        )
+    for name, wanted in manifest._asdict().items():
         if stored.get(name) != wanted:
             raise UserError(
                 f"The answers in {folder} have {name} {stored.get(name)}, but this run needs "
                 f"{wanted}. Choose another --data-dir."
             )
+    if stored["format_version"] != FORMAT_VERSION:
+        partial = path.with_suffix(".partial")
+        partial.write_text(json.dumps(stored | {"format_version": FORMAT_VERSION}, indent=2) + "\n")
+        partial.replace(path)
+    for leftover in folder.glob("*.partial"):  # of a killed run: a live one would hold the lock
+        leftover.unlink()
+    return tuple(stored.get("tap_layers", ()))

@@ -1,32 +1,113 @@
-"""The drafter to train for a verifier: its shape, its vocabulary and what it borrows."""
+"""The network to train for a verifier: a new one, or one that goes on from a checkpoint."""
 
 import math
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from paradraft.drafter import checkpoint
-from paradraft.model_files import read_json
+from paradraft.drafter.checkpoint import EMBEDDING, HEAD, Checkpoint, made_for
+from paradraft.drafter.config import Algorithm, DrafterConfig, Origin
+from paradraft.errors import UserError
+from paradraft.model_files import find_model
 from paradraft.nn import weights
 from paradraft.nn.config import DecoderConfig, read_model_config
-from paradraft.training.answer_store import Answer
-from paradraft.training.network import DSparkNetwork, Frozen
+from paradraft.training.algorithms import NETWORKS
+from paradraft.training.algorithms.network import Frozen, Network, Teacher
+from paradraft.training.shard import Answer
 
 NUM_TAPS = 4
-NUM_LAYERS = 2
-BLOCK_SIZE = 4
 DRAFT_VOCAB_SIZE = 4096
-MARKOV_RANK = 64
 MLP_RATIO = 1.75
 # With a window, long prompts neither cost the drafter more nor show it distances it never saw.
 WINDOW = 256
-ANSWERS_FOR_SCALES = 200
+ROWS_FOR_SCALES = 8192
+
+_VARIANTS: dict[Algorithm, dict[str, Any]] = {
+    "eagle3": {"norm_before_residual": True, "norm_output": True},
+    "peagle": {"norm_before_residual": True},
+    "dflash": {},  # fill-in, which is the layout that other engines serve it in
+    "dspark": {
+        "sample_from_anchor": True,
+        "markov_rank": 64,
+        "enable_confidence_head": True,
+        "confidence_head_with_markov": True,
+    },
+}
 
 
-def choose_taps(num_layers: int) -> tuple[int, ...]:
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    algorithm: Algorithm = "dspark"
+    num_speculative_tokens: int = 4
+    num_layers: int | None = None  # EAGLE-3 pays for its layers at every draft, so it gets one
+    draft_vocab_size: int | None = None
+
+
+def design_config(shape: Shape, verifier: DecoderConfig) -> DrafterConfig:
+    """Its mask token is provisional until `build_network` has seen the answers."""
+    if (shape.draft_vocab_size or 0) > verifier.vocab_size:
+        raise UserError(f"--draft-vocab-size exceeds the model's {verifier.vocab_size} tokens.")
+    num_layers = shape.num_layers or (1 if shape.algorithm == "eagle3" else 2)
+    return DrafterConfig(
+        algorithm=shape.algorithm,
+        layers=_describe_layers(verifier, num_layers),
+        origin=Origin(),
+        tap_layers=_choose_taps(verifier.num_layers),
+        num_drafts=shape.num_speculative_tokens,
+        draft_vocab_size=shape.draft_vocab_size or min(DRAFT_VOCAB_SIZE, verifier.vocab_size),
+        mask_token=0,
+        **_VARIANTS[shape.algorithm],
+    )
+
+
+def build_network(
+    design: DrafterConfig | Checkpoint,
+    model: str,
+    answers: Sequence[Answer],
+    read_states: Callable[[Answer], Tensor],
+    device: torch.device,
+) -> Network:
+    folder = find_model(model, weights=True)
+    verifier, files = read_model_config(folder), weights.WeightFiles(folder)
+    verifier_head = weights.read_output_head(files, verifier)
+    if isinstance(design, Checkpoint):
+        config, token_ids = replace(design.config, calibration=None), design.token_ids
+        embedding, head = design.tensors[EMBEDDING], design.tensors[HEAD]
+    else:
+        by_frequency = _rank_tokens(answers, verifier.vocab_size)
+        config = replace(design, mask_token=int(by_frequency[-1]))
+        token_ids = by_frequency[: config.draft_vocab_size].sort().values
+        embedding, head = weights.read_embedding(files, verifier), verifier_head[token_ids]
+
+    dtype = fastest_dtype(device)
+    frozen = Frozen(
+        embedding=embedding.to(device, dtype),
+        head=head.to(device, dtype),
+        token_ids=token_ids.to(device),
+        feature_scales=_measure_feature_scales(config, answers, read_states).to(device),
+        teacher=Teacher(
+            weights.read_final_norm(files, verifier).to(device, torch.float32),
+            verifier.norm_epsilon,
+            verifier_head[token_ids].to(device, dtype),
+        ),
+    )
+    network = NETWORKS[config.algorithm](made_for(config, model), frozen).to(device)
+    if isinstance(design, Checkpoint):
+        network.load_standard_tensors(design.tensors)
+    return network
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """bf16 is several times faster than fp32 where the hardware has it, and slower where not."""
+    capabilities = torch.cpu.get_capabilities()
+    has_bf16 = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.bfloat16 if device.type == "cuda" or has_bf16 else torch.float32
+
+
+def _choose_taps(num_layers: int) -> tuple[int, ...]:
     """Evenly spread. Engines disagree on what the state after the last layer is, so not that."""
     last = num_layers - 1
     first = min(2, last // 2)
@@ -34,61 +115,41 @@ def choose_taps(num_layers: int) -> tuple[int, ...]:
     return tuple(sorted({round(first + tap * spacing) for tap in range(NUM_TAPS)}))
 
 
-def design_drafter(
-    model: str, folder: Path, answers: Sequence[Answer], device: torch.device, dtype: torch.dtype
-) -> tuple[dict[str, Any], DSparkNetwork]:
-    """An untrained network, and the config.json that describes it."""
-    verifier, files = read_model_config(folder), weights.WeightFiles(folder)
-    embedding = weights.read_embedding(files, verifier)
-    generated = torch.cat([answer.tokens[answer.num_prompt_tokens :] for answer in answers])
-    counts = generated.bincount(minlength=verifier.vocab_size)
-    by_frequency = counts.argsort(descending=True, stable=True)
-    token_ids = by_frequency[:DRAFT_VOCAB_SIZE].sort().values
-
-    config = checkpoint.describe(
-        layer_config=_describe_layers(verifier),
-        verifier_name=model,
-        verifier_fingerprint=weights.fingerprint(embedding),
-        verifier_architectures=read_json(folder / "config.json").get("architectures", []),
-        tap_layers=choose_taps(verifier.num_layers),
-        block_size=BLOCK_SIZE,
-        mask_token=int(by_frequency[-1]),
-        draft_vocab_size=len(token_ids),
-        markov_rank=MARKOV_RANK,
-    )
-    frozen = Frozen(
-        embedding=embedding.to(device, dtype),
-        final_norm=weights.read_final_norm(files, verifier).to(device),
-        head=weights.read_output_head(files, verifier)[token_ids].to(device, dtype),
-        token_ids=token_ids.to(device),
-        feature_scales=_measure_feature_scales(answers).to(device),
-    )
-    return config, DSparkNetwork(checkpoint.parse_config(config, model), frozen).to(device)
-
-
-def _describe_layers(verifier: DecoderConfig) -> dict[str, Any]:
+def _describe_layers(verifier: DecoderConfig, num_layers: int) -> dict[str, Any]:
     return {
         "model_type": "qwen3",
         "vocab_size": verifier.vocab_size,
         "hidden_size": verifier.hidden_size,
         "intermediate_size": 32 * math.ceil(verifier.hidden_size * MLP_RATIO / 32),
-        "num_hidden_layers": NUM_LAYERS,
+        "num_hidden_layers": num_layers,
         "num_attention_heads": verifier.num_heads,
         "num_key_value_heads": verifier.num_kv_heads,
         "head_dim": verifier.head_dim,
-        "hidden_act": "silu",
-        "attention_bias": False,
         "rms_norm_eps": verifier.norm_epsilon,
         "max_position_embeddings": verifier.rope.max_positions,
         "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0},
-        "layer_types": ["sliding_attention"] * NUM_LAYERS,
+        "layer_types": ["sliding_attention"] * num_layers,
         "sliding_window": WINDOW,
         "use_sliding_window": True,
     }
 
 
-def _measure_feature_scales(answers: Sequence[Answer]) -> Tensor:
+def _rank_tokens(answers: Sequence[Answer], vocab_size: int) -> Tensor:
+    generated = torch.cat([answer.tokens[answer.num_prompt_tokens :] for answer in answers])
+    return generated.bincount(minlength=vocab_size).argsort(descending=True, stable=True)
+
+
+def _measure_feature_scales(
+    config: DrafterConfig, answers: Sequence[Answer], read_states: Callable[[Answer], Tensor]
+) -> Tensor:
     """Brings each channel to unit size. Prompts are left out: their first states are huge."""
-    sample = answers[:ANSWERS_FOR_SCALES]
-    features = torch.cat([answer.states[answer.num_prompt_tokens :, :-1] for answer in sample])
-    return (features.flatten(1).float().square().mean(0) + 1e-8).rsqrt()
+    if config.norm_before_fc or config.fc_norm:
+        return torch.ones(config.feature_width)
+    squares, num_rows = torch.zeros(config.feature_width), 0
+    for answer in answers:
+        states = read_states(answer)[answer.num_prompt_tokens :, : len(config.tap_layers)]
+        squares += states.flatten(1).float().square().sum(0)
+        num_rows += len(states)
+        if num_rows >= ROWS_FOR_SCALES:
+            break
+    return (squares / num_rows + 1e-8).rsqrt()

@@ -7,12 +7,10 @@ projections have no bias to make them alike, so we fit a direction along which i
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
-from paradraft.training.backbone import Attention
+from paradraft.training.algorithms.network import Network
 from paradraft.training.batches import Batch
-from paradraft.training.network import DSparkNetwork
 
 QUERY_STRENGTHS = (3.0, 1.5, 0.7)  # for each head in turn, so that some look further back
 KEY_STRENGTH = 2.0
@@ -21,26 +19,53 @@ RIDGE = 0.3
 
 
 @torch.no_grad()
-def attend_to_recent_context(network: DSparkNetwork, batches: Sequence[Batch]) -> None:
-    decoder = network.config.decoder
-    features = torch.cat([batch.features[batch.slot_rows[:, 0]] for batch in batches])
-    context = network.encode_context(features.float())
-    tokens = torch.cat([batch.previous_tokens[:, 0] for batch in batches])
-    tokens[::4] = network.config.mask_token
-    slots = functional.rms_norm(network.frozen.embedding[tokens].float(), [decoder.hidden_size])
-    ones = slots.new_ones(len(slots))
-    is_slot = _fit_direction(slots, ones)
-    is_context = _fit_direction(torch.cat([context, slots]), torch.cat([ones, 0 * ones]))
+def attend_to_recent_context(network: Network, batches: Sequence[Batch]) -> None:
+    head_dim = network.config.decoder.head_dim
+    num_fast_pairs, by_head = max(1, head_dim // 6), (-1, head_dim)
+    for layer in network.layers:
+        attention = layer.self_attn
+        queries, keys, is_known = [], [], []
+        for batch in batches:
+            query_inputs, (context, *chains) = _inputs_of(
+                [attention.q_proj, attention.k_proj], network, batch
+            )
+            queries += query_inputs
+            keys += [context[batch.last_rows], *chains]
+            is_known.append(context.new_ones(len(batch.last_rows)))
+            is_known += [_known_rows(network, rows) for rows in chains]
+        stacked = torch.cat(queries)
+        is_query = _fit_direction(stacked, stacked.new_ones(len(stacked)))
+        is_key = _fit_direction(torch.cat(keys), torch.cat(is_known))
 
-    num_fast_pairs, by_head = max(1, decoder.head_dim // 6), (-1, decoder.head_dim)
-    for attention in (module for module in network.modules() if isinstance(module, Attention)):
         for head, rows in enumerate(attention.q_proj.weight.unflatten(0, by_head)):
-            rows[:num_fast_pairs] += QUERY_STRENGTHS[head % len(QUERY_STRENGTHS)] * is_slot
-        attention.k_proj.weight.unflatten(0, by_head)[:, :num_fast_pairs] += (
-            KEY_STRENGTH * is_context
-        )
-        attention.q_norm.weight.fill_(NORM_GAIN)
-        attention.k_norm.weight.fill_(NORM_GAIN)
+            rows[:num_fast_pairs] += QUERY_STRENGTHS[head % len(QUERY_STRENGTHS)] * is_query
+        attention.k_proj.weight.unflatten(0, by_head)[:, :num_fast_pairs] += KEY_STRENGTH * is_key
+        for gain in [*attention.q_norm.parameters(), *attention.k_norm.parameters()]:
+            gain.fill_(NORM_GAIN)
+
+
+def _known_rows(network: Network, chain_rows: Tensor) -> Tensor:
+    """1 for the rows of a chain that hold a real token, and 0 for masks."""
+    config, known = network.config, chain_rows.new_zeros(len(chain_rows))
+    if config.algorithm == "eagle3":
+        known[:] = 1
+    elif not config.is_eagle and config.num_idle_slots:
+        known[:: config.num_drafts + 1] = 1
+    return known
+
+
+def _inputs_of(modules: list[nn.Module], network: Network, batch: Batch) -> list[list[Tensor]]:
+    """What each module is given, call by call, in one pass."""
+    seen: dict[nn.Module, list[Tensor]] = {module: [] for module in modules}
+    hooks = [
+        module.register_forward_pre_hook(lambda called, args: seen[called].append(args[0].float()))
+        for module in modules
+    ]
+    with network.autocast():
+        network(batch)
+    for hook in hooks:
+        hook.remove()
+    return list(seen.values())
 
 
 def _fit_direction(inputs: Tensor, wanted: Tensor) -> Tensor:

@@ -2,22 +2,24 @@
 
 import ctypes
 import logging
+import math
 import time
-from collections.abc import Iterator
-from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Never
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
-from paradraft.training.batches import Batch
-from paradraft.training.muon import Muon
-from paradraft.training.network import DSparkNetwork
-from paradraft.training.objective import score
+from paradraft.training.algorithms.network import Network
+from paradraft.training.batches import Batches
+from paradraft.training.optimizer import Optimizer
+from paradraft.training.ranks import Ranks
+from paradraft.training.saved_run import Progress, SavedRun
 
 log = logging.getLogger(__name__)
 
-LEARNING_RATE = 4e-3
+LEARNING_RATE, TUNED_WIDTH = 4e-3, 576  # wider networks take a lower rate in proportion
+FINE_TUNING_SHARE = 0.25  # of that rate, for a network that is already trained
 WARM_UP_STEPS = 10
 DECAY_SHARE = 0.85  # of the budget, at its end
 STEPS_PER_ADDED_BATCH = 150
@@ -28,59 +30,81 @@ class Budget(NamedTuple):
     amount: float
     unit: Literal["minutes", "steps"]
 
-
-def fastest_dtype(device: torch.device) -> torch.dtype:
-    """bf16 is several times faster than fp32 where the hardware has it, and slower where not."""
-    capabilities = torch.cpu.get_capabilities()
-    has_bf16 = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return torch.bfloat16 if device.type == "cuda" or has_bf16 else torch.float32
+    def share_spent(self, progress: Progress) -> float:
+        spent = progress.steps if self.unit == "steps" else progress.seconds / 60
+        return min(1, spent / self.amount)
 
 
-def optimize(network: DSparkNetwork, batches: Iterator[Batch], budget: Budget) -> None:
+def optimize(
+    network: Network, batches: Batches, budget: Budget, run: SavedRun, ranks: Ranks, *, is_new: bool
+) -> None:
     _keep_freed_memory()
-    matrices = [network.fc.weight, *(p for p in network.layers.parameters() if p.ndim == 2)]
-    others = [p for p in network.parameters() if not any(p is matrix for matrix in matrices)]
-    muon = Muon(matrices, network.frozen.head.dtype)
-    adam = torch.optim.AdamW(others, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
+    optimizer, progress = Optimizer(network), run.progress
+    if progress.steps and ranks.is_first:
+        log.info("Resuming after step %d.", progress.steps)
+        run.restore(optimizer.live_tensors())
+    ranks.copy_from_first(list(optimizer.live_tensors().values()))
+    peak_rate = LEARNING_RATE * min(1, TUNED_WIDTH / network.config.decoder.hidden_size)
+    peak_rate *= 1 if is_new else FINE_TUNING_SHARE
 
-    began, progress, num_steps, num_anchors = time.monotonic(), 0.0, 0, 0
-    bar_format = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
-    with tqdm(desc="Training", total=1, bar_format=bar_format, mininterval=1) as bar:
-        while progress < 1:
-            # Early on, more steps are worth more than exact gradients.
-            num_batches = min(MAX_BATCHES_PER_STEP, 2 + num_steps // STEPS_PER_ADDED_BATCH)
-            step_batches = list(islice(batches, num_batches))
-            loss, accepted_length = _compute_gradients(network, step_batches)
+    with _progress_bar(budget.share_spent(progress), ranks) as bar:
+        while (spent := budget.share_spent(progress)) < 1:
+            began = time.monotonic()
+            loss, accuracy = _compute_gradients(
+                network, batches, _take_batches(progress, ranks), spent, ranks
+            )
+            progress.steps += 1
+            optimizer.step(
+                peak_rate * min(1, progress.steps / WARM_UP_STEPS, (1 - spent) / DECAY_SHARE)
+            )
 
-            num_steps += 1
-            num_anchors += sum(len(batch.slot_positions) for batch in step_batches)
-            share = min(1, num_steps / WARM_UP_STEPS, (1 - progress) / DECAY_SHARE)
-            adam.param_groups[0]["lr"] = LEARNING_RATE * share
-            adam.step()
-            muon.step(LEARNING_RATE * share)
-
-            figures = f"step {num_steps}, loss {loss:.3f}, accepted length {accepted_length:.2f}"
+            seconds = torch.tensor(time.monotonic() - began, device=ranks.device)
+            ranks.copy_from_first([seconds])  # so that all stop at the same step
+            progress.seconds += seconds.item()
+            if ranks.is_first and (run.is_due or budget.share_spent(progress) == 1):
+                run.save(optimizer.live_tensors())
+            figures = f"step {progress.steps}, loss {loss:.3f}, first draft right {accuracy:.0%}"
             bar.set_postfix_str(figures, refresh=False)
-            spent = num_steps if budget.unit == "steps" else (time.monotonic() - began) / 60
-            progress = min(1, spent / budget.amount)
-            bar.update(progress - bar.n)
-    log.info("Trained for %d steps, on %d anchors.", num_steps, num_anchors)
+            bar.update(budget.share_spent(progress) - spent)
+    log.info("Trained for %d steps of %d batches in all.", progress.steps, progress.batches)
 
 
-def _compute_gradients(network: DSparkNetwork, batches: list[Batch]) -> list[float]:
+def _take_batches(progress: Progress, ranks: Ranks) -> range:
+    """This rank's share of a step. Early on, more steps are worth more than exact gradients."""
+    wanted = min(MAX_BATCHES_PER_STEP, 2 + progress.steps // STEPS_PER_ADDED_BATCH)
+    first = progress.batches
+    progress.batches += math.ceil(wanted / ranks.count) * ranks.count
+    return range(first + ranks.index, progress.batches, ranks.count)
+
+
+def _compute_gradients(
+    network: Network, batches: Batches, indices: range, spent: float, ranks: Ranks
+) -> list[float]:
     """Returns the mean of each figure in the batches' scores."""
-    device, dtype = network.frozen.head.device, network.frozen.head.dtype
     network.zero_grad()
-    scores = []
-    for batch in batches:
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            batch_score = score(network, batch)
-        (batch_score.loss / len(batches)).backward()
-        scores.append([figure.item() for figure in batch_score])
+    scores: list[Tensor] = []
+    for index in indices:
+        batch = batches[index]
+        with network.autocast():
+            score = network.score(batch, spent)
+        (score.loss / len(indices)).backward()
+        scores.append(torch.stack(score).detach())
+    ranks.average([value.grad for value in network.parameters() if value.grad is not None])
     if not torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0).isfinite():
         log.warning("Leaving out a step's gradients, which are not finite.")
         network.zero_grad(set_to_none=False)
-    return torch.tensor(scores).mean(0).tolist()
+    return torch.stack(scores).mean(0).tolist()
+
+
+def _progress_bar(spent: float, ranks: Ranks) -> "tqdm[Never]":
+    return tqdm(
+        desc="Training",
+        total=1.000001,  # the sum of its updates may round to more than one
+        initial=spent,
+        bar_format="{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]",
+        mininterval=1,
+        disable=not ranks.is_first,
+    )
 
 
 def _keep_freed_memory() -> None:

@@ -1,4 +1,4 @@
-"""What training minimises."""
+"""What a drafter's logits are scored against, and the loss that three of the algorithms share."""
 
 from typing import NamedTuple
 
@@ -6,39 +6,40 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paradraft.training.batches import Batch
-from paradraft.training.network import DSparkNetwork
-
 # Both sides are sharpened alike, which favours the likeliest tokens and keeps the logits' scale.
 TEMPERATURE = 0.6
 WEIGHT_AFTER_MISS = 0.3
-CONFIDENCE_WEIGHT = 0.3
+
+
+class Lesson(NamedTuple):
+    """A row for each kept draft of a batch, anchor by anchor."""
+
+    probabilities: Tensor  # the verifier's, over the draft vocabulary, at TEMPERATURE
+    columns: Tensor  # of the answer's tokens in that vocabulary, or -1
+    kept: Tensor  # [anchors, drafts]
+
+    def hits(self, logits: Tensor) -> Tensor:
+        """[anchors, drafts]: whether the likeliest draft is the answer's token."""
+        chosen = logits.detach().gather(1, self.columns.clamp(min=0)[:, None])[:, 0]
+        is_hit = (chosen == logits.detach().amax(1)) & (self.columns >= 0)
+        return torch.zeros_like(self.kept).masked_scatter(self.kept, is_hit)
+
+    def cross_entropy(self, log_probabilities: Tensor) -> Tensor:
+        return -(log_probabilities * self.probabilities).sum(1) * (self.columns >= 0)
 
 
 class Score(NamedTuple):
     loss: Tensor
-    accepted_length: Tensor  # tokens a step, had these blocks been verified against the answers
+    first_draft_accuracy: Tensor
 
 
-def score(network: DSparkNetwork, batch: Batch) -> Score:
-    logits, confidence_logits = network(batch)
-    token_ids = network.frozen.token_ids
-    with torch.no_grad():
-        rows, row_of_slot = batch.slot_rows.unique(return_inverse=True)
-        teacher_logits = network.teacher_logits(batch.final_states[rows]).div_(TEMPERATURE)
-        teacher = functional.embedding(row_of_slot, teacher_logits.softmax(-1))
-        columns = torch.searchsorted(token_ids, batch.target_tokens).clamp(max=len(token_ids) - 1)
-        in_vocabulary = token_ids[columns] == batch.target_tokens
-        is_likeliest = logits.gather(-1, columns[..., None])[..., 0] == logits.amax(-1)
-        hits = is_likeliest & in_vocabulary & batch.in_answer
-        # A slot is worth something only when those before it hold.
-        discounts = torch.where(hits, 1.0, WEIGHT_AFTER_MISS).cumprod(1)
-        weights = functional.pad(discounts[:, :-1], (1, 0), value=1.0) * batch.in_answer
+def sharpen(logits: Tensor) -> Tensor:
+    """Log-probabilities at TEMPERATURE."""
+    return (logits / TEMPERATURE).log_softmax(1)
 
-    cross_entropy = -((logits / TEMPERATURE).log_softmax(-1) * teacher).sum(-1)
-    confidence_loss = functional.binary_cross_entropy_with_logits(
-        confidence_logits.float(), hits.float(), reduction="none"
-    )
-    losses = cross_entropy * in_vocabulary + CONFIDENCE_WEIGHT * confidence_loss
-    accepted_length = 1 + hits.cumprod(1).sum(1).float().mean()
-    return Score((losses * weights).sum() / weights.sum(), accepted_length)
+
+def weigh(losses: Tensor, hits: Tensor, kept: Tensor) -> Score:
+    """A draft is worth something only when those before it hold."""
+    discounts = torch.where(hits, 1.0, WEIGHT_AFTER_MISS).cumprod(1)
+    weights = functional.pad(discounts[:, :-1], (1, 0), value=1.0)[kept]
+    return Score((losses * weights).sum() / weights.sum(), hits[:, 0].float().mean())

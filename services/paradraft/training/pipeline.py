@@ -1,31 +1,42 @@
 """`paradraft train`: answer, optimise, save, evaluate."""
 
 import logging
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import asdict, dataclass, replace
+from hashlib import sha256
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
-from paradraft.drafter.checkpoint import write_checkpoint
+from paradraft.drafter import checkpoint
+from paradraft.drafter.checkpoint import Checkpoint
+from paradraft.drafter.config import Calibration, DrafterConfig
 from paradraft.drafter.local import LocalDrafter
 from paradraft.errors import UserError
-from paradraft.gateway.tokenizer import Tokenizer
 from paradraft.model_files import find_model
+from paradraft.nn.config import read_model_config
 from paradraft.nn.hardware import Hardware, open_backend
-from paradraft.prompt_files import read_prompts
-from paradraft.training.answer_store import Answer, AnswerStore, Manifest
+from paradraft.training import saved_run
+from paradraft.training.algorithms.network import Network
+from paradraft.training.answer_store import AnswerStore, Manifest
 from paradraft.training.answering import answer_questions
-from paradraft.training.batches import endless_batches, possible_anchors
-from paradraft.training.design import choose_taps, design_drafter
-from paradraft.training.evaluation import acceptance_by_position
+from paradraft.training.batches import Batches, possible_anchors
+from paradraft.training.calibration import Fit, fit_confidences
+from paradraft.training.design import Shape, build_network, design_config
+from paradraft.training.evaluation import Rollouts, roll_out
 from paradraft.training.head_start import attend_to_recent_context
-from paradraft.training.loop import Budget, fastest_dtype, optimize
-from paradraft.training.questions import Prompt, plan_questions
+from paradraft.training.loop import Budget, optimize
+from paradraft.training.questions import Prompt, Question, encode_prompts, plan_questions
+from paradraft.training.ranks import Ranks, join_ranks
+from paradraft.training.saved_run import SavedRun
+from paradraft.training.shard import Answer
+from paradraft.training.states import StateSource
 from paradraft.verifier.native.engine import Engine
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 
 log = logging.getLogger(__name__)
+
+BATCHES_FOR_HEAD_START = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,56 +44,152 @@ class TrainingJob:
     model: str
     prompt_files: list[Path]
     out: Path
-    data_dir: Path
+    shape: dict[str, Any]  # the fields of a Shape that the user set
+    init: str | None  # a drafter to go on from
     budget: Budget
+    data_dir: Path
+    max_disk_bytes: int | None
     max_prompts: int | None  # from each file
     max_tokens: int
     hardware: Hardware
 
 
-def train(job: TrainingJob) -> list[float]:
-    """Returns the saved drafter's acceptance by position, on held-out prompts."""
-    if (job.out / "model.safetensors").exists() or (job.out / "config.json").exists():
-        raise UserError(f"{job.out} already holds a model. Choose another --out.")
+class Report(NamedTuple):
+    """Of the saved drafter, on held-out prompts."""
+
+    acceptance_by_position: list[float]
+    greedy_calibration: Fit | None
+
+
+def train(job: TrainingJob) -> Report | None:
+    """Only the first rank reports."""
+    if not (job.out / saved_run.FILE_NAME).exists():
+        checkpoint.refuse_to_overwrite(job.out)
+    prompts = encode_prompts(job.prompt_files, job.max_prompts, job.model)
+    design = _choose_design(job)
+    run = SavedRun(job.out, _identity(job, prompts))
     job.out.mkdir(parents=True, exist_ok=True)  # fails now rather than after the training
-    answers, held_out = _collect_answers(job)
-    _fit_and_save(job, answers)
-    engine = _load_verifier(job)
-    drafter = LocalDrafter(str(job.out), job.model, engine.model.backend)
-    return acceptance_by_position(engine, drafter, held_out, job.max_tokens)
+
+    with join_ranks(job.hardware.device) as ranks:
+        network, held_out = _fit(job, design, prompts, run, ranks)
+    if not ranks.is_first:
+        return None
+    report = _save_and_evaluate(job, design, network, held_out)
+    run.delete()
+    return report
 
 
-def _collect_answers(job: TrainingJob) -> tuple[list[Answer], list[Prompt]]:
-    chats = [chat for path in job.prompt_files for chat in read_prompts(path, job.max_prompts)]
-    tokenizer, engine = Tokenizer(find_model(job.model)), _load_verifier(job)
-    prompts = [tuple(tokenizer.encode_chat(chat)) for chat in chats]
-    fitting = [p for p in prompts if 0 < len(p) <= engine.max_model_len - job.max_tokens]
-    if num_left_out := len(prompts) - len(fitting):
-        log.warning("Leaving out %d prompts with no room for --max-tokens.", num_left_out)
-    questions, held_out = plan_questions(fitting)
+def _choose_design(job: TrainingJob) -> DrafterConfig | Checkpoint:
+    if job.init is None:
+        return design_config(Shape(**job.shape), read_model_config(find_model(job.model)))
+    start = checkpoint.read_checkpoint(job.init, job.model)
+    for name, value in job.shape.items():
+        if (name, value) != ("algorithm", start.config.algorithm):
+            raise UserError(
+                f"--{name.replace('_', '-')} {value} cannot go with --init: the drafter keeps the "
+                f"shape of {job.init}, whose algorithm is {start.config.algorithm}."
+            )
+    return start
 
-    num_layers = engine.model.config.num_layers
-    taps = (*choose_taps(num_layers), num_layers)
-    store = AnswerStore(job.data_dir, Manifest(engine.model.fingerprint, [*taps], job.max_tokens))
-    answers = answer_questions(engine, questions, store, taps, job.max_tokens)
+
+def _identity(job: TrainingJob, prompts: list[Prompt]) -> dict[str, Any]:
+    """What a resumed run must share with the killed one. Its budget and hardware may differ."""
+    return {
+        "model": job.model,
+        "prompts": sha256(repr(prompts).encode()).hexdigest(),
+        "--max-tokens": job.max_tokens,
+        "--init": job.init,
+        **({} if job.init else asdict(Shape(**job.shape))),
+    }
+
+
+def _fit(
+    job: TrainingJob,
+    design: DrafterConfig | Checkpoint,
+    prompts: list[Prompt],
+    run: SavedRun,
+    ranks: Ranks,
+) -> tuple[Network, list[Prompt]]:
+    """The trained network, and the prompts that it has not seen."""
+    share_of_cores = max(1, job.hardware.num_threads // ranks.count_on_this_node)
+    hardware = replace(job.hardware, threads=job.hardware.threads or share_of_cores)
+    engine = _load_verifier(job.model, hardware)
+    questions, held_out = plan_questions(prompts, engine.max_model_len - job.max_tokens)
+    config = design.config if isinstance(design, Checkpoint) else design
+    answers, states = _collect_answers(job, config, engine, questions, ranks)
+
+    torch.set_num_threads(hardware.num_threads)
+    torch.manual_seed(0)
+    network = build_network(design, job.model, answers, states.read, ranks.device)
+    batches = Batches(answers, states.read, network.choose_chains, network.config, ranks.device)
+    if job.init is None:
+        attend_to_recent_context(network, [batches[i] for i in range(BATCHES_FOR_HEAD_START)])
+    optimize(network, batches, job.budget, run, ranks, is_new=job.init is None)
+    return network, held_out
+
+
+def _collect_answers(
+    job: TrainingJob, config: DrafterConfig, engine: Engine, questions: list[Question], ranks: Ranks
+) -> tuple[list[Answer], StateSource]:
+    taps = sorted({*config.tap_layers, engine.model.config.num_layers})  # the last layer teaches
+    manifest = Manifest(engine.model.fingerprint, job.max_tokens)
+    store = AnswerStore(job.data_dir, manifest, taps, job.max_disk_bytes)
+    own_questions = questions[ranks.index :: ranks.count]
+    answer_questions(engine, own_questions, store, job.max_tokens)
+    states = StateSource(store, engine.model)
+    states.store_missing([store.answers[question.key] for question in own_questions])
+    ranks.wait_for_all()
+    store.refresh()
+
+    if any(question.key not in store.answers for question in questions):
+        raise UserError(
+            f"Answers are missing from {job.data_dir}. Every rank must see that folder."
+        )
+    answers = [store.answers[question.key] for question in questions]
     num_generated = sum(len(answer.tokens) - answer.num_prompt_tokens for answer in answers)
     log.info("%d answers hold %d generated tokens.", len(answers), num_generated)
+    if num_unstored := sum(not store.has_states(answer) for answer in answers):
+        log.warning(
+            "The states of %d answers exceed --max-disk. Recomputing them slows training.",
+            num_unstored,
+        )
     if usable := [answer for answer in answers if possible_anchors(answer)]:
-        return usable, held_out
+        return usable, states
     raise UserError("Every answer ended at its first token, which leaves nothing to learn.")
 
 
-def _fit_and_save(job: TrainingJob, answers: list[Answer]) -> None:
-    torch.set_num_threads(job.hardware.num_threads)
-    torch.manual_seed(0)
-    device = torch.device(job.hardware.device)
-    folder = find_model(job.model, weights=True)
-    config, network = design_drafter(job.model, folder, answers, device, fastest_dtype(device))
-    batches = endless_batches(answers, network.config.block_size, device)
-    attend_to_recent_context(network, list(islice(batches, 4)))
-    optimize(network, batches, job.budget)
-    write_checkpoint(job.out, config, network.standard_tensors())
+def _save_and_evaluate(
+    job: TrainingJob, design: DrafterConfig | Checkpoint, network: Network, held_out: list[Prompt]
+) -> Report:
+    tensors = network.standard_tensors() | {checkpoint.HEAD: network.frozen.head}
+    if isinstance(design, Checkpoint) and checkpoint.EMBEDDING not in design.borrowed:
+        tensors[checkpoint.EMBEDDING] = network.frozen.embedding
+    tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
+    config, token_ids = network.config, network.frozen.token_ids
+    checkpoint.write_checkpoint(job.out, config, tensors, token_ids)
+
+    greedy = _roll_out(job, held_out, temperature=0)
+    num_drafts, greedy_fit = len(greedy.acceptance_by_position), None
+    if config.enable_confidence_head:
+        sampled = _roll_out(job, held_out, temperature=1)
+        greedy_fit = fit_confidences(greedy.rounds_by_prompt, num_drafts)
+        sampled_fit = fit_confidences(sampled.rounds_by_prompt, num_drafts)
+        if greedy_fit and sampled_fit:
+            calibration = Calibration(greedy_fit.by_position, sampled_fit.by_position)
+            checkpoint.write_checkpoint(
+                job.out, replace(config, calibration=calibration), tensors, token_ids
+            )
+        else:
+            log.warning("The held-out prompts gave too few rounds to calibrate the confidences.")
+            greedy_fit = None
+    return Report(greedy.acceptance_by_position, greedy_fit)
 
 
-def _load_verifier(job: TrainingJob) -> Engine:
-    return load_engine(job.model, EngineSettings(), open_backend(job.hardware))
+def _roll_out(job: TrainingJob, prompts: list[Prompt], temperature: float) -> Rollouts:
+    engine = _load_verifier(job.model, job.hardware)
+    drafter = LocalDrafter(str(job.out), job.model, engine.model.backend)
+    return roll_out(engine, drafter, prompts, job.max_tokens, temperature)
+
+
+def _load_verifier(model: str, hardware: Hardware) -> Engine:
+    return load_engine(model, EngineSettings(), open_backend(hardware))

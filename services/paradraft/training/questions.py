@@ -1,14 +1,21 @@
 """Which prompts the verifier answers for training, how, and which are held out."""
 
+import logging
 import random
 from array import array
 from collections import Counter
 from collections.abc import Sequence
 from hashlib import blake2b
+from pathlib import Path
 from typing import NamedTuple
 
 from paradraft.errors import UserError
+from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.model_files import find_model
+from paradraft.prompt_files import read_numbered_prompts
 from paradraft.sampling import Sampling
+
+log = logging.getLogger(__name__)
 
 SAMPLED_TEMPERATURE = 0.7
 HELD_OUT_SHARE = 0.05
@@ -23,8 +30,24 @@ class Question(NamedTuple):
     sampling: Sampling
 
 
-def plan_questions(prompts: Sequence[Prompt]) -> tuple[list[Question], list[Prompt]]:
+def encode_prompts(paths: Sequence[Path], max_prompts: int | None, model: str) -> list[Prompt]:
+    """The first `max_prompts` of each file, through the model's chat template."""
+    files = [(path, read_numbered_prompts(path)[:max_prompts]) for path in paths]
+    tokenizer, prompts = Tokenizer(find_model(model)), []
+    for path, numbered in files:
+        for line, messages in numbered:
+            try:
+                prompts.append(tuple(tokenizer.encode_chat(messages)))
+            except UserError as error:
+                raise UserError(f"{path}, line {line}: {error}") from error
+    return prompts
+
+
+def plan_questions(given: Sequence[Prompt], max_length: int) -> tuple[list[Question], list[Prompt]]:
     """The questions to train on, shuffled, and the held-out prompts, which are none of them."""
+    prompts = [prompt for prompt in given if 0 < len(prompt) <= max_length]
+    if num_left_out := len(given) - len(prompts):
+        log.warning("Leaving out %d prompts with no room for --max-tokens.", num_left_out)
     distinct = sorted(set(prompts), key=lambda prompt: _key_of(prompt, 0))
     if len(distinct) < 2:
         raise UserError("Training needs at least two different prompts: one is held out.")

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from paradraft.speculation.interface import MAX_DRAFT_TOKENS, Draft
+from paradraft.generation import MAX_DRAFT_TOKENS
+from paradraft.speculation.interface import Draft
 
 
 @dataclass

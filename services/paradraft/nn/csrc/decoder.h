@@ -49,15 +49,15 @@ INLINE void end_attention(Attention *attention) {
     free(attention->output);
 }
 
-INLINE void run_layer(Pool *pool, const Attention *attention, float *hidden, float *normed,
-                      float *gated) {
+INLINE void run_layer(Pool *pool, const Attention *attention, float *hidden, const float *input,
+                      float *normed, float *gated) {
     const Pass *pass = attention->pass;
     const Layer *layer = pass->layer;
     int num_rows = pass->num_rows, width = pass->decoder->hidden_size;
     float epsilon = pass->decoder->norm_epsilon;
 
-    rms_norm(pool, hidden, layer->attention_norm, normed, num_rows, width, epsilon);
-    multiply(pool, &layer->qkv, normed, pass->qkv, num_rows, OVERWRITE);
+    if (!input) rms_norm(pool, hidden, layer->attention_norm, normed, num_rows, width, epsilon);
+    multiply(pool, &layer->qkv, input ? input : normed, pass->qkv, num_rows, OVERWRITE);
     cache_keys_and_values(pool, pass);
     parallel_for(pool, attention->num_tiles, attend_tile, attention);
     multiply(pool, &layer->output, attention->output, hidden, num_rows, ADD_TO_OUTPUT);
@@ -68,7 +68,7 @@ INLINE void run_layer(Pool *pool, const Attention *attention, float *hidden, flo
 }
 
 KERNEL int forward(Pool *pool, const Decoder *decoder, const Batch *batch, float *hidden,
-                   const int32_t *tap_layers, int num_taps, float *taps) {
+                   const float *first_input, const int32_t *tap_layers, int num_taps, float *taps) {
     size_t num_rows = batch->num_rows, width = decoder->hidden_size;
     Pass pass;
     Attention attention = {0};
@@ -86,7 +86,7 @@ KERNEL int forward(Pool *pool, const Decoder *decoder, const Batch *batch, float
         }
         if (depth == decoder->num_layers) break;
         pass.layer = &decoder->layers[depth];
-        run_layer(pool, &attention, hidden, normed, gated);
+        run_layer(pool, &attention, hidden, depth ? NULL : first_input, normed, gated);
     }
 
     end_attention(&attention);

@@ -64,8 +64,9 @@ typedef struct {
     void (*linear)(Pool *, const Matrix *, const float *input, float *output, int num_rows);
     void (*rms_norm)(Pool *, const float *input, const float *gain, float *output, int num_rows,
                      int width, float epsilon);
-    /* Updates hidden in place, and copies it to taps [row][tap] after tap_layers[tap] layers. */
-    int (*forward)(Pool *, const Decoder *, const Batch *, float *hidden,
+    /* Updates hidden in place, and copies it to taps [row][tap] after tap_layers[tap] layers.
+     * The first layer's attention reads first_input, or the normed hidden when that is NULL. */
+    int (*forward)(Pool *, const Decoder *, const Batch *, float *hidden, const float *first_input,
                    const int32_t *tap_layers, int num_taps, float *taps);
     /* Caches, in every layer, the keys and values of the same rows. */
     int (*store_context)(Pool *, const Decoder *, const Batch *, const float *context);

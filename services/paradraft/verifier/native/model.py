@@ -24,7 +24,7 @@ class LanguageModel:
         self._embedding = embedding.to(backend.device)
         self._norm = backend.rms_norm(weights.read_final_norm(files, config), config.norm_epsilon)
         self._head = backend.linear(weights.Projection(weights.read_output_head(files, config)))
-        layers = weights.read_layers(files, config, "model.")
+        layers = weights.read_layers(files, config)
         self._decoder = backend.decoder(config, layers, num_blocks)
         with backend.working():  # so that the first request does not pay for touching new memory
             self.logits(self.forward([0], [Span([0], 0, 0, 1)])[0])

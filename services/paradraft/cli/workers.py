@@ -1,0 +1,42 @@
+"""Starting a verifier, and its drafter if it has one, as children of this process."""
+
+import logging
+from argparse import Namespace
+from contextlib import ExitStack
+from typing import Any
+
+from paradraft.cli import options, services
+from paradraft.cli.child import Child
+from paradraft.errors import UserError
+
+log = logging.getLogger(__name__)
+
+WITHOUT_NETWORK = ("lookup", "none")
+
+
+def start_verifier(children: ExitStack, model: str, source: str, flags: dict[str, Any]) -> Child:
+    """`source` is as for --drafter. `flags` are the verifier's, by their names in a Namespace."""
+    arguments = [model, *_spell(flags | ({"no_lookup": True} if source == "none" else {}))]
+    if source not in WITHOUT_NETWORK:
+        hardware = {name: flags[name] for name in options.HARDWARE_FLAGS if name in flags}
+        drafter = Child("drafter", [model, f"--drafter={source}", *_spell(hardware)])
+        arguments.append(f"--drafter-address={children.enter_context(drafter).wait_for_address()}")
+        drafter.on_death(lambda status: log.warning("The drafter died (status %d).", status))
+    return children.enter_context(Child("verifier", arguments))
+
+
+def check_source(args: Namespace, source: str) -> None:
+    if source == "lookup" and args.no_lookup:
+        raise UserError("--no-lookup leaves nothing to draft with. Did you mean --drafter none?")
+    services.check_speculation(
+        args,
+        has_drafter=source not in WITHOUT_NETWORK,
+        has_lookup=source != "none" and not args.no_lookup,
+    )
+
+
+def _spell(flags: dict[str, Any]) -> list[str]:
+    return [
+        f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}"
+        for name, value in flags.items()
+    ]

@@ -1,0 +1,46 @@
+"""DFlash: one pass over a block of the anchor followed by mask tokens.
+
+The verifier's states become keys and values of every layer. In the anchor-first layout a slot
+predicts the token after its own place. In the fill-in layout it predicts the token at it.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from paradraft.drafter.algorithms.network import Network, NewRows
+from paradraft.drafter.checkpoint import Checkpoint
+from paradraft.nn.backend import Backend
+from paradraft.sampling import Sampling
+from paradraft.speculation.interface import Draft
+
+
+class DFlash(Network):
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, num_blocks: int) -> None:
+        super().__init__(checkpoint, backend, num_blocks)
+        self._context_norm = self._load_norm(checkpoint, "hidden_norm")
+        # Where slots see later ones, a block shorter than the trained one would change them all.
+        is_causal = all(mask.causal for mask in self.config.decoder.masks)
+        self._fewest_drafts = 1 if is_causal else self.config.num_drafts
+
+    def num_scratch_rows(self, num_drafts: int) -> int:
+        return self.config.num_idle_slots + max(num_drafts, self._fewest_drafts)
+
+    def store_context(self, rows: NewRows) -> None:
+        self._decoder.store_context(self._context_norm(self._fc(rows.features)), rows.spans)
+
+    def draft(self, rows: NewRows, samplings: Sequence[Sampling], num_drafts: int) -> list[Draft]:
+        logits = self._head(self._run_blocks(rows, num_drafts))
+        return self._draft_independently(rows, samplings, logits)
+
+    def _run_blocks(self, rows: NewRows, num_drafts: int) -> Tensor:
+        """The normed outputs of each sequence's drafting slots in turn."""
+        assert self.config.mask_token is not None
+        self.store_context(rows)
+        num_slots, first = self.num_scratch_rows(num_drafts), self.config.num_idle_slots
+        masks = [self.config.mask_token] * (num_slots - 1)
+        tokens = [token for last in rows.last_rows for token in (rows.next_tokens[last], *masks)]
+        slots = self._look_up(self._embedding, tokens)
+        slots, _ = self._decoder.forward(slots, rows.scratch(0, num_slots))
+        drafting = slots.unflatten(0, (-1, num_slots))[:, first : first + num_drafts]
+        return self._norm(drafting.flatten(0, 1).contiguous())

@@ -1,0 +1,54 @@
+"""DSpark: DFlash's one pass, then a cheap head from token to token.
+
+The Markov head biases each slot's logits by the token before it, and the confidence head says how
+likely the slot's draft is to hold. A checkpoint may lack either.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from paradraft.drafter.algorithms.dflash import DFlash
+from paradraft.drafter.algorithms.network import NewRows, join_steps, peak_probabilities
+from paradraft.drafter.checkpoint import Checkpoint
+from paradraft.nn.backend import Backend
+from paradraft.sampling import Sampling
+from paradraft.speculation.interface import Draft
+
+
+class DSpark(DFlash):
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, num_blocks: int) -> None:
+        super().__init__(checkpoint, backend, num_blocks)
+        if self.config.markov_rank:
+            table = checkpoint.tensors["markov_head.markov_w1.weight"]
+            self._markov_table = table.to(backend.device)
+            self._markov_bias = self._load_linear(checkpoint, "markov_head.markov_w2")
+        if self.config.enable_confidence_head:
+            self._confidence = self._load_linear(checkpoint, "confidence_head.proj")
+
+    def draft(self, rows: NewRows, samplings: Sequence[Sampling], num_drafts: int) -> list[Draft]:
+        slots = self._run_blocks(rows, num_drafts)
+        logits = self._head(slots).unflatten(0, (-1, num_drafts))
+
+        chain = [[rows.next_tokens[last] for last in rows.last_rows]]
+        markov_states = []
+        for step, step_logits in enumerate(logits.unbind(1)):
+            if self.config.markov_rank:
+                markov_states.append(self._look_up(self._markov_table, chain[-1]))
+                step_logits += self._markov_bias(markov_states[-1])
+            chain.append(self._draw(step_logits.contiguous(), rows.draws(samplings, [step])))
+
+        if not self.config.enable_confidence_head:
+            return join_steps(chain[1:], peak_probabilities(logits))
+        if self.config.confidence_head_with_markov:
+            slots = torch.cat([slots, torch.stack(markov_states, dim=1).flatten(0, 1)], dim=1)
+        scores = self._confidence(slots).float().view(-1, num_drafts)
+        return join_steps(chain[1:], self._calibrate(scores, samplings).sigmoid())
+
+    def _calibrate(self, scores: Tensor, samplings: Sequence[Sampling]) -> Tensor:
+        if (calibration := self.config.calibration) is None:
+            return scores
+        fits = [calibration.at(sampling.temperature, scores.shape[1]) for sampling in samplings]
+        slopes, offsets = scores.new_tensor(fits).unbind(-1)
+        return offsets.addcmul(slopes, scores)

@@ -1,0 +1,62 @@
+"""EAGLE-3: one pass a token.
+
+A row pairs the verifier's state at one position with the token after it, and predicts the token
+after that. Beyond the context no such state exists, so each row takes the output of the one before.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from paradraft.drafter.algorithms.network import Network, NewRows, join_steps, peak_probabilities
+from paradraft.drafter.checkpoint import Checkpoint
+from paradraft.nn.backend import Backend, Span
+from paradraft.sampling import Sampling
+from paradraft.speculation.interface import Draft
+
+
+class Eagle3(Network):
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, num_blocks: int) -> None:
+        super().__init__(checkpoint, backend, num_blocks)
+        self._token_norm = self._load_norm(checkpoint, "layers.0.input_layernorm")
+        self._state_norm = self._load_norm(checkpoint, "layers.0.hidden_norm")
+        names = ["input_norm"] if self.config.norm_before_fc else []
+        if self.config.fc_norm:
+            names = [f"fc_norm.{tap}" for tap in range(len(self.config.tap_layers))]
+        self._feature_norms = [self._load_norm(checkpoint, name) for name in names]
+
+    def num_scratch_rows(self, num_drafts: int) -> int:
+        return num_drafts - 1
+
+    def store_context(self, rows: NewRows) -> None:
+        self._run(self._fuse(rows.features), rows.next_tokens, rows.spans)
+
+    def draft(self, rows: NewRows, samplings: Sequence[Sampling], num_drafts: int) -> list[Draft]:
+        outputs = self._run(self._fuse(rows.features), rows.next_tokens, rows.spans)
+        states = self._look_up(outputs, rows.last_rows)
+        tokens: list[list[int]] = []
+        chances = []
+        for step in range(num_drafts):
+            if step:
+                states = self._run(states, tokens[-1], rows.scratch(step - 1, 1))
+            normed = self._norm(states)
+            logits = self._head(normed)
+            tokens.append(self._draw(logits, rows.draws(samplings, [step])))
+            chances.append(peak_probabilities(logits))
+            if self.config.norm_output:
+                states = normed
+        return join_steps(tokens, torch.stack(chances, dim=1))
+
+    def _fuse(self, features: Tensor) -> Tensor:
+        if norms := self._feature_norms:
+            parts = zip(norms, features.chunk(len(norms), dim=1), strict=True)
+            features = torch.cat([norm(part.contiguous()) for norm, part in parts], dim=1)
+        return self._fc(features)
+
+    def _run(self, states: Tensor, tokens: list[int], spans: Sequence[Span]) -> Tensor:
+        normed = self._state_norm(states)
+        embedded = self._token_norm(self._look_up(self._embedding, tokens))
+        residual = normed if self.config.norm_before_residual else states
+        pairs = torch.cat([embedded, normed], dim=1)
+        return self._decoder.forward(residual, spans, first_input=pairs)[0]

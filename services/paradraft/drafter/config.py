@@ -1,0 +1,128 @@
+"""What a drafter is, whichever format it was stored in."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from paradraft.errors import UserError
+from paradraft.nn.config import DecoderConfig, parse_decoder_config
+
+Algorithm = Literal["eagle3", "peagle", "dflash", "dspark"]
+
+EAGLE_FAMILY = ("eagle3", "peagle")
+LAYER_TYPES = ("llama", "qwen3")
+MAX_TRAINED_DRAFTS = 64
+
+
+class Origin(NamedTuple):
+    """What a checkpoint says of the verifier that it was made for."""
+
+    name: str | None = None
+    architectures: tuple[str, ...] = ()
+    fingerprint: str | None = None
+    hidden_size: int | None = None  # when it is not the drafter's own
+    num_layers: int | None = None
+
+
+class Calibration(NamedTuple):
+    """A slope and an offset for the confidence logit of each position."""
+
+    greedy: list[tuple[float, float]]
+    sampled: list[tuple[float, float]]  # at temperature 1
+
+    def at(self, temperature: float, num_drafts: int) -> list[tuple[float, float]]:
+        """Between the two. Positions beyond the fitted ones take the last fit."""
+        share = min(temperature, 1)
+        fits = [
+            (cold[0] + share * (warm[0] - cold[0]), cold[1] + share * (warm[1] - cold[1]))
+            for cold, warm in zip(self.greedy, self.sampled, strict=False)
+        ]
+        return (fits + fits[-1:] * num_drafts)[:num_drafts]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterConfig:
+    algorithm: Algorithm
+    layers: dict[str, Any]  # a Transformers config
+    origin: Origin
+    tap_layers: tuple[int, ...]  # the residual stream after so many layers; ascending
+    num_drafts: int  # a round, as trained
+    draft_vocab_size: int
+    mask_token: int | None = None  # for all but EAGLE-3
+
+    # EAGLE-3 and P-EAGLE
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_before_residual: bool = False
+    norm_output: bool = False
+
+    # DFlash and DSpark
+    sample_from_anchor: bool = False  # otherwise the anchor's slot predicts nothing
+    causal: bool | None = None  # within the block; None makes only sliding layers causal
+
+    # DSpark
+    markov_rank: int = 0
+    enable_confidence_head: bool = False
+    confidence_head_with_markov: bool = False
+    calibration: Calibration | None = None
+
+    def __post_init__(self) -> None:
+        if (model_type := self.layers.get("model_type")) not in LAYER_TYPES:
+            raise UserError(
+                f"Layers of type {model_type!r} are not supported; llama and qwen3 are."
+            )
+        vocab_size, taps = self.decoder.vocab_size, self.tap_layers
+        if not taps or taps != tuple(sorted(set(taps))):
+            raise ValueError(f"it must tap layers in ascending order, not {list(taps)}")
+        if not 1 <= self.num_drafts <= MAX_TRAINED_DRAFTS:
+            raise ValueError(
+                f"it must draft 1 to {MAX_TRAINED_DRAFTS} tokens, not {self.num_drafts}"
+            )
+        if not 1 <= self.draft_vocab_size <= vocab_size:
+            raise ValueError(f"draft_vocab_size must lie between 1 and {vocab_size}")
+        if self.algorithm != "eagle3" and self.mask_token not in range(vocab_size):
+            raise ValueError(f"mask_token_id is {self.mask_token}, outside the vocabulary")
+        if self.norm_before_fc and self.fc_norm:
+            raise ValueError("norm_before_fc and fc_norm exclude each other")
+
+    @property
+    def is_eagle(self) -> bool:
+        return self.algorithm in EAGLE_FAMILY
+
+    @cached_property
+    def decoder(self) -> DecoderConfig:
+        # Only Qwen's config class drops the window when use_sliding_window is not set.
+        keeps_window = {"use_sliding_window": True} if self.layers["model_type"] == "llama" else {}
+        decoder = parse_decoder_config(self.layers | keeps_window)
+        if self.is_eagle:
+            return decoder
+        masks = tuple(
+            replace(mask, causal=mask.window is not None if self.causal is None else self.causal)
+            for mask in decoder.masks
+        )
+        return replace(decoder, masks=masks, has_qk_norms=True)  # even when labelled llama
+
+    @property
+    def state_width(self) -> int:
+        return self.origin.hidden_size or self.decoder.hidden_size
+
+    @property
+    def feature_width(self) -> int:
+        return len(self.tap_layers) * self.state_width
+
+    @property
+    def num_idle_slots(self) -> int:
+        """At the start of a block."""
+        return 0 if self.sample_from_anchor else 1
+
+    @property
+    def max_context(self) -> int:
+        """Older states change no draft, or lie further back than the drafter was made to see."""
+        limit = self.decoder.rope.max_positions
+        windows = [mask.window or limit for mask in self.decoder.masks]
+        # EAGLE's context passes through the layers, so each adds its reach.
+        return min(limit, sum(windows)) if self.is_eagle else max(windows)
+
+    def attention_width(self, layer: int) -> int:
+        """EAGLE's first layer reads a token's embedding beside the state."""
+        return self.decoder.hidden_size * (2 if self.is_eagle and layer == 0 else 1)

@@ -1,0 +1,26 @@
+"""The config.json of each checkpoint format. docs/drafters.md describes them."""
+
+from typing import Any
+
+from paradraft.drafter.config import DrafterConfig
+from paradraft.drafter.formats import flat, speculators
+from paradraft.errors import UserError
+from paradraft.nn.config import DecoderConfig
+
+
+def parse_config(config: dict[str, Any], name: str, model: DecoderConfig) -> DrafterConfig:
+    """Detects the format. The verifier, `model`, decides the taps when a config leaves them out."""
+    try:
+        if "speculators_model_type" in config:
+            return speculators.parse(config, model)
+        if "dflash_config" in config or config.get("architectures") == ["DFlashDraftModel"]:
+            return flat.parse_zlab(config, model)
+        if "target_layer_ids" in config:
+            return flat.parse_deepspec(config)
+        return flat.parse_eagle(config, model)
+    except UserError as error:
+        raise UserError(f"Cannot use the drafter {name}. {error}") from error
+    except KeyError as error:
+        raise UserError(f"The config.json of the drafter {name} lacks {error}.") from error
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        raise UserError(f"The config.json of the drafter {name} is wrong: {error}.") from error

@@ -1,0 +1,106 @@
+"""The z-lab, DeepSpec and flat EAGLE-3 formats: a Transformers config with a few more keys."""
+
+from paradraft.drafter.config import DrafterConfig, Origin
+from paradraft.drafter.formats import keys
+from paradraft.drafter.formats.keys import Config
+from paradraft.errors import UserError
+from paradraft.nn.config import DecoderConfig, whole_number
+
+_ZLAB_BLOCK_SIZE = 16
+_ZLAB_KEYS = {
+    *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "causal"),
+    *("sample_from_anchor", "markov_rank", "markov_head_type"),
+    *("enable_confidence_head", "confidence_head_with_markov"),
+}
+# Keys that would change the arithmetic, with the values at which they do not.
+_NEUTRAL: dict[str, list[object]] = {
+    "input_embedding_scale": [1, None],
+    "output_multiplier": [1, None],
+    "final_logit_softcapping": [0, None],
+    "logit_scale": [1, None],
+    "use_aux_hidden_state": [True, None],
+}
+
+
+def parse_zlab(config: Config, model: DecoderConfig) -> DrafterConfig:
+    own = config.get("dflash_config") or {}
+    if unknown := {key for key in own if own[key]} - _ZLAB_KEYS - _NEUTRAL.keys():
+        raise UserError(f"Its dflash_config has {min(unknown)}, which is not supported.")
+    config = {"block_size": _ZLAB_BLOCK_SIZE, **config, **own}
+    if not config.get("target_layer_ids"):
+        config["target_layer_ids"] = _usual_zlab_ids(config["num_hidden_layers"], model.num_layers)
+    parsed = _parse_block(config, usually_from_anchor="markov_rank" in config)
+    if parsed.tap_layers[-1] == parsed.origin.num_layers:
+        raise UserError("It reads the state after the final norm, which is not supported.")
+    return parsed
+
+
+def parse_deepspec(config: Config) -> DrafterConfig:
+    keys.require(config, "architectures", [["Qwen3DSparkModel"], ["Qwen3Eagle3Model"]])
+    if config["architectures"] == ["Qwen3DSparkModel"]:
+        return _parse_block(config, usually_from_anchor=True)
+    keys.require(config, "num_hidden_layers", [1])  # each of several would read the embedding
+    return DrafterConfig(
+        algorithm="eagle3",
+        tap_layers=_read_taps(config),
+        num_drafts=keys.read_number(config, "ttt_length") or keys.USUAL_NUM_DRAFTS,
+        **_read_shared_fields(config),
+    )
+
+
+def parse_eagle(config: Config, model: DecoderConfig) -> DrafterConfig:
+    architectures = config.get("architectures") or ["not stated"]
+    if "draft_vocab_size" not in config and "eagle3" not in architectures[0].lower():
+        raise UserError(
+            f"Its architecture, {architectures[0]}, is not a drafter in the Speculators, z-lab, "
+            "DeepSpec or flat EAGLE-3 format."
+        )
+    config = config | (config.get("eagle_config") or {})
+    mask_token = keys.read_number(
+        config, "pard_token" if "pard_token" in config else "ptd_token_id"
+    )
+    return DrafterConfig(
+        algorithm="eagle3" if mask_token is None else "peagle",
+        num_drafts=keys.USUAL_NUM_DRAFTS,
+        mask_token=mask_token,
+        **keys.read_eagle_fields(config, model),
+        **_read_shared_fields(config),
+    )
+
+
+def _parse_block(config: Config, *, usually_from_anchor: bool) -> DrafterConfig:
+    heads = keys.read_dspark_fields(config) if "markov_rank" in config else {}
+    has_heads = heads.get("markov_rank") or heads.get("enable_confidence_head")
+    override = next((key for key in ("is_causal", "causal") if config.get(key) is not None), None)
+    return DrafterConfig(
+        algorithm="dspark" if has_heads else "dflash",
+        tap_layers=_read_taps(config),
+        causal=keys.read_flag(config, override) if override else None,
+        **heads,
+        **keys.read_block_fields(config, usually_from_anchor=usually_from_anchor),
+        **_read_shared_fields(config),
+    )
+
+
+def _read_shared_fields(config: Config) -> Config:
+    for key, neutral in _NEUTRAL.items():
+        keys.require(config, key, neutral)
+    return {
+        "layers": config,
+        "origin": Origin(
+            hidden_size=keys.read_number(config, "target_hidden_size"),
+            num_layers=keys.read_number(config, "num_target_layers"),
+        ),
+        "draft_vocab_size": keys.read_number(config, "draft_vocab_size") or config["vocab_size"],
+    }
+
+
+def _read_taps(config: Config) -> tuple[int, ...]:
+    """These formats name the layer whose output is read, from 0, and the embedding as -1."""
+    return tuple(whole_number(layer + 1) for layer in config["target_layer_ids"])
+
+
+def _usual_zlab_ids(num_layers: int, num_verifier_layers: int) -> list[int]:
+    if num_layers == 1:
+        return [num_verifier_layers // 2]
+    return [round(1 + i * (num_verifier_layers - 4) / (num_layers - 1)) for i in range(num_layers)]

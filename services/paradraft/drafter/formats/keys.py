@@ -1,0 +1,60 @@
+"""Keys that several formats spell alike."""
+
+from collections.abc import Collection
+from typing import Any
+
+from paradraft.errors import UserError
+from paradraft.nn.config import DecoderConfig, whole_number
+
+Config = dict[str, Any]
+
+USUAL_NUM_DRAFTS = 3  # for EAGLE configs that state none
+EAGLE_FLAGS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
+
+
+def read_flag(config: Config, key: str, default: bool = False) -> bool:
+    value = default if config.get(key) is None else config[key]
+    if not isinstance(value, bool):
+        raise ValueError(f"{key} is {value!r}, not true or false")
+    return value
+
+
+def read_number(config: Config, key: str) -> int | None:
+    return None if config.get(key) is None else whole_number(config[key])
+
+
+def require(
+    config: Config, key: str, supported: Collection[object], default: object = None
+) -> None:
+    if (value := config.get(key, default)) not in supported:
+        choices = ", ".join(repr(choice) for choice in supported if choice is not None)
+        raise UserError(f"Its {key} is {value!r}, which is not supported. Supported: {choices}.")
+
+
+def read_eagle_fields(config: Config, model: DecoderConfig) -> Config:
+    """Fields of a DrafterConfig, as are the results of the next two."""
+    usual_taps = (2, model.num_layers // 2, model.num_layers - 3)
+    taps = config.get("eagle_aux_hidden_state_layer_ids") or usual_taps
+    flags = {key: read_flag(config, key) for key in EAGLE_FLAGS}
+    return {"tap_layers": tuple(sorted(map(whole_number, taps))), **flags}
+
+
+def read_block_fields(config: Config, *, usually_from_anchor: bool) -> Config:
+    sample_from_anchor = read_flag(config, "sample_from_anchor", usually_from_anchor)
+    return {
+        "sample_from_anchor": sample_from_anchor,
+        "num_drafts": whole_number(config["block_size"]) - (0 if sample_from_anchor else 1),
+        "mask_token": whole_number(config["mask_token_id"]),
+    }
+
+
+def read_dspark_fields(config: Config) -> Config:
+    require(config, "markov_head_type", ["vanilla", None])
+    rank = whole_number(config["markov_rank"])
+    has_confidence = read_flag(config, "enable_confidence_head", True)
+    sees_markov = read_flag(config, "confidence_head_with_markov", True)
+    return {
+        "markov_rank": rank,
+        "enable_confidence_head": has_confidence,
+        "confidence_head_with_markov": sees_markov and has_confidence and rank > 0,
+    }

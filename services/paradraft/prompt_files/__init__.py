@@ -1,0 +1,66 @@
+"""Prompt files: JSON Lines, JSON, tables and plain text. docs/prompt-files.md describes them."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from paradraft.errors import UserError
+from paradraft.prompt_files import rows
+from paradraft.prompt_files.conversations import Messages, parse_conversation
+from paradraft.prompt_files.rows import BadRowError, Row
+
+__all__ = ["Messages", "read_numbered_prompts", "read_prompts"]
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
+
+
+def read_prompts(path: Path, limit: int | None = None) -> list[Messages]:
+    """The file's first `limit` prompts. The others are checked too."""
+    return [messages for _, messages in read_numbered_prompts(path)[:limit]]
+
+
+def read_numbered_prompts(path: Path) -> list[tuple[int, Messages]]:
+    """Each prompt, after the line on which it begins."""
+    try:
+        prompts = list(map(_parse_row, _split(_decode(path.read_bytes()), path.suffix.lower())))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except BadRowError as error:
+        raise UserError(f"{path}, line {error.line}: {error}.") from error
+    if not prompts:
+        raise UserError(f"{path} holds no prompts.")
+    return prompts
+
+
+def _decode(content: bytes) -> str:
+    encoding = json.detect_encoding(content)
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content[: error.start].count(b"\n") + 1
+        raise BadRowError(line, "this is not UTF-8 text. Save the file as UTF-8") from error
+    # Files that were joined end to end have a byte-order mark in the middle.
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+    if "\0" in text:
+        raise BadRowError(text.partition("\0")[0].count("\n") + 1, "this is not a text file")
+    return text
+
+
+def _split(text: str, suffix: str) -> Iterable[Row]:
+    if not text.strip():
+        return []
+    if suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
+        return rows.json_rows(text)
+    if suffix in _TABLE_SUFFIXES or rows.starts_with_header(text):
+        return rows.table_rows(text)
+    return rows.text_rows(text)
+
+
+def _parse_row(row: Row) -> tuple[int, Messages]:
+    try:
+        return row.line, parse_conversation(row.content)
+    except ValueError as error:
+        raise BadRowError(row.line, str(error)) from error

@@ -1,0 +1,67 @@
+"""The state from which a killed run goes on. docs/training.md gives the format."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from paradraft.errors import UserError
+from paradraft.nn.weights import save_tensors
+
+FILE_NAME = "training-state.safetensors"
+FORMAT_VERSION = 1
+WORK_PER_SAVE = 100  # times as long as saving takes
+
+
+@dataclass
+class Progress:
+    steps: int = 0
+    batches: int = 0
+    seconds: float = 0.0  # of the optimiser's time
+
+
+class SavedRun:
+    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
+        """Refuses the state of a run with another `identity`."""
+        self._path = folder / FILE_NAME
+        self._identity = {"format_version": FORMAT_VERSION, **identity}
+        self._next_save = 0.0
+        self.progress = self._read_progress() if self._path.exists() else Progress()
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        with safe_open(self._path, "pt") as file:
+            for name, tensor in tensors.items():
+                tensor.copy_(file.get_tensor(name))
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next_save
+
+    def save(self, tensors: dict[str, Tensor]) -> None:
+        began = time.monotonic()
+        run = {"identity": self._identity, "progress": asdict(self.progress)}
+        save_tensors(self._path, tensors, {"run": json.dumps(run)})
+        self._next_save = began + WORK_PER_SAVE * (time.monotonic() - began)
+
+    def delete(self) -> None:
+        self._path.unlink()
+
+    def _read_progress(self) -> Progress:
+        try:
+            with safe_open(self._path, "pt") as file:
+                run = json.loads(file.metadata()["run"])
+            for name, wanted in self._identity.items():
+                if run["identity"].get(name) != wanted:
+                    raise UserError(
+                        f"{self._path.parent} holds an unfinished run that differs from this one "
+                        f"in its {name}. Repeat that run's command, or choose another --out."
+                    )
+            return Progress(**run["progress"])
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"Cannot read {self._path}: {error}. Delete it to start again."
+            ) from error

@@ -1,0 +1,106 @@
+"""The drafters that the oracles make, and the rounds that both sides run."""
+
+import random
+
+from support.models import TINY, VOCAB_SIZE
+
+NUM_DRAFTS, WINDOW, NUM_VERIFIER_LAYERS = 4, 20, 8
+TOKEN_IDS = sorted(random.Random(0).sample(range(VOCAB_SIZE), 100))
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def recipe(algorithm, model_type, layer_types, layers=None, **options):
+    layers = {
+        **TINY,
+        "model_type": model_type,
+        "num_hidden_layers": len(layer_types),
+        "layer_types": layer_types,
+        "sliding_window": WINDOW,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+        **({"use_sliding_window": True} if model_type == "qwen3" else {}),
+        **(layers or {}),
+    }
+    if algorithm != "zlab":
+        options = {
+            "target_layer_ids": [1, 4, 6],
+            "mask_token_id": 5,
+            "norm_before_residual": False,
+            "ttt_steps": NUM_DRAFTS,
+            "num_depths": NUM_DRAFTS,
+            "markov_rank": 7,
+            **options,
+        }
+    return {"algorithm": algorithm, "layers": layers, "options": options}
+
+
+def zlab(layer_types, dflash_config, **options):
+    dflash_config = {"mask_token_id": 5, **dflash_config}
+    options |= {"dflash_config": dflash_config, "num_target_layers": NUM_VERIFIER_LAYERS}
+    return recipe("zlab", "qwen3", layer_types, **options)
+
+
+FILL_IN = {"sample_from_anchor": False, "block_size": NUM_DRAFTS + 1}
+ANCHOR_FIRST = {"sample_from_anchor": True, "block_size": NUM_DRAFTS}
+
+RECIPES = {
+    "eagle3": recipe("eagle3", "llama", [FULL], reduced=True, target_layer_ids=[2, 4, 5]),
+    "eagle3-qwen3": recipe("eagle3", "qwen3", [FULL], target_layer_ids=[0, 3]),
+    "eagle3-normed-residual": recipe(
+        "eagle3",
+        "llama",
+        [FULL, FULL],
+        {"attention_bias": True},
+        norm_before_residual=True,
+        norm_before_fc=True,
+    ),
+    "eagle3-normed-output": recipe("eagle3", "qwen3", [SLIDING], fc_norm=True, norm_output=True),
+    "peagle": recipe("peagle", "llama", [FULL] * 3, reduced=True),
+    "peagle-sliding": recipe(
+        "peagle", "qwen3", [SLIDING] * 2, norm_before_residual=True, norm_before_fc=True
+    ),
+    "peagle-tap-norms": recipe("peagle", "qwen3", [SLIDING, FULL], fc_norm=True),
+    "dflash": recipe("dflash", "llama", [FULL] * 2, reduced=True, **FILL_IN),
+    "dflash-anchor-first": recipe("dflash", "qwen3", [FULL] * 2, **ANCHOR_FIRST),
+    "dflash-mixed": recipe("dflash", "qwen3", [SLIDING, FULL], **FILL_IN),
+    "dspark": recipe("dspark", "qwen3", [FULL] * 2, **ANCHOR_FIRST),
+    "dspark-fill-in": recipe("dspark", "llama", [SLIDING] * 2, reduced=True, **FILL_IN),
+    "dspark-non-causal": recipe(
+        "dspark",
+        "qwen3",
+        [SLIDING],
+        sliding_window_non_causal=True,
+        confidence_head_with_markov=False,
+        **ANCHOR_FIRST,
+    ),
+    "dspark-no-markov": recipe(
+        "dspark", "qwen3", [FULL], markov_rank=0, confidence_head_with_markov=False, **ANCHOR_FIRST
+    ),
+    "dspark-no-confidence": recipe(
+        "dspark", "qwen3", [FULL], enable_confidence_head=False, **FILL_IN
+    ),
+    "zlab": zlab([FULL] * 2, {"target_layer_ids": [0, 3, 5]}, block_size=5),
+    "zlab-usual-taps": zlab([SLIDING, FULL, SLIDING], {"block_size": 5}),
+    "zlab-non-causal": zlab(
+        [SLIDING] * 2, {"block_size": 5, "target_layer_ids": [2]}, is_causal=False
+    ),
+    "zlab-causal": zlab([FULL] * 2, {"block_size": 5, "target_layer_ids": [1, 2]}, is_causal=True),
+}
+
+
+def play(seed, prompt_length, num_rounds=10):
+    """A sequence's rounds, each as its committed tokens and its drafts."""
+    rng = random.Random(seed)
+    committed, rounds = rng.choices(TOKEN_IDS, k=prompt_length), []
+    for number in range(num_rounds):
+        drafts = rng.choices(TOKEN_IDS, k=NUM_DRAFTS)
+        rounds.append((committed, drafts))
+        committed = [
+            *committed,
+            *drafts[: (number + seed) % (NUM_DRAFTS + 1)],
+            rng.choice(TOKEN_IDS),
+        ]
+    return rounds
+
+
+# One begins inside the window, and one far enough beyond it for old blocks to be freed.
+SEQUENCES = [play(0, prompt_length=4), play(2, prompt_length=60)]

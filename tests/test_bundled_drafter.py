@@ -1,0 +1,38 @@
+"""The drafter that comes with the package."""
+
+import re
+
+import pytest
+from safetensors.torch import load_file
+
+from paradraft.drafter.local import LocalDrafter
+from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.model_files import BUNDLED, BUNDLED_FOLDER, DEFAULT_MODEL
+from paradraft.training.evaluation import roll_out
+from support.models import make_engine
+
+
+def test_the_bundled_drafter_is_small_and_standard():
+    assert sum(path.stat().st_size for path in BUNDLED_FOLDER.iterdir()) <= 25e6
+    names = {re.sub(r"\.\d+\.", ".N.", n) for n in load_file(BUNDLED_FOLDER / "model.safetensors")}
+    layer = [f"self_attn.{part}_proj" for part in "qkvo"] + ["self_attn.q_norm", "self_attn.k_norm"]
+    layer += ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+    layer += ["input_layernorm", "post_attention_layernorm"]
+    modules = ["fc", "hidden_norm", "norm", "lm_head", "confidence_head.proj"]
+    modules += ["markov_head.markov_w1", "markov_head.markov_w2", *(f"layers.N.{m}" for m in layer)]
+    assert names == {"d2t", "t2d", "confidence_head.proj.bias", *(f"{m}.weight" for m in modules)}
+
+
+@pytest.mark.parametrize("preamble", ["", "The weather was mild that week. " * 90], ids=len)
+def test_the_bundled_drafter_is_accepted_at_every_position(smollm, preamble):
+    questions = [
+        "A baker sells 24 rolls a day for $2 each. How much does he earn in 5 days?",
+        "Lena reads 15 pages an hour. How many hours does she need for 120 pages?",
+    ]
+    encode = Tokenizer(smollm).encode_chat
+    prompts = [encode([{"role": "user", "content": preamble + text}]) for text in questions]
+    engine = make_engine(smollm)
+    drafter = LocalDrafter(BUNDLED, DEFAULT_MODEL, engine.model.backend)
+    acceptance = roll_out(engine, drafter, prompts, max_tokens=80).acceptance_by_position
+    assert 1 + sum(acceptance) > 2
+    assert min(acceptance) > 0.05

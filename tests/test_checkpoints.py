@@ -1,0 +1,204 @@
+"""Finding, refusing and exporting drafters. test_oracles.py checks what they compute."""
+
+import json
+import os
+import shlex
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from paradraft.drafter.checkpoint import read_checkpoint
+from paradraft.drafter.formats import parse_config
+from paradraft.drafter.formats.speculators import describe
+from paradraft.drafter.local import LocalDrafter
+from paradraft.errors import UserError
+from paradraft.model_files import BUNDLED_FOLDER
+from paradraft.nn.config import parse_decoder_config
+from paradraft.sampling import Sampling
+from paradraft.speculation.interface import Context, DraftRequest
+from support.drafters import save_random_drafter
+from support.hub import serving_hub
+from support.models import TINY, make_backend, save_tiny_model
+from support.processes import run_cli
+
+LAYERS = {**TINY, "model_type": "qwen3", "num_hidden_layers": 1}
+VERIFIER = parse_decoder_config(LAYERS | {"num_hidden_layers": 36})
+ZLAB = LAYERS | {"num_target_layers": 36, "dflash_config": {"mask_token_id": 5}}
+DEEPSPEC = LAYERS | {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": [-1, 9]}
+
+
+def edited(source, folder, changes=None, tensors=None, without=()):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    config = json.loads((source / "config.json").read_text()) | (changes or {})
+    tensors = load_file(source / "model.safetensors") | (tensors or {})
+    for name in without:
+        (config if name in config else tensors).pop(name)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("other", "named"),
+    [
+        ({"hidden_size": 48}, "hidden size is 60, and the model's is 48"),
+        ({"vocab_size": 300}, "vocabulary size is 261, and the model's is 300"),
+        ({"num_hidden_layers": 2}, "reads layer 3 of 2"),
+    ],
+)
+def test_a_drafter_made_for_another_model_is_refused(tmp_path, tiny_drafter, other, named):
+    with pytest.raises(UserError, match=named):
+        read_checkpoint(str(tiny_drafter), str(save_tiny_model(tmp_path, "llama", **other)))
+
+
+def test_a_drafter_for_a_deeper_model_is_refused(tmp_path, tiny_model):
+    (tmp_path / "config.json").write_text(json.dumps(ZLAB))
+    with pytest.raises(UserError, match="number of layers is 36, and the model's is 4"):
+        read_checkpoint(str(tmp_path), str(tiny_model))
+
+
+def test_a_drafter_for_other_weights_gets_a_warning(tmp_path, tiny_drafter, tiny_model, caplog):
+    read_checkpoint(str(tiny_drafter), str(tiny_model))
+    assert "was made for" not in caplog.text
+    read_checkpoint(str(tiny_drafter), str(save_tiny_model(tmp_path, "qwen3", seed=1)))
+    assert "was made for" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        ({"changes": {"speculators_model_type": "dflash2"}}, "dflash2"),
+        ({"changes": {"markov_head_type": "rnn"}}, "rnn"),
+        ({"changes": {"markov_head_type": "gated"}}, "gated"),
+        ({"changes": {"paradraft_format_version": 2}}, "paradraft_format_version"),
+        ({"changes": {"block_size": 4.5}}, "4.5 is not a whole number"),
+        ({"changes": {"mask_token_id": 9999}}, "mask_token_id"),
+        ({"changes": {"sample_from_anchor": "false"}}, "sample_from_anchor"),
+        ({"changes": {"markov_rank": 9}}, "markov_w1.weight .* has the shape"),
+        ({"changes": {"paradraft_confidence_calibration": {"greedy": []}}}, "calibration"),
+        ({"tensors": {"layers.0.mlp_conv.base_kernel": torch.zeros(1)}}, "mlp_conv"),
+        ({"tensors": {"d2t": torch.full([87], 200)}}, "d2t points outside"),
+        ({"without": ["d2t"]}, "lacks the tensor d2t"),
+        ({"without": ["block_size"]}, "lacks 'block_size'"),
+    ],
+)
+def test_an_unsupported_checkpoint_is_refused_by_name(
+    tmp_path, tiny_drafter, tiny_model, edit, named
+):
+    with pytest.raises(UserError, match=named):
+        read_checkpoint(edited(tiny_drafter, tmp_path, **edit), str(tiny_model))
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        (ZLAB | {"dflash_config": {"mask_token_id": 5, "use_swa": True}}, "use_swa"),
+        (ZLAB | {"dflash_config": {"mask_token_id": 5, "conv_kernel_size": 2}}, "conv_kernel_size"),
+        (ZLAB | {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (ZLAB | {"target_layer_ids": [3, 35]}, "after the final norm"),
+        (ZLAB | {"target_layer_ids": [9, 1]}, "ascending"),
+        (ZLAB | {"model_type": "gemma3"}, "gemma3"),
+        (DEEPSPEC | {"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSparkModel"),
+        (DEEPSPEC | {"num_hidden_layers": 2}, "num_hidden_layers"),
+        (LAYERS | {"architectures": ["Qwen3ForCausalLM"]}, "Qwen3ForCausalLM, is not a drafter"),
+    ],
+)
+def test_an_unsupported_flat_config_is_refused_by_name(config, named):
+    with pytest.raises(UserError, match=named):
+        parse_config(config, "it", VERIFIER)
+
+
+def test_taps_are_numbered_as_each_format_means_them():
+    def taps(config):
+        return parse_config(config, "it", VERIFIER).tap_layers
+
+    assert taps(ZLAB | {"num_hidden_layers": 5}) == (2, 10, 18, 26, 34)
+    assert taps(DEEPSPEC) == (0, 10)
+    assert taps(LAYERS | {"draft_vocab_size": 9}) == (2, 18, 33)
+
+
+def test_absent_keys_mean_what_vllm_takes_them_to(tmp_path, tiny_drafter, tiny_model, caplog):
+    old_dspark = edited(tiny_drafter, tmp_path / "a", without=["sample_from_anchor"])
+    assert read_checkpoint(old_dspark, str(tiny_model)).config.num_drafts == 3
+    eagle = save_random_drafter(tmp_path / "eagle", tiny_model, "eagle3")
+    old_eagle = edited(eagle, tmp_path / "b", without=["norm_before_residual"])
+    assert read_checkpoint(old_eagle, str(tiny_model)).config.norm_before_residual
+    assert "norm_before_residual" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "non_causal", "is_causal"),
+    [
+        ({}, True, None),
+        ({"layer_types": ["sliding_attention"]}, False, None),
+        ({"layer_types": ["sliding_attention"], "is_causal": False}, True, False),
+    ],
+)
+def test_an_export_tells_vllm_which_layers_are_causal(changes, non_causal, is_causal):
+    config = ZLAB | {"sliding_window": 8, "use_sliding_window": True, **changes}
+    described = describe(parse_config(config, "it", VERIFIER), "bfloat16")
+    assert described["sliding_window_non_causal"] is non_causal
+    assert described["transformer_layer_config"].get("is_causal") is is_causal
+
+
+def test_an_eagle_may_be_narrower_than_its_model(tmp_path, tiny_model):
+    narrow = save_random_drafter(tmp_path / "narrow", tiny_model, "eagle3")
+    wide_model = str(save_tiny_model(tmp_path / "model", "llama", hidden_size=72))
+    edit = {"changes": {"target_hidden_size": 72}, "tensors": {"fc.weight": torch.randn(60, 144)}}
+    with pytest.raises(UserError, match="lacks the tensor embed_tokens"):
+        read_checkpoint(edited(narrow, tmp_path / "a", **edit), wide_model)
+    edit["tensors"]["embed_tokens.weight"] = torch.randn(261, 60)
+    drafter = LocalDrafter(edited(narrow, tmp_path / "b", **edit), wide_model, make_backend())
+    (draft,) = drafter.draft(
+        [DraftRequest(Context(0, 0, torch.randn(2, 2, 72), [1, 2]), 3, Sampling())]
+    )
+    assert len(draft.tokens) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "named"),
+    [("pytorch_model.bin", "must be safetensors"), ("mask_embedding.pt", "needs mask")],
+)
+def test_pickles_are_never_opened(tmp_path, tiny_drafter, tiny_model, name, named):
+    shutil.copy(tiny_drafter / "config.json", tmp_path)
+    torch.save(load_file(tiny_drafter / "model.safetensors"), tmp_path / name)
+    with pytest.raises(UserError, match=named):
+        read_checkpoint(str(tmp_path), str(tiny_model))
+
+
+def test_a_hub_drafter_is_fetched_without_its_code_and_then_needs_no_hub(tmp_path, tiny_drafter):
+    edited(tiny_drafter, tmp_path / "repo", {"auto_map": {"AutoConfig": "config.Mine"}})
+    (tmp_path / "repo" / "config.py").write_text("raise SystemExit('ran')")
+    with serving_hub(tmp_path / "repo", "team/drafter", revision="v2") as (url, fetched):
+        env = os.environ | {
+            "HF_ENDPOINT": url,
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HOME": str(tmp_path),
+        }
+        online = run_cli("export", "team/drafter@v2", "--out", tmp_path / "a", env=env)
+        assert online.returncode == 0, online.stderr
+        assert {path.rpartition("/")[2] for path in fetched if "/resolve/" in path} == {
+            "config.json",
+            "model.safetensors",
+        }
+        fetched.clear()
+        assert (
+            run_cli("export", "team/drafter@v2", "--out", tmp_path / "b", env=env).returncode == 0
+        )
+        assert not fetched
+
+
+def test_exporting_the_bundled_drafter_loses_nothing_and_overwrites_nothing(tmp_path, smollm):
+    result = run_cli("export", "bundled", "--out", tmp_path)
+    assert json.loads(shlex.split(result.stdout)[-1]) == {
+        "model": str(tmp_path),
+        "method": "dspark",
+        "num_speculative_tokens": 4,
+    }
+    torch.testing.assert_close(
+        *(load_file(f / "model.safetensors") for f in (tmp_path, BUNDLED_FOLDER)), atol=0, rtol=0
+    )
+    assert (tmp_path / "config.json").read_text() == (BUNDLED_FOLDER / "config.json").read_text()
+    assert "already holds a model" in run_cli("export", "bundled", "--out", tmp_path).stderr

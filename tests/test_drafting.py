@@ -1,0 +1,173 @@
+"""Drafters at work: their context, their drafts in an engine, and the warning about bad ones."""
+
+import json
+import random
+import shutil
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from paradraft.drafter.context_cache import ContextCache
+from paradraft.drafter.local import LocalDrafter
+from paradraft.generation import Request
+from paradraft.nn.backend import slots_of
+from paradraft.sampling import Sampling
+from paradraft.speculation.interface import Context, Draft, DraftRequest
+from paradraft.speculation.speculator import Speculator
+from paradraft.training.batches import Example, pack
+from support.drafters import (
+    ALGORITHMS,
+    ScriptedDrafter,
+    random_network,
+    save_network,
+    save_random_drafter,
+)
+from support.models import TINY, generate, make_backend, make_engine, random_tokens
+
+TOKENS = random_tokens(random.Random(0), 151)
+STATES = torch.randn(150, 3, TINY["hidden_size"], generator=torch.manual_seed(0)).bfloat16()
+
+
+def context(sequence_id, start, end):
+    return Context(sequence_id, start, STATES[start:end, :2], TOKENS[start + 1 : end + 1])
+
+
+@torch.no_grad()
+def check_against_training(network, draft, positions, sampling):
+    """The training network shares no arithmetic with the served one."""
+    anchor = positions[-1] + 1
+    tokens = torch.tensor([0, *(TOKENS[position + 1] for position in positions), *draft.tokens])
+    positions = [*positions, *range(anchor, anchor + 4)]
+    example = Example(tokens, STATES[positions], {len(positions) - 4: 4})
+    batch = pack([example], network.config, torch.device("cpu"))
+    batch = batch._replace(positions=torch.tensor(positions)[batch.positions])
+    draws = [sampling.draw_at(anchor + 1 + slot) for slot in range(4)]
+    outputs, token_ids = network(batch), network.frozen.token_ids
+    logits = network.logits(outputs, batch)
+    assert (
+        draft.tokens == token_ids[make_backend("torch").sample(logits, draws, token_ids)].tolist()
+    )
+    chances = logits.softmax(1).amax(1)
+    if network.config.enable_confidence_head:
+        chances = network.confidence_logits(outputs, batch).sigmoid()
+    assert draft.confidences == pytest.approx(chances.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_rounds_far_beyond_the_window_draw_what_training_computes(tmp_path, tiny_model, algorithm):
+    network = random_network(tiny_model, algorithm, window=12)
+    drafter = LocalDrafter(str(save_network(tmp_path, network)), str(tiny_model), make_backend())
+    rng, ends, samplings = random.Random(0), [5, 70], [Sampling(), Sampling(0.8, 0.9, 20, seed=5)]
+    drafter.extend(
+        [context(i, max(0, end - drafter.spec.max_context), end) for i, end in enumerate(ends)]
+    )
+    for _ in range(15):
+        starts, ends = ends, [end + rng.randint(1, 5) for end in ends]
+        requests = [DraftRequest(context(i, starts[i], ends[i]), 4, samplings[i]) for i in (0, 1)]
+        for draft, end, sampling in zip(drafter.draft(requests), ends, samplings, strict=True):
+            check_against_training(network, draft, range(end), sampling)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_it_drafts_from_a_context_that_starts_late_and_has_a_gap(tmp_path, tiny_model, algorithm):
+    network = random_network(tiny_model, algorithm)
+    drafter = LocalDrafter(str(save_network(tmp_path, network)), str(tiny_model), make_backend())
+    drafter.extend([context(0, 50, 60)])
+    (draft,) = drafter.draft([DraftRequest(context(0, 80, 83), 4, Sampling())])
+    check_against_training(network, draft, [*range(50, 60), *range(80, 83)], Sampling())
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "num_passes"), [("eagle3", 6), ("peagle", 1), ("dflash", 1), ("dspark", 1)]
+)
+def test_a_batch_takes_one_pass_unless_it_is_eagle3s(tmp_path, tiny_model, algorithm, num_passes):
+    save_random_drafter(tmp_path, tiny_model, algorithm)
+    drafter = LocalDrafter(str(tmp_path), str(tiny_model), make_backend())
+    decoder = drafter.network._decoder
+    with patch.object(decoder, "forward", wraps=decoder.forward) as forward:
+        drafts = drafter.draft(
+            [DraftRequest(context(n, 0, 3 + n), n, Sampling()) for n in (6, 0, 2)]
+        )
+    assert [len(draft.tokens) for draft in drafts] == [6, 0, 2]
+    assert forward.call_count == num_passes
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_drafters_position_limit_does_not_shorten_the_context(tmp_path, tiny_model, algorithm):
+    save_random_drafter(tmp_path, tiny_model, algorithm)
+    config = json.loads((tmp_path / "config.json").read_text())
+    layers = config["transformer_layer_config"]
+    layers |= {
+        "max_position_embeddings": 16,
+        "layer_types": ["full_attention"] * layers["num_hidden_layers"],
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    request = Request(prompt=TOKENS * 3, max_tokens=512 - 3 * 151, ignore_eos=True)
+    engine = make_engine(tiny_model)
+    drafter = LocalDrafter(str(tmp_path), str(tiny_model), engine.model.backend)
+    engine.speculator = Speculator(drafter, use_lookup=False, fixed_length=3)
+    assert generate(engine, [request]) == generate(make_engine(tiny_model), [request])
+    assert engine.stats.drafts > 40
+
+
+def test_calibration_follows_the_requests_temperature(tmp_path, tiny_drafter, tiny_model):
+    def scores(folder, temperature):
+        drafter = LocalDrafter(str(folder), str(tiny_model), make_backend())
+        (draft,) = drafter.draft([DraftRequest(context(0, 0, 9), 3, Sampling(temperature))])
+        return torch.tensor(draft.confidences, dtype=torch.float64).logit()
+
+    shutil.copytree(tiny_drafter, tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    fits = {"greedy": [[0.5, 1], [0.25, 0]], "sampled": [[1, -1], [0.75, 2]]}
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"paradraft_confidence_calibration": fits})
+    )
+    for temperature, slopes, offsets in [
+        (0, [0.5, 0.25, 0.25], [1, 0, 0]),
+        (0.5, [0.75, 0.5, 0.5], [0, 1, 1]),
+        (2, [1, 0.75, 0.75], [-1, 2, 2]),
+    ]:
+        expected = scores(tiny_drafter, temperature) * torch.tensor(slopes) + torch.tensor(offsets)
+        torch.testing.assert_close(scores(tmp_path, temperature), expected, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize(("share_right", "num_warnings"), [(0.02, 1), (0.3, 0)])
+def test_a_drafter_that_is_hardly_ever_right_gets_one_warning(
+    tiny_model, caplog, share_right, num_warnings
+):
+    request, rng = Request(prompt=TOKENS[:9], max_tokens=350, ignore_eos=True), random.Random(0)
+    text = [*request.prompt, *generate(make_engine(tiny_model), [request])[0]]
+
+    def guess(tokens, _):  # so unsure that no draft is verified
+        truth = text[len(tokens) + 1]
+        return Draft([truth if rng.random() < share_right else truth ^ 1], [0.01])
+
+    engine = make_engine(tiny_model)
+    engine.speculator = Speculator(ScriptedDrafter(guess), use_lookup=True)
+    generate(engine, [request])
+    assert caplog.text.count("hardly ever accepted") == num_warnings
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_context_cache_keeps_the_newest_rows_and_loses_no_block(seed):
+    rng, cache, stored, ends = random.Random(seed), ContextCache(8, max_context=50), {}, [0] * 6
+    for _ in range(500):
+        owner, num_rows = rng.randrange(6), rng.choice([1, 3, 45])
+        start = ends[owner] = ends[owner] + rng.choice([0] * 20 + [7, 100])
+        span = cache.append(owner, start, num_rows, scratch=4, busy={owner})
+        slots = slots_of(span.blocks, 0, span.start + num_rows + 4)[:-4]
+        stored |= {slot: (owner, start + row) for row, slot in enumerate(slots[span.start :])}
+        ends[owner] += num_rows
+        rows = [stored[slot] for slot in slots]
+        assert rows == sorted(rows)
+        assert {row[0] for row in rows} == {owner}
+        assert len(rows) < 50 + 32
+    cache.clear()
+    assert cache.num_free == 8
+
+
+def test_a_full_context_cache_never_takes_from_the_same_round():
+    cache = ContextCache(2, max_context=64)
+    assert cache.append(0, 0, 40, scratch=4, busy={0, 1})
+    assert cache.append(1, 0, 10, scratch=4, busy={0, 1}) is None

@@ -1,0 +1,179 @@
+"""Our drafters against the `speculators` and `dflash` packages. A wrong drafter still gives the
+right text, so these compare logits."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from oracles.cases import NUM_DRAFTS, NUM_VERIFIER_LAYERS, RECIPES, SEQUENCES, TOKEN_IDS, WINDOW
+from oracles.relabelled import RELABELLED, relabel
+from paradraft.drafter.checkpoint import read_checkpoint
+from paradraft.drafter.export import export
+from paradraft.drafter.local import LocalDrafter
+from paradraft.errors import UserError
+from paradraft.sampling import Sampling
+from paradraft.speculation.interface import Context, DraftRequest
+from paradraft.training.batches import Example, pack
+from paradraft.training.design import build_network
+from paradraft.training.shard import Answer
+from support.drafters import ALGORITHMS, save_random_drafter
+from support.models import ALL_KERNELS, make_backend, make_engine, prefill, save_tiny_model
+
+TESTS = Path(__file__).parent
+PYTHON = TESTS.parent / ".venv" / "oracles" / "bin" / "python"
+ROUNDS = [one for pair in zip(*SEQUENCES, strict=True) for one in pair]
+CASES = [*RECIPES, *RELABELLED]
+EXPORTED = [*(name for name in CASES if name != "zlab-causal"), *(f"ours-{a}" for a in ALGORITHMS)]
+SAMPLINGS = [Sampling(0.8, seed=1), Sampling(0.5, seed=2)]
+
+
+def ask_oracles(root, make, read):
+    assert PYTHON.exists(), "`make test` installs the oracles"
+    job = {
+        "verifier": str(root / "verifier"),
+        "token_ids": TOKEN_IDS,
+        "rounds": ROUNDS,
+        "make": {str(root / name): recipe for name, recipe in make.items()},
+        "read": [str(root / name) for name in read],
+    }
+    (root / "job.json").write_text(json.dumps(job))
+    environment = os.environ | {"TORCHDYNAMO_DISABLE": "1", "HF_HUB_OFFLINE": "1"}
+    subprocess.run(
+        [PYTHON, TESTS / "oracles" / "oracle.py", root / "job.json"], check=True, env=environment
+    )
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("oracles")
+    save_tiny_model(root / "verifier", "qwen3", num_hidden_layers=NUM_VERIFIER_LAYERS)
+    ask_oracles(root, RECIPES, RECIPES)
+    for name in RELABELLED:
+        relabel(root, name)
+    return root
+
+
+@pytest.fixture(scope="module")
+def exports(root):
+    for algorithm in ALGORITHMS:
+        save_random_drafter(
+            root / f"ours-{algorithm}", root / "verifier", algorithm, TOKEN_IDS, WINDOW
+        )
+    for name in EXPORTED:
+        export(str(root / name), str(root / "verifier"), root / "exports" / name)
+    ask_oracles(root, {}, [f"exports/{name}" for name in EXPORTED])
+    return root / "exports"
+
+
+@pytest.fixture(scope="module")
+def verifier_states(root):
+    """Every layer's, for each round's tokens."""
+    model, layers = make_engine(root / "verifier").model, range(NUM_VERIFIER_LAYERS + 1)
+    return [prefill(model, committed + drafts, layers)[1] for committed, drafts in ROUNDS]
+
+
+def serve_rounds(root, name, kernels, verifier_states, num_drafts=NUM_DRAFTS):
+    """Both sequences together, with the drafter made to draw each round's drafts."""
+    backend = make_backend(kernels)
+    drafter = LocalDrafter(str(root / name), str(root / "verifier"), backend)
+    forced, logits_by_draw = {}, {}
+
+    def sample(logits, draws, token_ids):
+        logits_by_draw.update(zip(draws, logits.clone(), strict=True))
+        return [token_ids.tolist().index(forced[draw]) for draw in draws]
+
+    backend.sample, logits, confidences, num_sent = sample, [], [], [0, 0]
+    for first in range(0, len(ROUNDS), 2):
+        requests, draws = [], []
+        for owner, (committed, drafts) in enumerate(ROUNDS[first : first + 2]):
+            states = verifier_states[first + owner][:, drafter.spec.tap_layers]
+            start, end = num_sent[owner], len(committed) - 1
+            if start == 0:
+                start = end - 2
+                drafter.extend([Context(owner, 0, states[:start], committed[1 : start + 1])])
+            context = Context(owner, start, states[start:end], committed[start + 1 :])
+            requests.append(DraftRequest(context, num_drafts, SAMPLINGS[owner]))
+            draws.append([SAMPLINGS[owner].draw_at(end + 1 + k) for k in range(num_drafts)])
+            forced.update(zip(draws[-1], drafts, strict=False))
+            num_sent[owner] = end
+        for draft, own_draws in zip(drafter.draft(requests), draws, strict=True):
+            assert draft.tokens == [forced[draw] for draw in own_draws]
+            logits.append(torch.stack([logits_by_draw[draw] for draw in own_draws]))
+            confidences.append(draft.confidences)
+    return drafter.config, torch.stack(logits), torch.tensor(confidences)
+
+
+def comparable(config, oracle_folder):
+    """[rounds, drafts]. Speculators trains with a window that does not move along a chain."""
+    mask = torch.ones(len(ROUNDS), NUM_DRAFTS, dtype=torch.bool)
+    is_zlab = oracle_folder.name.startswith("zlab") and oracle_folder.parent.name != "exports"
+    if any(m.window for m in config.decoder.masks) and config.algorithm != "peagle" and not is_zlab:
+        mask[[len(committed) + NUM_DRAFTS > WINDOW for committed, _ in ROUNDS]] = False
+        mask[:, 0] |= config.algorithm == "eagle3"
+    assert mask.all(1).sum() >= 4
+    return mask
+
+
+def assert_matches(oracle_folder, config, logits, confidences):
+    expected, count = load_file(oracle_folder / "oracle.safetensors"), logits.shape[1]
+    mask = comparable(config, oracle_folder)[:, :count]
+    torch.testing.assert_close(logits[mask], expected["logits"][:, :count][mask], atol=2e-3, rtol=0)
+    chances = expected["logits"].softmax(-1).amax(-1)
+    if "confidence_logits" in expected:
+        chances = expected["confidence_logits"].sigmoid()
+    torch.testing.assert_close(confidences[mask], chances[:, :count][mask], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_served_rounds_match_the_oracle(root, verifier_states, name):
+    for kernels in ALL_KERNELS:
+        assert_matches(root / name, *serve_rounds(root, name, kernels, verifier_states))
+
+
+@pytest.mark.parametrize("name", ["peagle", "dflash", "dspark-fill-in", "dspark-non-causal"])
+@pytest.mark.parametrize("num_drafts", [1, 2])
+def test_a_shorter_draft_is_the_start_of_the_full_one(root, verifier_states, name, num_drafts):
+    assert_matches(root / name, *serve_rounds(root, name, "auto", verifier_states, num_drafts))
+
+
+@pytest.mark.parametrize("name", EXPORTED)
+def test_their_loader_drafts_from_our_export_as_we_do(root, exports, verifier_states, name):
+    config, logits, confidences = serve_rounds(root, name, "auto", verifier_states)
+    assert_matches(exports / name, config, logits, confidences)
+    assert serve_rounds(root, f"exports/{name}", "auto", verifier_states)[1].equal(logits)
+
+
+def test_what_the_format_cannot_hold_is_not_exported(root, tmp_path):
+    with pytest.raises(UserError, match="causal full-attention"):
+        export(str(root / "zlab-causal"), str(root / "verifier"), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_training_goes_on_from_the_same_function(root, verifier_states, name, monkeypatch):
+    monkeypatch.setattr("paradraft.training.design.fastest_dtype", lambda _: torch.float32)
+    model, cpu = str(root / "verifier"), torch.device("cpu")
+    start = read_checkpoint(str(root / name), model)
+    taps = [*start.config.tap_layers, NUM_VERIFIER_LAYERS]
+    examples = [
+        Example(
+            torch.tensor(committed + drafts), states[:-1, taps], {len(committed) - 1: NUM_DRAFTS}
+        )
+        for (committed, drafts), states in zip(ROUNDS, verifier_states, strict=True)
+    ]
+    answers = [Answer(0, 1, examples[-1].tokens)]
+    network = build_network(start, model, answers, lambda _: examples[-1].states, cpu)
+    batch = pack(examples, network.config, cpu)
+    outputs = network(batch)
+    logits = network.logits(outputs, batch).detach().unflatten(0, (-1, NUM_DRAFTS))
+    chances = logits.softmax(-1).amax(-1)
+    if network.config.enable_confidence_head:
+        chances = network.confidence_logits(outputs, batch).detach().sigmoid().view_as(chances)
+    assert_matches(root / name, network.config, logits, chances)
+    for tensor_name, tensor in network.standard_tensors().items():
+        torch.testing.assert_close(tensor, start.tensors[tensor_name])
