@@ -12,6 +12,7 @@ from paradraft.drafter.context_cache import ContextCache
 from paradraft.drafter.local import LocalDrafter
 from paradraft.generation import Request
 from paradraft.nn.backend import slots_of
+from paradraft.nn.torch_backend import TorchBackend
 from paradraft.sampling import Sampling
 from paradraft.speculation.interface import Context, Draft, DraftRequest
 from paradraft.speculation.speculator import Speculator
@@ -109,6 +110,17 @@ def test_a_drafters_position_limit_does_not_shorten_the_context(tmp_path, tiny_m
     engine.speculator = Speculator(drafter, use_lookup=False, fixed_length=3)
     assert generate(engine, [request]) == generate(make_engine(tiny_model), [request])
     assert engine.stats.drafts > 40
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_path_for_gpus_drafts_alike_in_bf16(tmp_path, tiny_model, algorithm):
+    save_random_drafter(tmp_path, tiny_model, algorithm)
+    requests = [DraftRequest(context(n, 0, 9 + n), 4, Sampling()) for n in range(20)]
+    exact, rounded = (
+        LocalDrafter(str(tmp_path), str(tiny_model), backend).draft(requests)
+        for backend in (make_backend(), TorchBackend(torch.device("cpu"), torch.bfloat16))
+    )
+    assert sum(a.tokens == b.tokens for a, b in zip(exact, rounded, strict=True)) >= 12
 
 
 def test_calibration_follows_the_requests_temperature(tmp_path, tiny_drafter, tiny_model):

@@ -8,12 +8,16 @@ import pytest
 import torch
 from torch.nn import functional
 
-from paradraft.training import objective
+from paradraft.nn.config import read_model_config
+from paradraft.training import design, objective
 from paradraft.training.algorithms import dspark
-from paradraft.training.batches import Example, pack
+from paradraft.training.batches import Batches, Example, pack
 from paradraft.training.calibration import fit_confidences
+from paradraft.training.design import Shape, design_config
 from paradraft.training.evaluation import Round
+from paradraft.training.head_start import attend_to_recent_context
 from paradraft.training.questions import plan_questions
+from paradraft.training.shard import Answer
 from support.drafters import ALGORITHMS, random_network
 from support.models import TINY, VOCAB_SIZE
 
@@ -92,6 +96,24 @@ def test_dsparks_loss_has_its_three_parts(tiny_model, progress):
         confidence, 1 - distance / 2
     )
     torch.testing.assert_close(network.score(batch, progress).loss, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_bf16_and_fp32_agree_and_reach_every_weight(tiny_model, monkeypatch, algorithm):
+    config = design_config(Shape(algorithm=algorithm), read_model_config(tiny_model))
+    states, losses = STATES[:, [0, 1, 2, 2]].bfloat16(), []
+    for dtype in (torch.float32, torch.bfloat16):
+        monkeypatch.setattr(design, "fastest_dtype", lambda _, dtype=dtype: dtype)
+        torch.manual_seed(0)
+        answers = [Answer(0, 9, TOKENS)]
+        network = design.build_network(config, str(tiny_model), answers, lambda _: states, CPU)
+        batch = Batches(answers, lambda _: states, network.choose_chains, config, CPU)[0]
+        attend_to_recent_context(network, [batch])
+        with network.autocast():
+            losses.append(network.score(batch, progress=0.5).loss)
+        losses[-1].backward()
+        assert all(value.grad.isfinite().all() for value in network.parameters())
+    assert losses[1].item() == pytest.approx(losses[0].item(), rel=0.03)
 
 
 def test_calibration_finds_what_distorted_the_confidences():

@@ -34,6 +34,7 @@ def folder(tmp_path_factory):
 def command(folder):
     def arguments(out, *more, data=folder / "data"):
         shared = ["--prompts", folder / "prompts.txt", "--max-tokens", 40, "--threads", 1]
+        shared += ["--device", "cpu"]  # where runs repeat bit for bit
         return [
             *map(str, ["train", folder / "model", *shared, "--out", out, "--data-dir", data, *more])
         ]
@@ -198,6 +199,15 @@ def test_mistakes_are_refused_before_any_work(folder, command, trained, tmp_path
     assert [path.name for path in tmp_path.iterdir()] == ["bad.csv"]
 
 
+@pytest.mark.parametrize(("flags", "device"), [([], "cuda"), (["--kernels", "portable"], "cpu")])
+def test_it_takes_a_gpu_when_there_is_one(monkeypatch, flags, device):
+    jobs = []
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("paradraft.training.pipeline.train", jobs.append)
+    train(["train", "--prompts", "p.txt", "--out", "out", *flags])
+    assert jobs[0].hardware.device == device
+
+
 def test_two_ranks_share_the_work_and_train_what_one_does(command, trained, tmp_path):
     # torchrun listens on every interface, so it gets a network of its own.
     isolated = [
@@ -218,7 +228,7 @@ def test_two_ranks_share_the_work_and_train_what_one_does(command, trained, tmp_
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
     ]
-    flags = ["--algorithm", "eagle3", "--steps", 12, "--device", "cpu"]
+    flags = ["--algorithm", "eagle3", "--steps", 12]
     result = subprocess.run(
         [
             *isolated,

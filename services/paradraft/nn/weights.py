@@ -1,5 +1,6 @@
 """Weights in safetensors files, with their shapes checked on reading."""
 
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
@@ -73,15 +74,16 @@ class WeightFiles:
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """The file appears whole or not at all."""
-    partial = path.with_suffix(".partial")
+    """The file appears whole or not at all. A folder takes one writer at a time."""
+    staging = path.parent / ".unfinished"  # also holds the library's own temporary files
     try:
-        save_file(tensors, partial, metadata)
-        partial.replace(path)
+        staging.mkdir(exist_ok=True)
+        save_file(tensors, staging / path.name, metadata)
+        (staging / path.name).replace(path)
     except (SafetensorError, OSError) as error:
         raise UserError(f"Cannot write {path}: {error}") from error
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(staging, ignore_errors=True)  # with whatever a killed writer left
 
 
 def read_layers(files: WeightFiles, config: DecoderConfig) -> Iterator[LayerWeights]:

@@ -142,6 +142,4 @@ def _claim_folder(folder: Path, manifest: Manifest) -> tuple[int, ...]:
         partial = path.with_suffix(".partial")
         partial.write_text(json.dumps(stored | {"format_version": FORMAT_VERSION}, indent=2) + "\n")
         partial.replace(path)
-    for leftover in folder.glob("*.partial"):  # of a killed run: a live one would hold the lock
-        leftover.unlink()
     return tuple(stored.get("tap_layers", ()))

@@ -1,6 +1,8 @@
 """`paradraft train`: answer, optimise, save, evaluate."""
 
 import logging
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from hashlib import sha256
 from pathlib import Path
@@ -96,11 +98,18 @@ def _identity(job: TrainingJob, prompts: list[Prompt]) -> dict[str, Any]:
     """What a resumed run must share with the killed one. Its budget and hardware may differ."""
     return {
         "model": job.model,
-        "prompts": sha256(repr(prompts).encode()).hexdigest(),
+        "prompts": _digest(prompts),
         "--max-tokens": job.max_tokens,
         "--init": job.init,
         **({} if job.init else asdict(Shape(**job.shape))),
     }
+
+
+def _digest(texts: Iterable[Sequence[int]]) -> str:
+    digest = sha256()
+    for tokens in texts:
+        digest.update(array("i", (len(tokens), *tokens)))
+    return digest.hexdigest()
 
 
 def _fit(
@@ -117,6 +126,7 @@ def _fit(
     questions, held_out = plan_questions(prompts, engine.max_model_len - job.max_tokens)
     config = design.config if isinstance(design, Checkpoint) else design
     answers, states = _collect_answers(job, config, engine, questions, ranks)
+    run.require({"answers": _digest(answer.tokens.tolist() for answer in answers)})
 
     torch.set_num_threads(hardware.num_threads)
     torch.manual_seed(0)

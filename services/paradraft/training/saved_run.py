@@ -13,7 +13,7 @@ from paradraft.errors import UserError
 from paradraft.nn.weights import save_tensors
 
 FILE_NAME = "training-state.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = "1"
 WORK_PER_SAVE = 100  # times as long as saving takes
 
 
@@ -28,9 +28,21 @@ class SavedRun:
     def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
         """Refuses the state of a run with another `identity`."""
         self._path = folder / FILE_NAME
-        self._identity = {"format_version": FORMAT_VERSION, **identity}
+        self._identity: dict[str, Any] = {}
         self._next_save = 0.0
-        self.progress = self._read_progress() if self._path.exists() else Progress()
+        self.progress = Progress()
+        if self._path.exists():
+            self._identity, self.progress = self._read()
+        self.require(identity)
+
+    def require(self, identity: dict[str, Any]) -> None:
+        """More that a resumed run must share with the killed one."""
+        for name, wanted in identity.items():
+            if self._identity.setdefault(name, wanted) != wanted:
+                raise UserError(
+                    f"{self._path.parent} holds an unfinished run that differs from this one in "
+                    f"its {name}. Repeat that run's command, or choose another --out."
+                )
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         with safe_open(self._path, "pt") as file:
@@ -44,23 +56,22 @@ class SavedRun:
     def save(self, tensors: dict[str, Tensor]) -> None:
         began = time.monotonic()
         run = {"identity": self._identity, "progress": asdict(self.progress)}
-        save_tensors(self._path, tensors, {"run": json.dumps(run)})
+        save_tensors(
+            self._path, tensors, {"format_version": FORMAT_VERSION, "run": json.dumps(run)}
+        )
         self._next_save = began + WORK_PER_SAVE * (time.monotonic() - began)
 
     def delete(self) -> None:
         self._path.unlink()
 
-    def _read_progress(self) -> Progress:
+    def _read(self) -> tuple[dict[str, Any], Progress]:
         try:
             with safe_open(self._path, "pt") as file:
-                run = json.loads(file.metadata()["run"])
-            for name, wanted in self._identity.items():
-                if run["identity"].get(name) != wanted:
-                    raise UserError(
-                        f"{self._path.parent} holds an unfinished run that differs from this one "
-                        f"in its {name}. Repeat that run's command, or choose another --out."
-                    )
-            return Progress(**run["progress"])
+                metadata = file.metadata()
+            if metadata["format_version"] != FORMAT_VERSION:
+                raise ValueError(f"its format_version is {metadata['format_version']}")
+            run = json.loads(metadata["run"])
+            return run["identity"], Progress(**run["progress"])
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"Cannot read {self._path}: {error}. Delete it to start again."
