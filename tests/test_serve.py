@@ -10,8 +10,10 @@ import openai
 import psutil
 import pytest
 
-from paradraft.drafter.local import CACHE_BYTES
+from paradraft.drafter.local import LocalDrafter
+from paradraft.model_files import BUNDLED, DEFAULT_MODEL
 from paradraft.verifier.native.loading import MIN_DEFAULT_CACHE_BYTES
+from support.models import make_backend
 from support.processes import run_cli, serving, wait_until
 
 
@@ -35,7 +37,9 @@ def test_three_processes_listen_on_loopback_within_3_gb(new_server):
     for process in processes:
         (listener,) = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
         assert listener.laddr.ip.removeprefix("::ffff:") == "127.0.0.1"
-    caches_when_full = 1.1 * MIN_DEFAULT_CACHE_BYTES + CACHE_BYTES  # a tenth for tapped states
+    drafter = LocalDrafter(BUNDLED, DEFAULT_MODEL, backend := make_backend())
+    caches_when_full = 1.1 * MIN_DEFAULT_CACHE_BYTES  # a tenth for tapped states
+    caches_when_full += drafter.cache.num_free * backend.bytes_per_block(drafter.config.decoder)
     assert sum(process.memory_info().rss for process in processes) + caches_when_full < 3e9
     assert not any("libtorch" in region.path for region in server.process.memory_maps())
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -25,8 +26,10 @@ STEPS = 60
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("training")
-    save_tiny_model(folder / "model", "llama", initializer_range=0.04)
-    (folder / "prompts.txt").write_text("\n".join(f"Count to {n**3}" for n in range(200)))
+    model = load_reference(save_tiny_model(folder / "model", "llama", initializer_range=0.02))
+    model.model.norm.weight *= 40  # or its choices would be nearly even, and teach little
+    model.bfloat16().save_pretrained(folder / "model")
+    (folder / "prompts.txt").write_text("\n".join(f"Count to {n**3}" for n in range(400)))
     return folder
 
 
@@ -90,17 +93,10 @@ def test_a_trained_drafter_is_accepted_on_new_prompts(folder, trained, algorithm
 
 
 def test_bench_serves_and_compares_all_four(folder, trained, tmp_path):
-    (tmp_path / "new $1.txt").write_text("Count to 7\nCount to 15\nCount to 99")
+    prompts = tmp_path / "new $1.txt"
+    prompts.write_text("Count to 7\nCount to 15\nCount to 99")
     result = run_cli(
-        *(
-            "bench",
-            "--model",
-            "model",
-            "--drafter",
-            *ALGORITHMS,
-            "--prompts",
-            tmp_path / "new $1.txt",
-        ),
+        *("bench", "--model", "model", "--drafter", *ALGORITHMS, "--prompts", prompts),
         *("--no-lookup", "--num-speculative-tokens", 3, "--max-tokens", 40, "--threads", 1),
         *("--json", "--plot", tmp_path / "plot.svg"),
         cwd=folder,
@@ -143,7 +139,7 @@ def test_recomputed_states_train_the_same_drafter(
     train(command(tmp_path / "a", *dflash, 1, "--max-disk", 0, data=data))
     train(command(tmp_path / "b", *dflash, STEPS, "--max-disk", "1MB", data=data))
     assert "Answering" not in capsys.readouterr().err
-    assert re.search("states of 1.. answers exceed --max-disk", caplog.messages[-1])
+    assert re.search("states of 3.. answers exceed --max-disk", caplog.messages[-1])
     assert 0.9e6 < sum(path.stat().st_size for path in data.iterdir()) < 1.6e6  # with the tokens
     assert_same_weights(tmp_path / "b", folder / "dflash")
 
@@ -210,42 +206,21 @@ def test_it_takes_a_gpu_when_there_is_one(monkeypatch, flags, device):
 
 def test_two_ranks_share_the_work_and_train_what_one_does(command, trained, tmp_path):
     # torchrun listens on every interface, so it gets a network of its own.
-    isolated = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-        "-",
-    ]
+    isolated = shlex.split("""unshare --map-root-user --net sh -c 'ip link set lo up && "$@"' -""")
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"], check=False).returncode:
         pytest.skip("needs `unshare` and `ip`, to keep torchrun off the network")
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-    ]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
     flags = ["--algorithm", "eagle3", "--steps", 12]
+    arguments = command(tmp_path / "two", *flags, data=tmp_path / "data")
     result = subprocess.run(
-        [
-            *isolated,
-            *torchrun,
-            "-m",
-            "paradraft",
-            *command(tmp_path / "two", *flags, data=tmp_path / "data"),
-        ],
+        [*isolated, *torchrun, "--nproc-per-node=2", "-m", "paradraft", *arguments],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         check=False,
     )
     assert result.stdout.count("Serve it with") == 1, result.stderr
-    assert [len(load_file(path)["keys"]) for path in (tmp_path / "data").glob("answers-*")] == [
-        95,
-        95,
-    ]
+    shards = (tmp_path / "data").glob("answers-*")
+    assert [len(load_file(path)["keys"]) for path in shards] == [190, 190]
     train(command(tmp_path / "one", *flags))
     assert_same_weights(tmp_path / "two", tmp_path / "one", tolerance=1e-4)
