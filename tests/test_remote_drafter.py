@@ -60,7 +60,7 @@ def test_the_hop_changes_no_draft_and_takes_one_round_a_step(linked, tiny_model,
 
 def test_a_drafter_that_forgot_everything_is_sent_the_context_again(linked):
     engine, remote, local = linked
-    engine.add(0, replace(REQUESTS[1], max_tokens=100))
+    engine.add(0, replace(REQUESTS[1], prompt=REQUESTS[1].prompt[:25]))
     engine.step(lambda _: None)
     local.begin_epoch()
     engine.step(lambda _: None)

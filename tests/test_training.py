@@ -140,7 +140,8 @@ def test_recomputed_states_train_the_same_drafter(
     train(command(tmp_path / "b", *dflash, STEPS, "--max-disk", "1MB", data=data))
     assert "Answering" not in capsys.readouterr().err
     assert re.search("states of 3.. answers exceed --max-disk", caplog.messages[-1])
-    assert 0.9e6 < sum(path.stat().st_size for path in data.iterdir()) < 1.6e6  # with the tokens
+    shards = map(load_file, data.glob("answers-*"))
+    assert 0.9e6 < sum(shard["states"].nbytes for shard in shards if "states" in shard) <= 1e6
     assert_same_weights(tmp_path / "b", folder / "dflash")
 
 
