@@ -11,7 +11,7 @@ from paradraft.errors import UserError
 from paradraft.training.answer_store import AnswerStore, Manifest
 from paradraft.training.shard import Answer
 
-MANIFEST = Manifest("0123456789abcdef", max_tokens=8)
+MANIFEST = Manifest("0123456789abcdef", max_tokens=8, layers_fingerprint="base")
 ANSWER_BYTES = 4 * 2 * 500 * 2
 
 
@@ -65,6 +65,22 @@ def test_a_lower_limit_deletes_other_layers_states_first_and_no_answer(tmp_path)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < ANSWER_BYTES
 
 
+def test_what_another_run_stored_meanwhile_is_not_stored_again(tmp_path):
+    first, second = (AnswerStore(tmp_path, MANIFEST, [1, 4], None) for _ in range(2))
+    fill(first, range(3))
+    second.add(Answer(0, 2, torch.arange(5) + 99), states_of(99))
+    fill(second, range(1, 4))
+    assert keys_with_states(second) == set(range(4))
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 4.5 * ANSWER_BYTES
+
+
+def test_other_layers_states_make_room_for_those_that_are_needed(tmp_path):
+    fill(AnswerStore(tmp_path, MANIFEST, [2, 4], None), range(3))
+    store = fill(AnswerStore(tmp_path, MANIFEST, [1, 4], 4 * ANSWER_BYTES), [3])
+    store.make_room(9 * ANSWER_BYTES)
+    assert keys_with_states(fill(store, range(3))) == set(range(4))
+
+
 def test_reading_leaves_no_shard_in_memory(tmp_path):
     store = fill(AnswerStore(tmp_path, MANIFEST, [1, 4], None), range(3))
     states = [store.read_states(answer) for answer in store.answers.values()]
@@ -72,7 +88,10 @@ def test_reading_leaves_no_shard_in_memory(tmp_path):
     assert not [region for region in psutil.Process().memory_maps() if str(tmp_path) in region.path]
 
 
-@pytest.mark.parametrize("changes", [{"model_fingerprint": "another"}, {"max_tokens": 9}])
+@pytest.mark.parametrize(
+    "changes",
+    [{"model_fingerprint": "another"}, {"max_tokens": 9}, {"layers_fingerprint": "tuned"}],
+)
 def test_answers_made_in_another_way_are_refused(tmp_path, changes):
     AnswerStore(tmp_path, MANIFEST, [1, 4], None)
     with pytest.raises(UserError, match=min(changes)):

@@ -119,6 +119,14 @@ def test_taps_are_numbered_as_each_format_means_them():
     assert taps(LAYERS | {"draft_vocab_size": 9}) == (2, 18, 33)
 
 
+def test_a_zlab_drafter_is_anchor_first_only_with_a_head():
+    def is_anchor_first(rank):
+        heads = {"markov_rank": rank, "enable_confidence_head": False}
+        return parse_config(ZLAB | heads, "it", VERIFIER).sample_from_anchor
+
+    assert (is_anchor_first(8), is_anchor_first(0)) == (True, False)
+
+
 def test_absent_keys_mean_what_vllm_takes_them_to(tmp_path, tiny_drafter, tiny_model, caplog):
     old_dspark = edited(tiny_drafter, tmp_path / "a", without=["sample_from_anchor"])
     assert read_checkpoint(old_dspark, str(tiny_model)).config.num_drafts == 3

@@ -50,6 +50,7 @@ FILES = {
     + table(["id", " PROMPT ", ""], lambda text: [1, text, ""], ";")
     + ";;\n",
     "tabs.txt": table(["prompt", "note, short"], lambda text: [text, "x"], "\t"),
+    "listed.csv": table(["id", "prompt"], lambda text: [1, json.dumps([user(text)]), ""]),
     "pipes.csv": table(["id", "messages"], lambda text: [1, json.dumps([user(text)])], "|"),
 }
 
@@ -66,6 +67,8 @@ def test_plain_text_is_a_prompt_a_line(tmp_path):
     (tmp_path / "p.txt").write_text('\ufeffOne, two\r\n\r\n  "Three" \r\n[4]\n')
     expected = [(1, [user("One, two")]), (3, [user('"Three"')]), (4, [user("[4]")])]
     assert read_numbered_prompts(tmp_path / "p.txt") == expected
+    (tmp_path / "p.txt").write_text("List apps for mail, messages, and calls\nHi")
+    assert len(read_prompts(tmp_path / "p.txt")) == 2
 
 
 def test_a_system_prompt_and_earlier_turns_are_kept(tmp_path):
@@ -115,6 +118,9 @@ def test_any_table_that_a_csv_writer_makes_reads_back(tmp_path, seed):
         ("p.csv", 'id,prompt\n1,"a\nb"\n2,\n', 4, "no prompt"),
         ("p.csv", "id,prompt\n1,a\n2,b, and c\n", 3, "more cells"),
         ("p.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', 3, "quotes"),
+        ("p.csv", "id,prompt,notes\n1,Hello, you,\n", 2, "more cells"),
+        ("p", '{"prompt": ["a", "b"]}', 1, "several texts"),
+        ("p", '{"turns": [" "]}', 1, "blank"),
         ("p.csv", "id,question\n1,a\n", 1, "header"),
         ("p.txt", b"one\ntwo\ncaf\xe9", 3, "UTF-8"),
     ],

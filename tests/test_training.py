@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from paradraft.cli.main import build_parser
 from paradraft.errors import UserError
@@ -78,7 +78,7 @@ def assert_same_weights(first, second, tolerance=0.0):
 
 def open_store(folder, taps):
     manifest = json.loads((folder / "manifest.json").read_text())
-    return AnswerStore(folder, Manifest(manifest["model_fingerprint"], 40), taps, None)
+    return AnswerStore(folder, Manifest(*map(manifest.get, Manifest._fields)), taps, None)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -173,6 +173,15 @@ def test_init_goes_on_from_a_drafter(folder, command, trained, tmp_path, capsys,
     assert accepted_length(capsys.readouterr().out) == pytest.approx(expected, rel=0.1)
     with pytest.raises(AssertionError):
         assert_same_weights(tmp_path, folder / algorithm)
+
+
+def test_a_fine_tune_cannot_take_its_base_models_answers(folder, command, trained, tmp_path):
+    tuned = shutil.copytree(folder / "model", tmp_path / "tuned")
+    weights = load_file(folder / "model" / "model.safetensors")
+    weights["model.layers.3.self_attn.v_proj.weight"] *= 2
+    save_file(weights, tuned / "model.safetensors")
+    with pytest.raises(UserError, match="layers_fingerprint"):
+        train(["train", str(tuned), *command(tmp_path / "out", "--steps", 1)[2:]])
 
 
 def test_the_shape_follows_its_flags(command, trained, tmp_path):

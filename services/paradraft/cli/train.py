@@ -60,6 +60,7 @@ def run(args: Namespace) -> None:
         print(f"Error of its confidences: {fit.error_after:.1%}, from {fit.error_before:.1%} raw")
     print("Reuse its answers with:", shlex.join(["--data-dir", str(job.data_dir.resolve())]))
     command = ["paradraft", "serve", job.model, "--drafter", str(job.out.resolve())]
+    command += ["--device", "cuda"] if job.hardware.device == "cuda" else []
     print("Serve it with:", shlex.join(command))
 
 

@@ -31,6 +31,8 @@ def export(source: str, model: str | None, out: Path) -> DrafterConfig:
     checkpoint.write_checkpoint(out, config, tensors, read.token_ids)
     if config.algorithm == "dflash" and len({mask.causal for mask in config.decoder.masks}) > 1:
         log.warning("vLLM will make this drafter's full layers causal, and accept fewer drafts.")
+    if config.algorithm == "dflash" and config.sample_from_anchor:
+        log.warning("This DFlash is anchor-first. A reader that assumes fill-in is one slot off.")
     return config
 
 

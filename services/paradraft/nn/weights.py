@@ -114,6 +114,16 @@ def fingerprint(embedding: Tensor) -> str:
     return sha256(sample.numpy().tobytes()).hexdigest()[:16]
 
 
+def layers_fingerprint(files: WeightFiles, config: DecoderConfig) -> str:
+    """Tells a fine-tune from its base, with which it may share the embedding."""
+    digest = sha256()
+    for layer in (config.num_layers // 2, config.num_layers - 1):
+        for name, shape in sorted(layer_shapes(config, config.hidden_size).items()):
+            tensor = files.read(f"model.layers.{layer}.{name}", *shape)
+            digest.update(tensor[:8].float().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
 def layer_shapes(config: DecoderConfig, attention_width: int) -> Shapes:
     """The tensors of one layer, whose attention reads rows of `attention_width`."""
     hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim

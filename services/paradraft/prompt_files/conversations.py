@@ -22,6 +22,8 @@ def parse_conversation(row: Any) -> Messages:
     match fields[key]:
         case str(text) if key in ("prompt", "turns"):
             messages = [_message("user", text)]
+        case [str(), _, *_] if key == "prompt":
+            raise ValueError("prompt holds several texts. Give each a row of its own")
         case [str(first), *_] if key in ("prompt", "turns"):
             messages = [_message("user", first)]  # later turns reply to answers that we lack
         case list(items):
@@ -33,6 +35,8 @@ def parse_conversation(row: Any) -> Messages:
         messages.pop()
     if not messages:
         raise ValueError("every message is the assistant's")
+    if key != "messages" and not any(message["content"].strip() for message in messages):
+        raise ValueError("the prompt is blank")
     if key != "messages" and fields.get("system") and messages[0]["role"] != "system":
         messages.insert(0, _message("system", fields["system"]))
     return messages

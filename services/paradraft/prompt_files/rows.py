@@ -16,6 +16,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, commas are text
 _SPACE = re.compile(r"\s*")
 _LIST_IN_CELL = re.compile(r"\s*\[")
+_MESSAGES_IN_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -49,7 +50,9 @@ def json_rows(text: str) -> Iterator[Row]:
 
 
 def starts_with_header(text: str) -> bool:
-    return _read_header(text.lstrip().partition("\n")[0]) is not None
+    """And not with a sentence that happens to have ", messages," in it."""
+    header = _read_header(text.lstrip().partition("\n")[0])
+    return header is not None and all(len(name.split()) <= 2 for name in header[1])
 
 
 def table_rows(text: str) -> Iterator[Row]:
@@ -61,7 +64,7 @@ def table_rows(text: str) -> Iterator[Row]:
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells]
-            if any(cells[len(names) :]):
+            if _has_spilled(cells, names):
                 raise BadRowError(line, f"it has more cells than the header. Quote a {delimiter!r}")
             if any(cell.strip(_DELIMITERS) for cell in cells) and [*map(str.lower, cells)] != names:
                 yield Row(
@@ -70,6 +73,14 @@ def table_rows(text: str) -> Iterator[Row]:
             line = num_above + reader.line_num + 1
     except csv.Error as error:
         raise BadRowError(line, f"its quotes do not match ({error})") from error
+
+
+def _has_spilled(cells: list[str], names: list[str]) -> bool:
+    """An empty extra cell is a stray delimiter, unless the prompt may have run into a column."""
+    if len(cells) <= len(names):
+        return False
+    last = max(index for index, name in enumerate(names) if name in PROMPT_KEYS)
+    return any(cells[last + 1 :])
 
 
 def _find_header(text: str) -> tuple[int, tuple[str, list[str]]]:
@@ -91,7 +102,8 @@ def _read_header(line: str) -> tuple[str, list[str]] | None:
 
 
 def _read_cell(name: str, cell: str, line: int) -> Any:
-    if name == "prompt" or name not in PROMPT_KEYS or not _LIST_IN_CELL.match(cell):
+    start_of_list = _MESSAGES_IN_CELL if name == "prompt" else _LIST_IN_CELL
+    if name not in PROMPT_KEYS or not start_of_list.match(cell):
         return cell
     try:
         return json.loads(cell)

@@ -30,6 +30,7 @@ class Manifest(NamedTuple):
 
     model_fingerprint: str
     max_tokens: int
+    layers_fingerprint: str
 
 
 class AnswerStore:
@@ -51,7 +52,8 @@ class AnswerStore:
             self.refresh()
             spare = shutil.disk_usage(folder).free // 2
             self._max_bytes = self._num_bytes + spare if max_bytes is None else max_bytes
-            self._trim()
+            if self.room < 0:
+                self._trim([*self._shards_of_other_layers(), *self._shards.values()], room=0)
 
     @property
     def room(self) -> int:
@@ -76,6 +78,9 @@ class AnswerStore:
             return
         with self._locked():
             self.refresh()
+            self._unsaved = [pair for pair in self._unsaved if self._is_news(pair[0])]
+            if not self._unsaved:
+                return
             answers, states = map(list, zip(*self._unsaved, strict=True))
             excess = -self.room
             while states and excess > 0:
@@ -84,6 +89,13 @@ class AnswerStore:
             write_shard(path, answers, states, self.tap_layers)
             self._unsaved.clear()
             self.refresh()
+
+    def make_room(self, num_bytes: int) -> None:
+        """As far as deleting the states of other layers can."""
+        with self._locked():
+            self.refresh()
+            if self.room < num_bytes and (unusable := self._shards_of_other_layers()):
+                self._trim(unusable, num_bytes)
 
     def refresh(self) -> None:
         """Takes in the shards that are new, whoever wrote them."""
@@ -102,14 +114,20 @@ class AnswerStore:
     def _num_unsaved_bytes(self) -> int:
         return sum(states.nbytes for _, states in self._unsaved)
 
-    def _trim(self) -> None:
-        """States of other layers go first. Answers never go."""
-        if self.room >= 0:
-            return
-        log.info("Deleting hidden states from %s, to stay within --max-disk.", self._folder)
+    def _is_news(self, answer: Answer) -> bool:
+        """Another run may have stored it meanwhile, and on a GPU even with other tokens."""
+        known = self.answers.get(answer.key, answer)
+        return known.tokens.equal(answer.tokens) and not self.has_states(answer)
+
+    def _shards_of_other_layers(self) -> list[Shard]:
         in_use = set(self._shard_with_states.values())
-        for shard in sorted(self._shards.values(), key=lambda shard: shard in in_use):
-            if self.room < 0 and shard.num_state_bytes:
+        return [one for one in self._shards.values() if one.num_state_bytes and one not in in_use]
+
+    def _trim(self, shards: Sequence[Shard], room: int) -> None:
+        """Deletes their states in order, until there is such room. Answers never go."""
+        log.info("Deleting hidden states from %s, to stay within --max-disk.", self._folder)
+        for shard in shards:
+            if self.room < room and shard.num_state_bytes:
                 write_shard(shard.path, shard.answers, [], ())
                 shard.num_state_bytes = 0
         self._shards.clear()
@@ -132,6 +150,8 @@ def _claim_folder(folder: Path, manifest: Manifest) -> tuple[int, ...]:
             f"The answers in {folder} have format_version {stored.get('format_version')}, "
             f"and this release reads up to {FORMAT_VERSION}."
         )
+    if stored["format_version"] == 1:  # which did not record it
+        stored["layers_fingerprint"] = manifest.layers_fingerprint
     for name, wanted in manifest._asdict().items():
         if stored.get(name) != wanted:
             raise UserError(

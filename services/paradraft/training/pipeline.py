@@ -18,6 +18,7 @@ from paradraft.errors import UserError
 from paradraft.model_files import find_model
 from paradraft.nn.config import read_model_config
 from paradraft.nn.hardware import Hardware, open_backend
+from paradraft.nn.weights import WeightFiles, layers_fingerprint
 from paradraft.training import saved_run
 from paradraft.training.algorithms.network import Network
 from paradraft.training.answer_store import AnswerStore, Manifest
@@ -142,7 +143,9 @@ def _collect_answers(
     job: TrainingJob, config: DrafterConfig, engine: Engine, questions: list[Question], ranks: Ranks
 ) -> tuple[list[Answer], StateSource]:
     taps = sorted({*config.tap_layers, engine.model.config.num_layers})  # the last layer teaches
-    manifest = Manifest(engine.model.fingerprint, job.max_tokens)
+    files = WeightFiles(find_model(job.model, weights=True))
+    layers = layers_fingerprint(files, engine.model.config)
+    manifest = Manifest(engine.model.fingerprint, job.max_tokens, layers)
     store = AnswerStore(job.data_dir, manifest, taps, job.max_disk_bytes)
     own_questions = questions[ranks.index :: ranks.count]
     answer_questions(engine, own_questions, store, job.max_tokens)

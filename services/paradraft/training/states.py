@@ -28,10 +28,12 @@ class StateSource:
         row_bytes = (
             len(self._store.tap_layers) * self._model.config.hidden_size * STATE_DTYPE.itemsize
         )
+        missing = [answer for answer in answers if not self._store.has_states(answer)]
+        sizes = [(len(answer.tokens) - 1) * row_bytes for answer in missing]
+        self._store.make_room(sum(sizes))
         room, fitting = self._store.room, []
-        for answer in answers:
-            num_bytes = (len(answer.tokens) - 1) * row_bytes
-            if not self._store.has_states(answer) and num_bytes <= room:
+        for answer, num_bytes in zip(missing, sizes, strict=True):
+            if num_bytes <= room:
                 fitting.append(answer)
                 room -= num_bytes
         try:

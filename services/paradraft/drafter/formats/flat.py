@@ -29,7 +29,8 @@ def parse_zlab(config: Config, model: DecoderConfig) -> DrafterConfig:
     config = {"block_size": _ZLAB_BLOCK_SIZE, **config, **own}
     if not config.get("target_layer_ids"):
         config["target_layer_ids"] = _usual_zlab_ids(config["num_hidden_layers"], model.num_layers)
-    parsed = _parse_block(config, usually_from_anchor="markov_rank" in config)
+    has_heads = bool(config.get("markov_rank") or config.get("enable_confidence_head"))
+    parsed = _parse_block(config, usually_from_anchor=has_heads)
     if parsed.tap_layers[-1] == parsed.origin.num_layers:
         raise UserError("It reads the state after the final norm, which is not supported.")
     return parsed
