@@ -1,27 +1,15 @@
 """What a verify step costs, by the number of its tokens. The sizes take turns."""
 
 import argparse
-import time
 from statistics import median
 
 from paradraft.cli import options
-from paradraft.nn.backend import Span, blocks_for
 from paradraft.nn.hardware import open_backend
-from paradraft.sampling import GREEDY
 from paradraft.verifier.native.loading import EngineSettings, load_engine
-from paradraft.verifier.native.model import LanguageModel
+from paradraft.verifier.native.profile import time_step
 
 SIZES = (1, 2, 4, 5, 8, 16)
 REPEATS = 100
-
-
-def time_step(model: LanguageModel, start: int, num_tokens: int) -> float:
-    span = Span(range(blocks_for(start + num_tokens)), start, start, num_tokens)
-    began = time.perf_counter()
-    with model.backend.working():
-        states, _ = model.forward(range(start, start + num_tokens), [span])
-        model.backend.sample(model.logits(states), [GREEDY] * num_tokens)
-    return time.perf_counter() - began
 
 
 def main() -> None:

@@ -4,6 +4,8 @@ The vocabulary is small enough for Transformers to give every continuation's exa
 """
 
 import itertools
+import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +13,8 @@ from scipy.stats import chisquare
 
 from paradraft.generation import Request
 from paradraft.sampling import Sampling
-from paradraft.speculation.speculator import Speculator
-from paradraft.verifier.native import engine as engine_module
+from paradraft.speculation.interface import Distribution, Draft
+from paradraft.verifier.native import verdict
 from support.drafters import ScriptedDrafter
 from support.models import generate, load_reference, make_backend, make_engine, save_tiny_model
 
@@ -39,24 +41,33 @@ def next_logits(model):
     ]
 
 
-def sample_with_a_biased_drafter(model, next_logits):
+def sample_with_a_biased_drafter(model, next_logits, is_probabilistic=False):
     backend, bias = make_backend(threads=1), torch.linspace(-0.8, 0.8, VOCAB)
 
     def guess(seen, request):
-        text = seen[len(PROMPT) - 1 :]
-        known = len(text)
+        text, distributions = seen[len(PROMPT) - 1 :], []
+        known, sampling = len(text), request.sampling
         for _ in range(request.num_tokens):
-            logits = next_logits[len(text)][tuple(text)] + bias
-            text += backend.sample(
-                logits[None], [request.sampling.draw_at(len(PROMPT) + len(text))]
-            )
-        return text[known:]
+            logits = (next_logits[len(text)][tuple(text)] + bias)[None]
+            draws = [replace(sampling, top_k=VOCAB - 1).draw_at(len(PROMPT) + len(text))]
+            text += backend.sample(logits, draws)
+            if request.wants_distributions:
+                (row,) = backend.probabilities(logits, draws)
+                distributions.append(
+                    Distribution(row.nonzero()[:, 0].tolist(), row[row > 0].tolist())
+                )
+        return Draft(text[known:], [0.9] * request.num_tokens, "model", distributions)
 
+    random.seed(0)
     engine = make_engine(model)
-    engine.speculator = Speculator(ScriptedDrafter(guess), use_lookup=False, fixed_length=4)
+    engine.speculate(
+        ScriptedDrafter(guess), use_lookup=False, fixed_length=4, is_probabilistic=is_probabilistic
+    )
     samplings = [Sampling(TEMPERATURE, seed=seed) for seed in range(NUM_SAMPLES)]
     requests = [
-        Request(prompt=PROMPT, max_tokens=LENGTH, sampling=sampling, ignore_eos=True)
+        Request(
+            prompt=PROMPT, max_tokens=LENGTH, sampling=sampling, is_seeded=False, ignore_eos=True
+        )
         for sampling in samplings
     ]
     return torch.tensor(generate(engine, requests)), engine.stats
@@ -72,9 +83,10 @@ def p_value(texts, next_logits, position):
     return chisquare(observed, expected).pvalue
 
 
-def test_positions_two_to_four_follow_the_verifier(model, next_logits):
-    texts, stats = sample_with_a_biased_drafter(model, next_logits)
-    for position in (2, 3, 4):
+@pytest.mark.parametrize("is_probabilistic", [False, True])
+def test_every_position_follows_the_verifier(model, next_logits, is_probabilistic):
+    texts, stats = sample_with_a_biased_drafter(model, next_logits, is_probabilistic)
+    for position in (1, 2, 3, 4):
         accepted = stats.accepted_by_position[position - 1]
         assert NUM_SAMPLES / 10 < accepted < 0.9 * stats.verified_by_position[position - 1]
         assert p_value(texts, next_logits, position) > SIGNIFICANCE
@@ -84,7 +96,7 @@ def test_positions_two_to_four_follow_the_verifier(model, next_logits):
 def test_the_test_fails_when_one_position_is_accepted_blindly(
     model, next_logits, monkeypatch, position
 ):
-    accept = engine_module.accept
+    accept = verdict.accept
 
     def accept_blindly(draft, drawn):
         trusted = draft[position - 1 : position]
@@ -92,6 +104,6 @@ def test_the_test_fails_when_one_position_is_accepted_blindly(
             draft, [*drawn[: position - 1], *trusted, *drawn[position - 1 + len(trusted) :]]
         )
 
-    monkeypatch.setattr(engine_module, "accept", accept_blindly)
+    monkeypatch.setattr(verdict, "accept", accept_blindly)
     texts, _ = sample_with_a_biased_drafter(model, next_logits)
     assert p_value(texts, next_logits, position) < SIGNIFICANCE / 1000

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,33 @@ def test_it_compares_plain_speculative_and_a_peer(server, peer, prompts):
     assert run_cli(*arguments).stdout.count("2 of 2") == 2
 
 
+def test_a_sweep_has_plain_adaptive_and_fixed_lengths_at_each_load(tiny_model, prompts, tmp_path):
+    result = run_cli(
+        *("bench", "--prompts", prompts, "--model", tiny_model, "--drafter", "lookup"),
+        *("--fixed-lengths", 2, "--concurrency", 6, 1, "--repeats", 2, "--max-tokens", 20),
+        *("--json", "--plot", tmp_path / "load.svg"),
+    )
+    assert result.returncode == 0, result.stderr
+    points, names = json.loads(result.stdout)["points"], ["plain", "lookup", "lookup, fixed at 2"]
+    assert [(p["concurrency"], p["name"]) for p in points] == [*product([1, 6], names)]
+    for point in points:
+        assert (
+            point["num_equal_texts"]
+            == point["num_requests"]
+            == 2 * max(4, 3 * point["concurrency"])
+        )
+        users_at_once = point["tokens_per_second"] / point["tokens_per_second_per_user"]
+        assert 0 < users_at_once <= point["concurrency"]
+    assert all(f">{name}<" in (tmp_path / "load.svg").read_text() for name in names)
+
+
+def test_a_prompt_that_is_too_long_is_named_before_measuring(server, prompts, tmp_path):
+    (tmp_path / "long.txt").write_text("Hi\n" + "word " * 9000)
+    result = run_cli("bench", "--prompts", prompts, tmp_path / "long.txt", "--url", server.url)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "long.txt, line 2" in result.stderr
+
+
 def test_an_endpoints_refusal_is_shown(server, prompts):
     result = run_cli("bench", "--prompts", prompts, "--url", server.url, "--model", "other")
     assert result.returncode == 2
@@ -94,6 +122,7 @@ def test_an_endpoints_refusal_is_shown(server, prompts):
     ("flags", "named"),
     [
         (["--no-lookup"], "--no-lookup is for the servers that --drafter starts"),
+        (["--repeats", "2"], "need --concurrency"),
         (["--plot", "plot.bmp"], ".png"),
         (["--plot", "nowhere/plot.png"], "no folder nowhere"),
     ],

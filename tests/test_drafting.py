@@ -7,15 +7,16 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from scipy.stats import kstest
 
 from paradraft.drafter.context_cache import ContextCache
+from paradraft.drafter.drawing import MAX_SUPPORT
 from paradraft.drafter.local import LocalDrafter
 from paradraft.generation import Request
 from paradraft.nn.backend import slots_of
 from paradraft.nn.torch_backend import TorchBackend
 from paradraft.sampling import Sampling
 from paradraft.speculation.interface import Context, Draft, DraftRequest
-from paradraft.speculation.speculator import Speculator
 from paradraft.training.batches import Example, pack
 from support.drafters import (
     ALGORITHMS,
@@ -107,7 +108,7 @@ def test_a_drafters_position_limit_does_not_shorten_the_context(tmp_path, tiny_m
     request = Request(prompt=TOKENS * 3, max_tokens=512 - 3 * 151, ignore_eos=True)
     engine = make_engine(tiny_model)
     drafter = LocalDrafter(str(tmp_path), str(tiny_model), engine.model.backend)
-    engine.speculator = Speculator(drafter, use_lookup=False, fixed_length=3)
+    engine.speculate(drafter, use_lookup=False, fixed_length=3)
     assert generate(engine, [request]) == generate(make_engine(tiny_model), [request])
     assert engine.stats.drafts > 40
 
@@ -121,6 +122,23 @@ def test_the_path_for_gpus_drafts_alike_in_bf16(tmp_path, tiny_model, algorithm)
         for backend in (make_backend(), TorchBackend(torch.device("cpu"), torch.bfloat16))
     )
     assert sum(a.tokens == b.tokens for a, b in zip(exact, rounded, strict=True)) >= 12
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_sampled_draft_follows_the_distributions_that_come_with_it(
+    tmp_path, tiny_model, algorithm
+):
+    save_random_drafter(tmp_path, tiny_model, algorithm)
+    drafter = LocalDrafter(str(tmp_path), str(tiny_model), make_backend())
+    requests = [DraftRequest(context(0, 0, 3), 2, Sampling(2.0, seed=n), True) for n in range(600)]
+    rng, quantiles = random.Random(0), []
+    for request in requests:
+        (draft,) = drafter.draft([request])
+        for token, (support, shares) in zip(draft.tokens, draft.distributions, strict=True):
+            assert len(support) == MAX_SUPPORT
+            own = shares[support.index(token)]
+            quantiles.append(sum(share for share in shares if share > own) + rng.random() * own)
+    assert kstest(quantiles, "uniform").pvalue > 1e-3
 
 
 def test_calibration_follows_the_requests_temperature(tmp_path, tiny_drafter, tiny_model):
@@ -151,12 +169,12 @@ def test_a_drafter_that_is_hardly_ever_right_gets_one_warning(
     request, rng = Request(prompt=TOKENS[:9], max_tokens=350, ignore_eos=True), random.Random(0)
     text = [*request.prompt, *generate(make_engine(tiny_model), [request])[0]]
 
-    def guess(tokens, _):  # so unsure that no draft is verified
+    def guess(tokens, _):  # so unsure that lookup is often verified in its place
         truth = text[len(tokens) + 1]
         return Draft([truth if rng.random() < share_right else truth ^ 1], [0.01])
 
     engine = make_engine(tiny_model)
-    engine.speculator = Speculator(ScriptedDrafter(guess), use_lookup=True)
+    engine.speculate(ScriptedDrafter(guess), use_lookup=True, fixed_length=1)
     generate(engine, [request])
     assert caplog.text.count("hardly ever accepted") == num_warnings
 

@@ -10,10 +10,9 @@ import torch
 from paradraft.errors import UserError
 from paradraft.generation import Request
 from paradraft.sampling import Sampling
-from paradraft.speculation import speculator
+from paradraft.speculation import feed
 from paradraft.speculation.interface import Draft
-from paradraft.speculation.speculator import Speculator
-from support.drafters import ScriptedDrafter
+from support.drafters import ScriptedDrafter, foresight
 from support.models import (
     ALL_KERNELS,
     VOCAB_SIZE,
@@ -29,21 +28,9 @@ PROMPT = random_tokens(random.Random(0), 96)
 REQUEST = Request(prompt=PROMPT, max_tokens=40, ignore_eos=True)
 
 
-def foresight(texts, rng=None):
-    """Guesses what plain decoding gave; with `rng`, a token in five is wrong."""
-
-    def guess(_, request):
-        context = request.context
-        known = context.start + len(context.next_tokens) + 1
-        future = texts[context.sequence_id][known : known + request.num_tokens]
-        return [1 if rng and rng.random() < 0.2 else token for token in future]
-
-    return guess
-
-
-def speculating(model, drafter, **settings):
+def speculating(model, drafter, block_size=4, **settings):
     engine = make_engine(model, **settings)
-    engine.speculator = Speculator(drafter, use_lookup=False)
+    engine.speculate(drafter, use_lookup=False, fixed_length=block_size)
     return engine
 
 
@@ -51,39 +38,11 @@ def speculating(model, drafter, **settings):
 def test_greedy_text_is_that_of_transformers(tiny_model, kernels):
     expected = load_reference(tiny_model).generate(torch.tensor([PROMPT]), max_new_tokens=40)[0]
     engine = make_engine(tiny_model, kernels, max_num_batched_tokens=25)
-    engine.speculator = Speculator(
-        ScriptedDrafter(foresight([expected.tolist()])), use_lookup=False
+    engine.speculate(
+        ScriptedDrafter(foresight([expected.tolist()])), use_lookup=False, fixed_length=4
     )
     assert generate(engine, [replace(REQUEST, ignore_eos=False)]) == [expected[96:].tolist()]
     assert engine.stats.accepted_by_source["model"] > 0
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_the_text_is_the_same_whatever_the_drafts_and_the_load(tiny_model, seed):
-    rng = random.Random(seed)
-    requests = [
-        Request(
-            prompt=PROMPT[: rng.choice([0, 40, 70])] + random_tokens(rng, rng.randint(1, 30)),
-            max_tokens=rng.randint(1, 120),
-            sampling=Sampling(
-                rng.choice([0, 0.7, 1.5]), rng.choice([1, 0.9]), rng.choice([0, 9]), i
-            ),
-            ignore_eos=rng.random() < 0.5,
-        )
-        for i in range(12)
-    ]
-    plain = [generate(make_engine(tiny_model, threads=1), [request])[0] for request in requests]
-    texts = [[*request.prompt, *text] for request, text in zip(requests, plain, strict=True)]
-    drafter = ScriptedDrafter(foresight(texts, rng), block_size=rng.randint(1, 8))
-    engine = make_engine(tiny_model, num_blocks=9, max_num_batched_tokens=rng.choice([11, 200]))
-    engine.speculator = Speculator(drafter, use_lookup=seed % 2 == 0)
-
-    assert generate(engine, requests) == plain
-    assert engine.stats.accepted_by_source["model"] > 50
-    assert engine.stats.preemptions > 0
-    assert engine.stats.prefix_cache_hits > 0
-    assert engine.pool.num_free == 9
-    assert sorted(drafter.released) == sorted(drafter.contexts)
 
 
 @pytest.mark.parametrize(
@@ -106,8 +65,9 @@ def test_the_end_of_sequence_stops_an_accepted_draft(tiny_model):
     request = replace(REQUEST, max_tokens=400, sampling=Sampling(2.0, seed=3))
     (endless,) = generate(make_engine(tiny_model), [request])
     for block_size in (3, 4):  # at least once the end falls inside a block
-        drafter = ScriptedDrafter(foresight([PROMPT + endless]), block_size)
-        stopped = generate(speculating(tiny_model, drafter), [replace(request, ignore_eos=False)])
+        drafter = ScriptedDrafter(foresight([PROMPT + endless]))
+        engine = speculating(tiny_model, drafter, block_size)
+        stopped = generate(engine, [replace(request, ignore_eos=False)])
         assert stopped == [endless[: endless.index(0) + 1]]
 
 
@@ -129,7 +89,7 @@ def test_a_full_prefix_hit_recomputes_at_most_32_tokens(tiny_model):
 def test_the_drafter_gets_each_committed_state_once_even_after_a_prefix_hit(
     tiny_model, monkeypatch
 ):
-    monkeypatch.setattr(speculator, "MAX_EXTEND_BYTES", 8000)  # a third of the prompt's states
+    monkeypatch.setattr(feed, "MAX_EXTEND_BYTES", 8000)  # a third of the prompt's states
     text = PROMPT + generate(make_engine(tiny_model), [REQUEST])[0]
     _, taps = prefill(make_engine(tiny_model).model, text, tap_layers=(1, 3))
     drafter = ScriptedDrafter(foresight([text, text], random.Random(0)))

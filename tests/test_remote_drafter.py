@@ -10,7 +10,6 @@ from paradraft.drafter.worker import start_server
 from paradraft.generation import Request
 from paradraft.sampling import Sampling
 from paradraft.speculation.remote import RemoteDrafter
-from paradraft.speculation.speculator import Speculator
 from support.models import generate, make_backend, make_engine, random_tokens
 from support.processes import wait_until
 
@@ -36,7 +35,7 @@ def linked(tiny_model, tiny_drafter):
         address, model="tiny", fingerprint=engine.model.fingerprint, num_layers=4, round_seconds=20
     )
     remote.connect()
-    engine.speculator = Speculator(remote, use_lookup=False, fixed_length=4)
+    engine.speculate(remote, use_lookup=False, fixed_length=4)
     yield engine, remote, local
     remote.close()
     server.stop(None).wait()
@@ -48,7 +47,7 @@ def test_the_hop_changes_no_draft_and_takes_one_round_a_step(linked, tiny_model,
     local.draft = lambda requests: batch_sizes.append(len(requests)) or draft(requests)
     direct = make_engine(tiny_model)
     in_process = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend())
-    direct.speculator = Speculator(in_process, use_lookup=False, fixed_length=4)
+    direct.speculate(in_process, use_lookup=False, fixed_length=4)
 
     assert generate(engine, REQUESTS) == generate(direct, REQUESTS)
     assert engine.stats == direct.stats
@@ -56,6 +55,17 @@ def test_the_hop_changes_no_draft_and_takes_one_round_a_step(linked, tiny_model,
     assert batch_sizes[0] == len(REQUESTS)
     assert len(batch_sizes) < 60
     wait_until(lambda: local.cache.num_free == num_blocks)
+
+
+def test_only_unseeded_requests_are_rejection_sampled_across_the_hop(linked, tiny_model):
+    engine, remote, _ = linked
+    engine.speculate(remote, use_lookup=False, fixed_length=4, is_probabilistic=True)
+    plain = generate(make_engine(tiny_model), REQUESTS)
+    assert generate(engine, REQUESTS) == plain
+    random.seed(0)
+    before = engine.stats.accepted_by_source["model"]
+    assert generate(engine, [replace(one, is_seeded=False) for one in REQUESTS], 3) != plain
+    assert engine.stats.accepted_by_source["model"] - before > 15
 
 
 def test_a_drafter_that_forgot_everything_is_sent_the_context_again(linked):
@@ -71,6 +81,13 @@ def test_a_drafter_that_forgot_everything_is_sent_the_context_again(linked):
     local.extend = lambda contexts: starts.append(contexts[0].start) or extend(contexts)
     engine.step(lambda _: None)
     assert starts == [0]
+
+
+def test_a_block_beyond_the_limit_is_cut_to_it(linked):
+    _, remote, local = linked
+    local.spec = replace(local.spec, block_size=10**9)
+    remote.connect()
+    assert remote.spec.block_size == 16
 
 
 def test_a_drafter_that_answers_the_wrong_batch_is_dropped(linked, tiny_model):

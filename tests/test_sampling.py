@@ -41,6 +41,16 @@ def test_draws_follow_the_distribution(kernels, settings):
     assert chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-3
 
 
+@pytest.mark.parametrize("kernels", ALL_KERNELS)
+def test_probabilities_are_those_of_transformers(kernels):
+    logits = 2 * random_logits(len(SETTINGS) + 1, 101)
+    draws = [*(Sampling(**settings).draw_at(0) for settings in SETTINGS), GREEDY]
+    *sampled, greedy = make_backend(kernels).probabilities(logits, draws)
+    for row, actual, settings in zip(logits, sampled, SETTINGS, strict=False):
+        torch.testing.assert_close(actual, expected_probabilities(row, **settings).float())
+    assert greedy[logits[-1].argmax()] == greedy.sum() == 1
+
+
 def test_a_long_tail_of_rare_tokens_gets_its_share():
     logits = torch.zeros(50_000)
     logits[0] = torch.tensor(9.0 * 49_999).log()  # leaves a tenth to the others

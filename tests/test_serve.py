@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import openai
 import psutil
@@ -73,6 +74,7 @@ def test_the_verifiers_death_ends_streams_with_an_error_and_the_server_too(smoll
     with serving("--drafter", "none", stderr=subprocess.PIPE) as server:
         stream = server.chat("Hello", stream=True, max_tokens=8000, extra={"ignore_eos": True})
         assert server.metric("vllm:spec_decode_num_drafts_total") == 0
+        assert server.metric("paradraft:speculation_off", reason="no_drafter") == 1
         server.worker("verifier").kill()
         with pytest.raises(openai.APIError, match="verifier is unavailable"):
             list(stream)
@@ -93,6 +95,39 @@ def test_another_model_gets_lookup_and_its_flags_are_honoured(server, smollm):
         assert beside.http.get("/v1/models").status_code == 401
         with pytest.raises(openai.AuthenticationError):
             beside.client.with_options(api_key="wrong").models.list()
+
+
+def test_a_drafter_in_the_verifiers_process_gives_the_same_text(server):
+    flags = ["--drafter-in-process", "--draft-sample-method", "probabilistic", "--no-lookup"]
+    question = "A farm has 12 cows and 3 times as many hens. How many animals are there?"
+    with serving(*flags, "--num-speculative-tokens", 3) as beside:
+        assert len(beside.process.children()) == 1
+        seeded = {"temperature": 0.7, "seed": 1}
+        assert beside.answer(question, **seeded) == server.answer(question, **seeded)
+        before = beside.accepted()
+        beside.answer(question, temperature=0.7, extra={"ignore_eos": True})
+        assert beside.accepted() > before > 0
+
+
+def test_drafting_pauses_under_load_and_a_running_request_gets_it_back(smollm):
+    def is_paused():
+        return server.metric("paradraft:speculation_off", reason="load")
+
+    def join(users):
+        body = {"prompt": "Mia has 14 pencils and buys 6 more. So", "temperature": 0.3}
+        body |= {"max_tokens": 8000, "ignore_eos": True, "stream": True}
+        users.enter_context(server.http.stream("POST", "/v1/completions", json=body))
+
+    with serving("--threads", 1, "--no-lookup") as server, ExitStack() as first:
+        join(first)
+        with ExitStack() as crowd:
+            for _ in range(30):
+                join(crowd)
+            wait_until(is_paused, seconds=120)
+        before = server.accepted()
+        wait_until(lambda: not is_paused() and server.accepted() > before + 50, seconds=120)
+        assert server.metric("vllm:num_requests_running") == 1
+        wait_until(lambda: server.metric("paradraft:speculation_speedup") > 1.05, seconds=120)
 
 
 def assert_refused(result, named):
@@ -117,6 +152,9 @@ def test_a_taken_port_is_named(tiny_model):
         (["TINY", "--drafter", "./missing"], "Cannot find './missing'"),
         (["TINY", "--max-model-len", "9999"], "limit of 512"),
         (["TINY", "--drafter", "none", "--num-speculative-tokens", "3"], "needs a drafter"),
+        (["TINY", "--drafter-in-process"], "needs a neural drafter"),
+        (["TINY", "--draft-sample-method", "probabilistic"], "needs a neural drafter"),
+        (["--drafter-in-process", "--draft-timeout-ms", "9"], "in a process of its own"),
         (["TINY", "--num-speculative-tokens", "17"], "between 1 and 16"),
     ],
     ids=str,

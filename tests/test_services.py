@@ -17,7 +17,8 @@ from support.models import save_tiny_model
 from support.processes import Server, run_cli, running, wait_until
 
 COMPOSE = yaml.safe_load((Path(__file__).parents[1] / "docker-compose.yml").read_text())
-VERIFIER_FLAGS = ["--no-lookup", "--draft-timeout-ms=2000"]  # a slow machine is no miss
+VERIFIER_FLAGS = ["--no-lookup", "--num-speculative-tokens=4"]
+VERIFIER_FLAGS += ["--draft-timeout-ms=2000"]  # a slow machine is no miss
 QUESTION = "A farm has 12 cows and 3 times as many hens. How many animals are there?"
 
 
@@ -83,6 +84,7 @@ def test_a_drafter_frozen_before_a_prompt_holds_up_nothing(stack):
     try:
         assert server.answer(QUESTION, timeout=20) == plain
         assert server.metric("paradraft:drafter_available") == 0
+        assert server.metric("paradraft:speculation_off", reason="drafter_unavailable") == 1
     finally:
         drafter.resume()
     server.answer(QUESTION)

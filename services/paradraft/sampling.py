@@ -40,9 +40,13 @@ class Sampling:
         if not (0 <= self.temperature < math.inf and 0 <= self.top_p <= 1 and self.top_k >= 0):
             raise UserError(f"Sampling settings are out of range: {self}.")
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW_TEMPERATURE
+
     def draw_at(self, position: int) -> Draw:
         """The draw of the token at `position`, counted from the start of the prompt."""
-        if self.temperature < GREEDY_BELOW_TEMPERATURE:
+        if self.is_greedy:
             return GREEDY
         digest = blake2b(struct.pack("<3Q", self.seed, self.choice, position), digest_size=8)
         noise_key = int.from_bytes(digest.digest(), "little")

@@ -51,6 +51,8 @@ def save_random_drafter(folder, *arguments):
 class ScriptedDrafter:
     """`guess(tokens, request)` gets the sequence from its second token on, as a drafter sees it."""
 
+    is_available, num_misses = True, 0
+
     def __init__(self, guess, block_size=4, max_context=10_000):
         self.spec = DrafterSpec(1, (1, 3), block_size, max_context)
         self.contexts = defaultdict(list)
@@ -72,3 +74,15 @@ class ScriptedDrafter:
         received = self.contexts[request.context.sequence_id]
         guess = self._guess([token for c in received for token in c.next_tokens], request)
         return guess if isinstance(guess, Draft) else Draft(guess, [0.9] * len(guess))
+
+
+def foresight(texts, rng=None):
+    """Guesses what plain decoding gave; with `rng`, a token in five is wrong."""
+
+    def guess(_, request):
+        context = request.context
+        known = context.anchor + 1
+        future = texts[context.sequence_id][known : known + request.num_tokens]
+        return [1 if rng and rng.random() < 0.2 else token for token in future]
+
+    return guess

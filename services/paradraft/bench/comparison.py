@@ -11,8 +11,6 @@ from tqdm import tqdm
 from paradraft.bench.endpoint import Contender, Run
 from paradraft.prompt_files import Messages
 
-_WARM_UP = [{"role": "user", "content": "Count from one to ten."}]
-
 
 @dataclass(frozen=True)
 class Result:
@@ -35,7 +33,7 @@ def compare(
     description: str,
 ) -> list[Result]:
     for contender in contenders:
-        contender.run(_WARM_UP, {**settings, "max_tokens": 16})
+        contender.warm_up(settings)
     runs: list[list[Run]] = [[] for _ in contenders]
     for number, messages in enumerate(tqdm(prompts, desc=description, leave=False, disable=None)):
         for turn in range(len(contenders)):

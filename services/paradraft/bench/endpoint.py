@@ -18,6 +18,8 @@ from paradraft.prompt_files import Messages
 TIMEOUT = httpx.Timeout(600, connect=5)
 NO_KEEP_ALIVE = httpx.Limits(max_keepalive_connections=0)  # llama.cpp hangs up after a stream
 
+_WARM_UP = [{"role": "user", "content": "Count from one to ten."}]
+
 
 class Run(NamedTuple):
     text: str
@@ -36,24 +38,49 @@ class Contender:
     client: httpx.Client
     model: str
     speculation: bool | None  # None for another maker's server, which is asked as it stands
+    is_bit_exact: bool = False
+    is_seeded: bool = True
+
+    def warm_up(self, settings: dict[str, Any]) -> None:
+        self.stream(_WARM_UP, {**settings, "max_tokens": 16})
+
+    def try_prompt(self, messages: Messages, settings: dict[str, Any]) -> None:
+        """Hangs up as soon as the request is accepted."""
+        body = self._body(messages, settings)
+        with (
+            explaining_failure(self.name),
+            self.client.stream("POST", "v1/chat/completions", json=body) as response,
+        ):
+            check_status(response)
 
     def run(self, messages: Messages, settings: dict[str, Any]) -> Run:
+        """With its drafts, which are right only while the server has no other request."""
+        drafts_before, accepted_before = self.read_counters()
+        run = self.stream(messages, settings)
+        drafts, accepted = self.read_counters()
+        return run._replace(
+            num_drafts=drafts - drafts_before, accepted_by_position=accepted - accepted_before
+        )
+
+    def stream(self, messages: Messages, settings: dict[str, Any]) -> Run:
+        with explaining_failure(self.name):
+            return self._stream(self._body(messages, settings))
+
+    def _body(self, messages: Messages, settings: dict[str, Any]) -> dict[str, Any]:
         body = {"model": self.model, "messages": messages, **settings}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         if self.speculation is not None:
             # The salt keeps a prompt's second run from profiting by its first.
             body |= {"speculation": self.speculation, "cache_salt": secrets.token_hex(8)}
-        with _explaining_failure(self.name):
-            drafts_before, accepted_before = self._read_counters()
-            timing = self._stream(body)
-            drafts, accepted = self._read_counters()
-        return Run(*timing, drafts - drafts_before, accepted - accepted_before)
+        if not self.is_seeded:
+            body.pop("seed", None)
+        return body
 
-    def _stream(self, body: dict[str, Any]) -> tuple[str, int, float, float]:
+    def _stream(self, body: dict[str, Any]) -> Run:
         text, num_tokens, first_token = "", None, None
         began = time.perf_counter()
         with self.client.stream("POST", "v1/chat/completions", json=body) as response:
-            _check(response)
+            check_status(response)
             for line in response.iter_lines():
                 if not line.startswith("data:") or line.endswith("[DONE]"):
                     continue
@@ -69,12 +96,13 @@ class Contender:
         total = time.perf_counter() - began
         if num_tokens is None:
             raise UserError(f"{self.name} sent no usage, so its tokens cannot be counted.")
-        return text, num_tokens, first_token or total, total
+        return Run(text, num_tokens, first_token or total, total, 0, Counter())
 
-    def _read_counters(self) -> tuple[int, Counter[int]]:
+    def read_counters(self) -> tuple[int, Counter[int]]:
         """vLLM's speculation counters, where the server has them."""
         num_drafts, accepted = 0, Counter[int]()
-        response = self.client.get("metrics")
+        with explaining_failure(self.name):
+            response = self.client.get("metrics")
         lines = [line for line in response.text.split("\n") if line.startswith("vllm:spec_decode")]
         for family in text_string_to_metric_families("\n".join(lines)):
             for sample in family.samples:
@@ -89,20 +117,21 @@ def find_contenders(url: str, model: str | None, api_key: str | None) -> list[Co
     """Plain and speculative decoding for Paradraft, and the one way for any other server."""
     url = url.rstrip("/").removesuffix("/v1")
     headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-    with _explaining_failure(url):
+    with explaining_failure(url):
         client = httpx.Client(base_url=url, headers=headers, timeout=TIMEOUT, limits=NO_KEEP_ALIVE)
-        listed = _check(client.get("v1/models")).json()["data"][0]
+        listed = check_status(client.get("v1/models")).json()["data"][0]
         model = model or listed["id"]
     name = url.partition("://")[2]
     if listed.get("owned_by") != "paradraft":
         return [Contender(name, client, model, None)]
+    is_bit_exact = bool(listed.get("bit_exact"))
     return [
-        Contender(f"{name} plain", client, model, False),
-        Contender(f"{name} speculative", client, model, True),
+        Contender(f"{name} plain", client, model, False, is_bit_exact),
+        Contender(f"{name} speculative", client, model, True, is_bit_exact),
     ]
 
 
-def _check(response: httpx.Response) -> httpx.Response:
+def check_status(response: httpx.Response) -> httpx.Response:
     if not response.is_success:
         response.read()
         raise UserError(f"{response.url} answered {response.status_code}: {response.text[:500]}")
@@ -110,7 +139,7 @@ def _check(response: httpx.Response) -> httpx.Response:
 
 
 @contextmanager
-def _explaining_failure(name: str) -> Iterator[None]:
+def explaining_failure(name: str) -> Iterator[None]:
     try:
         yield
     except (httpx.HTTPError, httpx.InvalidURL) as error:

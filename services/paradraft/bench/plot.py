@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from paradraft.bench.comparison import Result
 from paradraft.bench.report import RoundTimes
+from paradraft.bench.sweep import Point
 from paradraft.errors import UserError
 
 if TYPE_CHECKING:
@@ -62,6 +63,31 @@ def draw(path: Path, tables: Tables, round_times: RoundTimes) -> None:
         cost.set(title="A draft round, without the hop", xlabel="Drafts", ylabel="Milliseconds")
         cost.set_visible(bool(round_times))
         figure.legend(speed.containers, names, loc="outside upper center", ncols=5, frameon=False)
+        figure.savefig(path)
+
+
+def draw_sweeps(path: Path, sweeps: Sequence[tuple[str, list[Point]]]) -> None:
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    names = list(dict.fromkeys(point.name for point in sweeps[0][1]))
+    with style.context(_STYLE):
+        figure = Figure(figsize=(10, 4.5 * len(sweeps)), layout="constrained")
+        rows = figure.subplots(len(sweeps), 2, squeeze=False)
+        for (title, points), (trade, gain) in zip(sweeps, rows, strict=True):
+            for index, name in enumerate(names):
+                own = [point for point in points if point.name == name]
+                look = {"marker": _MARKERS[index % len(_MARKERS)], "color": _colour(index)}
+                totals = [point.tokens_per_second for point in own]
+                trade.plot(totals, [point.tokens_per_second_per_user for point in own], **look)
+                loads = [str(point.concurrency) for point in own]
+                gain.plot(loads, [point.speed_up for point in own], **look)
+            trade.set(
+                title=title, xlabel="Tokens a second, in all", ylabel="Tokens a second a user"
+            )
+            trade.set_ylim(bottom=0)
+            gain.set(title=f"Speed over {names[0]}", xlabel="Users at once", ylim=(0, None))
+        figure.legend(trade.lines, names, loc="outside upper center", ncols=5, frameon=False)
         figure.savefig(path)
 
 

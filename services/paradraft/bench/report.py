@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from paradraft.bench.comparison import Result
+from paradraft.bench.sweep import Point
 
 RoundTimes = dict[str, dict[int, float]]  # milliseconds, by drafter and number of drafts
 
@@ -20,6 +21,21 @@ _HEADINGS = [
 
 def format_table(results: Sequence[Result]) -> str:
     return _align([_HEADINGS, *map(_cells, results)])
+
+
+def format_sweep(points: Sequence[Point]) -> str:
+    rows = [
+        [
+            str(point.concurrency),
+            point.name,
+            f"{point.tokens_per_second:.1f}",
+            f"{point.tokens_per_second_per_user:.1f}",
+            f"{point.speed_up:.2f}x",
+            f"{point.num_equal_texts} of {point.num_requests}",
+        ]
+        for point in points
+    ]
+    return _align([["Users", "Endpoint", "Tokens/s", "Per user", "Speed-up", "Equal texts"], *rows])
 
 
 def format_round_times(round_times: RoundTimes) -> str:

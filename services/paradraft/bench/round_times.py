@@ -21,7 +21,6 @@ from paradraft.nn.backend import Backend
 from paradraft.nn.hardware import Hardware, open_backend
 from paradraft.prompt_files import Messages
 from paradraft.speculation.interface import Draft, DraftRequest
-from paradraft.speculation.speculator import Speculator
 from paradraft.verifier.native.engine import Engine
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 
@@ -72,7 +71,7 @@ def _run_rounds(
     engine: Engine, drafter: _TimedDrafter, length: int, sequence_id: int, request: Request
 ) -> list[float]:
     drafter.milliseconds = []
-    engine.speculator = Speculator(drafter, use_lookup=False, fixed_length=length)
+    engine.speculate(drafter, use_lookup=False, fixed_length=length)
     engine.add(sequence_id, request)
     while engine.num_unfinished and len(drafter.milliseconds) <= ROUNDS_PER_PROMPT:
         engine.step(lambda outputs: None)

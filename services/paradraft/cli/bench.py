@@ -5,22 +5,26 @@ import os
 from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from paradraft.cli import options, workers
 from paradraft.cli.child import Child
 from paradraft.errors import UserError
 from paradraft.model_files import DEFAULT_MODEL
-from paradraft.prompt_files import Messages, read_prompts
+from paradraft.prompt_files import Messages, read_numbered_prompts, read_prompts
 
 if TYPE_CHECKING:
     from paradraft.bench.endpoint import Contender
+    from paradraft.bench.plot import Tables
     from paradraft.bench.report import RoundTimes
 
-DEFAULT_URL = "http://127.0.0.1:8000"
+DEFAULT_REPEATS, DEFAULT_REQUESTS_PER_USER = 3, 3
 
-_SERVER_FLAGS = options.HARDWARE_FLAGS + options.SPECULATION_FLAGS
+PromptSets = list[tuple[Path, list[Messages]]]
+
+_SERVER_FLAGS = options.HARDWARE_FLAGS + options.SPECULATION_FLAGS + ("drafter_in_process",)
 
 
 def define(parser: options.Parser) -> None:
@@ -28,7 +32,7 @@ def define(parser: options.Parser) -> None:
     parser.add_argument(
         "--url",
         action="append",
-        help=f"any OpenAI endpoint; repeat it to compare several (default: {DEFAULT_URL})",
+        help=f"any OpenAI endpoint; repeat it to compare several (default: {options.DEFAULT_URL})",
     )
     parser.add_argument(
         "--drafter",
@@ -45,71 +49,167 @@ def define(parser: options.Parser) -> None:
         "--max-tokens", type=options.integer(1), default=256, metavar="N", help="(default: 256)"
     )
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0)")
+    parser.add_argument("--unseeded", action="store_true", help="send no seeds; texts then differ")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each table")
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw the results: .png, .svg or .pdf"
     )
+    _define_sweep(parser)
+    options.add_drafter_placement(parser)
     options.add_speculation(parser)
     options.add_hardware(parser)
     parser.set_defaults(run=run)
 
 
+def _define_sweep(parser: options.Parser) -> None:
+    group = parser.add_argument_group("load")
+    group.add_argument(
+        "--concurrency",
+        type=options.concurrency,
+        nargs="+",
+        metavar="N",
+        help="sweep these numbers of users, in place of one request at a time",
+    )
+    group.add_argument(
+        "--repeats",
+        type=options.integer(1),
+        metavar="N",
+        help=f"trials at each load (default: {DEFAULT_REPEATS})",
+    )
+    group.add_argument(
+        "--requests-per-user",
+        type=options.integer(1),
+        metavar="N",
+        help=f"in a trial (default: {DEFAULT_REQUESTS_PER_USER})",
+    )
+    group.add_argument(
+        "--fixed-lengths",
+        type=options.draft_length,
+        nargs="+",
+        default=[],
+        metavar="N",
+        help="also start each --drafter with each of these draft lengths",
+    )
+
+
 def run(args: Namespace) -> None:
-    from paradraft.bench import plot, report
-    from paradraft.bench.comparison import compare
+    from paradraft.bench import plot
     from paradraft.bench.endpoint import find_contenders
 
     prompt_sets = [(path, read_prompts(path, args.max_prompts)) for path in args.prompts]
     _check(args)
     if args.plot:
         plot.check_target(args.plot)
-    urls = args.url or ([] if args.drafter else [DEFAULT_URL])
+    urls = args.url or ([] if args.drafter else [options.DEFAULT_URL])
     others = [found for url in urls for found in find_contenders(url, args.model, args.api_key)]
-    settings, tables = {"max_tokens": args.max_tokens, "temperature": args.temperature}, []
     with ExitStack() as children:
         contenders = _start_servers(args, children) + others
-        for path, prompts in prompt_sets:
-            results = compare(contenders, prompts, settings, path.name)
-            tables.append((path.stem, results))
-            if args.json:
-                print(json.dumps({"prompts": str(path), "results": list(map(asdict, results))}))
-            else:
-                table = report.format_table(results)
-                print(f"\n{path.name}: {len(prompts)} prompts\n{table}", flush=True)
-
+        for path in args.prompts:
+            _try_likeliest_refusals(args, contenders, path)
+        if args.unseeded:
+            contenders = [replace(contender, is_seeded=False) for contender in contenders]
+        if args.concurrency:
+            _sweep(args, contenders, prompt_sets)
+            return
+        tables = _compare(args, contenders, prompt_sets)
     round_times = _time_rounds(args, prompt_sets[0][1])
-    if round_times and args.json:
-        print(json.dumps({"round_ms_by_number_of_drafts": round_times}))
-    elif round_times:
-        print(f"\nMilliseconds a round, without the hop\n{report.format_round_times(round_times)}")
     if args.plot:
         plot.draw(args.plot, tables, round_times)
 
 
+def _try_likeliest_refusals(args: Namespace, contenders: list["Contender"], path: Path) -> None:
+    """The longest prompt of each order of roles, so that a refusal does not end a long run."""
+    rows = read_numbered_prompts(path)[: args.max_prompts]
+    rows.sort(key=lambda row: sum(len(message["content"]) for message in row[1]))
+    longest = {tuple(message["role"] for message in row[1]): row for row in rows}
+    for (line, messages), contender in product(longest.values(), contenders):
+        try:
+            contender.try_prompt(messages, _settings(args))
+        except UserError as error:
+            raise UserError(f"{path}, line {line}: {error}") from error
+
+
+def _compare(args: Namespace, contenders: list["Contender"], prompt_sets: PromptSets) -> "Tables":
+    from paradraft.bench.comparison import compare
+    from paradraft.bench.report import format_table
+
+    tables = []
+    for path, prompts in prompt_sets:
+        results = compare(contenders, prompts, _settings(args), path.name)
+        tables.append((path.stem, results))
+        record = {"prompts": str(path), "results": list(map(asdict, results))}
+        _show(args, record, f"{path.name}: {len(prompts)} prompts", format_table(results))
+    return tables
+
+
+def _sweep(args: Namespace, contenders: list["Contender"], prompt_sets: PromptSets) -> None:
+    from paradraft.bench.plot import draw_sweeps
+    from paradraft.bench.report import format_sweep
+    from paradraft.bench.sweep import sweep
+
+    loads, repeats, sweeps = sorted({*args.concurrency}), args.repeats or DEFAULT_REPEATS, []
+    for path, prompts in prompt_sets:
+        points = sweep(
+            contenders,
+            prompts,
+            _settings(args),
+            loads,
+            repeats=repeats,
+            requests_per_user=args.requests_per_user or DEFAULT_REQUESTS_PER_USER,
+        )
+        sweeps.append((path.stem, points))
+        record = {"prompts": str(path), "points": list(map(asdict, points))}
+        _show(args, record, f"{path.name}: medians of {repeats} trials", format_sweep(points))
+    if args.plot:
+        draw_sweeps(args.plot, sweeps)
+
+
+def _settings(args: Namespace) -> dict[str, Any]:
+    return {"max_tokens": args.max_tokens, "temperature": args.temperature}
+
+
+def _show(args: Namespace, record: dict[str, Any], title: str, table: str) -> None:
+    print(json.dumps(record) if args.json else f"\n{title}\n{table}", flush=True)
+
+
 def _check(args: Namespace) -> None:
-    if not args.drafter and (given := options.given(args, _SERVER_FLAGS)):
+    if not args.drafter and (given := options.given(args, (*_SERVER_FLAGS, "fixed_lengths"))):
         raise UserError(
             f"--{min(given).replace('_', '-')} is for the servers that --drafter starts."
         )
     if args.drafter and args.api_key and not args.url:
         raise UserError("--api-key is for the servers at --url.")
+    if (args.repeats or args.requests_per_user) and not args.concurrency:
+        raise UserError("--repeats and --requests-per-user need --concurrency.")
+    if args.fixed_lengths and "none" in args.drafter:
+        raise UserError("--fixed-lengths needs a drafter or lookup.")
+    if args.draft_sample_method == "probabilistic" and not (args.unseeded and args.temperature):
+        raise UserError("--draft-sample-method probabilistic needs --unseeded and a --temperature.")
     for source in args.drafter or ():
         workers.check_source(args, source)
 
 
 def _start_servers(args: Namespace, children: ExitStack) -> list["Contender"]:
-    """Plain decoding on the first server, and then each with its drafter."""
+    """Plain decoding first, and then each drafter."""
     from paradraft.bench.endpoint import find_contenders
 
     model, flags = args.model or DEFAULT_MODEL, options.given(args, _SERVER_FLAGS)
-    contenders: list[Contender] = []
-    for source in dict.fromkeys(args.drafter or ()):
+
+    def start(name: str, source: str, flags: dict[str, Any]) -> "Contender":
         address = workers.start_verifier(children, model, source, flags).wait_for_address()
         gateway = children.enter_context(Child("gateway", [model, f"--verifier-address={address}"]))
         key = os.environ.get(options.API_KEY_VARIABLE)  # which the child inherits
-        plain, speculative = find_contenders(gateway.wait_for_address(), model, key)
-        contenders = contenders or [replace(plain, name="plain")]
-        contenders.append(replace(speculative, name=source))
+        _, speculative = find_contenders(gateway.wait_for_address(), model, key)
+        return replace(speculative, name=name)
+
+    if not args.drafter:
+        return []
+    contenders = [start("plain", "none", options.given(args, options.HARDWARE_FLAGS))]
+    for source in dict.fromkeys(args.drafter):
+        contenders.append(start(source, source, flags))
+        for length in dict.fromkeys(args.fixed_lengths):
+            fixed = flags | {"num_speculative_tokens": length}
+            contenders.append(start(f"{source}, fixed at {length}", source, fixed))
     return contenders
 
 
@@ -117,6 +217,10 @@ def _time_rounds(args: Namespace, prompts: list[Messages]) -> "RoundTimes":
     sources = [source for source in args.drafter or () if source not in workers.WITHOUT_NETWORK]
     if not sources:
         return {}
+    from paradraft.bench.report import format_round_times
     from paradraft.bench.round_times import time_rounds
 
-    return time_rounds(args.model or DEFAULT_MODEL, sources, prompts, options.hardware(args))
+    times = time_rounds(args.model or DEFAULT_MODEL, sources, prompts, options.hardware(args))
+    title = "Milliseconds a round, without the hop"
+    _show(args, {"round_ms_by_number_of_drafts": times}, title, format_round_times(times))
+    return times

@@ -6,10 +6,12 @@ import signal
 import sys
 
 from paradraft import __version__
-from paradraft.cli import bench, export, serve, services, train
+from paradraft.cli import bench, check, export, serve, services, train
 from paradraft.errors import UserError
 
 EXIT_USER_ERROR = 2
+
+_JOBS = ("train", "export", "bench", "check")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -24,6 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("train", train.define, "train a drafter for a model"),
         ("export", export.define, "write a drafter as a Speculators checkpoint"),
         ("bench", bench.define, "measure running servers, or compare drafters"),
+        ("check", check.define, "show that a server's speculation does not change its text"),
         ("gateway", services.define_gateway, "run only the HTTP gateway"),
         ("verifier", services.define_verifier, "run only the verifier worker"),
         ("drafter", services.define_drafter, "run only the drafter worker"),
@@ -45,4 +48,4 @@ def main() -> None:
         sys.exit(EXIT_USER_ERROR)
     except KeyboardInterrupt:
         # Being stopped is how a server ends well, and how a job does not.
-        sys.exit(128 + signal.SIGINT if args.command in ("train", "export", "bench") else 0)
+        sys.exit(128 + signal.SIGINT if args.command in _JOBS else 0)

@@ -18,8 +18,14 @@ Parser = argparse.ArgumentParser
 
 HARDWARE_FLAGS = ("device", "kernels", "threads")
 ENGINE_FLAGS = ("max_model_len", "kv_cache_memory_bytes", "max_num_seqs", "max_num_batched_tokens")
-SPECULATION_FLAGS = ("num_speculative_tokens", "no_lookup", "draft_timeout_ms")
+SPECULATION_FLAGS = (
+    "num_speculative_tokens",
+    "no_lookup",
+    "draft_timeout_ms",
+    "draft_sample_method",
+)
 
+DEFAULT_URL = "http://127.0.0.1:8000"
 API_KEY_VARIABLE = "PARADRAFT_API_KEY"
 DEFAULT_DRAFT_TIMEOUT_MS = 250
 
@@ -35,6 +41,7 @@ def integer(low: int, high: float = math.inf) -> Callable[[str], int]:
 
 
 draft_length = integer(1, MAX_DRAFT_TOKENS)
+concurrency = integer(1, 1024)
 
 
 def byte_size(text: str) -> int:
@@ -127,7 +134,7 @@ def add_speculation(parser: Parser) -> None:
         "--num-speculative-tokens",
         type=draft_length,
         metavar="N",
-        help="fix the draft length (default: the drafter's block, cut where it grows unlikely)",
+        help="fix the draft length (default: whatever is fastest at the load)",
     )
     group.add_argument(
         "--no-lookup", action="store_true", help="never draft from the request's own text"
@@ -137,6 +144,19 @@ def add_speculation(parser: Parser) -> None:
         type=integer(1),
         metavar="N",
         help=f"the deadline of a draft round (default: {DEFAULT_DRAFT_TIMEOUT_MS})",
+    )
+    group.add_argument(
+        "--draft-sample-method",
+        choices=["shared-noise", "probabilistic"],
+        help="the second is rejection sampling, for requests without a seed (default: the first)",
+    )
+
+
+def add_drafter_placement(parser: Parser) -> None:
+    parser.add_argument(
+        "--drafter-in-process",
+        action="store_true",
+        help="run the drafter inside the verifier: no hop, but its failures are the verifier's",
     )
 
 

@@ -7,7 +7,12 @@ from paradraft.cli import options, services, workers
 from paradraft.errors import UserError
 from paradraft.model_files import BUNDLED, DEFAULT_MODEL
 
-_VERIFIER_FLAGS = options.HARDWARE_FLAGS + options.ENGINE_FLAGS + options.SPECULATION_FLAGS
+_VERIFIER_FLAGS = (
+    options.HARDWARE_FLAGS
+    + options.ENGINE_FLAGS
+    + options.SPECULATION_FLAGS
+    + ("drafter_in_process",)
+)
 
 
 def define(parser: options.Parser) -> None:
@@ -17,6 +22,7 @@ def define(parser: options.Parser) -> None:
         metavar="DIR|HUB_ID|bundled|lookup|none",
         help="(default: bundled for the default model, and lookup for any other)",
     )
+    options.add_drafter_placement(parser)
     options.add_address(parser, services.GATEWAY_PORT)
     options.add_api_key(parser)
     options.add_speculation(parser)

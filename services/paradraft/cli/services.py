@@ -5,10 +5,15 @@ import gc
 import logging
 import os
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from paradraft.cli import child, options
 from paradraft.errors import UserError
 from paradraft.model_files import BUNDLED
+
+if TYPE_CHECKING:
+    from paradraft.speculation.interface import Drafter
+    from paradraft.verifier.native.model import LanguageModel
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +36,9 @@ def define_gateway(parser: options.Parser) -> None:
 def define_verifier(parser: options.Parser) -> None:
     options.add_model(parser)
     options.add_address(parser, VERIFIER_PORT)
-    parser.add_argument("--drafter-address", metavar="HOST:PORT", help="(default: lookup alone)")
+    drafter = parser.add_mutually_exclusive_group()
+    drafter.add_argument("--drafter-address", metavar="HOST:PORT", help="(default: lookup alone)")
+    drafter.add_argument("--drafter", metavar="DIR|HUB_ID|bundled", help="to run in this process")
     options.add_speculation(parser)
     options.add_engine(parser)
     options.add_hardware(parser)
@@ -57,11 +64,12 @@ def run_gateway(args: Namespace) -> None:
 
 
 def run_verifier(args: Namespace) -> None:
-    check_speculation(args, has_drafter=bool(args.drafter_address), has_lookup=not args.no_lookup)
+    has_drafter, is_remote = bool(args.drafter or args.drafter_address), bool(args.drafter_address)
+    check_speculation(
+        args, has_drafter=has_drafter, is_remote=is_remote, has_lookup=not args.no_lookup
+    )
     _prepare_worker()
     from paradraft.nn.hardware import open_backend
-    from paradraft.speculation.remote import RemoteDrafter
-    from paradraft.speculation.speculator import Speculator
     from paradraft.verifier.native.loading import EngineSettings, load_engine
     from paradraft.verifier.worker import serve
 
@@ -71,19 +79,13 @@ def run_verifier(args: Namespace) -> None:
     log.info(
         "%s runs on %s kernels, up to %d tokens.", args.model, backend.name, engine.max_model_len
     )
-    drafter = None
-    if args.drafter_address:
-        drafter = RemoteDrafter(
-            args.drafter_address,
-            model=args.model,
-            fingerprint=engine.model.fingerprint,
-            num_layers=engine.model.config.num_layers,
-            round_seconds=(args.draft_timeout_ms or options.DEFAULT_DRAFT_TIMEOUT_MS) / 1000,
-        )
-        drafter.connect()
+    drafter = _open_drafter(args, engine.model)
     if drafter or not args.no_lookup:
-        engine.speculator = Speculator(
-            drafter, use_lookup=not args.no_lookup, fixed_length=args.num_speculative_tokens
+        engine.speculate(
+            drafter,
+            use_lookup=not args.no_lookup,
+            fixed_length=args.num_speculative_tokens,
+            is_probabilistic=args.draft_sample_method == "probabilistic",
         )
     gc.freeze()  # or a collection would walk all of torch's objects in the middle of a stream
     asyncio.run(
@@ -107,11 +109,32 @@ def run_drafter(args: Namespace) -> None:
         server.stop(grace=None).wait()
 
 
-def check_speculation(args: Namespace, *, has_drafter: bool, has_lookup: bool) -> None:
+def check_speculation(
+    args: Namespace, *, has_drafter: bool, is_remote: bool, has_lookup: bool
+) -> None:
     if args.num_speculative_tokens and not (has_drafter or has_lookup):
         raise UserError("--num-speculative-tokens needs a drafter or lookup.")
-    if args.draft_timeout_ms and not has_drafter:
-        raise UserError("--draft-timeout-ms needs a neural drafter.")
+    if args.draft_sample_method and not has_drafter:
+        raise UserError("--draft-sample-method needs a neural drafter.")
+    if args.draft_timeout_ms and not is_remote:
+        raise UserError("--draft-timeout-ms needs a neural drafter in a process of its own.")
+
+
+def _open_drafter(args: Namespace, model: "LanguageModel") -> "Drafter | None":
+    from paradraft.drafter.local import LocalDrafter
+    from paradraft.speculation.remote import RemoteDrafter
+
+    if not args.drafter_address:
+        return LocalDrafter(args.drafter, args.model, model.backend) if args.drafter else None
+    drafter = RemoteDrafter(
+        args.drafter_address,
+        model=args.model,
+        fingerprint=model.fingerprint,
+        num_layers=model.config.num_layers,
+        round_seconds=(args.draft_timeout_ms or options.DEFAULT_DRAFT_TIMEOUT_MS) / 1000,
+    )
+    drafter.connect()
+    return drafter
 
 
 def _prepare_worker() -> None:

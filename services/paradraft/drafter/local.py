@@ -10,6 +10,7 @@ from paradraft.drafter.algorithms import NETWORKS
 from paradraft.drafter.algorithms.network import NewRows
 from paradraft.drafter.checkpoint import read_checkpoint
 from paradraft.drafter.context_cache import ContextCache
+from paradraft.drafter.drawing import Drawing
 from paradraft.errors import UserError
 from paradraft.generation import MAX_DRAFT_TOKENS
 from paradraft.nn.backend import BLOCK_SIZE, Backend, blocks_for
@@ -28,11 +29,14 @@ SPARE_BLOCKS = 3  # a sequence's, for rows that have left the window and for scr
 
 
 class LocalDrafter:
+    is_available, num_misses = True, 0
+
     def __init__(self, source: str, model: str, backend: Backend) -> None:
         checkpoint = read_checkpoint(source, model)
         self.config = config = checkpoint.config
         self.model = model
         self.model_fingerprint = checkpoint.model_fingerprint
+        self._token_ids = checkpoint.token_ids.to(backend.device, torch.int32)
         num_blocks = min(
             CACHED_SEQUENCES * (blocks_for(config.max_context) + SPARE_BLOCKS),
             MAX_CACHE_BYTES // backend.bytes_per_block(config.decoder),
@@ -63,11 +67,11 @@ class LocalDrafter:
         drafts = [NO_DRAFT] * len(requests)
         if not rows:
             return drafts
+        drawing = Drawing([requests[i] for i in placed], self.network.backend, self._token_ids)
         with self.network.backend.working():
-            made = self.network.draft(rows, [requests[i].sampling for i in placed], num_drafts)
-        for index, (tokens, confidences, _) in zip(placed, made, strict=True):
-            length = requests[index].num_tokens
-            drafts[index] = Draft(tokens[:length], confidences[:length])
+            confidences = self.network.draft(rows, drawing, num_drafts)
+        for index, draft in zip(placed, drawing.finish(confidences), strict=True):
+            drafts[index] = draft
         return drafts
 
     def release(self, sequence_id: int) -> None:

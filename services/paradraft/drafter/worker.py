@@ -45,13 +45,20 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
     ) -> drafter_pb2.DraftResponse:
         with self._in_epoch(request.epoch, context):
             requests = [
-                DraftRequest(self._decode(s.context), s.num_tokens, decode_sampling(s.sampling))
-                for s in request.sequences
+                DraftRequest(
+                    self._decode(sequence.context),
+                    sequence.num_tokens,
+                    decode_sampling(sequence.sampling),
+                    sequence.wants_distributions,
+                )
+                for sequence in request.sequences
             ]
             drafts = self._drafter.draft(requests)
         reply = drafter_pb2.DraftResponse(round=request.round)
         for draft in drafts:
-            reply.drafts.add(tokens=draft.tokens, confidences=draft.confidences)
+            message = reply.drafts.add(tokens=draft.tokens, confidences=draft.confidences)
+            for tokens, probabilities in draft.distributions:
+                message.distributions.add(tokens=tokens, probabilities=probabilities)
         return reply
 
     def Release(

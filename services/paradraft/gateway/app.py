@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from paradraft import generation
 from paradraft.gateway.api_errors import ApiError, install_error_handlers
 from paradraft.gateway.completion import complete
+from paradraft.gateway.logprobs import LogprobWriter
 from paradraft.gateway.metrics import Metrics
 from paradraft.gateway.replies import Json, Reply
 from paradraft.gateway.responses import CompletionResponse
@@ -42,12 +43,14 @@ class Gateway:
 
     async def model(self, name: str) -> Json:
         self._check_model(name)
+        description = await self._verifier.describe()
         return {
             "id": self._model,
             "object": "model",
             "created": self._created,
             "owned_by": "paradraft",
-            "max_model_len": (await self._verifier.describe()).max_model_len,
+            "max_model_len": description.max_model_len,
+            "bit_exact": description.is_bit_exact,
         }
 
     async def health(self) -> Json:
@@ -73,7 +76,9 @@ class Gateway:
         request = generation.Request(
             prompt=prompt,
             max_tokens=_token_limit(body, len(prompt), limits.max_model_len),
-            sampling=body.sampling,
+            sampling=body.make_sampling(),
+            is_seeded=body.seed is not None,
+            num_logprobs=body.num_logprobs,
             ignore_eos=body.ignore_eos,
             speculation=body.speculation,
             cache_salt=body.cache_salt,
@@ -81,7 +86,11 @@ class Gateway:
         request.check(limits.vocab_size, limits.max_model_len)
         steps = self._verifier.generate(request)
         pieces = complete(steps, self._tokenizer.codec.decode, prompt, body.stop)
-        reply = Reply(self._model, len(prompt), is_chat=isinstance(body, ChatBody))
+        is_chat, logprobs = isinstance(body, ChatBody), None
+        if body.num_logprobs is not None:
+            as_ids = body.return_tokens_as_token_ids
+            logprobs = LogprobWriter(self._tokenizer, is_chat=is_chat, as_ids=as_ids)
+        reply = Reply(self._model, len(prompt), logprobs, is_chat=is_chat)
         return CompletionResponse(body, reply, self._metrics.observe(pieces, arrival))
 
     def _check_model(self, name: str) -> None:

@@ -3,12 +3,14 @@
 import time
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from paradraft.gateway.completion import Piece
+from paradraft.generation import OffReason
 from paradraft.rpc.verifier_pb2 import GetStatsResponse
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
@@ -76,6 +78,8 @@ class _EngineCollector(Collector):
             ("vllm:kv_cache_usage_perc", "Share of KV blocks in use.", stats.kv_cache_usage),
             ("paradraft:drafter_available", "1 while it answers.", stats.drafter_available),
         ]
+        if stats.HasField("speed_up"):
+            gauges.append(("paradraft:speculation_speedup", "Estimated, net.", stats.speed_up))
         verified, accepted = stats.verified_by_position, stats.accepted_by_position
         counters = [
             ("vllm:prompt_tokens", "Prompt tokens.", stats.prompt_tokens),
@@ -93,6 +97,14 @@ class _EngineCollector(Collector):
                 family = family_type(name, help_text, labels=list(self._labels))
                 family.add_metric(list(self._labels.values()), value)
                 yield family
+
+        labels = [*self._labels, "reason"]
+        off = GaugeMetricFamily(
+            "paradraft:speculation_off", "1 for why no rounds run.", labels=labels
+        )
+        for reason in get_args(OffReason):
+            off.add_metric([*self._labels.values(), reason], reason == stats.speculation_off_reason)
+        yield off
 
         by_position = {str(at): count for at, count in enumerate(accepted) if verified[at]}
         yield self._accepted(

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.generation import MAX_TOP_LOGPROBS
 from paradraft.sampling import Sampling
 
 MAX_FIELDS = 100
@@ -80,8 +81,6 @@ class GenerationBody(Schema):
         "n": [1],
         "best_of": [1],
         "echo": [False],
-        "logprobs": [False],
-        "top_logprobs": [0],
         "logit_bias": [{}],
         "presence_penalty": [0],
         "frequency_penalty": [0],
@@ -103,25 +102,36 @@ class GenerationBody(Schema):
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**31)
-    seed: int = Field(default_factory=lambda: secrets.randbits(64), ge=-(2**63), lt=2**64)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
         BeforeValidator(_as_list),
     ] = Field([], max_length=MAX_STOP_STRINGS, fail_fast=True)
     ignore_eos: bool = False
     speculation: bool = True
+    return_tokens_as_token_ids: bool = False
     cache_salt: str = Field("", max_length=256)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None  # only labels a request, as it does at OpenAI
 
-    @property
-    def sampling(self) -> Sampling:
-        return Sampling(self.temperature, self.top_p, max(self.top_k, 0), self.seed % 2**64)
+    def make_sampling(self) -> Sampling:
+        seed = secrets.randbits(64) if self.seed is None else self.seed % 2**64
+        return Sampling(self.temperature, self.top_p, max(self.top_k, 0), seed)
 
 
 class CompletionBody(GenerationBody):
+    idle_values: ClassVar[IdleValues] = GenerationBody.idle_values | {
+        "logprobs": [False],
+        "top_logprobs": [0],
+    }
+
     prompt: str | list[int]
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+
+    @property
+    def num_logprobs(self) -> int | None:
+        return self.logprobs
 
     @pydantic.field_validator("prompt", mode="plain")
     @classmethod
@@ -160,6 +170,19 @@ class Message(Schema):
 class ChatBody(GenerationBody):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+
+    @property
+    def num_logprobs(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @pydantic.field_validator("top_logprobs")
+    @classmethod
+    def _needs_logprobs(cls, count: int, others: pydantic.ValidationInfo) -> int:
+        if count and not others.data.get("logprobs"):
+            raise ValueError("it needs 'logprobs': true")
+        return count
 
     @model_validator(mode="after")
     def _merge_limits(self) -> Self:

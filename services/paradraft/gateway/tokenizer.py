@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template. Transformers would do both, but it imports torch."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -16,6 +17,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from paradraft.errors import UserError
 from paradraft.model_files import read_json
 
+# Byte-level vocabularies write printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
@@ -25,6 +32,10 @@ class Tokenizer:
             raise UserError(f"Cannot read {folder / 'tokenizer.json'}: {error}") from error
         self.codec.no_truncation()
         self.codec.no_padding()
+        self._added_tokens = self.codec.get_added_tokens_decoder()
+        self._is_byte_level = (
+            self.codec.decoder and self.codec.decoder.decode(["a\u0120b"]) == "a b"
+        )
         config = read_json(folder / "special_tokens_map.json", optional=True)
         config |= read_json(folder / "tokenizer_config.json", optional=True)
         self._template = _compile_template(folder, config)
@@ -49,6 +60,17 @@ class Tokenizer:
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(f"The model's chat template refused the messages: {error}") from error
         return self._encode(text, limit, add_special_tokens=False)
+
+    def token_bytes(self, token: int) -> bytes:
+        """Possibly part of a character. The ids that only pad a vocabulary have none."""
+        piece = self.codec.id_to_token(token) or ""
+        if token in self._added_tokens:
+            return piece.encode()
+        if self._is_byte_level and _BYTE_OF.keys() >= set(piece):
+            return bytes(_BYTE_OF[symbol] for symbol in piece)
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
     def _encode(self, text: str, limit: int | None, *, add_special_tokens: bool) -> list[int]:
         # Megabytes take seconds and gigabytes to encode, so try ever longer prefixes first.

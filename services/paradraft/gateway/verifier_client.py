@@ -7,9 +7,9 @@ from typing import NamedTuple, cast
 import grpc
 
 from paradraft.gateway.api_errors import ApiError
-from paradraft.generation import FinishReason, Request
+from paradraft.generation import FinishReason, Logprobs, Request
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
-from paradraft.rpc.messages import FINISH_REASONS, encode_request
+from paradraft.rpc.messages import FINISH_REASONS, decode_logprobs, encode_request
 from paradraft.rpc.transport import CHANNEL_OPTIONS
 
 PROBE_SECONDS = 2.0
@@ -18,6 +18,7 @@ PROBE_SECONDS = 2.0
 class Step(NamedTuple):
     tokens: Sequence[int]
     finish_reason: FinishReason | None
+    logprobs: Sequence[Logprobs] = ()
 
 
 class VerifierClient:
@@ -49,7 +50,8 @@ class VerifierClient:
         try:
             with self._as_api_errors():
                 async for reply in call:
-                    yield Step(reply.tokens, FINISH_REASONS[reply.finish_reason])
+                    logprobs = list(map(decode_logprobs, reply.logprobs))
+                    yield Step(reply.tokens, FINISH_REASONS[reply.finish_reason], logprobs)
         finally:
             call.cancel()
 

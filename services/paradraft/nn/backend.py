@@ -61,6 +61,7 @@ class Backend(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations
+    is_bit_exact: bool  # a row's results do not depend on its batch or on the threads
 
     def linear(self, projection: Projection) -> RowFunction: ...
 
@@ -76,6 +77,9 @@ class Backend(Protocol):
         self, logits: Tensor, draws: Sequence[Draw], token_ids: Tensor | None = None
     ) -> list[int]:
         """A column for each row. `token_ids` (int32) names a reduced vocabulary's columns."""
+
+    def probabilities(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """What `sample` draws from, in fp32."""
 
     def working(self) -> AbstractContextManager[None]:
         """Keeps the threads ready for a burst of calls. Outside it they leave the cores alone."""

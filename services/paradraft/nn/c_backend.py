@@ -22,6 +22,7 @@ _WIDEST_PANEL = 32
 class CBackend:
     device = torch.device("cpu")
     dtype = torch.float32
+    is_bit_exact = True
 
     def __init__(self, instruction_set: str, num_threads: int) -> None:
         library = c_library.load_library()
@@ -81,11 +82,20 @@ class CBackend:
             num_rows,
             width,
             None if token_ids is None else _address(token_ids, width, dtype=torch.int32),
-            (c_library.Draw * num_rows)(*(c_library.Draw(*draw) for draw in draws)),
+            _describe_draws(draws),
             columns,
         )
         _check_memory(status)
         return list(columns)
+
+    def probabilities(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        shape = len(draws), logits.shape[1]
+        source, output = _address(logits, *shape), torch.empty(shape)
+        status = self.kernels.probabilities(
+            self.pool, source, *shape, _describe_draws(draws), output.data_ptr()
+        )
+        _check_memory(status)
+        return output
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -185,6 +195,10 @@ def _describe_layer(arena: Arena, weights: LayerWeights, mask: AttentionMask) ->
         window=mask.window or 0,
         causal=mask.causal,
     )
+
+
+def _describe_draws(draws: Sequence[Draw]) -> ctypes.Array[c_library.Draw]:
+    return (c_library.Draw * len(draws))(*(c_library.Draw(*draw) for draw in draws))
 
 
 def _padded_head_dim(config: DecoderConfig) -> int:

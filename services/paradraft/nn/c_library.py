@@ -69,6 +69,7 @@ class Kernels(ctypes.Structure):
         ("forward", CFUNCTYPE(c_int, *_PASS, _Data, _Data, _Data, c_int, _Data)),
         ("store_context", CFUNCTYPE(c_int, *_PASS, _Data)),
         ("sample", CFUNCTYPE(c_int, _Pool, _Data, c_int, c_int, _Data, POINTER(Draw), _Data)),
+        ("probabilities", CFUNCTYPE(c_int, _Pool, _Data, c_int, c_int, POINTER(Draw), _Data)),
     )
 
 

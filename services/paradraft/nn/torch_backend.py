@@ -10,13 +10,14 @@ from torch.nn import functional
 
 from paradraft.nn.backend import BLOCK_SIZE, Decoder, RowFunction, Span, blocks_for, slots_of
 from paradraft.nn.config import AttentionMask, DecoderConfig
-from paradraft.nn.torch_sampling import sample_row
+from paradraft.nn.torch_sampling import row_probabilities, sample_row
 from paradraft.nn.weights import LayerWeights, Projection
 from paradraft.sampling import Draw
 
 
 class TorchBackend:
     name = "torch"
+    is_bit_exact = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -49,6 +50,9 @@ class TorchBackend:
     ) -> list[int]:
         rows = zip(logits, draws, strict=True)
         return torch.stack([sample_row(row, draw, token_ids) for row, draw in rows]).tolist()
+
+    def probabilities(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        return torch.stack(list(map(row_probabilities, logits, draws)))
 
     def working(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -129,7 +129,9 @@ class DraftRequest(google.protobuf.message.Message):
         CONTEXT_FIELD_NUMBER: builtins.int
         NUM_TOKENS_FIELD_NUMBER: builtins.int
         SAMPLING_FIELD_NUMBER: builtins.int
+        WANTS_DISTRIBUTIONS_FIELD_NUMBER: builtins.int
         num_tokens: builtins.int
+        wants_distributions: builtins.bool
         @property
         def context(self) -> global___Context:
             """its last token is the anchor"""
@@ -142,9 +144,10 @@ class DraftRequest(google.protobuf.message.Message):
             context: global___Context | None = ...,
             num_tokens: builtins.int = ...,
             sampling: paradraft.rpc.sampling_pb2.Sampling | None = ...,
+            wants_distributions: builtins.bool = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["context", b"context", "sampling", b"sampling"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["context", b"context", "num_tokens", b"num_tokens", "sampling", b"sampling"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["context", b"context", "num_tokens", b"num_tokens", "sampling", b"sampling", "wants_distributions", b"wants_distributions"]) -> None: ...
 
     EPOCH_FIELD_NUMBER: builtins.int
     ROUND_FIELD_NUMBER: builtins.int
@@ -169,24 +172,50 @@ class DraftResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
+    class Distribution(google.protobuf.message.Message):
+        """Exactly what a token was drawn from. Other tokens had no chance."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        TOKENS_FIELD_NUMBER: builtins.int
+        PROBABILITIES_FIELD_NUMBER: builtins.int
+        @property
+        def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        @property
+        def probabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+        def __init__(
+            self,
+            *,
+            tokens: collections.abc.Iterable[builtins.int] | None = ...,
+            probabilities: collections.abc.Iterable[builtins.float] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["probabilities", b"probabilities", "tokens", b"tokens"]) -> None: ...
+
+    @typing.final
     class Draft(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         TOKENS_FIELD_NUMBER: builtins.int
         CONFIDENCES_FIELD_NUMBER: builtins.int
+        DISTRIBUTIONS_FIELD_NUMBER: builtins.int
         @property
         def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
         @property
         def confidences(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
             """each token's chance, given that those before it hold"""
 
+        @property
+        def distributions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DraftResponse.Distribution]:
+            """of each token, if they were wanted"""
+
         def __init__(
             self,
             *,
             tokens: collections.abc.Iterable[builtins.int] | None = ...,
             confidences: collections.abc.Iterable[builtins.float] | None = ...,
+            distributions: collections.abc.Iterable[global___DraftResponse.Distribution] | None = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["confidences", b"confidences", "tokens", b"tokens"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["confidences", b"confidences", "distributions", b"distributions", "tokens", b"tokens"]) -> None: ...
 
     ROUND_FIELD_NUMBER: builtins.int
     DRAFTS_FIELD_NUMBER: builtins.int

@@ -58,18 +58,22 @@ class DescribeResponse(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
+    IS_BIT_EXACT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """the hub id or folder, as it was given"""
     max_model_len: builtins.int
     vocab_size: builtins.int
+    is_bit_exact: builtins.bool
+    """no bit of a logit depends on drafts or on the batch"""
     def __init__(
         self,
         *,
         model: builtins.str = ...,
         max_model_len: builtins.int = ...,
         vocab_size: builtins.int = ...,
+        is_bit_exact: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_model_len", b"max_model_len", "model", b"model", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_bit_exact", b"is_bit_exact", "max_model_len", b"max_model_len", "model", b"model", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -84,10 +88,16 @@ class GenerateRequest(google.protobuf.message.Message):
     IGNORE_EOS_FIELD_NUMBER: builtins.int
     DISABLE_SPECULATION_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
+    IS_UNSEEDED_FIELD_NUMBER: builtins.int
+    NUM_LOGPROBS_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     ignore_eos: builtins.bool
     disable_speculation: builtins.bool
     cache_salt: builtins.str
+    is_unseeded: builtins.bool
+    """The seed is arbitrary, so the verifier may draw in any way that keeps the distribution."""
+    num_logprobs: builtins.int
+    """alternatives at each position, up to 20"""
     @property
     def prompt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -108,11 +118,41 @@ class GenerateRequest(google.protobuf.message.Message):
         ignore_eos: builtins.bool = ...,
         disable_speculation: builtins.bool = ...,
         cache_salt: builtins.str = ...,
+        is_unseeded: builtins.bool = ...,
+        num_logprobs: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "max_tokens", b"max_tokens", "prompt", b"prompt", "sampling", b"sampling"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "num_logprobs", b"num_logprobs", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "cache_salt", b"cache_salt", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "is_unseeded", b"is_unseeded", "max_tokens", b"max_tokens", "num_logprobs", b"num_logprobs", "prompt", b"prompt", "sampling", b"sampling"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_num_logprobs", b"_num_logprobs"]) -> typing.Literal["num_logprobs"] | None: ...
 
 global___GenerateRequest = GenerateRequest
+
+@typing.final
+class Logprobs(google.protobuf.message.Message):
+    """The model's own, before temperature and any cut-off."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHOSEN_FIELD_NUMBER: builtins.int
+    TOP_TOKENS_FIELD_NUMBER: builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: builtins.int
+    chosen: builtins.float
+    @property
+    def top_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """the likeliest first"""
+
+    @property
+    def top_logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        chosen: builtins.float = ...,
+        top_tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        top_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chosen", b"chosen", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]) -> None: ...
+
+global___Logprobs = Logprobs
 
 @typing.final
 class GenerateResponse(google.protobuf.message.Message):
@@ -120,16 +160,22 @@ class GenerateResponse(google.protobuf.message.Message):
 
     TOKENS_FIELD_NUMBER: builtins.int
     FINISH_REASON_FIELD_NUMBER: builtins.int
+    LOGPROBS_FIELD_NUMBER: builtins.int
     finish_reason: global___FinishReason.ValueType
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Logprobs]:
+        """of each token, if num_logprobs is set"""
+
     def __init__(
         self,
         *,
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
         finish_reason: global___FinishReason.ValueType = ...,
+        logprobs: collections.abc.Iterable[global___Logprobs] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "tokens", b"tokens"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
 
@@ -167,6 +213,8 @@ class GetStatsResponse(google.protobuf.message.Message):
     NUM_WAITING_FIELD_NUMBER: builtins.int
     KV_CACHE_USAGE_FIELD_NUMBER: builtins.int
     DRAFTER_AVAILABLE_FIELD_NUMBER: builtins.int
+    SPEED_UP_FIELD_NUMBER: builtins.int
+    SPECULATION_OFF_REASON_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     GENERATION_TOKENS_FIELD_NUMBER: builtins.int
     PREEMPTIONS_FIELD_NUMBER: builtins.int
@@ -181,6 +229,10 @@ class GetStatsResponse(google.protobuf.message.Message):
     num_waiting: builtins.int
     kv_cache_usage: builtins.float
     drafter_available: builtins.bool
+    speed_up: builtins.float
+    """the length controller's estimate, when it runs"""
+    speculation_off_reason: builtins.str
+    """empty while draft rounds run"""
     prompt_tokens: builtins.int
     """Totals since the verifier started."""
     generation_tokens: builtins.int
@@ -202,6 +254,8 @@ class GetStatsResponse(google.protobuf.message.Message):
         num_waiting: builtins.int = ...,
         kv_cache_usage: builtins.float = ...,
         drafter_available: builtins.bool = ...,
+        speed_up: builtins.float | None = ...,
+        speculation_off_reason: builtins.str = ...,
         prompt_tokens: builtins.int = ...,
         generation_tokens: builtins.int = ...,
         preemptions: builtins.int = ...,
@@ -213,6 +267,8 @@ class GetStatsResponse(google.protobuf.message.Message):
         accepted_by_source: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         drafter_misses: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted_by_position", b"accepted_by_position", "accepted_by_source", b"accepted_by_source", "drafter_available", b"drafter_available", "drafter_misses", b"drafter_misses", "drafts", b"drafts", "generation_tokens", b"generation_tokens", "kv_cache_usage", b"kv_cache_usage", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefix_cache_hits", b"prefix_cache_hits", "prefix_cache_queries", b"prefix_cache_queries", "prompt_tokens", b"prompt_tokens", "verified_by_position", b"verified_by_position"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_speed_up", b"_speed_up", "speed_up", b"speed_up"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_speed_up", b"_speed_up", "accepted_by_position", b"accepted_by_position", "accepted_by_source", b"accepted_by_source", "drafter_available", b"drafter_available", "drafter_misses", b"drafter_misses", "drafts", b"drafts", "generation_tokens", b"generation_tokens", "kv_cache_usage", b"kv_cache_usage", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefix_cache_hits", b"prefix_cache_hits", "prefix_cache_queries", b"prefix_cache_queries", "prompt_tokens", b"prompt_tokens", "speculation_off_reason", b"speculation_off_reason", "speed_up", b"speed_up", "verified_by_position", b"verified_by_position"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_speed_up", b"_speed_up"]) -> typing.Literal["speed_up"] | None: ...
 
 global___GetStatsResponse = GetStatsResponse

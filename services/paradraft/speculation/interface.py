@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -14,10 +16,26 @@ STATE_DTYPE = torch.bfloat16  # of hidden states that leave the verifier
 DraftSource = Literal["model", "lookup"]
 
 
+class Distribution(NamedTuple):
+    """What a draft token was drawn from. Other tokens had no chance."""
+
+    tokens: list[int]
+    probabilities: list[float]
+
+
 class Draft(NamedTuple):
     tokens: Sequence[int] = ()
     confidences: Sequence[float] = ()  # each token's chance, given that those before it hold
     source: DraftSource = "model"
+    distributions: Sequence[Distribution] = ()  # of each token, for rejection sampling
+
+    @property
+    def survival(self) -> list[float]:
+        return list(accumulate(self.confidences, mul))
+
+    def cut(self, length: int) -> "Draft":
+        tokens, confidences, source, distributions = self
+        return Draft(tokens[:length], confidences[:length], source, distributions[:length])
 
 
 NO_DRAFT = Draft()
@@ -39,13 +57,19 @@ class Context(NamedTuple):
     states: Tensor  # [rows, taps, hidden_size], from position `start` on
     next_tokens: Sequence[int]  # the token that followed each row
 
+    @property
+    def anchor(self) -> int:
+        """The position of the last of `next_tokens`."""
+        return self.start + len(self.next_tokens)
+
 
 class DraftRequest(NamedTuple):
-    """Asks for the tokens after the anchor, which is the last of the context's `next_tokens`."""
+    """Asks for the tokens after the context's anchor."""
 
     context: Context
     num_tokens: int
     sampling: Sampling
+    wants_distributions: bool = False
 
 
 class Drafter(Protocol):
@@ -54,6 +78,14 @@ class Drafter(Protocol):
     @property
     def spec(self) -> DrafterSpec | None:
         """None while the drafter cannot be called."""
+
+    @property
+    def is_available(self) -> bool:
+        """For other threads, which must not read `spec`."""
+
+    @property
+    def num_misses(self) -> int:
+        """Times that it was late or gone."""
 
     def extend(self, contexts: Sequence[Context]) -> None:
         """Hands over states that are too many for a round, such as a prompt's."""

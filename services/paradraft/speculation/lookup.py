@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from paradraft.speculation.interface import NO_DRAFT, Draft
 
-MAX_MATCH = 12
+MAX_MATCH = 32
 MAX_CANDIDATES = 32  # of the latest earlier occurrences of the newest token
 
 
@@ -28,6 +28,8 @@ class Lookup:
                 length += 1
             if length > match_length:
                 match_length, match_end = length, candidate
+            if length == MAX_MATCH:
+                break
         if not match_length:
             return NO_DRAFT
 
@@ -37,5 +39,5 @@ class Lookup:
 
 
 def _chance(match_length: int) -> float:
-    """Roughly how often a match of this length goes on, in SmolLM2's greedy answers."""
+    """A first guess at how often a match of this length goes on."""
     return match_length / (match_length + 2)

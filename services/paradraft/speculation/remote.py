@@ -9,11 +9,19 @@ from typing import Any
 import grpc
 
 from paradraft.errors import UserError
+from paradraft.generation import MAX_DRAFT_TOKENS
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.messages import encode_sampling
 from paradraft.rpc.tensors import encode_tensor
 from paradraft.rpc.transport import CHANNEL_OPTIONS
-from paradraft.speculation.interface import NO_DRAFT, Context, Draft, DrafterSpec, DraftRequest
+from paradraft.speculation.interface import (
+    NO_DRAFT,
+    Context,
+    Distribution,
+    Draft,
+    DrafterSpec,
+    DraftRequest,
+)
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +66,6 @@ class RemoteDrafter:
 
     @property
     def is_available(self) -> bool:
-        """For other threads, which must not read `spec`."""
         extension = self._extension
         return self._spec is not None and (extension is None or extension.done())
 
@@ -83,9 +90,12 @@ class RemoteDrafter:
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
         self._round += 1
         message = drafter_pb2.DraftRequest(epoch=self._epoch, round=self._round)
-        for context, num_tokens, sampling in requests:
+        for context, num_tokens, sampling, wants_distributions in requests:
             message.sequences.add(
-                context=_encode(context), num_tokens=num_tokens, sampling=encode_sampling(sampling)
+                context=_encode(context),
+                num_tokens=num_tokens,
+                sampling=encode_sampling(sampling),
+                wants_distributions=wants_distributions,
             )
         try:
             reply = self._stub.Draft(message, timeout=self._round_seconds)
@@ -95,7 +105,7 @@ class RemoteDrafter:
         if reply.round != self._round or len(reply.drafts) != len(requests):
             self._lose("its reply does not match the round")
             return [NO_DRAFT] * len(requests)
-        return [Draft(list(draft.tokens), list(draft.confidences)) for draft in reply.drafts]
+        return list(map(_decode, reply.drafts))
 
     def release(self, sequence_id: int) -> None:
         if self._spec is not None:  # otherwise the next handshake clears it
@@ -114,7 +124,8 @@ class RemoteDrafter:
         if not taps or taps != tuple(sorted(set(taps))) or taps[-1] > self._num_layers:
             raise UserError(f"The drafter taps layers {list(taps)} of {self._num_layers}.")
         self._epoch = reply.epoch
-        self._spec = DrafterSpec(reply.epoch, taps, reply.block_size, reply.max_context)
+        block_size = min(reply.block_size, MAX_DRAFT_TOKENS)
+        self._spec = DrafterSpec(reply.epoch, taps, block_size, reply.max_context)
 
     def _lose(self, reason: str) -> None:
         log.warning("Decoding without the drafter at %s: %s", self._address, reason)
@@ -147,6 +158,13 @@ def _encode(context: Context) -> drafter_pb2.Context:
         states=encode_tensor(context.states),
         next_tokens=context.next_tokens,
     )
+
+
+def _decode(message: drafter_pb2.DraftResponse.Draft) -> Draft:
+    distributions = [
+        Distribution(list(one.tokens), list(one.probabilities)) for one in message.distributions
+    ]
+    return Draft(list(message.tokens), list(message.confidences), "model", distributions)
 
 
 def _describe(error: Exception) -> str:

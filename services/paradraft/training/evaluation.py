@@ -6,7 +6,6 @@ from typing import NamedTuple
 from paradraft.generation import Request
 from paradraft.sampling import Sampling
 from paradraft.speculation.interface import Context, Draft, Drafter, DrafterSpec, DraftRequest
-from paradraft.speculation.speculator import Speculator
 from paradraft.training.answering import run_to_completion
 from paradraft.training.questions import Prompt
 from paradraft.verifier.native.engine import Engine
@@ -25,6 +24,8 @@ class Rollouts(NamedTuple):
 class _RoundLog:
     """A drafter's rounds. The length of a sequence's next context tells how its last one went."""
 
+    is_available, num_misses = True, 0
+
     def __init__(self, drafter: Drafter) -> None:
         self.rounds: dict[int, list[Round]] = {}
         self._drafter = drafter
@@ -39,7 +40,7 @@ class _RoundLog:
 
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
         drafts = self._drafter.draft(requests)
-        for ((sequence_id, _, _, tokens), _, _), draft in zip(requests, drafts, strict=True):
+        for ((sequence_id, _, _, tokens), *_), draft in zip(requests, drafts, strict=True):
             if last := self._awaited.get(sequence_id):
                 judged = Round(last.confidences, num_accepted=len(tokens) - 1)
                 self.rounds.setdefault(sequence_id, []).append(judged)
@@ -60,7 +61,7 @@ def roll_out(
     """Decodes the prompts with whole blocks and no lookup. `engine` must be new."""
     assert drafter.spec is not None
     block_size, log = drafter.spec.block_size, _RoundLog(drafter)
-    engine.speculator = Speculator(log, use_lookup=False, fixed_length=block_size)
+    engine.speculate(log, use_lookup=False, fixed_length=block_size)
     for number, prompt in enumerate(prompts):
         sampling = Sampling(temperature=temperature, seed=number)
         engine.add(number, Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling))

@@ -8,10 +8,11 @@ from typing import Any
 import grpc
 
 from paradraft.errors import OverloadedError, UserError
+from paradraft.generation import OffReason
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
-from paradraft.rpc.messages import FINISH_CODES, decode_request
+from paradraft.rpc.messages import decode_request, encode_output
 from paradraft.rpc.transport import SERVER_OPTIONS, listen
-from paradraft.speculation.remote import RemoteDrafter
+from paradraft.speculation.interface import Drafter
 from paradraft.verifier.engine_thread import EngineThread
 from paradraft.verifier.native.engine import Engine
 
@@ -19,7 +20,7 @@ Call = grpc.aio.ServicerContext[Any, Any]
 
 
 class VerifierService(verifier_pb2_grpc.VerifierServicer):
-    def __init__(self, model: str, thread: EngineThread, drafter: RemoteDrafter | None) -> None:
+    def __init__(self, model: str, thread: EngineThread, drafter: Drafter | None) -> None:
         self._model = model
         self._thread = thread
         self._drafter = drafter
@@ -32,6 +33,7 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             model=self._model,
             max_model_len=engine.max_model_len,
             vocab_size=engine.model.config.vocab_size,
+            is_bit_exact=engine.model.backend.is_bit_exact,
         )
 
     async def Generate(
@@ -39,9 +41,8 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
     ) -> AsyncIterator[verifier_pb2.GenerateResponse]:
         try:
             async with aclosing(self._thread.generate(decode_request(request))) as outputs:
-                async for _, tokens, reason in outputs:
-                    code = FINISH_CODES[reason]
-                    yield verifier_pb2.GenerateResponse(tokens=tokens, finish_reason=code)
+                async for output in outputs:
+                    yield encode_output(output)
         except UserError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except OverloadedError as error:
@@ -58,14 +59,25 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             kv_cache_usage=1 - engine.pool.num_free / engine.pool.num_blocks,
             drafter_available=drafter is not None and drafter.is_available,
             drafter_misses=drafter.num_misses if drafter else 0,
+            speed_up=engine.speculator.policy.speed_up if engine.speculator else None,
+            speculation_off_reason=self._why_no_rounds() or "",
             **vars(engine.stats),
         )
+
+    def _why_no_rounds(self) -> OffReason | None:
+        engine = self._thread.engine
+        if self._drafter is None or engine.speculator is None:
+            return "no_drafter"
+        if not self._drafter.is_available:
+            return "drafter_unavailable"
+        reason = engine.speculator.policy.pause_reason
+        return None if reason == "load" and not engine.num_unfinished else reason
 
 
 async def serve(
     model: str,
     engine: Engine,
-    drafter: RemoteDrafter | None,
+    drafter: Drafter | None,
     *,
     host: str,
     port: int,

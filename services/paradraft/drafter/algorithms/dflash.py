@@ -4,15 +4,12 @@ The verifier's states become keys and values of every layer. In the anchor-first
 predicts the token after its own place. In the fill-in layout it predicts the token at it.
 """
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from paradraft.drafter.algorithms.network import Network, NewRows
 from paradraft.drafter.checkpoint import Checkpoint
+from paradraft.drafter.drawing import Drawing
 from paradraft.nn.backend import Backend
-from paradraft.sampling import Sampling
-from paradraft.speculation.interface import Draft
 
 
 class DFlash(Network):
@@ -29,9 +26,9 @@ class DFlash(Network):
     def store_context(self, rows: NewRows) -> None:
         self._decoder.store_context(self._context_norm(self._fc(rows.features)), rows.spans)
 
-    def draft(self, rows: NewRows, samplings: Sequence[Sampling], num_drafts: int) -> list[Draft]:
+    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> Tensor:
         logits = self._head(self._run_blocks(rows, num_drafts))
-        return self._draft_independently(rows, samplings, logits)
+        return self._draft_independently(logits, drawing, num_drafts)
 
     def _run_blocks(self, rows: NewRows, num_drafts: int) -> Tensor:
         """The normed outputs of each sequence's drafting slots in turn."""

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from paradraft.drafter.algorithms.dflash import DFlash
-from paradraft.drafter.algorithms.network import NewRows, join_steps, peak_probabilities
+from paradraft.drafter.algorithms.network import NewRows, peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
+from paradraft.drafter.drawing import Drawing
 from paradraft.nn.backend import Backend
 from paradraft.sampling import Sampling
-from paradraft.speculation.interface import Draft
 
 
 class DSpark(DFlash):
@@ -27,24 +27,24 @@ class DSpark(DFlash):
         if self.config.enable_confidence_head:
             self._confidence = self._load_linear(checkpoint, "confidence_head.proj")
 
-    def draft(self, rows: NewRows, samplings: Sequence[Sampling], num_drafts: int) -> list[Draft]:
+    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> Tensor:
         slots = self._run_blocks(rows, num_drafts)
         logits = self._head(slots).unflatten(0, (-1, num_drafts))
 
-        chain = [[rows.next_tokens[last] for last in rows.last_rows]]
+        tokens = [rows.next_tokens[last] for last in rows.last_rows]
         markov_states = []
-        for step, step_logits in enumerate(logits.unbind(1)):
+        for step_logits in logits.unbind(1):
             if self.config.markov_rank:
-                markov_states.append(self._look_up(self._markov_table, chain[-1]))
+                markov_states.append(self._look_up(self._markov_table, tokens))
                 step_logits += self._markov_bias(markov_states[-1])
-            chain.append(self._draw(step_logits.contiguous(), rows.draws(samplings, [step])))
+            tokens = drawing.draw(step_logits.contiguous())
 
         if not self.config.enable_confidence_head:
-            return join_steps(chain[1:], peak_probabilities(logits))
+            return peak_probabilities(logits)
         if self.config.confidence_head_with_markov:
             slots = torch.cat([slots, torch.stack(markov_states, dim=1).flatten(0, 1)], dim=1)
         scores = self._confidence(slots).float().view(-1, num_drafts)
-        return join_steps(chain[1:], self._calibrate(scores, samplings).sigmoid())
+        return self._calibrate(scores, drawing.samplings).sigmoid()
 
     def _calibrate(self, scores: Tensor, samplings: Sequence[Sampling]) -> Tensor:
         if (calibration := self.config.calibration) is None:

@@ -9,11 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paradraft.drafter.algorithms.network import Network, NewRows, join_steps, peak_probabilities
+from paradraft.drafter.algorithms.network import Network, NewRows, peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
+from paradraft.drafter.drawing import Drawing
 from paradraft.nn.backend import Backend, Span
-from paradraft.sampling import Sampling
-from paradraft.speculation.interface import Draft
 
 
 class Eagle3(Network):
@@ -32,21 +31,21 @@ class Eagle3(Network):
     def store_context(self, rows: NewRows) -> None:
         self._run(self._fuse(rows.features), rows.next_tokens, rows.spans)
 
-    def draft(self, rows: NewRows, samplings: Sequence[Sampling], num_drafts: int) -> list[Draft]:
+    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> Tensor:
         outputs = self._run(self._fuse(rows.features), rows.next_tokens, rows.spans)
         states = self._look_up(outputs, rows.last_rows)
-        tokens: list[list[int]] = []
+        tokens: list[int] = []
         chances = []
         for step in range(num_drafts):
             if step:
-                states = self._run(states, tokens[-1], rows.scratch(step - 1, 1))
+                states = self._run(states, tokens, rows.scratch(step - 1, 1))
             normed = self._norm(states)
             logits = self._head(normed)
-            tokens.append(self._draw(logits, rows.draws(samplings, [step])))
+            tokens = drawing.draw(logits)
             chances.append(peak_probabilities(logits))
             if self.config.norm_output:
                 states = normed
-        return join_steps(tokens, torch.stack(chances, dim=1))
+        return torch.stack(chances, dim=1)
 
     def _fuse(self, features: Tensor) -> Tensor:
         if norms := self._feature_norms:

@@ -1,7 +1,6 @@
 """What the four algorithms share: an embedding, decoder layers with a cache, and a head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,10 +8,9 @@ import torch
 from torch import Tensor
 
 from paradraft.drafter.checkpoint import EMBEDDING, Checkpoint
+from paradraft.drafter.drawing import Drawing
 from paradraft.nn.backend import Backend, RowFunction, Span
 from paradraft.nn.weights import Projection, assemble_layer
-from paradraft.sampling import Draw, Sampling
-from paradraft.speculation.interface import Draft
 
 
 class NewRows(NamedTuple):
@@ -33,21 +31,11 @@ class NewRows(NamedTuple):
             for blocks, start, position, length in self.spans
         ]
 
-    def draws(self, samplings: Sequence[Sampling], offsets: Sequence[int]) -> list[Draw]:
-        """For the drafts at `offsets` of each sequence in turn."""
-        return [
-            sampling.draw_at(span.position + span.num_rows + 1 + offset)
-            for span, sampling in zip(self.spans, samplings, strict=True)
-            for offset in offsets
-        ]
-
 
 class Network(ABC):
     def __init__(self, checkpoint: Checkpoint, backend: Backend, num_blocks: int) -> None:
         self.config = checkpoint.config
         self.backend = backend
-        self._token_ids = checkpoint.token_ids.to(backend.device, torch.int32)
-        self._token_of_column: list[int] = checkpoint.token_ids.tolist()
         self._embedding = checkpoint.tensors[EMBEDDING].to(backend.device)
         self._fc = self._load_linear(checkpoint, "fc")
         self._norm = self._load_norm(checkpoint, "norm")
@@ -67,23 +55,12 @@ class Network(ABC):
     def store_context(self, rows: NewRows) -> None: ...
 
     @abstractmethod
-    def draft(self, rows: NewRows, samplings: Sequence[Sampling], num_drafts: int) -> list[Draft]:
-        """Stores the rows, and guesses the tokens after each anchor."""
+    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> Tensor:
+        """Stores the rows, and draws the tokens after each anchor. Returns their confidences."""
 
-    def _draft_independently(
-        self, rows: NewRows, samplings: Sequence[Sampling], logits: Tensor
-    ) -> list[Draft]:
-        """`logits` holds equally many rows for each sequence in turn."""
-        count = len(logits) // len(samplings)
-        tokens = self._draw(logits, rows.draws(samplings, range(count)))
-        chances = peak_probabilities(logits).tolist()
-        starts = range(0, len(tokens), count)
-        return [Draft(tokens[i : i + count], chances[i : i + count]) for i in starts]
-
-    def _draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        """The verifier's ids, which are also what the embedding takes."""
-        columns = self.backend.sample(logits, draws, self._token_ids)
-        return [self._token_of_column[column] for column in columns]
+    def _draft_independently(self, logits: Tensor, drawing: Drawing, num_drafts: int) -> Tensor:
+        drawing.draw(logits)
+        return peak_probabilities(logits).view(-1, num_drafts)
 
     def _look_up(self, table: Tensor, indices: list[int]) -> Tensor:
         rows = table.index_select(0, torch.tensor(indices, device=self.backend.device))
@@ -103,9 +80,3 @@ class Network(ABC):
 def peak_probabilities(logits: Tensor) -> Tensor:
     """Stands in for a confidence head."""
     return logits.softmax(-1, dtype=torch.float32).amax(-1)
-
-
-def join_steps(tokens: list[list[int]], chances: Tensor) -> list[Draft]:
-    """From tokens by step and sequence, and their chances by sequence and step."""
-    by_sequence = zip(zip(*tokens, strict=True), chances.tolist(), strict=True)
-    return [Draft(list(chain), row) for chain, row in by_sequence]

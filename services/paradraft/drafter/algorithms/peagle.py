@@ -3,16 +3,14 @@
 Rows beyond the context take a learned mask state and the mask token, and so wait for nothing.
 """
 
-from collections.abc import Sequence
-
 import torch
+from torch import Tensor
 
 from paradraft.drafter.algorithms.eagle3 import Eagle3
 from paradraft.drafter.algorithms.network import NewRows
 from paradraft.drafter.checkpoint import Checkpoint
+from paradraft.drafter.drawing import Drawing
 from paradraft.nn.backend import Backend
-from paradraft.sampling import Sampling
-from paradraft.speculation.interface import Draft
 
 
 class PEagle(Eagle3):
@@ -22,7 +20,7 @@ class PEagle(Eagle3):
         with backend.working():
             self._mask_state = self._fuse(mask_features)
 
-    def draft(self, rows: NewRows, samplings: Sequence[Sampling], num_drafts: int) -> list[Draft]:
+    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> Tensor:
         assert self.config.mask_token is not None
         known_states = torch.cat([self._fuse(rows.features), self._mask_state])
         known_tokens = [*rows.next_tokens, self.config.mask_token]
@@ -39,4 +37,4 @@ class PEagle(Eagle3):
             [span._replace(num_rows=span.num_rows + len(masks)) for span in rows.spans],
         )
         logits = self._head(self._norm(self._look_up(outputs, drafting_rows)))
-        return self._draft_independently(rows, samplings, logits)
+        return self._draft_independently(logits, drawing, num_drafts)

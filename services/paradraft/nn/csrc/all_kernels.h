@@ -2,4 +2,4 @@
 #include "decoder.h"
 #include "sample.h"
 
-const Kernels KERNELS = {LANES, linear, rms_norm, forward, store_context, sample};
+const Kernels KERNELS = {LANES, linear, rms_norm, forward, store_context, sample, probabilities};

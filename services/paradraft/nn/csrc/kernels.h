@@ -73,6 +73,9 @@ typedef struct {
     /* Gives each row's column. token_ids names the columns, or is NULL when they are the ids. */
     int (*sample)(Pool *, const float *logits, int num_rows, int width, const int32_t *token_ids,
                   const Draw *draws, int32_t *columns);
+    /* Gives what sample draws from, as [row][column]. */
+    int (*probabilities)(Pool *, const float *logits, int num_rows, int width, const Draw *draws,
+                         float *output);
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;

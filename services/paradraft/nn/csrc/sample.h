@@ -7,7 +7,8 @@ typedef struct {
     const float *logits;
     const int32_t *token_ids;
     const Draw *draws;
-    int32_t *columns;
+    int32_t *columns; /* the result is either these or the probabilities */
+    float *probabilities;
     int width, padded_width;
     float *scratch; /* [thread][2][padded_width] */
 } Sampling;
@@ -63,16 +64,13 @@ INLINE int32_t find_cutoff(const float *gaps, const float *weights, int count, f
     return high;
 }
 
-KERNEL void sample_row(const void *job, int row, int thread) {
-    const Sampling *sampling = job;
+/* Fills gaps, and returns the largest that top_k and top_p keep. */
+INLINE int32_t measure_gaps(const Sampling *sampling, int row, int likeliest, float *gaps,
+                            float *weights) {
     Draw draw = sampling->draws[row];
     int width = sampling->width, count = sampling->padded_width;
     const float *logits = sampling->logits + (size_t)row * width;
-    sampling->columns[row] = argmax(logits, width);
-    if (draw.temperature == 0) return;
-
-    float peak = logits[sampling->columns[row]];
-    float *gaps = sampling->scratch + (size_t)thread * 2 * count, *weights = gaps + count;
+    float peak = logits[likeliest];
     for (int i = 0; i < count; i += LANES)
         store(gaps + i, (peak - load_some(logits + i, width - i, -INFINITY)) / draw.temperature);
 
@@ -86,8 +84,18 @@ KERNEL void sample_row(const void *job, int row, int thread) {
         float needed = draw.top_p * weight_within(gaps, weights, count, cutoff);
         cutoff = find_cutoff(gaps, weights, count, needed, cutoff);
     }
+    return cutoff;
+}
 
-    float *scores = weights;
+KERNEL void sample_row(const void *job, int row, int thread) {
+    const Sampling *sampling = job;
+    Draw draw = sampling->draws[row];
+    int width = sampling->width, count = sampling->padded_width;
+    sampling->columns[row] = argmax(sampling->logits + (size_t)row * width, width);
+    if (draw.temperature == 0) return;
+
+    float *gaps = sampling->scratch + (size_t)thread * 2 * count, *scores = gaps + count;
+    int32_t cutoff = measure_gaps(sampling, row, sampling->columns[row], gaps, scores);
     for (int i = 0; i < count; i += LANES) {
         Bits token_ids = (Bits)count_from(i);
         if (sampling->token_ids) token_ids = (Bits)load_some(sampling->token_ids + i, width - i, 0);
@@ -97,13 +105,43 @@ KERNEL void sample_row(const void *job, int row, int thread) {
     sampling->columns[row] = argmax(scores, width);
 }
 
+KERNEL void weigh_row(const void *job, int row, int thread) {
+    const Sampling *sampling = job;
+    int width = sampling->width, count = sampling->padded_width;
+    int likeliest = argmax(sampling->logits + (size_t)row * width, width);
+    float *output = sampling->probabilities + (size_t)row * width;
+    if (sampling->draws[row].temperature == 0) {
+        for (int i = 0; i < width; i++) output[i] = i == likeliest;
+        return;
+    }
+
+    float *gaps = sampling->scratch + (size_t)thread * 2 * count, *weights = gaps + count;
+    int32_t cutoff = measure_gaps(sampling, row, likeliest, gaps, weights);
+    for (int i = 0; i < count; i += LANES) store(weights + i, exponential(-load(gaps + i)));
+    float total = weight_within(gaps, weights, count, cutoff);
+    for (int i = 0; i < count; i += LANES) {
+        Vector kept = choose((Integers)load(gaps + i) <= cutoff, load(weights + i), broadcast(0.f));
+        store_some(output + i, kept / total, width - i);
+    }
+}
+
+INLINE int for_each_row(Pool *pool, int num_rows, Task task, Sampling sampling) {
+    sampling.padded_width = round_up(sampling.width, LANES);
+    sampling.scratch = allocate_floats((size_t)pool_size(pool) * 2 * sampling.padded_width);
+    if (!sampling.scratch) return -1;
+    parallel_for(pool, num_rows, task, &sampling);
+    free(sampling.scratch);
+    return 0;
+}
+
 KERNEL int sample(Pool *pool, const float *logits, int num_rows, int width,
                   const int32_t *token_ids, const Draw *draws, int32_t *columns) {
-    int padded_width = round_up(width, LANES);
-    float *scratch = allocate_floats((size_t)pool_size(pool) * 2 * padded_width);
-    if (!scratch) return -1;
-    Sampling sampling = {logits, token_ids, draws, columns, width, padded_width, scratch};
-    parallel_for(pool, num_rows, sample_row, &sampling);
-    free(scratch);
-    return 0;
+    Sampling sampling = {logits, token_ids, draws, .columns = columns, .width = width};
+    return for_each_row(pool, num_rows, sample_row, sampling);
+}
+
+KERNEL int probabilities(Pool *pool, const float *logits, int num_rows, int width,
+                         const Draw *draws, float *output) {
+    Sampling sampling = {logits, NULL, draws, .probabilities = output, .width = width};
+    return for_each_row(pool, num_rows, weigh_row, sampling);
 }

@@ -1,21 +1,30 @@
 """One step: schedule, verify, commit, draft. Plain decoding is a step with empty drafts."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
+from itertools import accumulate, pairwise
+from statistics import fmean
 from typing import Protocol
 
 from torch import Tensor
 
 from paradraft.generation import Output, Request
 from paradraft.nn.backend import Span
-from paradraft.speculation.speculator import Speculator, Target
-from paradraft.verifier.native.acceptance import accept
+from paradraft.speculation.controller import LengthController
+from paradraft.speculation.costs import Load
+from paradraft.speculation.feed import Target
+from paradraft.speculation.interface import Drafter, DraftSource
+from paradraft.speculation.policy import FixedLength, LengthPolicy, Step, Tally
+from paradraft.speculation.rounds import Rounds
+from paradraft.speculation.speculator import Speculator
 from paradraft.verifier.native.block_pool import BlockPool
 from paradraft.verifier.native.model import LanguageModel
+from paradraft.verifier.native.profile import profile_steps
 from paradraft.verifier.native.scheduler import Chunk, Scheduler
 from paradraft.verifier.native.sequence import SequenceState
 from paradraft.verifier.native.tap_cache import TapCache
+from paradraft.verifier.native.verdict import Verdict, judge
 from paradraft.verifier.stats import EngineStats
 
 
@@ -59,6 +68,24 @@ class Engine:
     def num_unfinished(self) -> int:
         return len(self._sequences)
 
+    def speculate(
+        self,
+        drafter: Drafter | None,
+        *,
+        use_lookup: bool,
+        fixed_length: int | None = None,
+        is_probabilistic: bool = False,
+    ) -> None:
+        """Without a fixed length this times a few steps, and must come before any request."""
+        policy: LengthPolicy = (
+            FixedLength(fixed_length)
+            if fixed_length
+            else LengthController(profile_steps(self.model))
+        )
+        vocab_size = self.model.config.vocab_size
+        rounds = Rounds(drafter, vocab_size, is_probabilistic=is_probabilistic) if drafter else None
+        self.speculator = Speculator(policy, rounds, use_lookup=use_lookup)
+
     def validate(self, request: Request) -> None:
         request.check(self.model.config.vocab_size, self.max_model_len)
 
@@ -79,16 +106,20 @@ class Engine:
                 self.speculator.release(sequence_id)
 
     def step(self, emit: Callable[[list[Output]], object]) -> None:
+        began = time.perf_counter()
         self._follow_subscribers()
         chunks = self.scheduler.schedule()
         if not chunks:
             return
-        drawn = self._verify(chunks)
-        outputs = list(map(self._commit, chunks, drawn))
+        verdicts = self._verify(chunks)
+        outputs = list(map(self._commit, chunks, verdicts))
         emit([output for output in outputs if output.tokens])  # clients do not wait for drafts
-        self._draft([chunk.sequence for chunk in chunks])
+        if self.speculator:
+            if step := _describe_step(chunks, outputs, time.perf_counter() - began):
+                self.speculator.policy.observe_step(step)
+            self._draft(self.speculator, [chunk.sequence for chunk in chunks])
 
-    def _verify(self, chunks: list[Chunk]) -> list[list[int]]:
+    def _verify(self, chunks: list[Chunk]) -> list[Verdict]:
         """Runs every chunk in one pass, and draws the token after each anchor and draft token."""
         tokens: list[int] = []
         spans, drawing_rows, draws = [], [], []
@@ -106,15 +137,19 @@ class Engine:
             states, taps = self.model.forward(tokens, spans, self._taps.layers)
             if len(draws) < len(tokens):
                 states = states[drawing_rows]
-            drawn = iter(backend.sample(self.model.logits(states), draws) if draws else ())
+            logits = self.model.logits(states) if draws else states
+            drawn = backend.sample(logits, draws) if draws else []
         self._taps.write(spans, taps)
-        return [list(islice(drawn, chunk.num_draws)) for chunk in chunks]
+        bounds = pairwise(accumulate((chunk.num_draws for chunk in chunks), initial=0))
+        return [
+            judge(chunk, logits[start:end], draws[start:end], drawn[start:end], backend)
+            for chunk, (start, end) in zip(chunks, bounds, strict=True)
+        ]
 
-    def _commit(self, chunk: Chunk, drawn: list[int]) -> Output:
+    def _commit(self, chunk: Chunk, verdict: Verdict) -> Output:
         sequence, start, end, draft = chunk
         num_known = len(sequence.tokens)
-        accepted = accept(draft.tokens, drawn)
-        for token in accepted:
+        for token in verdict.tokens:
             if sequence.finish_reason is None:
                 sequence.commit(token)
         committed = sequence.tokens[num_known:]
@@ -130,31 +165,27 @@ class Engine:
                 states = self._read_states(sequence, layers, 0, sequence.num_computed)
                 self.recorder.record(sequence.id, sequence.tokens, states)
             self.remove(sequence.id)
-        return Output(sequence.id, committed, sequence.finish_reason)
+        logprobs = verdict.logprobs[: len(committed)]
+        return Output(sequence.id, committed, sequence.finish_reason, logprobs)
 
-    def _draft(self, stepped: list[SequenceState]) -> None:
-        sequences = [
-            sequence
-            for sequence in stepped
-            if sequence.request.speculation
-            and sequence.finish_reason is None
-            and sequence.num_uncomputed == 1
-            and sequence.num_remaining > 1
-        ]
-        if self.speculator is None or not sequences:
+    def _draft(self, speculator: Speculator, stepped: list[SequenceState]) -> None:
+        decoding = [s for s in stepped if s.finish_reason is None and s.num_uncomputed == 1]
+        drafting = [s for s in decoding if s.request.speculation and s.num_remaining > 1]
+        if not drafting:
             return
         targets = [
             Target(
                 sequence.id,
                 sequence.tokens,
                 sequence.request.sampling,
+                sequence.request.is_seeded,
                 room=sequence.num_remaining - 1,
                 read_states=partial(self._read_states, sequence, self._drafter_layers),
             )
-            for sequence in sequences
+            for sequence in drafting
         ]
-        drafts = self.speculator.propose(targets, self.model.config.vocab_size)
-        for sequence, draft in zip(sequences, drafts, strict=True):
+        load = Load(len(decoding), len(drafting), fmean(len(s.tokens) for s in decoding))
+        for sequence, draft in zip(drafting, speculator.propose(targets, load), strict=True):
             sequence.draft = draft
 
     def _follow_subscribers(self) -> None:
@@ -177,3 +208,21 @@ class Engine:
         if layers == self._taps.layers:
             return states
         return states[:, [self._taps.layers.index(layer) for layer in layers]]
+
+
+def _describe_step(chunks: list[Chunk], outputs: list[Output], seconds: float) -> Step | None:
+    """None when no sequence decoded."""
+    decoding = [pair for pair in zip(chunks, outputs, strict=True) if pair[0].is_decoding]
+    if not decoding:
+        return None
+
+    def tally(source: DraftSource) -> Tally:
+        own = [(chunk.draft, output) for chunk, output in decoding if chunk.draft.source == source]
+        return Tally(
+            num_verified=sum(len(draft.tokens) for draft, _ in own),
+            num_accepted=sum(len(output.tokens[1:]) for _, output in own),
+        )
+
+    load = Load(len(decoding), len(decoding), fmean(chunk.end for chunk, _ in decoding))
+    has_prompts = len(decoding) < len(chunks)
+    return Step(load, tally("model"), tally("lookup"), None if has_prompts else seconds)

@@ -3,6 +3,8 @@
 from collections import deque
 from typing import NamedTuple
 
+from paradraft.nn.backend import BLOCK_SIZE
+from paradraft.speculation.budget import share_out
 from paradraft.speculation.interface import NO_DRAFT, Draft
 from paradraft.verifier.native.block_pool import BlockPool
 from paradraft.verifier.native.sequence import SequenceState
@@ -20,6 +22,10 @@ class Chunk(NamedTuple):
     @property
     def num_rows(self) -> int:
         return self.end - self.start + len(self.draft.tokens)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.end - self.start == 1 and self.end > len(self.sequence.request.prompt)
 
     @property
     def num_draws(self) -> int:
@@ -51,21 +57,31 @@ class Scheduler:
                 budget -= chunks[-1].num_rows
             else:
                 self._preempt_newest()
-
-        # Drafts take only the rows and blocks that are left over, so they never delay anyone.
-        for index, (sequence, start, end, _) in enumerate(chunks):
-            tokens, confidences, source = sequence.draft
-            length = min(len(tokens), budget)
-            if length and self._pool.grow(sequence, end + length):
-                draft = Draft(tokens[:length], confidences[:length], source)
-                chunks[index] = Chunk(sequence, start, end, draft)
-                budget -= length
-            sequence.draft = NO_DRAFT
-        return chunks
+        return self._add_drafts(chunks, budget)
 
     def remove(self, sequence: SequenceState) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self._pool.release(sequence)
+
+    def _add_drafts(self, chunks: list[Chunk], budget: int) -> list[Chunk]:
+        """Drafts take only the rows and blocks that are left over, so they never delay anyone.
+
+        No cut may depend on a draft's later tokens, or it would bias a sampled one.
+        """
+        has_spare_blocks = self._pool.num_free >= len(chunks)  # a draft needs at most one
+        drafts = []
+        for sequence, _, end, _ in chunks:
+            room = len(sequence.blocks) * BLOCK_SIZE - end
+            drafts.append(sequence.draft if has_spare_blocks else sequence.draft.cut(room))
+            sequence.draft = NO_DRAFT
+        if sum(len(draft.tokens) for draft in drafts) > budget:
+            lengths = share_out([draft.survival for draft in drafts], budget)
+            drafts = list(map(Draft.cut, drafts, lengths))
+        for index, draft in enumerate(drafts):
+            if draft.tokens:
+                chunk = chunks[index] = chunks[index]._replace(draft=draft)
+                self._pool.grow(chunk.sequence, chunk.end + len(draft.tokens))
+        return chunks
 
     def _admit_next(self) -> bool:
         if not self.waiting or len(self.running) >= self._max_sequences:

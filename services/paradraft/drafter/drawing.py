@@ -1,0 +1,60 @@
+"""Draws a round's draft tokens from a network's logits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from paradraft.nn.backend import Backend
+from paradraft.sampling import Draw, Sampling
+from paradraft.speculation.interface import Distribution, Draft, DraftRequest
+
+MAX_SUPPORT = 64  # of a distribution that travels. It is cut before the draw, which keeps it exact
+
+
+class Drawing:
+    def __init__(
+        self, requests: Sequence[DraftRequest], backend: Backend, token_ids: Tensor
+    ) -> None:
+        """`token_ids` (int32) are the verifier's ids of the logits' columns."""
+        self.samplings = list(map(_sampling_of, requests))
+        self._requests = requests
+        self._backend = backend
+        self._token_ids = token_ids
+        self._tokens: list[list[int]] = [[] for _ in requests]
+        self._distributions: list[list[Distribution]] = [[] for _ in requests]
+
+    def draw(self, logits: Tensor) -> list[int]:
+        """The next tokens of each sequence in turn, for which `logits` has equally many rows."""
+        count, draws = len(logits) // len(self._requests), list[Draw]()
+        for request, sampling, drawn in zip(
+            self._requests, self.samplings, self._tokens, strict=True
+        ):
+            first = request.context.anchor + 1 + len(drawn)
+            draws += map(sampling.draw_at, range(first, first + count))
+        tokens = self._token_ids[self._backend.sample(logits, draws, self._token_ids)].tolist()
+
+        for index, request in enumerate(self._requests):
+            rows = slice(index * count, (index + 1) * count)
+            self._tokens[index] += tokens[rows]
+            if request.wants_distributions:
+                self._distributions[index] += (
+                    Distribution(self._token_ids[row > 0].tolist(), row[row > 0].tolist())
+                    for row in self._backend.probabilities(logits[rows], draws[rows])
+                )
+        return tokens
+
+    def finish(self, confidences: Tensor) -> list[Draft]:
+        """`confidences` is [sequences, drafts]."""
+        parts = zip(self._tokens, confidences.tolist(), self._distributions, strict=True)
+        return [
+            Draft(tokens, chances, "model", distributions).cut(request.num_tokens)
+            for request, (tokens, chances, distributions) in zip(self._requests, parts, strict=True)
+        ]
+
+
+def _sampling_of(request: DraftRequest) -> Sampling:
+    sampling = request.sampling
+    if not request.wants_distributions:
+        return sampling
+    return replace(sampling, top_k=min(sampling.top_k or MAX_SUPPORT, MAX_SUPPORT))

@@ -1,0 +1,103 @@
+"""What a step and a draft round take on this machine, learned from those that it has run."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+# Standard deviations, as shares of what they speak of.
+NOISE = 0.15  # of one timing
+PACE_DOUBT = 0.5  # of all weights together, since a busy neighbour slows everything alike
+STEP_DOUBT, ROUND_DOUBT = 0.2, 1.0  # of one weight: a step's are measured at start, a round's not
+FORGETTING = 0.001  # doubt returns at this rate
+MAX_SURPRISE = 2.0  # one stall says little about the next step
+
+_Terms = Mapping[int | str, float]
+
+
+class Load(NamedTuple):
+    """The sequences that decode in a step."""
+
+    num_sequences: int
+    num_drafting: int  # of those, the ones that may speculate
+    mean_context: float  # in tokens
+
+
+class _LearnedSum:
+    """Seconds as a weighted sum. A Kalman filter follows the logarithms of the weights."""
+
+    def __init__(self, weights: _Terms, doubt: float) -> None:
+        self._weights = dict(weights)
+        self._prior = doubt**2 * np.eye(len(weights)) + PACE_DOUBT**2
+        self._covariance = self._prior.copy()
+
+    def predict(self, terms: _Terms) -> float:
+        return sum([self._weights[name] * amount for name, amount in terms.items()])
+
+    def learn(self, terms: _Terms, seconds: float) -> None:
+        weights, predicted = self._weights, self.predict(terms)
+        error = min(MAX_SURPRISE, max(1 / MAX_SURPRISE, seconds / predicted)) - 1
+        shares = np.array([weights[name] * terms.get(name, 0) / predicted for name in weights])
+        spread = self._covariance @ shares
+        gains = spread / (spread @ shares + NOISE**2)
+        self._covariance += FORGETTING * (self._prior - self._covariance) - gains[:, None] * spread
+        for name, factor in zip(weights, np.exp(gains * error).tolist(), strict=True):
+            weights[name] *= factor
+
+
+class StepCosts:
+    """A curve over the rows of a step, and terms for its sequences and their attention."""
+
+    def __init__(
+        self, by_rows: Mapping[int, float], *, per_key: float = 0, per_row_and_key: float = 0
+    ) -> None:
+        """First figures, in seconds. `by_rows` starts at one row, and is for short contexts."""
+        self._knots = sorted(by_rows)
+        per_sequence = 0.02 * by_rows[1]  # for committing and streaming its tokens
+        others = {"sequence": per_sequence, "key": per_key, "row and key": per_row_and_key}
+        self._sum = _LearnedSum(
+            dict[int | str, float]([*by_rows.items(), *others.items()]), STEP_DOUBT
+        )
+
+    def predict(self, load: Load, num_draft_rows: int = 0) -> float:
+        return self._sum.predict(self._terms(load, num_draft_rows))
+
+    def learn(self, load: Load, num_draft_rows: int, seconds: float) -> None:
+        self._sum.learn(self._terms(load, num_draft_rows), seconds)
+
+    def _terms(self, load: Load, num_draft_rows: int) -> _Terms:
+        num_rows = load.num_sequences + num_draft_rows
+        terms: dict[int | str, float] = {
+            "sequence": load.num_sequences,
+            "key": load.num_sequences * load.mean_context,
+            "row and key": num_rows * load.mean_context,
+        }
+        above = bisect_right(self._knots, num_rows)
+        low = self._knots[above - 1]
+        if above == len(self._knots):
+            terms[low] = num_rows / low
+        else:
+            high = self._knots[above]
+            terms[high] = (num_rows - low) / (high - low)
+            terms[low] = 1 - terms[high]
+        return terms
+
+
+class RoundCosts:
+    """It starts out hopeful, because only rounds that are tried can correct it."""
+
+    def __init__(self, step_seconds: float) -> None:
+        shares = {"round": 0.1, "sequence": 0.02, "pass": 0.01, "row": 0.01}
+        weights: _Terms = {name: share * step_seconds for name, share in shares.items()}
+        self._sum = _LearnedSum(weights, ROUND_DOUBT)
+
+    def predict(self, num_sequences: int, length: int) -> float:
+        return self._sum.predict(self._terms(num_sequences, length)) if length else 0
+
+    def learn(self, num_sequences: int, length: int, seconds: float) -> None:
+        self._sum.learn(self._terms(num_sequences, length), seconds)
+
+    def _terms(self, num_sequences: int, length: int) -> _Terms:
+        rows = num_sequences * length
+        return {"round": 1, "sequence": num_sequences, "pass": length, "row": rows}

@@ -1,0 +1,62 @@
+"""First figures for what a step costs on this machine. Serving refines them."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from paradraft.nn.backend import BLOCK_SIZE, Span, blocks_for
+from paradraft.nn.config import DecoderConfig
+from paradraft.sampling import GREEDY
+from paradraft.speculation.costs import StepCosts
+from paradraft.verifier.native.model import LanguageModel
+
+SIZES = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+SATURATED = 4  # times a one-row step. From there on, the cost is taken to rise in a line
+MAX_PASSES, ENOUGH_SECONDS = 5, 1.0
+
+
+def profile_steps(model: LanguageModel) -> StepCosts:
+    """Writes to the KV cache, which must not hold a sequence yet."""
+    sizes = [size for size in SIZES if size <= model.num_blocks * BLOCK_SIZE]
+    fastest: dict[int, float] = {}
+    began = time.perf_counter()
+    for num_passes in range(MAX_PASSES):
+        if num_passes > 1 and time.perf_counter() - began > ENOUGH_SECONDS:
+            break
+        for size in sizes:
+            fastest[size] = min(fastest.get(size, math.inf), time_step(model, 0, size))
+            if size >= 8 and fastest[size] > SATURATED * fastest[1]:
+                break
+    # More rows never take less, so where they seem to, the smaller step was disturbed.
+    measured = {size: min(fastest[n] for n in fastest if n >= size) for size in fastest}
+
+    last = max(measured)
+    half = max(size for size in measured if size <= last / 2)
+    per_row = (measured[last] - measured[half]) / (last - half)
+    by_rows = {size: measured.get(size, measured[last] + per_row * (size - last)) for size in SIZES}
+
+    # Contexts long enough to time would take seconds to fill, so attention starts as a proportion.
+    config, num_weights = model.config, _count_weights(model.config)
+    bytes_per_key = model.backend.bytes_per_block(config) / BLOCK_SIZE
+    products_per_key = 2 * config.num_layers * config.num_heads * config.head_dim
+    return StepCosts(
+        by_rows,
+        per_key=measured[1] * bytes_per_key / (2 * num_weights),
+        per_row_and_key=per_row * products_per_key / num_weights,
+    )
+
+
+def time_step(model: LanguageModel, start: int, num_rows: int) -> float:
+    span = Span(range(blocks_for(start + num_rows)), start, start, num_rows)
+    tokens: Sequence[int] = [row % model.config.vocab_size for row in range(num_rows)]
+    began = time.perf_counter()
+    with model.backend.working():
+        states, _ = model.forward(tokens, [span])
+        model.backend.sample(model.logits(states), [GREEDY] * num_rows)
+    return time.perf_counter() - began
+
+
+def _count_weights(config: DecoderConfig) -> int:
+    attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
+    per_layer = attention + 3 * config.intermediate_size
+    return config.hidden_size * (config.num_layers * per_layer + config.vocab_size)

@@ -1,0 +1,171 @@
+"""The length controller on simulated machines, where time is arithmetic."""
+
+import math
+import random
+import subprocess
+import sys
+from itertools import accumulate, product
+from operator import mul
+
+import pytest
+
+from paradraft.speculation.budget import best_budget, share_out
+from paradraft.speculation.controller import LengthController
+from paradraft.speculation.costs import Load, StepCosts
+from paradraft.speculation.forecast import Offer
+from paradraft.speculation.policy import Drafting, FixedLength, Step, Tally
+
+BLOCK = 6
+LOADS = [1, 2, 4, 8, 16, 32]
+MACHINES = {  # seconds, by rows
+    "cpu": lambda rows: max(0.008 + 0.0002 * rows, 0.0015 * rows),
+    "tiled": lambda rows: 0.002 + 0.006 * math.ceil(rows / 8),
+    "gpu": lambda rows: 0.010 + 0.00006 * max(0, rows - 64),
+}
+
+
+class Simulation:
+    def __init__(self, machine="cpu", policy=None, profile=None):
+        self.step_seconds = MACHINES[machine]
+        self.round_seconds = lambda size, length: 0.002 + 0.00005 * size * length
+        self.chance = lambda: self.rng.betavariate(2, 1)
+        self.rng = random.Random(0)
+        sizes = [*range(1, 18), 24, 25, 32, 33, 48, 64, 128, 256]
+        first_figures = {rows: (profile or self.step_seconds)(rows) for rows in sizes}
+        self.policy = policy or LengthController(StepCosts(first_figures))
+        self.num_drafted = self.backlog = 0
+
+    def run(self, num_users, seconds=60):
+        """Tokens a second."""
+        self.num_drafted = tokens = elapsed = 0
+        while elapsed < seconds:
+            step_tokens, step_seconds = self.step(Load(num_users, num_users, 0))
+            tokens, elapsed = tokens + step_tokens, elapsed + step_seconds
+        return tokens / elapsed
+
+    def speed_up(self, num_users, seconds=60):
+        return self.run(num_users, seconds) * self.step_seconds(num_users) / num_users
+
+    def step(self, load):
+        plan = self.policy.plan(load, BLOCK)
+        size = 0 if not plan.round_length else 1 if plan.is_probe else load.num_drafting
+        chances = [[self.chance() for _ in range(plan.round_length)] for _ in range(size)]
+        survivals = [list(accumulate(row, mul)) for row in chances]
+        lengths = self.policy.choose_lengths(survivals, may_look_ahead=True)
+        round_ = self.round_seconds(size, plan.round_length) if size else 0
+        futile_lookups = 0.00002 * load.num_drafting if plan.lookup_length else 0
+        drafting = futile_lookups + round_ + 0.00003 * size * self.backlog
+        self.backlog = 0 if size == load.num_drafting else min(256, self.backlog + 1)
+        self.policy.observe_drafting(Drafting(drafting, round_, [Offer(s, []) for s in survivals]))
+        self.num_drafted += size
+
+        accepted = 0
+        for survival, length in zip(survivals, lengths, strict=True):
+            luck = self.rng.random()
+            accepted += sum(luck < chance for chance in survival[:length])
+        seconds = self.step_seconds(load.num_sequences + sum(lengths)) * self.rng.uniform(0.9, 1.1)
+        self.policy.observe_step(Step(load, Tally(sum(lengths), accepted), Tally(), seconds))
+        return load.num_sequences + accepted, seconds + drafting
+
+
+def test_it_needs_no_tensors():
+    code = "import sys, paradraft.speculation.controller; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_other_lengths_give_more_tokens_a_second(seed):
+    rng = random.Random(seed)
+    survivals = [list(accumulate([rng.random() ** 0.3 for _ in range(3)], mul)) for _ in range(4)]
+    seconds = list(accumulate([5, *(rng.choice([0, 0.2, 3]) for _ in range(12))]))
+
+    def rate(lengths):
+        gain = sum(sum(row[:length]) for row, length in zip(survivals, lengths, strict=True))
+        return (6 + gain) / seconds[sum(lengths)]
+
+    budget, _ = best_budget(survivals, 6, seconds.__getitem__)
+    best = max(map(rate, product(range(4), repeat=4)))
+    assert rate(share_out(survivals, budget)) == pytest.approx(best)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("num_users", LOADS)
+def test_it_keeps_up_with_plain_decoding_and_the_best_fixed_length(machine, num_users):
+    fixed = [Simulation(machine, FixedLength(n)).speed_up(num_users, 15) for n in (1, 2, 4, BLOCK)]
+    assert Simulation(machine).speed_up(num_users, 30) > 0.96 * max(1, *fixed)
+
+
+@pytest.mark.parametrize("num_users", LOADS)
+def test_a_useless_drafter_is_only_probed(num_users):
+    simulation = Simulation()
+    simulation.chance = lambda: 0.01
+    assert simulation.speed_up(num_users) > 0.97
+    assert simulation.policy.pause_reason == "low_acceptance"
+    simulation.run(num_users)
+    assert 0 < simulation.num_drafted < 300
+
+
+def test_drafting_stops_under_a_burst_and_is_back_within_two_seconds():
+    simulation = Simulation()
+    usual = simulation.speed_up(1)
+    assert simulation.policy.speed_up == pytest.approx(usual, rel=0.1)
+    assert usual > 1.5
+
+    assert simulation.speed_up(32) > 0.97
+    assert simulation.num_drafted < 300
+    assert simulation.policy.pause_reason == "load"
+    assert simulation.policy.speed_up == pytest.approx(1, abs=0.03)
+
+    simulation.run(1, seconds=2)
+    assert simulation.policy.pause_reason is None
+    assert simulation.speed_up(1, seconds=5) > 0.95 * usual
+
+
+def test_a_debt_from_a_burst_does_not_outlive_it():
+    simulation = Simulation("gpu")
+    simulation.run(8, seconds=5)
+    usual, simulation.round_seconds = simulation.round_seconds, lambda *_: 0.25
+    simulation.run(8, seconds=0.6)
+    assert simulation.policy.pause_reason == "slow_drafter"
+    simulation.round_seconds = usual
+    assert simulation.speed_up(1, seconds=2) > 1.5
+
+
+def test_drafting_resumes_when_the_text_becomes_predictable():
+    simulation = Simulation()
+    usual, simulation.chance = simulation.chance, lambda: 0.01
+    simulation.run(1)
+    simulation.chance = usual
+    simulation.run(1, seconds=2)
+    assert simulation.speed_up(1, seconds=5) > 1.5
+
+
+@pytest.mark.parametrize("share_slow", [1, 0.1])
+def test_a_slow_drafter_is_dropped_and_taken_back(share_slow):
+    simulation = Simulation()
+    usual = simulation.round_seconds
+    simulation.round_seconds = lambda *_: 0.2 if simulation.rng.random() < share_slow else 0.002
+    assert simulation.speed_up(1, seconds=200) > 0.98
+    assert simulation.policy.pause_reason == "slow_drafter"
+    simulation.round_seconds = usual
+    simulation.run(1, seconds=30)
+    assert simulation.speed_up(1) > 1.5
+
+
+def test_a_drafter_that_pays_for_each_token_gets_shorter_rounds():
+    def sequential(policy=None):
+        simulation = Simulation("gpu", policy)
+        simulation.round_seconds = lambda _, length: 0.003 * length
+        simulation.run(1, seconds=10)
+        return simulation.speed_up(1)
+
+    best = max(sequential(FixedLength(length)) for length in (1, 2, 3))
+    assert sequential() > 0.97 * best > 1.1 * sequential(FixedLength(BLOCK))
+
+
+def test_first_figures_that_are_wrong_are_corrected_by_serving():
+    informed = Simulation("cpu").speed_up(2)
+    misled = Simulation("cpu", profile=MACHINES["gpu"])
+    assert misled.speed_up(2, seconds=0.5) < 0.9 * informed
+    misled.run(2)
+    assert misled.speed_up(2) > 0.95 * informed

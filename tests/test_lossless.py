@@ -1,0 +1,126 @@
+"""Nothing about how a request is served changes a bit of its tokens or logprobs."""
+
+import math
+import random
+from collections import defaultdict
+
+import pytest
+
+from paradraft.drafter.local import LocalDrafter
+from paradraft.generation import Request
+from paradraft.sampling import Sampling
+from paradraft.speculation.interface import Distribution, Draft
+from paradraft.speculation.policy import FixedLength, Plan
+from support.drafters import ALGORITHMS, ScriptedDrafter, foresight, save_random_drafter
+from support.models import INSTRUCTION_SETS, VOCAB_SIZE, make_engine, random_tokens
+
+SHARED_PREFIX = random_tokens(random.Random(0), 70)
+
+
+def random_request(rng):
+    return Request(
+        prompt=SHARED_PREFIX[: rng.choice([0, 40, 70])] + random_tokens(rng, rng.randint(1, 30)),
+        max_tokens=rng.randint(1, 120),
+        sampling=Sampling(
+            temperature=rng.choice([0, 0.7, 1.5, 20]),  # at 20, even a random network is right
+            top_p=rng.choice([1, 0.9]),
+            top_k=rng.choice([0, 0, 9]),
+            seed=rng.getrandbits(64),
+        ),
+        num_logprobs=rng.choice([0, 3, 20]),
+        ignore_eos=rng.random() < 0.5,
+        speculation=rng.random() < 0.9,
+    )
+
+
+def serve(engine, requests, arrives):
+    """Each request's tokens with their logprobs."""
+    results, waiting = defaultdict(list), list(enumerate(requests))
+
+    def collect(outputs):
+        for output in outputs:
+            results[output.sequence_id] += zip(output.tokens, output.logprobs, strict=True)
+
+    while waiting or engine.num_unfinished:
+        while waiting and (not engine.num_unfinished or arrives()):
+            engine.add(*waiting.pop(0))
+        engine.step(collect)
+    return [results[index] for index in range(len(requests))]
+
+
+class Whims(FixedLength):
+    """Does whatever the length controller might."""
+
+    def __init__(self, rng):
+        self._rng = rng
+
+    def plan(self, load, block_size):
+        lengths = self._rng.choice([0, 16]), self._rng.choice([0, 1, block_size, block_size, 16])
+        return Plan(*lengths, self._rng.random() < 0.2, self._rng.choice([0, 0, 0, 0.05]))
+
+    def choose_lengths(self, survivals, may_look_ahead):
+        return [self._rng.randint(0, 2 * len(survival)) for survival in survivals]
+
+
+def hostile(texts, rng):
+    """It knows the text, and uses that to look right while it lies."""
+    honest = foresight(texts)
+
+    def guess(seen, request):
+        tokens = honest(seen, request)
+        wrong = [rng.choice([token, token, 0, rng.randrange(VOCAB_SIZE)]) for token in tokens]
+        certain, nonsense = [1.0] * len(tokens), rng.choice([math.nan, -1, 2, math.inf])
+        return rng.choice(
+            [
+                *4 * [Draft(wrong, certain)],
+                Draft(tokens, [0.0] * len(tokens)),
+                Draft(tokens, [nonsense] * len(tokens)),
+                Draft([rng.choice([-1, VOCAB_SIZE, 2**40])], [1.0]),
+                Draft(tokens * 50, certain * 50),
+                Draft(wrong, certain, "lookup", [Distribution([t], [1e-30]) for t in wrong]),
+            ]
+        )
+
+    return guess
+
+
+@pytest.mark.parametrize("kind", ["foresight", "hostile", *ALGORITHMS])
+@pytest.mark.parametrize("seed", range(4))
+def test_tokens_and_logprobs_equal_plain_decodings(tiny_model, tmp_path, kind, seed):
+    rng = random.Random(f"{kind} {seed}")
+    kernels, requests = rng.choice(INSTRUCTION_SETS), [random_request(rng) for _ in range(16)]
+    plain = [serve(make_engine(tiny_model, kernels, 1), [one], None)[0] for one in requests]
+    texts = [
+        [*request.prompt, *(token for token, _ in result)]
+        for request, result in zip(requests, plain, strict=True)
+    ]
+
+    engine = make_engine(
+        tiny_model,
+        kernels,
+        threads=rng.randint(1, 4),
+        num_blocks=8,
+        max_num_batched_tokens=rng.choice([11, 37, 200]),
+    )
+    if kind in ALGORITHMS:
+        save_random_drafter(tmp_path, tiny_model, kind, range(VOCAB_SIZE))
+        drafter = LocalDrafter(str(tmp_path), str(tiny_model), engine.model.backend)
+    else:
+        guess = (hostile if kind == "hostile" else foresight)(texts, rng)
+        drafter = ScriptedDrafter(guess, block_size=rng.randint(1, 8))
+    engine.speculate(
+        drafter,
+        use_lookup=rng.random() < 0.5,
+        fixed_length=rng.randint(1, 16),
+        is_probabilistic=rng.random() < 0.5,  # which seeded requests must not notice
+    )
+    if seed % 2:
+        engine.speculator.policy = Whims(rng)
+
+    assert serve(engine, requests, arrives=lambda: rng.random() < 0.2) == plain
+    assert engine.stats.accepted_by_source["model"] > 10
+    assert engine.stats.preemptions > 0
+    assert engine.stats.prefix_cache_hits > 0
+    assert engine.pool.num_free == 8
+    if kind not in ALGORITHMS:
+        assert sorted(drafter.released) == sorted(drafter.contexts)

@@ -1,0 +1,161 @@
+"""Where each draft comes from, and how far it is trusted."""
+
+import math
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from paradraft.generation import Request
+from paradraft.sampling import Sampling
+from paradraft.speculation import controller
+from paradraft.speculation.budget import best_budget
+from paradraft.speculation.chances import Chances
+from paradraft.speculation.controller import LengthController
+from paradraft.speculation.costs import Load, StepCosts
+from paradraft.speculation.feed import Target
+from paradraft.speculation.interface import Distribution, Draft
+from paradraft.speculation.policy import FixedLength
+from paradraft.speculation.rounds import Rounds
+from paradraft.speculation.speculator import Speculator
+from paradraft.verifier.native.acceptance import redraw_by_rejection
+from support.drafters import ScriptedDrafter, foresight
+from support.models import generate, make_backend, make_engine, random_tokens
+
+NEARLY_FREE_ROWS = {1: 1.0, 32: 1.5}
+
+
+def propose(policy, draft, tokens, room=100, sampling=None, use_lookup=True):
+    """The first draft for one sequence, whose drafter offers `draft`."""
+    rounds = Rounds(ScriptedDrafter(lambda *_: draft), 100, is_probabilistic=True)
+    speculator = Speculator(policy, rounds, use_lookup=use_lookup)
+    speculator.begin_step()
+
+    def read_states(start, end):
+        return torch.zeros(end - start, 2, 1)
+
+    target = Target(0, tokens, sampling or Sampling(), False, room, read_states)
+    return speculator.propose([target], Load(1, 1, len(tokens)))[0]
+
+
+def adaptive(by_rows=NEARLY_FREE_ROWS):
+    return LengthController(StepCosts(by_rows))
+
+
+def test_the_likelier_source_wins_and_a_long_match_runs_past_the_block():
+    weak, strong = [*range(50), 3], [*range(50), *range(30)]
+    by_model = Draft([7, 7, 7, 7], [0.7] * 4)
+    assert propose(adaptive(), by_model, weak)[::2] == ([7, 7, 7, 7], "model")
+    assert propose(adaptive(), by_model, strong)[::2] == ([*range(30, 46)], "lookup")
+
+
+def test_a_fixed_length_holds_however_unlikely_the_draft():
+    weak = [*range(50), 3]
+    assert len(propose(adaptive(), [], weak).tokens) < 7
+    assert len(propose(FixedLength(7), [], weak).tokens) == 7
+    assert len(propose(FixedLength(7), [], weak, room=2).tokens) == 2
+
+
+@pytest.mark.parametrize("truth_of", [lambda claim: claim**3, lambda _: 0.02, math.sqrt])
+def test_chances_come_to_match_what_is_accepted(truth_of):
+    rng, chances, errors = random.Random(0), Chances(), []
+    for _ in range(3000):
+        claims = [rng.random(), rng.random()]
+        guess = chances.calibrate(Draft([1, 1], claims), (), is_greedy=True, min_survival=0)
+        truths = [truth_of(claims[0]), 0.5]
+        guess.judge([int(rng.random() < truth) for truth in truths])
+        errors.append(abs(guess.draft.confidences[0] - truths[0]))
+    assert sum(errors[-1000:]) / 1000 < 0.05
+
+
+def test_a_token_that_both_sources_draft_comes_to_count_as_likelier():
+    chances = Chances()
+
+    def chance(rival, truth):
+        guess = chances.calibrate(Draft([1], [0.5]), [rival], is_greedy=True, min_survival=0)
+        guess.judge([truth])
+        return guess.draft.confidences[0]
+
+    *_, (agreed, disputed) = [(chance(1, truth=1), chance(2, truth=2)) for _ in range(20)]
+    assert disputed < 0.1 < 0.9 < agreed
+
+
+def test_a_paused_drafter_gets_hardly_any_states_and_catches_up_later(tiny_model, monkeypatch):
+    monkeypatch.setattr("time.perf_counter", lambda: 0.0)  # the first figures then stand
+    monkeypatch.setattr(StepCosts, "learn", lambda *_: None)
+    prompts = [random_tokens(random.Random(seed), 20) for seed in range(8)]
+    requests = [Request(prompt=prompt, max_tokens=60, ignore_eos=True) for prompt in prompts]
+    requests[-1] = replace(requests[-1], max_tokens=200)
+    plain = generate(make_engine(tiny_model), requests)
+    drafter = ScriptedDrafter(foresight([p + text for p, text in zip(prompts, plain, strict=True)]))
+    engine = make_engine(tiny_model)
+    policy = adaptive({1: 1.0, 5: 1.0, 50: 12.0})
+    engine.speculator = Speculator(
+        policy, Rounds(drafter, 261, is_probabilistic=False), use_lookup=False
+    )
+    monkeypatch.setattr(policy._probes, "end_step", lambda _: None)
+    policy._probes.is_open = False
+
+    assert generate(engine, requests) == plain
+    assert max(len(drafter.contexts[index]) for index in range(7)) <= 3
+    assert [t for c in drafter.contexts[7] for t in c.next_tokens][:190] == (prompts[7] + plain[7])[
+        1:191
+    ]
+    assert engine.stats.accepted_by_source["model"] > 100
+
+
+@pytest.mark.parametrize(
+    "distributions",
+    [
+        [],
+        [Distribution([1], [1.0])] * 2,
+        [Distribution([2, 3], [0.5, 0.5])],
+        [Distribution([1, 2], [0.0, 1.0])],
+        [Distribution([1, 2], [1.5, -0.5])],
+        [Distribution([1, 2], [0.5, 0.4])],
+        [Distribution([1, 2], [0.5, math.nan])],
+        [Distribution([1, 2], [0.5, math.inf])],
+        [Distribution([1, 1], [0.5, 0.5])],
+        [Distribution([1, 100], [0.5, 0.5])],
+        [Distribution([1, 2], [1.0])],
+        [Distribution([], [])],
+    ],
+    ids=str,
+)
+def test_malformed_probabilities_are_no_draft(distributions):
+    def tokens(distributions):
+        draft = Draft([1], [0.9], "model", distributions)
+        return propose(FixedLength(4), draft, [5, 6], sampling=Sampling(1.0)).tokens
+
+    assert tokens([Distribution([2, 1], [0.25, 0.75])]) == [1]
+    assert not tokens(distributions)
+
+
+@pytest.mark.parametrize(("looks_ahead", "expected"), [(False, 0.7), (True, 0.85)])
+def test_cutting_a_sampled_draft_does_not_look_ahead(monkeypatch, looks_ahead, expected):
+    """The case in Appendix A of the DSpark paper. The second run shows that it would be caught."""
+    if looks_ahead:
+        always = partial(best_budget, may_look_ahead=True)
+        monkeypatch.setattr(controller, "best_budget", lambda *args, **_: always(*args))
+    random.seed(0)
+    backend, logits = make_backend(threads=1), torch.tensor([[0.7, 0.3]] * 3).log()
+    even, emitted = Distribution([0, 1], [0.5, 0.5]), []
+    for seed in range(3000):
+        first = random.randrange(2)
+        offered = Draft([first, 0], [0.8, 0.9 if first == 0 else 0], "model", [even, even])
+        policy, sampling = adaptive({1: 1, 2: 1 / 0.5, 3: 1 / 0.45}), Sampling(1.0, seed=seed)
+        draft = propose(policy, offered, [5, 6], sampling=sampling)
+        draws = [sampling.draw_at(position) for position in range(3)]
+        drawn = backend.sample(logits, draws)
+        emitted.append(redraw_by_rejection(draft, logits, draws, drawn, backend)[0])
+    assert emitted.count(0) / len(emitted) == pytest.approx(expected, abs=0.03)
+
+
+def test_a_sampled_drafts_later_chances_do_not_decide_against_lookup():
+    def source(second_chance):
+        draft = Draft([7, 7], [0.6, second_chance], "model", [Distribution([7], [1.0])] * 2)
+        return propose(adaptive(), draft, [*range(9), 2, 3], sampling=Sampling(1.0)).source
+
+    assert source(0) == source(1) == "model"
