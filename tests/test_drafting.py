@@ -179,6 +179,14 @@ def test_a_drafter_that_is_hardly_ever_right_gets_one_warning(
     assert caplog.text.count("hardly ever accepted") == num_warnings
 
 
+def test_the_warning_also_comes_when_the_controller_has_paused_it(tiny_model, caplog):
+    engine = make_engine(tiny_model)
+    engine.speculate(ScriptedDrafter(lambda *_: [0]), use_lookup=False, fixed_length=1)
+    engine.speculator.policy.pause_reason = "low_acceptance"
+    generate(engine, [Request(prompt=TOKENS[:9], max_tokens=20, ignore_eos=True)])
+    assert "of the last 15 rounds" in caplog.text
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_the_context_cache_keeps_the_newest_rows_and_loses_no_block(seed):
     rng, cache, stored, ends = random.Random(seed), ContextCache(8, max_context=50), {}, [0] * 6

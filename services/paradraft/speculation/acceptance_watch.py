@@ -5,6 +5,7 @@ import logging
 log = logging.getLogger(__name__)
 
 ROUNDS_PER_VERDICT = 100
+ROUNDS_WHILE_PAUSED = 15  # since only probes then add to them
 MIN_SHARE_RIGHT = 0.1
 
 
@@ -14,11 +15,11 @@ class AcceptanceWatch:
         self._num_right = 0
         self._has_warned = False
 
-    def count(self, *, is_right: bool) -> None:
+    def count(self, *, is_right: bool, is_paused: bool) -> None:
         """Of a round's first token, whether or not it was verified."""
         self._num_rounds += 1
         self._num_right += is_right
-        if self._num_rounds < ROUNDS_PER_VERDICT:
+        if self._num_rounds < (ROUNDS_WHILE_PAUSED if is_paused else ROUNDS_PER_VERDICT):
             return
         if self._num_right < MIN_SHARE_RIGHT * self._num_rounds and not self._has_warned:
             self._has_warned = True

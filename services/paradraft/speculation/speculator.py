@@ -87,7 +87,8 @@ class Speculator:
             progress.by_model.judge(truth)
             progress.by_lookup.judge(truth)
             if guessed := progress.by_model.draft.tokens:
-                self._watch.count(is_right=guessed[0] == truth[0])
+                is_paused = self.policy.pause_reason == "low_acceptance"
+                self._watch.count(is_right=guessed[0] == truth[0], is_paused=is_paused)
 
         length = min(plan.lookup_length, target.room) if self._use_lookup else 0
         by_lookup = progress.lookup.draft(target.tokens, length) if length else NO_DRAFT
