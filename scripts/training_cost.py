@@ -53,7 +53,7 @@ def measure(network: Network, batch: Batch) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lengths", type=int, nargs="+", default=[256, 512, 1024, 2048])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[128, 256, 512, 1024])
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     verifier = read_model_config(find_model(DEFAULT_MODEL))
