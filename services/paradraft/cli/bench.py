@@ -24,8 +24,6 @@ DEFAULT_REPEATS, DEFAULT_REQUESTS_PER_USER = 3, 3
 
 PromptSets = list[tuple[Path, list[Messages]]]
 
-_SERVER_FLAGS = options.HARDWARE_FLAGS + options.SPECULATION_FLAGS + ("drafter_in_process",)
-
 
 def define(parser: options.Parser) -> None:
     options.add_prompts(parser)
@@ -173,7 +171,7 @@ def _show(args: Namespace, record: dict[str, Any], title: str, table: str) -> No
 
 
 def _check(args: Namespace) -> None:
-    if not args.drafter and (given := options.given(args, (*_SERVER_FLAGS, "fixed_lengths"))):
+    if not args.drafter and (given := options.given(args, (*workers.FLAGS, "fixed_lengths"))):
         raise UserError(
             f"--{min(given).replace('_', '-')} is for the servers that --drafter starts."
         )
@@ -193,7 +191,7 @@ def _start_servers(args: Namespace, children: ExitStack) -> list["Contender"]:
     """Plain decoding first, and then each drafter."""
     from paradraft.bench.endpoint import find_contenders
 
-    model, flags = args.model or DEFAULT_MODEL, options.given(args, _SERVER_FLAGS)
+    model, flags = args.model or DEFAULT_MODEL, options.given(args, workers.FLAGS)
 
     def start(name: str, source: str, flags: dict[str, Any]) -> "Contender":
         address = workers.start_verifier(children, model, source, flags).wait_for_address()

@@ -7,13 +7,6 @@ from paradraft.cli import options, services, workers
 from paradraft.errors import UserError
 from paradraft.model_files import BUNDLED, DEFAULT_MODEL
 
-_VERIFIER_FLAGS = (
-    options.HARDWARE_FLAGS
-    + options.ENGINE_FLAGS
-    + options.SPECULATION_FLAGS
-    + ("drafter_in_process",)
-)
-
 
 def define(parser: options.Parser) -> None:
     options.add_model(parser)
@@ -39,7 +32,7 @@ def run(args: Namespace) -> None:
     gateway = GatewayServer(args.model, host=args.host, port=args.port, api_key=args.api_key)
 
     with ExitStack() as children:
-        flags = options.given(args, _VERIFIER_FLAGS)
+        flags = options.given(args, workers.FLAGS + options.ENGINE_FLAGS)
         verifier = workers.start_verifier(children, args.model, source, flags)
         verifier_address = verifier.wait_for_address()
         verifier.on_death(lambda _: gateway.stop())

@@ -12,6 +12,7 @@ from paradraft.errors import UserError
 log = logging.getLogger(__name__)
 
 WITHOUT_NETWORK = ("lookup", "none")
+FLAGS = (*options.HARDWARE_FLAGS, *options.SPECULATION_FLAGS, "drafter_in_process")
 
 
 def start_verifier(children: ExitStack, model: str, source: str, flags: dict[str, Any]) -> Child:
