@@ -1,4 +1,4 @@
-"""The verifier's client and the drafter's service, over real gRPC in one process."""
+"""The verifier's client and the drafter's service, over both real transports in one process."""
 
 import random
 from dataclasses import replace
@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from paradraft.drafter.local import LocalDrafter
-from paradraft.drafter.worker import start_server
+from paradraft.drafter.worker import DrafterService, serving
 from paradraft.generation import Request
+from paradraft.rpc.shortcut import Shortcut
 from paradraft.sampling import Sampling
 from paradraft.speculation.remote import RemoteDrafter
 from support.models import generate, make_backend, make_engine, random_tokens
@@ -25,20 +26,26 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture
-def linked(tiny_model, tiny_drafter):
+@pytest.fixture(params=["grpc", "shortcut"])
+def linked(request, tiny_model, tiny_drafter, monkeypatch):
     """An engine, its client, and the drafter at the other end."""
     local = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend())
-    server, address = start_server(local, "127.0.0.1", 0)
     engine = make_engine(tiny_model)
-    remote = RemoteDrafter(
-        address, model="tiny", fingerprint=engine.model.fingerprint, num_layers=4, round_seconds=20
-    )
-    remote.connect()
-    engine.speculate(remote, use_lookup=False, fixed_length=4)
-    yield engine, remote, local
-    remote.close()
-    server.stop(None).wait()
+    other_way = "_draft_by_shortcut" if request.param == "grpc" else "Draft"
+    monkeypatch.setattr(DrafterService, other_way, lambda *_: 1 / 0)
+    with serving(local, "127.0.0.1", 0) as address:
+        remote = RemoteDrafter(
+            address,
+            model="tiny",
+            fingerprint=engine.model.fingerprint,
+            num_layers=4,
+            round_seconds=20,
+            may_use_shortcut=request.param == "shortcut",
+        )
+        remote.connect()
+        engine.speculate(remote, use_lookup=False, fixed_length=4)
+        yield engine, remote, local
+        remote.close()
 
 
 def test_the_hop_changes_no_draft_and_takes_one_round_a_step(linked, tiny_model, tiny_drafter):
@@ -81,6 +88,21 @@ def test_a_drafter_that_forgot_everything_is_sent_the_context_again(linked):
     local.extend = lambda contexts: starts.append(contexts[0].start) or extend(contexts)
     engine.step(lambda _: None)
     assert starts == [0]
+
+
+def test_rounds_go_by_grpc_where_the_shortcut_does_not_reach(tiny_model, tiny_drafter, monkeypatch):
+    monkeypatch.setattr("paradraft.speculation.remote.Shortcut", lambda _: Shortcut("elsewhere"))
+    local = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend())
+    engine = make_engine(tiny_model)
+    with serving(local, "127.0.0.1", 0) as address:
+        remote = RemoteDrafter(
+            address, model="", fingerprint=engine.model.fingerprint, num_layers=4, round_seconds=20
+        )
+        remote.connect()
+        engine.speculate(remote, use_lookup=False, fixed_length=4)
+        generate(engine, REQUESTS)
+        remote.close()
+    assert engine.stats.accepted_by_source["model"] > 20
 
 
 def test_a_block_beyond_the_limit_is_cut_to_it(linked):

@@ -23,6 +23,7 @@ SPECULATION_FLAGS = (
     "no_lookup",
     "draft_timeout_ms",
     "draft_sample_method",
+    "transport",
 )
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -149,6 +150,11 @@ def add_speculation(parser: Parser) -> None:
         "--draft-sample-method",
         choices=["shared-noise", "probabilistic"],
         help="the second is rejection sampling, for requests without a seed (default: the first)",
+    )
+    group.add_argument(
+        "--transport",
+        choices=["auto", "grpc"],
+        help="of draft rounds (default: auto, a Unix socket where it reaches the drafter)",
     )
 
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import time
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
@@ -96,17 +97,15 @@ def run_verifier(args: Namespace) -> None:
 def run_drafter(args: Namespace) -> None:
     _prepare_worker()
     from paradraft.drafter.local import LocalDrafter
-    from paradraft.drafter.worker import start_server
+    from paradraft.drafter.worker import serving
     from paradraft.nn.hardware import open_backend
 
     drafter = LocalDrafter(args.drafter, args.model, open_backend(options.hardware(args)))
     gc.freeze()
-    server, address = start_server(drafter, args.host, args.port)
-    try:
+    with serving(drafter, args.host, args.port) as address:
         child.announce(address)
-        server.wait_for_termination()
-    finally:
-        server.stop(grace=None).wait()
+        while True:
+            time.sleep(0.1)  # a signal that another thread took is handled only on waking
 
 
 def check_speculation(
@@ -116,8 +115,9 @@ def check_speculation(
         raise UserError("--num-speculative-tokens needs a drafter or lookup.")
     if args.draft_sample_method and not has_drafter:
         raise UserError("--draft-sample-method needs a neural drafter.")
-    if args.draft_timeout_ms and not is_remote:
-        raise UserError("--draft-timeout-ms needs a neural drafter in a process of its own.")
+    if (args.draft_timeout_ms or args.transport) and not is_remote:
+        flag = "--transport" if args.transport else "--draft-timeout-ms"
+        raise UserError(f"{flag} needs a neural drafter in a process of its own.")
 
 
 def _open_drafter(args: Namespace, model: "LanguageModel") -> "Drafter | None":
@@ -132,6 +132,7 @@ def _open_drafter(args: Namespace, model: "LanguageModel") -> "Drafter | None":
         fingerprint=model.fingerprint,
         num_layers=model.config.num_layers,
         round_seconds=(args.draft_timeout_ms or options.DEFAULT_DRAFT_TIMEOUT_MS) / 1000,
+        may_use_shortcut=args.transport != "grpc",
     )
     drafter.connect()
     return drafter

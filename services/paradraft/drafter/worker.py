@@ -1,5 +1,6 @@
 """The drafter's gRPC service."""
 
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from paradraft.drafter.local import LocalDrafter
 from paradraft.errors import UserError
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.messages import decode_sampling
+from paradraft.rpc.shortcut import ShortcutServer
 from paradraft.rpc.tensors import decode_tensor
 from paradraft.rpc.transport import SERVER_OPTIONS, listen
 from paradraft.speculation.interface import STATE_DTYPE, Context, DraftRequest
@@ -17,9 +19,15 @@ from paradraft.speculation.interface import STATE_DTYPE, Context, DraftRequest
 MAX_QUEUED_CALLS = 1024
 
 
+class _StaleEpochError(UserError):
+    pass
+
+
 class DrafterService(drafter_pb2_grpc.DrafterServicer):
     def __init__(self, drafter: LocalDrafter) -> None:
         self._drafter = drafter
+        self._lock = threading.Lock()
+        self.shortcut = ShortcutServer(self._draft_by_shortcut)
 
     def Handshake(
         self, request: drafter_pb2.HandshakeRequest, context: grpc.ServicerContext
@@ -30,20 +38,36 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
                 f"The drafter was started for {self._drafter.model}, "
                 f"but the verifier runs another model, {request.model}.",
             )
-        self._drafter.begin_epoch()
-        return drafter_pb2.HandshakeResponse(**vars(self._drafter.spec))
+        with self._lock:
+            self._drafter.begin_epoch()
+        spec = self._drafter.spec
+        return drafter_pb2.HandshakeResponse(**vars(spec), shortcut=self.shortcut.name)
 
     def Extend(
         self, request: drafter_pb2.ExtendRequest, context: grpc.ServicerContext
     ) -> drafter_pb2.ExtendResponse:
-        with self._in_epoch(request.epoch, context):
+        with _aborting(context), self._in_epoch(request.epoch):
             self._drafter.extend([self._decode(message) for message in request.contexts])
         return drafter_pb2.ExtendResponse()
 
     def Draft(
         self, request: drafter_pb2.DraftRequest, context: grpc.ServicerContext
     ) -> drafter_pb2.DraftResponse:
-        with self._in_epoch(request.epoch, context):
+        with _aborting(context):
+            return self._draft(request)
+
+    def Release(
+        self, request: drafter_pb2.ReleaseRequest, context: grpc.ServicerContext
+    ) -> drafter_pb2.ReleaseResponse:
+        with _aborting(context), self._in_epoch(request.epoch):
+            self._drafter.release(request.sequence_id)
+        return drafter_pb2.ReleaseResponse()
+
+    def _draft_by_shortcut(self, request: bytes) -> bytes:
+        return self._draft(drafter_pb2.DraftRequest.FromString(request)).SerializeToString()
+
+    def _draft(self, request: drafter_pb2.DraftRequest) -> drafter_pb2.DraftResponse:
+        with self._in_epoch(request.epoch):
             requests = [
                 DraftRequest(
                     self._decode(sequence.context),
@@ -61,21 +85,12 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
                 message.distributions.add(tokens=tokens, probabilities=probabilities)
         return reply
 
-    def Release(
-        self, request: drafter_pb2.ReleaseRequest, context: grpc.ServicerContext
-    ) -> drafter_pb2.ReleaseResponse:
-        with self._in_epoch(request.epoch, context):
-            self._drafter.release(request.sequence_id)
-        return drafter_pb2.ReleaseResponse()
-
     @contextmanager
-    def _in_epoch(self, epoch: int, context: grpc.ServicerContext) -> Iterator[None]:
-        if epoch != self._drafter.spec.epoch:
-            context.abort(grpc.StatusCode.ABORTED, "That epoch is over. Shake hands again.")
-        try:
+    def _in_epoch(self, epoch: int) -> Iterator[None]:
+        with self._lock:
+            if epoch != self._drafter.spec.epoch:
+                raise _StaleEpochError("That epoch is over. Shake hands again.")
             yield
-        except UserError as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     def _decode(self, message: drafter_pb2.Context) -> Context:
         config, tokens = self._drafter.config, list(message.next_tokens)
@@ -86,13 +101,28 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
         return Context(message.sequence_id, message.start, states, tokens)
 
 
-def start_server(drafter: LocalDrafter, host: str, port: int) -> tuple[grpc.Server, str]:
-    """The running server and its address."""
+@contextmanager
+def _aborting(context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except _StaleEpochError as error:
+        context.abort(grpc.StatusCode.ABORTED, str(error))
+    except UserError as error:
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+
+@contextmanager
+def serving(drafter: LocalDrafter, host: str, port: int) -> Iterator[str]:
+    """Gives the address."""
     one_at_a_time = ThreadPoolExecutor(max_workers=1)
     server = grpc.server(
         one_at_a_time, options=SERVER_OPTIONS, maximum_concurrent_rpcs=MAX_QUEUED_CALLS
     )
-    drafter_pb2_grpc.add_DrafterServicer_to_server(DrafterService(drafter), server)
-    address = listen(server, host, port)
+    address, service = listen(server, host, port), DrafterService(drafter)
+    drafter_pb2_grpc.add_DrafterServicer_to_server(service, server)
     server.start()
-    return server, address
+    try:
+        yield address
+    finally:
+        service.shortcut.close()
+        server.stop(grace=None).wait()

@@ -39,10 +39,13 @@ class HandshakeResponse(google.protobuf.message.Message):
     TAP_LAYERS_FIELD_NUMBER: builtins.int
     BLOCK_SIZE_FIELD_NUMBER: builtins.int
     MAX_CONTEXT_FIELD_NUMBER: builtins.int
+    SHORTCUT_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     block_size: builtins.int
     max_context: builtins.int
     """older states need not be sent"""
+    shortcut: builtins.str
+    """Names a Unix socket that also takes Draft calls, from the same machine. May be empty."""
     @property
     def tap_layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """the residual stream after so many layers; ascending"""
@@ -54,8 +57,9 @@ class HandshakeResponse(google.protobuf.message.Message):
         tap_layers: collections.abc.Iterable[builtins.int] | None = ...,
         block_size: builtins.int = ...,
         max_context: builtins.int = ...,
+        shortcut: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "epoch", b"epoch", "max_context", b"max_context", "tap_layers", b"tap_layers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "epoch", b"epoch", "max_context", b"max_context", "shortcut", b"shortcut", "tap_layers", b"tap_layers"]) -> None: ...
 
 global___HandshakeResponse = HandshakeResponse
 

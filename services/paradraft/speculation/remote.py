@@ -7,11 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from paradraft.errors import UserError
 from paradraft.generation import MAX_DRAFT_TOKENS
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.messages import encode_sampling
+from paradraft.rpc.shortcut import Shortcut
 from paradraft.rpc.tensors import encode_tensor
 from paradraft.rpc.transport import CHANNEL_OPTIONS
 from paradraft.speculation.interface import (
@@ -36,7 +38,14 @@ class RemoteDrafter:
     """After a miss it is not called again until a background probe gets a new handshake."""
 
     def __init__(
-        self, address: str, *, model: str, fingerprint: str, num_layers: int, round_seconds: float
+        self,
+        address: str,
+        *,
+        model: str,
+        fingerprint: str,
+        num_layers: int,
+        round_seconds: float,
+        may_use_shortcut: bool = True,
     ) -> None:
         self.num_misses = 0
         self._address = address
@@ -45,6 +54,8 @@ class RemoteDrafter:
         self._round_seconds = round_seconds
         self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
         self._stub = drafter_pb2_grpc.DrafterStub(self._channel)
+        self._may_use_shortcut = may_use_shortcut
+        self._shortcut: Shortcut | None = None
         self._spec: DrafterSpec | None = None
         self._epoch = 0
         self._round = 0
@@ -63,6 +74,7 @@ class RemoteDrafter:
     def close(self) -> None:
         self._closed.set()
         self._channel.close()
+        self._reopen_shortcut("")
 
     @property
     def is_available(self) -> bool:
@@ -98,8 +110,8 @@ class RemoteDrafter:
                 wants_distributions=wants_distributions,
             )
         try:
-            reply = self._stub.Draft(message, timeout=self._round_seconds)
-        except grpc.RpcError as error:
+            reply = self._exchange(message)
+        except (grpc.RpcError, OSError, DecodeError) as error:
             self._lose(_describe(error))
             return [NO_DRAFT] * len(requests)
         if reply.round != self._round or len(reply.drafts) != len(requests):
@@ -113,6 +125,20 @@ class RemoteDrafter:
             call = self._stub.Release.future(request, timeout=BACKGROUND_CALL_SECONDS)
             call.add_done_callback(lambda _: None)  # gRPC cancels a call that nobody refers to
 
+    def _exchange(self, message: drafter_pb2.DraftRequest) -> drafter_pb2.DraftResponse:
+        if self._shortcut is None:
+            return self._stub.Draft(message, timeout=self._round_seconds)
+        reply = self._shortcut.call(message.SerializeToString(), self._round_seconds)
+        return drafter_pb2.DraftResponse.FromString(reply)
+
+    def _reopen_shortcut(self, name: str) -> None:
+        if self._shortcut:
+            self._shortcut.close()
+        self._shortcut = None
+        if name and self._may_use_shortcut:
+            with suppress(OSError):  # the drafter is on another machine
+                self._shortcut = Shortcut(name)
+
     def _shake_hands(self) -> None:
         try:
             reply = self._stub.Handshake(self._greeting, timeout=HANDSHAKE_SECONDS)
@@ -123,6 +149,7 @@ class RemoteDrafter:
         taps = tuple(reply.tap_layers)
         if not taps or taps != tuple(sorted(set(taps))) or taps[-1] > self._num_layers:
             raise UserError(f"The drafter taps layers {list(taps)} of {self._num_layers}.")
+        self._reopen_shortcut(reply.shortcut)
         self._epoch = reply.epoch
         block_size = min(reply.block_size, MAX_DRAFT_TOKENS)
         self._spec = DrafterSpec(reply.epoch, taps, block_size, reply.max_context)
