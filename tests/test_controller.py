@@ -6,6 +6,7 @@ import subprocess
 import sys
 from itertools import accumulate, product
 from operator import mul
+from statistics import fmean
 
 import pytest
 
@@ -116,9 +117,13 @@ def test_drafting_stops_under_a_burst_and_is_back_within_two_seconds():
     assert simulation.policy.pause_reason == "load"
     assert simulation.policy.speed_up == pytest.approx(1, abs=0.03)
 
-    simulation.run(1, seconds=2)
-    assert simulation.policy.pause_reason is None
-    assert simulation.speed_up(1, seconds=5) > 0.95 * usual
+    after_bursts = []  # luck moves five seconds' speed by several percent
+    for _ in range(5):
+        simulation.run(1, seconds=2)
+        assert simulation.policy.pause_reason is None
+        after_bursts.append(simulation.speed_up(1, seconds=5))
+        simulation.run(32, seconds=20)
+    assert fmean(after_bursts) > 0.95 * usual
 
 
 def test_a_debt_from_a_burst_does_not_outlive_it():

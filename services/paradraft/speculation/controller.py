@@ -81,10 +81,10 @@ class LengthController:
         if not drafting.offers:
             return
         self._forecast.remember(self._num_steps, drafting.offers, self._block_size)
-        size = len(drafting.offers), self._plan.round_length
+        size, is_probe = (len(drafting.offers), self._plan.round_length), self._plan.is_probe
         # A probe meets cold caches and busy cores, so it can only show that rounds are cheap.
-        if not self._plan.is_probe or drafting.round_seconds < self._round_costs.predict(*size):
-            self._round_costs.learn(*size, drafting.round_seconds)
+        if not is_probe or drafting.round_seconds < self._round_costs.predict(*size):
+            self._round_costs.learn(*size, drafting.round_seconds, at_once=is_probe)
 
     def observe_step(self, step: Step) -> None:
         load, plan = step.load, self._plan

@@ -12,6 +12,7 @@ PACE_DOUBT = 0.5  # of all weights together, since a busy neighbour slows everyt
 STEP_DOUBT, ROUND_DOUBT = 0.2, 1.0  # of one weight: a step's are measured at start, a round's not
 FORGETTING = 0.001  # doubt returns at this rate
 MAX_SURPRISE = 2.0  # one stall says little about the next step
+LESSONS_AT_ONCE = 8  # a step evicts the code from the caches, so the first costs what the rest do
 
 _Terms = Mapping[int | str, float]
 
@@ -31,11 +32,19 @@ class _LearnedSum:
         self._weights = dict(weights)
         self._prior = doubt**2 * np.eye(len(weights)) + PACE_DOUBT**2
         self._covariance = self._prior.copy()
+        self._lessons: list[tuple[_Terms, float]] = []
 
     def predict(self, terms: _Terms) -> float:
         return sum([self._weights[name] * amount for name, amount in terms.items()])
 
-    def learn(self, terms: _Terms, seconds: float) -> None:
+    def learn(self, terms: _Terms, seconds: float, *, at_once: bool = False) -> None:
+        self._lessons.append((terms, seconds))
+        if at_once or len(self._lessons) == LESSONS_AT_ONCE:
+            for lesson in self._lessons:
+                self._update(*lesson)
+            self._lessons.clear()
+
+    def _update(self, terms: _Terms, seconds: float) -> None:
         weights, predicted = self._weights, self.predict(terms)
         error = min(MAX_SURPRISE, max(1 / MAX_SURPRISE, seconds / predicted)) - 1
         shares = np.array([weights[name] * terms.get(name, 0) / predicted for name in weights])
@@ -95,8 +104,8 @@ class RoundCosts:
     def predict(self, num_sequences: int, length: int) -> float:
         return self._sum.predict(self._terms(num_sequences, length)) if length else 0
 
-    def learn(self, num_sequences: int, length: int, seconds: float) -> None:
-        self._sum.learn(self._terms(num_sequences, length), seconds)
+    def learn(self, num_sequences: int, length: int, seconds: float, *, at_once: bool) -> None:
+        self._sum.learn(self._terms(num_sequences, length), seconds, at_once=at_once)
 
     def _terms(self, num_sequences: int, length: int) -> _Terms:
         rows = num_sequences * length

@@ -12,6 +12,8 @@ from torch import Tensor
 from paradraft.nn.backend import BLOCK_SIZE, Span, slots_of
 from paradraft.speculation.interface import STATE_DTYPE
 
+MAX_UNSTORED_ROWS = 64  # storing several steps at once makes a paused drafter nearly free
+
 
 class TapCache:
     def __init__(
@@ -21,15 +23,30 @@ class TapCache:
         shape = (num_blocks * BLOCK_SIZE, len(layers), hidden_size)
         self._states = torch.empty(shape, dtype=STATE_DTYPE, device=device)
         self._known = np.zeros(shape[0], dtype=bool)  # KV can be older than this cache
+        self._unstored: list[tuple[list[int], Tensor]] = []  # the latest steps' slots and taps
 
     def write(self, spans: Sequence[Span], taps: Tensor) -> None:
+        """`taps` must not be changed afterwards."""
         if self.layers:
             slots = [i for s in spans for i in slots_of(s.blocks, s.start, s.start + s.num_rows)]
-            self._states[slots] = taps.to(STATE_DTYPE)
-            self._known[slots] = True
+            self._unstored.append((slots, taps))
+            if sum(len(slots) for slots, _ in self._unstored) > MAX_UNSTORED_ROWS:
+                self._store()
 
     def read(self, blocks: Sequence[int], start: int, end: int) -> Tensor:
         """The states of the longest known run of positions that ends at `end`."""
         slots = slots_of(blocks, start, end)
+        if slots and self._unstored:
+            latest_slots, latest = self._unstored[-1]
+            first = latest_slots.index(slots[0]) if slots[0] in latest_slots else 0
+            if latest_slots[first : first + len(slots)] == slots:
+                return latest[first : first + len(slots)].to(STATE_DTYPE)
+            self._store()
         num_unusable = self._known[slots].tobytes().rfind(False) + 1
         return self._states[slots[num_unusable:]]
+
+    def _store(self) -> None:
+        for slots, taps in self._unstored:
+            self._states[slots] = taps.to(STATE_DTYPE)
+            self._known[slots] = True
+        self._unstored.clear()
