@@ -157,9 +157,11 @@ def test_a_slow_drafter_is_dropped_and_taken_back(share_slow):
     assert simulation.speed_up(1) > 1.5
 
 
-def test_a_drafter_that_pays_for_each_token_gets_shorter_rounds():
+@pytest.mark.parametrize("seed", range(3))
+def test_a_drafter_that_pays_for_each_token_gets_shorter_rounds(seed):
     def sequential(policy=None):
         simulation = Simulation("gpu", policy)
+        simulation.rng.seed(seed)
         simulation.round_seconds = lambda _, length: 0.003 * length
         simulation.run(1, seconds=10)
         return simulation.speed_up(1)

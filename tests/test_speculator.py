@@ -95,7 +95,7 @@ def test_a_paused_drafter_gets_hardly_any_states_and_catches_up_later(tiny_model
     engine.speculator = Speculator(
         policy, Rounds(drafter, 261, is_probabilistic=False), use_lookup=False
     )
-    monkeypatch.setattr(policy._probes, "end_step", lambda _: None)
+    monkeypatch.setattr(policy._probes, "end_step", lambda *_: None)
     policy._probes.is_open = False
 
     assert generate(engine, requests) == plain

@@ -10,11 +10,16 @@ class Account:
     def __init__(self, *, max_savings: float, stake: float) -> None:
         self._max_savings = max_savings
         self._stake = stake
-        self.refill()
+        self.is_open, self._balance = True, max_savings
+        self._load_when_open = 0
 
-    def refill(self) -> None:
-        self.is_open, self._balance = True, self._max_savings
+    def follow_load(self, num_sequences: int) -> None:
+        """A debt from a burst says little about quieter times."""
+        if not self.is_open and 2 * num_sequences <= self._load_when_open:
+            self.is_open, self._balance = True, self._max_savings
+        if self.is_open:
+            self._load_when_open = num_sequences
 
-    def end_step(self, gain: float) -> None:
-        self._balance = min(self._max_savings, max(-MAX_DEBT, self._balance + gain + ALLOWANCE))
+    def end_step(self, gain: float, allowance: float = ALLOWANCE) -> None:
+        self._balance = min(self._max_savings, max(-MAX_DEBT, self._balance + gain + allowance))
         self.is_open = self._balance >= (0 if self.is_open else self._stake)

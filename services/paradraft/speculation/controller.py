@@ -1,20 +1,21 @@
 """Decides whether to draft, how far, and which draft tokens a step verifies. No tensors."""
 
+import math
 from collections.abc import Sequence
 
 from paradraft.generation import MAX_DRAFT_TOKENS, OffReason
-from paradraft.speculation.account import Account
+from paradraft.speculation.account import ALLOWANCE, Account
 from paradraft.speculation.budget import Survival, best_budget, share_out
 from paradraft.speculation.costs import Load, RoundCosts, StepCosts
 from paradraft.speculation.forecast import Forecast
 from paradraft.speculation.policy import Drafting, Plan, Step
 
-STEPS_BETWEEN_REVIEWS = 64
+STEPS_BETWEEN_REVIEWS = 64  # and fewer at first, while the costs are little known
 STEPS_BETWEEN_TRIALS = 50  # of another size, without which a wrong cost could stand for ever
 TRIAL_SCALES = (0, 2, 0.5)
 ROUND_LENGTHS = (1, 2, 3, 4, 6, 8, 12)  # and the drafter's block
 MIN_SURVIVAL = 0.05
-GAIN_TO_RESUME = 1.03  # the drafter must first catch up, so a draw is not worth it
+GAIN_TO_GO_ON, GAIN_TO_RESUME = 1.02, 1.08  # the drafter must read each prompt, or first catch up
 SPEED_UP_MEMORY = 0.99  # a step
 
 
@@ -23,13 +24,13 @@ class LengthController:
         self._step_costs = step_costs
         self._round_costs = RoundCosts(step_costs.predict(Load(1, 1, 0)))
         self._forecast = Forecast(step_costs, self._round_costs)
-        self._lookups = Account(max_savings=10, stake=1)
+        self._lookups = Account(max_savings=2, stake=0.2)
         self._rounds = Account(max_savings=25, stake=2)
         self._probes = Account(max_savings=0, stake=0)
         self._load, self._block_size = Load(0, 0, 0), 0
         self._round_length = 0  # that the forecast favours
         self._why_no_length: OffReason | None = None
-        self._last_budget = self._sequences_in_last_round = 0
+        self._last_budget = 0
         self._num_steps = self._num_probes = self._next_review = 0
         self._plan, self._drafting_seconds = Plan(), 0.0
         self._plain_and_real_seconds = (0.0, 0.0)
@@ -48,14 +49,12 @@ class LengthController:
         self._load, self._block_size = load, block_size
         if has_changed or self._num_steps >= self._next_review:
             self._review()
-        if not self._rounds.is_open and 2 * load.num_sequences <= self._sequences_in_last_round:
-            self._rounds.refill()  # a debt from a burst says little about quieter times
-            self._sequences_in_last_round = 0
+        self._rounds.follow_load(load.num_sequences)
+        self._lookups.follow_load(load.num_sequences)
 
         round_length, is_probe = 0, False
         if self._round_length and self._rounds.is_open:
             round_length = min(block_size, max(1, self._try_instead_of(self._round_length)))
-            self._sequences_in_last_round = load.num_sequences
         elif block_size and not self._round_length and self._probes.is_open:
             self._num_probes += 1  # of both extremes, since a short round may be far cheaper
             round_length, is_probe = (block_size if self._num_probes % 2 else 1), True
@@ -71,7 +70,7 @@ class LengthController:
         self._last_budget, _ = best_budget(
             survivals,
             load.num_sequences,
-            lambda num_rows: round_seconds + self._step_costs.predict(load, num_rows),
+            self._step_costs.cautious_curve(load, round_seconds),
             may_look_ahead=may_look_ahead,
         )
         return share_out(survivals, self._last_budget)
@@ -102,9 +101,10 @@ class LengthController:
             from_model -= overhead
         elif plan.lookup_length:
             from_lookup -= overhead
-        self._lookups.end_step(from_lookup)
+        allowance = ALLOWANCE / math.sqrt(load.num_sequences)  # full cores leave little to find
+        self._lookups.end_step(from_lookup, allowance)
         self._rounds.end_step(0 if plan.is_probe else from_model)
-        self._probes.end_step(from_model if plan.is_probe else 0)  # good ones pay for the next
+        self._probes.end_step(from_model if plan.is_probe else 0, allowance)  # good ones earn more
 
         progress = 1 + (step.model.num_accepted + step.lookup.num_accepted) / load.num_sequences
         cost = 1 + row_cost * num_rows + overhead
@@ -126,8 +126,8 @@ class LengthController:
             return
         lengths = [length for length in ROUND_LENGTHS if length < block_size]
         rates = {n: forecast.tokens_per_second(load, n) for n in (0, *lengths, block_size)}
-        rates[0] *= 1 if self._round_length else GAIN_TO_RESUME
+        rates[0] *= GAIN_TO_GO_ON if self._round_length else GAIN_TO_RESUME
         self._round_length = max(rates, key=lambda length: rates[length])
         if not self._round_length:
             self._why_no_length = forecast.explain_pause(load, block_size)
-        self._next_review = self._num_steps + STEPS_BETWEEN_REVIEWS
+        self._next_review = self._num_steps + min(self._num_steps // 2, STEPS_BETWEEN_REVIEWS)

@@ -1,7 +1,8 @@
 """What a step and a draft round take on this machine, learned from those that it has run."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,10 @@ import numpy as np
 NOISE = 0.15  # of one timing
 PACE_DOUBT = 0.5  # of all weights together, since a busy neighbour slows everything alike
 STEP_DOUBT, ROUND_DOUBT = 0.2, 1.0  # of one weight: a step's are measured at start, a round's not
+KINSHIP = 0.97  # two sizes of step share so much of that doubt, and less the further apart they are
 FORGETTING = 0.001  # doubt returns at this rate
 MAX_SURPRISE = 2.0  # one stall says little about the next step
+CAUTION = 1.15  # on draft rows' cost. The sizes that look best are often those that are misjudged
 LESSONS_AT_ONCE = 8  # a step evicts the code from the caches, so the first costs what the rest do
 
 _Terms = Mapping[int | str, float]
@@ -25,12 +28,20 @@ class Load(NamedTuple):
     mean_context: float  # in tokens
 
 
+def _correlation(one: int | str, other: int | str) -> float:
+    """Without it, noise in the timings of one size would make the next row look free."""
+    if one == other or isinstance(one, str) or isinstance(other, str):
+        return one == other
+    return KINSHIP * math.exp(-(math.log(one / other) ** 2))
+
+
 class _LearnedSum:
     """Seconds as a weighted sum. A Kalman filter follows the logarithms of the weights."""
 
     def __init__(self, weights: _Terms, doubt: float) -> None:
         self._weights = dict(weights)
-        self._prior = doubt**2 * np.eye(len(weights)) + PACE_DOUBT**2
+        shared = np.array([[_correlation(one, other) for one in weights] for other in weights])
+        self._prior = doubt**2 * shared + PACE_DOUBT**2
         self._covariance = self._prior.copy()
         self._lessons: list[tuple[_Terms, float]] = []
 
@@ -72,6 +83,11 @@ class StepCosts:
     def predict(self, load: Load, num_draft_rows: int = 0) -> float:
         return self._sum.predict(self._terms(load, num_draft_rows))
 
+    def cautious_curve(self, load: Load, round_seconds: float) -> Callable[[int], float]:
+        """From a number of draft rows to the seconds of a step and its round, for choosing."""
+        plain = self.predict(load)
+        return lambda rows: round_seconds + plain + CAUTION * (self.predict(load, rows) - plain)
+
     def learn(self, load: Load, num_draft_rows: int, seconds: float) -> None:
         self._sum.learn(self._terms(load, num_draft_rows), seconds)
 
@@ -97,7 +113,7 @@ class RoundCosts:
     """It starts out hopeful, because only rounds that are tried can correct it."""
 
     def __init__(self, step_seconds: float) -> None:
-        shares = {"round": 0.1, "sequence": 0.02, "pass": 0.01, "row": 0.01}
+        shares = {"round": 0.1, "sequence": 0.005, "pass": 0.04, "row": 0.005}
         weights: _Terms = {name: share * step_seconds for name, share in shares.items()}
         self._sum = _LearnedSum(weights, ROUND_DOUBT)
 

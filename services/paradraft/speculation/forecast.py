@@ -45,7 +45,7 @@ class Forecast:
     def tokens_per_second(self, load: Load, round_length: int) -> float:
         """A length of 0 is no round at all, which leaves lookup."""
         round_seconds = self._round_costs.predict(load.num_drafting, round_length)
-        seconds_with = cache(lambda rows: round_seconds + self._step_costs.predict(load, rows))
+        seconds_with = cache(self._step_costs.cautious_curve(load, round_seconds))
         survivals = cycle([offer.best(round_length) for _, offer in self._offers])
         tokens = seconds = 0.0
         for _ in range(0, len(self._offers), load.num_drafting):

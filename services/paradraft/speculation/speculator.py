@@ -44,6 +44,7 @@ class Speculator:
         self._watch = AcceptanceWatch()
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
         self._spec: DrafterSpec | None = None
+        self._is_idle = False
         self._rng = random.Random(0)
 
     def begin_step(self) -> tuple[int, ...] | None:
@@ -54,8 +55,11 @@ class Speculator:
     def propose(self, targets: Sequence[Target], load: Load) -> list[Draft]:
         began = time.perf_counter()
         plan = self.policy.plan(load, self._spec.block_size if self._spec else 0)
-        round_ = self._run_round(targets, plan)
         self._chances.next_step()
+        was_idle, self._is_idle = self._is_idle, not (plan.lookup_length or plan.round_length)
+        if was_idle and self._is_idle:  # no guess to judge, and none to make
+            return [NO_DRAFT] * len(targets)
+        round_ = self._run_round(targets, plan)
 
         drafts, offers = [], []
         for target in targets:
