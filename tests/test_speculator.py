@@ -51,6 +51,21 @@ def test_the_likelier_source_wins_and_a_long_match_runs_past_the_block():
     assert propose(adaptive(), by_model, strong)[::2] == ([*range(30, 46)], "lookup")
 
 
+def test_a_long_match_spares_the_round():
+    def is_asked(tokens):
+        drafter = ScriptedDrafter(lambda *_: [7])
+        speculator = Speculator(
+            adaptive(), Rounds(drafter, 100, is_probabilistic=False), use_lookup=True
+        )
+        speculator.begin_step()
+        target = Target(0, tokens, Sampling(), True, 9, lambda a, b: torch.zeros(b - a, 2, 1))
+        speculator.propose([target], Load(1, 1, len(tokens)))
+        return bool(drafter.contexts)
+
+    assert is_asked([*range(50), *range(4)])
+    assert not is_asked([*range(50), *range(5)])
+
+
 def test_a_fixed_length_holds_however_unlikely_the_draft():
     weak = [*range(50), 3]
     assert len(propose(adaptive(), [], weak).tokens) < 7

@@ -15,7 +15,9 @@ STEPS_BETWEEN_TRIALS = 50  # of another size, without which a wrong cost could s
 TRIAL_SCALES = (0, 2, 0.5)
 ROUND_LENGTHS = (1, 2, 3, 4, 6, 8, 12)  # and the drafter's block
 MIN_SURVIVAL = 0.05
-GAIN_TO_GO_ON, GAIN_TO_RESUME = 1.02, 1.08  # the drafter must read each prompt, or first catch up
+SURE_LOOKUP = 0.71  # a match of five tokens
+MIN_GAIN = 0.02  # the drafter must read each prompt. To resume, it must do so for several at once
+MAX_GAIN_TO_RESUME = 0.08
 SPEED_UP_MEMORY = 0.99  # a step
 
 
@@ -59,7 +61,7 @@ class LengthController:
             self._num_probes += 1  # of both extremes, since a short round may be far cheaper
             round_length, is_probe = (block_size if self._num_probes % 2 else 1), True
         lookup_length = MAX_DRAFT_TOKENS if round_length or self._lookups.is_open else 0
-        self._plan = Plan(lookup_length, round_length, is_probe, MIN_SURVIVAL)
+        self._plan = Plan(lookup_length, round_length, is_probe, MIN_SURVIVAL, SURE_LOOKUP)
         return self._plan
 
     def choose_lengths(self, survivals: Sequence[Survival], *, may_look_ahead: bool) -> list[int]:
@@ -126,7 +128,8 @@ class LengthController:
             return
         lengths = [length for length in ROUND_LENGTHS if length < block_size]
         rates = {n: forecast.tokens_per_second(load, n) for n in (0, *lengths, block_size)}
-        rates[0] *= GAIN_TO_GO_ON if self._round_length else GAIN_TO_RESUME
+        to_resume = min(MIN_GAIN * load.num_drafting, MAX_GAIN_TO_RESUME)
+        rates[0] *= 1 + (MIN_GAIN if self._round_length else to_resume)
         self._round_length = max(rates, key=lambda length: rates[length])
         if not self._round_length:
             self._why_no_length = forecast.explain_pause(load, block_size)

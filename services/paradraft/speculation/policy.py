@@ -1,5 +1,6 @@
 """What an engine asks about draft lengths, and what it reports back."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -16,6 +17,7 @@ class Plan(NamedTuple):
     round_length: int = 0
     is_probe: bool = False  # the round is for one sequence only
     min_survival: float = 0  # a draft may end at its first token below this
+    sure_lookup: float = math.inf  # a sequence whose lookup is so confident needs no round
 
 
 class Drafting(NamedTuple):

@@ -56,14 +56,19 @@ class Speculator:
         began = time.perf_counter()
         plan = self.policy.plan(load, self._spec.block_size if self._spec else 0)
         self._chances.next_step()
-        was_idle, self._is_idle = self._is_idle, not (plan.lookup_length or plan.round_length)
+        has_work = plan.round_length or (plan.lookup_length and self._use_lookup)
+        was_idle, self._is_idle = self._is_idle, not has_work
         if was_idle and self._is_idle:  # no guess to judge, and none to make
             return [NO_DRAFT] * len(targets)
-        round_ = self._run_round(targets, plan)
+        lookups = [self._look_up(target, plan) for target in targets]
+        pairs = list(zip(targets, lookups, strict=True))
+        unsure = [one for one, found in pairs if sum(found.confidences[:1]) < plan.sure_lookup]
+        round_ = self._run_round(unsure, plan)
 
         drafts, offers = [], []
-        for target in targets:
-            progress = self._guess(target, round_.drafts.get(target.sequence_id, NO_DRAFT), plan)
+        for target, by_lookup in pairs:
+            by_model = round_.drafts.get(target.sequence_id, NO_DRAFT)
+            progress = self._guess(target, by_model, by_lookup, plan)
             drafts.append(progress.best)
             if target.sequence_id in round_.drafts:
                 guesses = progress.by_model, progress.by_lookup
@@ -77,14 +82,19 @@ class Speculator:
         if self._rounds:
             self._rounds.release(sequence_id)
 
+    def _look_up(self, target: Target, plan: Plan) -> Draft:
+        length = min(plan.lookup_length, target.room) if self._use_lookup else 0
+        lookup = self._progress[target.sequence_id].lookup
+        return lookup.draft(target.tokens, length) if length else NO_DRAFT
+
     def _run_round(self, targets: Sequence[Target], plan: Plan) -> Round:
-        if not (plan.round_length and self._rounds and self._spec):
+        if not (targets and plan.round_length and self._rounds and self._spec):
             return NO_ROUND
         if plan.is_probe:
             targets = [self._rng.choice(targets)]
         return self._rounds.run(targets, self._spec, plan.round_length)
 
-    def _guess(self, target: Target, by_model: Draft, plan: Plan) -> _Progress:
+    def _guess(self, target: Target, by_model: Draft, by_lookup: Draft, plan: Plan) -> _Progress:
         """Judges the sequence's last two guesses, and makes the next."""
         progress = self._progress[target.sequence_id]
         if truth := target.tokens[progress.position :]:
@@ -93,9 +103,6 @@ class Speculator:
             if guessed := progress.by_model.draft.tokens:
                 is_paused = self.policy.pause_reason == "low_acceptance"
                 self._watch.count(is_right=guessed[0] == truth[0], is_paused=is_paused)
-
-        length = min(plan.lookup_length, target.room) if self._use_lookup else 0
-        by_lookup = progress.lookup.draft(target.tokens, length) if length else NO_DRAFT
 
         def calibrate(draft: Draft, rival: Draft) -> Guess:
             if not draft.tokens:
