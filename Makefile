@@ -6,9 +6,17 @@ PROTOS := $(wildcard protos/paradraft/rpc/*.proto)
 PROTOC_BIN := .venv/protoc/bin
 STUBS ?= services
 ORACLES := .venv/oracles
+CLIENTS := .venv/clients
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: install serve test lint protos check-protos
+# A second environment, for packages whose versions clash with ours. It borrows the rest.
+define INSTALL_APART
+$(BIN)/python -m venv --clear --without-pip $(@D)
+$(BIN)/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/borrowed.pth"
+$(@D)/bin/python -m pip install --quiet --requirement $<
+endef
+
+.PHONY: install serve test test-clients lint protos check-protos
 
 install: .venv/installed
 
@@ -17,6 +25,9 @@ serve: install
 
 test: install $(ORACLES)/installed
 	$(BIN)/pytest $(ARGS)
+
+test-clients: install $(CLIENTS)/installed
+	$(BIN)/pytest tests/clients/check_clients.py $(ARGS)
 
 lint: install check-protos
 	$(BIN)/ruff check .
@@ -48,11 +59,13 @@ $(PROTOC_BIN)/protoc-gen-mypy: | $(BIN)/python
 	$(BIN)/python -m venv .venv/protoc
 	$(PROTOC_BIN)/pip install grpcio-tools==1.71.2 mypy-protobuf==3.6.0
 
-# The packages that tests compare drafters with. They need an older Transformers, but borrow torch.
+# The packages that tests compare drafters with. They need an older Transformers.
 $(ORACLES)/installed: tests/oracles/requirements.txt | .venv/installed
-	$(BIN)/python -m venv --clear --without-pip $(ORACLES)
-	$(BIN)/python $(SITE_PACKAGES) > "$$($(ORACLES)/bin/python $(SITE_PACKAGES))/borrowed.pth"
-	$(ORACLES)/bin/python -m pip install --quiet --requirement $<
+	$(INSTALL_APART)
 	$(ORACLES)/bin/python -m pip install --quiet --no-deps \
 		speculators==0.9.0 hs-connectors==0.9.0 dflash==0.1.0
+	touch $@
+
+$(CLIENTS)/installed: tests/clients/requirements.txt | .venv/installed
+	$(INSTALL_APART)
 	touch $@

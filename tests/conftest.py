@@ -26,3 +26,10 @@ def server(smollm):
     """What `make serve` starts."""
     with serving() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def drafting_server(smollm):
+    """It always drafts, however busy the machine, so every test can expect accepted drafts."""
+    with serving("--num-speculative-tokens", 4, "--draft-timeout-ms", 5000) as running:
+        yield running

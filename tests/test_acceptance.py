@@ -11,10 +11,10 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from paradraft.generation import Request
+from paradraft.generation import Request, Rules
 from paradraft.sampling import Sampling
 from paradraft.speculation.interface import Distribution, Draft
-from paradraft.verifier.native import verdict
+from paradraft.verifier.native.acceptance import accept
 from support.drafters import ScriptedDrafter
 from support.models import generate, load_reference, make_backend, make_engine, save_tiny_model
 
@@ -41,7 +41,7 @@ def next_logits(model):
     ]
 
 
-def sample_with_a_biased_drafter(model, next_logits, is_probabilistic=False):
+def sample_with_a_biased_drafter(model, next_logits, is_probabilistic=False, logit_bias=None):
     backend, bias = make_backend(threads=1), torch.linspace(-0.8, 0.8, VOCAB)
 
     def guess(seen, request):
@@ -66,7 +66,12 @@ def sample_with_a_biased_drafter(model, next_logits, is_probabilistic=False):
     samplings = [Sampling(TEMPERATURE, seed=seed) for seed in range(NUM_SAMPLES)]
     requests = [
         Request(
-            prompt=PROMPT, max_tokens=LENGTH, sampling=sampling, is_seeded=False, ignore_eos=True
+            prompt=PROMPT,
+            max_tokens=LENGTH,
+            sampling=sampling,
+            rules=Rules(logit_bias=logit_bias or {}),
+            is_seeded=False,
+            ignore_eos=True,
         )
         for sampling in samplings
     ]
@@ -92,18 +97,25 @@ def test_every_position_follows_the_verifier(model, next_logits, is_probabilisti
         assert p_value(texts, next_logits, position) > SIGNIFICANCE
 
 
+def test_rejection_sampling_follows_the_rules_at_every_position(model, next_logits):
+    texts, stats = sample_with_a_biased_drafter(model, next_logits, True, logit_bias={2: 0.8})
+    biased = [logits + 0.8 * torch.eye(VOCAB)[2] for logits in next_logits]
+    assert stats.accepted_by_position[3] > NUM_SAMPLES / 20
+    for position in (1, 2, 3, 4):
+        assert (
+            p_value(texts, biased, position) > SIGNIFICANCE > p_value(texts, next_logits, position)
+        )
+
+
 @pytest.mark.parametrize("position", [2, 3, 4])
 def test_the_test_fails_when_one_position_is_accepted_blindly(
     model, next_logits, monkeypatch, position
 ):
-    accept = verdict.accept
+    def accept_blindly(chunk, logits, drawn, backend):
+        trusted = chunk.draft.tokens[position - 1 : position]
+        drawn = [*drawn[: position - 1], *trusted, *drawn[position - 1 + len(trusted) :]]
+        return accept(chunk, logits, drawn, backend)
 
-    def accept_blindly(draft, drawn):
-        trusted = draft[position - 1 : position]
-        return accept(
-            draft, [*drawn[: position - 1], *trusted, *drawn[position - 1 + len(trusted) :]]
-        )
-
-    monkeypatch.setattr(verdict, "accept", accept_blindly)
+    monkeypatch.setattr("paradraft.verifier.native.engine.accept", accept_blindly)
     texts, _ = sample_with_a_biased_drafter(model, next_logits)
     assert p_value(texts, next_logits, position) < SIGNIFICANCE / 1000

@@ -67,6 +67,7 @@ def test_sampling_settings_reach_the_verifier(server):
 
 
 def test_a_stream_carries_the_same_text_and_ends_with_usage(server):
+    server.chat(QUESTION, max_tokens=1)  # so that both find the prompt cached
     whole = server.chat(QUESTION)
     *chunks, last = server.chat(QUESTION, stream=True, stream_options={"include_usage": True})
     choices = [chunk.choices[0] for chunk in chunks]
@@ -130,13 +131,24 @@ def test_what_common_clients_send_is_accepted(server):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"n": 2},
+        {"n": 129},
         {"top_logprobs": 2},
         {"top_logprobs": 21},
         {"logprobs": 0},
-        {"presence_penalty": 0.5},
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
-        {"response_format": {"type": "json_object"}},
+        {"presence_penalty": 2.5},
+        {"tools": [{"type": "custom", "custom": {"name": "f"}}]},
+        {"tools": [{"function": {"name": "f"}}] * 2},
+        {"tool_choice": "required"},
+        {"response_format": {"type": "json_schema"}},
+        {"structured_outputs": {"regex": "a", "choice": ["b"]}},
+        {"chat_template_kwargs": {"messages": []}},
+        {"logit_bias": {"one": 1}},
+        {"logit_bias": {"1": 101}},
+        {"stop": ["a"] * 33},
+        {"bad_words": ["a"]},
+        {"priority": 1},
+        {"reasoning_effort": "high"},
+        {"truncate_prompt_tokens": 5},
         {"guided_choice": ["a"]},
         {"temperature": -1},
         {"top_p": 1.5},
@@ -168,7 +180,14 @@ def test_a_field_that_cannot_be_honoured_is_named(server, fields):
         (b'{"prompt": "\\ud800"}', 400, "Invalid JSON"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "temperature"),
         (b'{"prompt": ""}', 400, "empty"),
-        (b'{"prompt": ["a", "b"]}', 400, "batches"),
+        (b'{"prompt": ["a", 1]}', 400, "a list of token ids"),
+        (b'{"prompt": ["a", "b", "c"], "n": 100}', 400, "more than 256"),
+        (b'{"prompt": "a", "n": 99, "logprobs": 9, "max_tokens": 8000}', 400, "4194304 logprobs"),
+        (b'{"prompt": "a", "max_tokens": 0}', 400, "needs 'echo'"),
+        (b'{"prompt": "a", "max_tokens": 3, "min_tokens": 4}', 400, "min_tokens is above"),
+        (b'{"prompt": "a", "logit_bias": {"49152": 1}}', 400, "logit_bias is outside"),
+        (b'{"prompt": "a", "stop_token_ids": [-1]}', 400, "stop_token_ids is outside"),
+        (b'{"prompt": "a", "prompt_logprobs": 1, "stream": true}', 400, "prompt_logprobs"),
         (b'{"prompt": [-1]}', 400, "vocabulary"),
         (b'{"prompt": [49152], "stream": true}', 400, "vocabulary"),
         (b'{"prompt": "a", "model": "other"}', 404, "'other' does not exist"),
@@ -223,4 +242,4 @@ def test_probes_models_and_metrics(server):
     assert server.metric("vllm:prefix_cache_hits_total") - hits >= usage.prompt_tokens - 32
     accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
     assert accepted == server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total")
-    assert accepted == server.accepted("model") + server.accepted("lookup")
+    assert accepted == sum(map(server.accepted, ["model", "lookup", "grammar"]))

@@ -14,9 +14,11 @@ from support.processes import Server, run_cli, running, serving
 # A verifier that accepts every draft's first token.
 BROKEN = """
 from paradraft.cli.main import main
-from paradraft.verifier.native import verdict
-accept = verdict.accept
-verdict.accept = lambda draft, drawn: accept(draft, [*draft[:1], *drawn[len(draft[:1]):]])
+from paradraft.verifier.native import acceptance, engine
+def accept(chunk, logits, drawn, backend):
+    first = chunk.draft.tokens[:1]
+    return acceptance.accept(chunk, logits, [*first, *drawn[len(first):]], backend)
+engine.accept = accept
 main()
 """
 

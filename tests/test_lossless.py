@@ -7,43 +7,65 @@ from collections import defaultdict
 import pytest
 
 from paradraft.drafter.local import LocalDrafter
-from paradraft.generation import Request
+from paradraft.generation import Request, Rules
 from paradraft.sampling import Sampling
 from paradraft.speculation.interface import Distribution, Draft
 from paradraft.speculation.policy import FixedLength, Plan
 from support.drafters import ALGORITHMS, ScriptedDrafter, foresight, save_random_drafter
-from support.models import INSTRUCTION_SETS, VOCAB_SIZE, make_engine, random_tokens
+from support.models import INSTRUCTION_SETS, VOCAB_SIZE, add, lark, make_engine, random_tokens
 
 SHARED_PREFIX = random_tokens(random.Random(0), 70)
 
 
+GRAMMAR = lark('start: ("name: " /[a-z]{1,6}/ ", age: " /[0-9]+/ "; ")+')
+
+
+def random_rules(rng, max_tokens):
+    has_grammar = rng.random() < 0.3
+    return Rules(
+        logit_bias=dict.fromkeys(random_tokens(rng, rng.choice([0, 9])), rng.uniform(-5, 5)),
+        repetition_penalty=rng.choice([1, 1.3]),
+        frequency_penalty=rng.choice([0, -0.2, 1]),
+        presence_penalty=rng.choice([0, 1]),
+        min_tokens=0 if has_grammar else rng.randint(0, max_tokens),
+        grammar=GRAMMAR if has_grammar else "",
+    )
+
+
 def random_request(rng):
+    max_tokens = rng.randint(1, 120)
+    rules = random_rules(rng, max_tokens) if rng.random() < 0.5 else Rules()
     return Request(
         prompt=SHARED_PREFIX[: rng.choice([0, 40, 70])] + random_tokens(rng, rng.randint(1, 30)),
-        max_tokens=rng.randint(1, 120),
+        max_tokens=max_tokens,
+        rules=rules,
         sampling=Sampling(
             temperature=rng.choice([0, 0.7, 1.5, 20]),  # at 20, even a random network is right
             top_p=rng.choice([1, 0.9]),
             top_k=rng.choice([0, 0, 9]),
+            min_p=rng.choice([0, 0, 0.1]),
             seed=rng.getrandbits(64),
         ),
         num_logprobs=rng.choice([0, 3, 20]),
-        ignore_eos=rng.random() < 0.5,
+        num_prompt_logprobs=rng.choice([None, None, None, 2]),
+        stop_tokens=random_tokens(rng, rng.choice([0, 0, 3])),
+        ignore_eos=rng.random() < 0.5 and not rules.grammar,
         speculation=rng.random() < 0.9,
     )
 
 
 def serve(engine, requests, arrives):
-    """Each request's tokens with their logprobs."""
+    """Each request's tokens with their logprobs, after the prompt's, whose tokens are None."""
     results, waiting = defaultdict(list), list(enumerate(requests))
 
     def collect(outputs):
         for output in outputs:
+            results[output.sequence_id] += [(None, one) for one in output.prompt_logprobs]
             results[output.sequence_id] += zip(output.tokens, output.logprobs, strict=True)
 
     while waiting or engine.num_unfinished:
         while waiting and (not engine.num_unfinished or arrives()):
-            engine.add(*waiting.pop(0))
+            add(engine, *waiting.pop(0))
         engine.step(collect)
     return [results[index] for index in range(len(requests))]
 
@@ -91,7 +113,7 @@ def test_tokens_and_logprobs_equal_plain_decodings(tiny_model, tmp_path, kind, s
     kernels, requests = rng.choice(INSTRUCTION_SETS), [random_request(rng) for _ in range(16)]
     plain = [serve(make_engine(tiny_model, kernels, 1), [one], None)[0] for one in requests]
     texts = [
-        [*request.prompt, *(token for token, _ in result)]
+        [*request.prompt, *(token for token, _ in result if token is not None)]
         for request, result in zip(requests, plain, strict=True)
     ]
 
@@ -118,7 +140,7 @@ def test_tokens_and_logprobs_equal_plain_decodings(tiny_model, tmp_path, kind, s
         engine.speculator.policy = Whims(rng)
 
     assert serve(engine, requests, arrives=lambda: rng.random() < 0.2) == plain
-    assert engine.stats.accepted_by_source["model"] > 10
+    assert engine.stats.accepted_by_source["model"] > 5
     assert engine.stats.preemptions > 0
     assert engine.stats.prefix_cache_hits > 0
     assert engine.pool.num_free == 8

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from scipy.stats import chisquare
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from paradraft.sampling import GREEDY, Sampling
 from support.models import ALL_KERNELS, INSTRUCTION_SETS, make_backend
@@ -13,6 +13,7 @@ SETTINGS = [
     {"temperature": 0.6, "top_k": 7},
     {"temperature": 1.5, "top_p": 0.8},
     {"temperature": 1.0, "top_k": 10, "top_p": 0.7},
+    {"temperature": 1.2, "min_p": 0.2, "top_k": 20, "top_p": 0.8},
 ]
 
 
@@ -20,8 +21,10 @@ def random_logits(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
 
 
-def expected_probabilities(logits, temperature, top_k=None, top_p=None):
+def expected_probabilities(logits, temperature, top_k=None, top_p=None, min_p=None):
     scores = logits[None].double() / temperature
+    if min_p:  # first, as in vLLM
+        scores = MinPLogitsWarper(min_p)(None, scores)
     if top_k:
         scores = TopKLogitsWarper(top_k)(None, scores)
     if top_p:
@@ -87,8 +90,9 @@ def test_a_reduced_vocabulary_draws_with_the_same_noise(kernels):
 
 @pytest.mark.parametrize("kernels", ALL_KERNELS)
 def test_extreme_settings_give_the_likeliest_token(kernels):
-    logits = random_logits(4, 100)
+    logits = random_logits(5, 100)
     logits[0, [70, 21, 37]] = 9.0  # a tie goes to the lowest id
     extremes = [Sampling(1e-30), Sampling(2.0, top_p=0.0), Sampling(2.0, top_k=1)]
+    extremes.append(Sampling(2.0, min_p=1.0))
     draws = [GREEDY, *(sampling.draw_at(0) for sampling in extremes)]
     assert make_backend(kernels).sample(logits, draws) == [21, *logits[1:].argmax(1).tolist()]

@@ -20,7 +20,7 @@ from paradraft.speculation.interface import Distribution, Draft
 from paradraft.speculation.policy import FixedLength
 from paradraft.speculation.rounds import Rounds
 from paradraft.speculation.speculator import Speculator
-from paradraft.verifier.native.acceptance import redraw_by_rejection
+from paradraft.verifier.native.acceptance import draw_by_rejection
 from support.drafters import ScriptedDrafter, foresight
 from support.models import generate, make_backend, make_engine, random_tokens
 
@@ -155,16 +155,17 @@ def test_cutting_a_sampled_draft_does_not_look_ahead(monkeypatch, looks_ahead, e
         always = partial(best_budget, may_look_ahead=True)
         monkeypatch.setattr(controller, "best_budget", lambda *args, **_: always(*args))
     random.seed(0)
-    backend, logits = make_backend(threads=1), torch.tensor([[0.7, 0.3]] * 3).log()
+    backend, logits = make_backend(threads=1), torch.tensor([0.7, 0.3]).log()
     even, emitted = Distribution([0, 1], [0.5, 0.5]), []
     for seed in range(3000):
         first = random.randrange(2)
         offered = Draft([first, 0], [0.8, 0.9 if first == 0 else 0], "model", [even, even])
         policy, sampling = adaptive({1: 1, 2: 1 / 0.5, 3: 1 / 0.45}), Sampling(1.0, seed=seed)
         draft = propose(policy, offered, [5, 6], sampling=sampling)
-        draws = [sampling.draw_at(position) for position in range(3)]
-        drawn = backend.sample(logits, draws)
-        emitted.append(redraw_by_rejection(draft, logits, draws, drawn, backend)[0])
+        if draft.tokens:
+            emitted.append(draw_by_rejection(first, even, logits, sampling.draw_at(0), backend))
+        else:
+            emitted += backend.sample(logits[None], [sampling.draw_at(0)])
     assert emitted.count(0) / len(emitted) == pytest.approx(expected, abs=0.03)
 
 

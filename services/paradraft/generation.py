@@ -1,6 +1,6 @@
 """What goes into a verifier and what comes out, whichever engine it runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -9,6 +9,9 @@ from paradraft.sampling import Sampling
 
 MAX_DRAFT_TOKENS = 16  # that one step verifies for a sequence
 MAX_TOP_LOGPROBS = 20
+MAX_OPEN_SEQUENCES = 1024  # running or queued
+MAX_BIAS = 100
+MIN_REPETITION_PENALTY, MAX_REPETITION_PENALTY = 0.01, 100
 
 FinishReason = Literal["stop", "length"]
 OffReason = Literal[  # why no draft rounds run
@@ -17,13 +20,36 @@ OffReason = Literal[  # why no draft rounds run
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rules:
+    """What changes the logits before a draw, in the order of application."""
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0  # for the prompt's tokens too
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    min_tokens: int = 0  # no stop token is drawn before so many others
+    grammar: str = ""  # as llguidance defines one
+
+    def __post_init__(self) -> None:
+        offsets = (*self.logit_bias.values(), self.frequency_penalty, self.presence_penalty)
+        if not (
+            all(abs(offset) <= MAX_BIAS for offset in offsets)
+            and MIN_REPETITION_PENALTY <= self.repetition_penalty <= MAX_REPETITION_PENALTY
+        ):
+            raise UserError("A bias or a penalty is out of range.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: Sequence[int]
-    max_tokens: int  # `generated` counts towards it
+    max_tokens: int  # `generated` counts towards it. 0 only runs the prompt
     generated: Sequence[int] = ()  # by an earlier verifier, whose stream this request resumes
     sampling: Sampling = field(default_factory=Sampling)
+    rules: Rules = field(default_factory=Rules)
     is_seeded: bool = True  # otherwise its seed is arbitrary, and any fair draw will do
     num_logprobs: int | None = None  # alternatives at each position. None asks for no logprobs
+    num_prompt_logprobs: int | None = None  # the same, from the prompt's second token on
+    stop_tokens: Sequence[int] = ()  # besides the model's
     ignore_eos: bool = False
     speculation: bool = True
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
@@ -31,18 +57,31 @@ class Request:
     def check(self, vocab_size: int, max_model_len: int) -> None:
         if not self.prompt:
             raise UserError("The prompt is empty.")
-        if len(self.generated) >= self.max_tokens:
+        if self.generated and len(self.generated) >= self.max_tokens:
             raise UserError("max_tokens leaves no token to generate.")
         if len(self.prompt) + self.max_tokens > max_model_len:
             raise UserError(
                 f"{len(self.prompt)} prompt tokens and max_tokens {self.max_tokens} exceed "
                 f"the maximum context length of {max_model_len} tokens."
             )
-        if not 0 <= (self.num_logprobs or 0) <= MAX_TOP_LOGPROBS:
-            raise UserError(f"At most {MAX_TOP_LOGPROBS} top logprobs are given.")
-        for token in (*self.prompt, *self.generated):
-            if not 0 <= token < vocab_size:
-                raise UserError(f"Token id {token} is outside the vocabulary of {vocab_size}.")
+        if self.rules.min_tokens > self.max_tokens:
+            raise UserError(f"min_tokens is above max_tokens, which is {self.max_tokens}.")
+        if self.rules.grammar and (self.rules.min_tokens or self.ignore_eos):
+            raise UserError("Structured output ends by itself: drop min_tokens and ignore_eos.")
+        for count in (self.num_logprobs, self.num_prompt_logprobs):
+            if not 0 <= (count or 0) <= MAX_TOP_LOGPROBS:
+                raise UserError(f"At most {MAX_TOP_LOGPROBS} top logprobs are given.")
+        check_tokens([*self.prompt, *self.generated], vocab_size, "the prompt")
+        check_tokens(self.stop_tokens, vocab_size, "stop_token_ids")
+        check_tokens([*self.rules.logit_bias], vocab_size, "logit_bias")
+
+
+def check_tokens(tokens: Sequence[int], vocab_size: int, place: str) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < vocab_size:
+            raise UserError(
+                f"Token id {token} in {place} is outside the vocabulary of {vocab_size}."
+            )
 
 
 class Logprobs(NamedTuple):
@@ -50,12 +89,21 @@ class Logprobs(NamedTuple):
 
     chosen: float
     top: Sequence[tuple[int, float]]  # token ids and their logprobs, the likeliest first
+    rank: int = 1  # of the chosen token
 
 
 class Output(NamedTuple):
-    """The tokens that one step committed to one sequence."""
+    """What one step did for one sequence."""
 
     sequence_id: int
-    tokens: Sequence[int]
+    tokens: Sequence[int]  # committed
     finish_reason: FinishReason | None
     logprobs: Sequence[Logprobs] = ()  # of each token, if the request asks
+    prompt_logprobs: Sequence[Logprobs] = ()  # the next ones. All come by the first token
+    num_cached_tokens: int = 0  # of the prompt
+    num_draft_tokens: int = 0  # verified
+    error: str = ""  # why the request cannot go on
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.tokens or self.finish_reason or self.prompt_logprobs or self.error)

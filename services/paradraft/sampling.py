@@ -14,6 +14,7 @@ from typing import NamedTuple
 from paradraft.errors import UserError
 
 GREEDY_BELOW_TEMPERATURE = 1e-5
+_LARGEST_FLOAT32 = (2 - 2**-23) * 2**127
 
 
 class Draw(NamedTuple):
@@ -23,6 +24,7 @@ class Draw(NamedTuple):
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
+    max_gap: float = _LARGEST_FLOAT32  # by which a scaled logit may lie below the largest
 
 
 GREEDY = Draw()
@@ -35,9 +37,11 @@ class Sampling:
     top_k: int = 0  # 0 keeps every token
     seed: int = 0  # unsigned, 64 bits
     choice: int = 0  # tells apart the completions of one request
+    min_p: float = 0.0  # of the likeliest token's probability
 
     def __post_init__(self) -> None:
-        if not (0 <= self.temperature < math.inf and 0 <= self.top_p <= 1 and self.top_k >= 0):
+        are_shares = 0 <= self.top_p <= 1 and 0 <= self.min_p <= 1
+        if not (0 <= self.temperature < math.inf and self.top_k >= 0 and are_shares):
             raise UserError(f"Sampling settings are out of range: {self}.")
 
     @property
@@ -50,4 +54,5 @@ class Sampling:
             return GREEDY
         digest = blake2b(struct.pack("<3Q", self.seed, self.choice, position), digest_size=8)
         noise_key = int.from_bytes(digest.digest(), "little")
-        return Draw(noise_key, self.temperature, self.top_p, self.top_k)
+        max_gap = abs(math.log(self.min_p)) if self.min_p else _LARGEST_FLOAT32
+        return Draw(noise_key, self.temperature, self.top_p, self.top_k, max_gap)

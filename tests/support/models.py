@@ -1,6 +1,9 @@
 """Tiny random models of the real architectures, and engines to run them."""
 
 import json
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import transformers
@@ -10,6 +13,7 @@ from paradraft.nn.backend import Span, blocks_for
 from paradraft.nn.c_library import available_instruction_sets
 from paradraft.nn.config import read_model_config
 from paradraft.nn.hardware import Hardware, open_backend
+from paradraft.verifier.grammar import GrammarCompiler
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 
 INSTRUCTION_SETS = available_instruction_sets()
@@ -49,15 +53,16 @@ def randomize_gains_and_biases(module):
             parameter.data += 0.2 * torch.randn_like(parameter)
 
 
-def save_byte_tokenizer(folder):
+def save_byte_tokenizer(folder, template=None, added=(), special=()):
     symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.add_special_tokens(["<end>", *special])
+    tokenizer.add_tokens(list(added))
     tokenizer.save(str(folder / "tokenizer.json"))
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}>"
-    config = {"chat_template": template, "eos_token": "<end>"}
+    usual = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}>"
+    config = {"chat_template": template or usual, "eos_token": "<end>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
@@ -85,12 +90,29 @@ def prefill(model, tokens, tap_layers=()):
         return model.logits(states), taps
 
 
+def add(engine, sequence_id, request):
+    """With its grammar compiled, for a tiny model."""
+    grammar = request.rules.grammar
+    engine.add(sequence_id, request, _byte_compiler().compile(grammar) if grammar else None)
+
+
+def lark(grammar):
+    return json.dumps({"grammars": [{"lark_grammar": grammar}]})
+
+
+@cache
+def _byte_compiler():
+    with TemporaryDirectory() as folder:
+        save_byte_tokenizer(Path(folder))
+        return GrammarCompiler(Path(folder), VOCAB_SIZE, [0])
+
+
 def generate(engine, requests, first_id=0):
     """Each request's new tokens."""
     generated = {}
     for sequence_id, request in enumerate(requests, first_id):
         engine.validate(request)
-        engine.add(sequence_id, request)
+        add(engine, sequence_id, request)
         generated[sequence_id] = []
 
     def collect(outputs):

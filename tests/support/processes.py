@@ -1,5 +1,6 @@
 """The real command line, in real processes."""
 
+import json
 import re
 import subprocess
 import sys
@@ -9,9 +10,11 @@ from contextlib import contextmanager
 import httpx
 import openai
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 PARADRAFT = [sys.executable, "-m", "paradraft"]
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
 
 def run_cli(*arguments, **options):
@@ -49,6 +52,18 @@ def serving(*arguments, **options):
         yield Server(process)
 
 
+def ask(question):
+    return [{"role": "user", "content": question}]
+
+
+def num_accepted(reply):
+    return reply["metrics"]["speculative_decoding"]["num_accepted_draft_tokens"]
+
+
+def without_ids(choices):
+    return re.sub(r"call_[0-9a-f]{24}", "", json.dumps(choices))
+
+
 class Server:
     def __init__(self, process):
         self.process = process
@@ -70,6 +85,26 @@ class Server:
 
     def answer(self, question, **settings):
         return self.chat(question, **settings).choices[0].message.content
+
+    def both_ways(self, path, **body):
+        """The reply with drafts accepted, which must equal the one without speculation."""
+        body = {"temperature": 0, "max_tokens": 40, "return_metrics": True, **body}
+        plain, fast = (self.post(path, **body, speculation=on) for on in (False, True))
+        assert without_ids(fast["choices"]) == without_ids(plain["choices"])
+        assert fast["usage"]["completion_tokens"] == plain["usage"]["completion_tokens"]
+        assert num_accepted(fast) > num_accepted(plain) == 0
+        return fast
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return json.loads(response.text, parse_constant=pytest.fail)
+
+    def chunks(self, path, **body):
+        response = self.http.post(path, json={"temperature": 0, **body, "stream": True})
+        *events, done = response.text.removesuffix("\n\n").split("\n\n")
+        assert done == "data: [DONE]", response.text
+        return [json.loads(event[6:], parse_constant=pytest.fail) for event in events]
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

@@ -124,6 +124,7 @@ def _ask(server: Contender, case: Case, *, speculation: bool) -> Answer:
         "max_tokens": case.max_tokens,
         "temperature": case.sampling.temperature,
         "seed": case.sampling.seed,
+        "repetition_penalty": 1,  # a model's own default would hide the margins
         "speculation": speculation,
         "logprobs": True,
         "top_logprobs": NUM_ALTERNATIVES,

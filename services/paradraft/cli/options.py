@@ -26,6 +26,8 @@ SPECULATION_FLAGS = (
     "transport",
 )
 
+API_FLAGS = ("served_model_name", "chat_template", "tool_call_parser")
+
 DEFAULT_URL = "http://127.0.0.1:8000"
 API_KEY_VARIABLE = "PARADRAFT_API_KEY"
 DEFAULT_DRAFT_TIMEOUT_MS = 250
@@ -88,7 +90,29 @@ def add_api_key(parser: Parser) -> None:
         "--api-key",
         type=_not_empty,
         default=os.environ.get(API_KEY_VARIABLE) or None,
-        help="the bearer token for /v1 (default: $PARADRAFT_API_KEY, or none)",
+        help="the API's bearer token (default: $PARADRAFT_API_KEY, or none)",
+    )
+
+
+def add_api(parser: Parser) -> None:
+    add_api_key(parser)
+    parser.add_argument(
+        "--served-model-name",
+        type=_not_empty,
+        action="append",
+        metavar="NAME",
+        help="what clients call the model; repeat it for more names (default: MODEL)",
+    )
+    parser.add_argument(
+        "--chat-template",
+        type=_template_source,
+        metavar="FILE|TEMPLATE",
+        help="in Jinja (default: the model's)",
+    )
+    parser.add_argument(
+        "--tool-call-parser",
+        choices=["hermes", "llama3_json"],
+        help="how the model writes tool calls (default: as its chat template shows)",
     )
 
 
@@ -175,6 +199,18 @@ def hardware(args: argparse.Namespace) -> "Hardware":
     from paradraft.nn.hardware import Hardware
 
     return Hardware(**given(args, HARDWARE_FLAGS))
+
+
+def _template_source(text: str) -> str:
+    if "{{" in text or "{%" in text:
+        return text
+    try:
+        source = Path(text).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {text}: {error}") from error
+    if "messages" not in source or source.lstrip().startswith('{"') or '"chat_template":' in source:
+        raise argparse.ArgumentTypeError(f"{text} is not a Jinja template that shows `messages`")
+    return source
 
 
 def _not_empty(text: str) -> str:

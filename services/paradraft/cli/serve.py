@@ -17,7 +17,7 @@ def define(parser: options.Parser) -> None:
     )
     options.add_drafter_placement(parser)
     options.add_address(parser, services.GATEWAY_PORT)
-    options.add_api_key(parser)
+    options.add_api(parser)
     options.add_speculation(parser)
     options.add_engine(parser)
     options.add_hardware(parser)
@@ -25,11 +25,9 @@ def define(parser: options.Parser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from paradraft.gateway.server import GatewayServer
-
     source = args.drafter or (BUNDLED if args.model == DEFAULT_MODEL else "lookup")
     workers.check_source(args, source)
-    gateway = GatewayServer(args.model, host=args.host, port=args.port, api_key=args.api_key)
+    gateway = services.open_gateway(args)
 
     with ExitStack() as children:
         flags = options.given(args, workers.FLAGS + options.ENGINE_FLAGS)

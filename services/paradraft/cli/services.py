@@ -13,6 +13,7 @@ from paradraft.errors import UserError
 from paradraft.model_files import BUNDLED
 
 if TYPE_CHECKING:
+    from paradraft.gateway.server import GatewayServer
     from paradraft.speculation.interface import Drafter
     from paradraft.verifier.native.model import LanguageModel
 
@@ -24,7 +25,7 @@ GATEWAY_PORT, VERIFIER_PORT, DRAFTER_PORT = 8000, 50051, 50052
 def define_gateway(parser: options.Parser) -> None:
     options.add_model(parser)
     options.add_address(parser, GATEWAY_PORT)
-    options.add_api_key(parser)
+    options.add_api(parser)
     parser.add_argument(
         "--verifier-address",
         default=f"127.0.0.1:{VERIFIER_PORT}",
@@ -58,10 +59,15 @@ def define_drafter(parser: options.Parser) -> None:
 
 def run_gateway(args: Namespace) -> None:
     child.follow_parent()
+    open_gateway(args).run(args.verifier_address, child.announce)
+
+
+def open_gateway(args: Namespace) -> "GatewayServer":
+    from paradraft.gateway.served_model import ServedModel
     from paradraft.gateway.server import GatewayServer
 
-    server = GatewayServer(args.model, host=args.host, port=args.port, api_key=args.api_key)
-    server.run(args.verifier_address, child.announce)
+    model = ServedModel(args.model, **options.given(args, options.API_FLAGS))
+    return GatewayServer(model, host=args.host, port=args.port, api_key=args.api_key)
 
 
 def run_verifier(args: Namespace) -> None:

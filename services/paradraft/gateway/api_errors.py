@@ -9,6 +9,8 @@ from starlette.exceptions import HTTPException
 
 from paradraft.errors import UserError
 
+RETRY_SECONDS = 1
+
 
 class ApiError(Exception):
     """Clients retry a 5xx, so bad input must never be one."""
@@ -18,13 +20,20 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
+        self.headers: dict[str, str] = {}
         kind = "invalid_request_error" if status < 500 else "server_error"
         self.body: dict[str, Any] = {
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
 
     def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
-        return JSONResponse(self.body, self.status, headers)
+        return JSONResponse(self.body, self.status, headers or self.headers)
+
+
+def overloaded(message: str) -> ApiError:
+    error = ApiError(503, message, code="overloaded")
+    error.headers["retry-after"] = str(RETRY_SECONDS)
+    return error
 
 
 def install_error_handlers(app: FastAPI) -> None:

@@ -1,46 +1,66 @@
-"""One request's text, piece by piece, as the verifier's tokens arrive."""
+"""One choice's message, piece by piece, as the verifier's tokens arrive."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
+from paradraft.gateway.job import Job
 from paradraft.gateway.logprobs import Scored
+from paradraft.gateway.message_parser import Delta, MessageParser
 from paradraft.gateway.text_stream import Detokenizer, StopStrings
-from paradraft.gateway.verifier_client import Step
-from paradraft.generation import FinishReason
+from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.generation import FinishReason, Output
 
 
 class Piece(NamedTuple):
-    text: str
-    num_tokens: int  # so far
-    finish_reason: FinishReason | None
-    scored: Sequence[Scored] = ()  # the step's tokens, if logprobs are asked for
+    """What one step added to one choice."""
+
+    choice: int
+    delta: Delta
+    tokens: Sequence[int]
+    scored: Sequence[Scored]  # the same tokens, if logprobs are asked for
+    finish_reason: FinishReason | Literal["tool_calls"] | None
+    num_draft_tokens: int = 0
 
 
-async def complete(
-    steps: AsyncGenerator[Step],
-    decode: Callable[[list[int]], str],
-    prompt: Sequence[int],
-    stop_strings: Sequence[str],
-) -> AsyncGenerator[Piece]:
-    """A piece for each step. Ending early, or being closed, cancels the verifier's work."""
-    detokenizer, stops = Detokenizer(decode, prompt), StopStrings(stop_strings)
-    num_tokens = num_characters = 0
-    async with aclosing(steps):
-        async for tokens, finish_reason, logprobs in steps:
-            text, scored = "", []
-            # One at a time, so that a stop inside an accepted draft counts as in plain decoding.
-            for index, token in enumerate(tokens, 1):
-                num_tokens += 1
-                if logprobs:
-                    scored.append(Scored(token, logprobs[index - 1], num_characters))
-                if finish_reason != "stop" or index < len(tokens):  # end of sequence is not text
-                    num_characters += len(decoded := detokenizer.push(token))
-                    text += stops.push(decoded)
-                if stops.found:
-                    break
-            if finish_reason and not stops.found:
-                text += stops.push(detokenizer.held_text()) + stops.held_text
-            yield Piece(text, num_tokens, "stop" if stops.found else finish_reason, scored)
-            if stops.found or finish_reason:
-                return
+class Completion:
+    def __init__(self, job: Job, choice: int, tokenizer: Tokenizer) -> None:
+        body, prompt = job.body, job.prompt_of(choice)
+        markers = map(tokenizer.added_ids.get, job.expected.markers)
+        hidden = tokenizer.special_ids.difference(markers) if body.skip_special_tokens else ()
+        self._choice = choice
+        self._body = body
+        self._detokenizer = Detokenizer(tokenizer, prompt.request.prompt, hidden)
+        self._stops = StopStrings(body.stop, keep_stop=body.include_stop_str_in_output)
+        self._parser = MessageParser(job.expected)
+        self._num_tokens, self._num_characters = 0, len(prompt.echo.text)
+
+    def push(self, output: Output) -> Piece:
+        tokens, scored, reason = output.tokens, [], output.finish_reason
+        # One at a time, so that a stop inside an accepted draft counts as in plain decoding.
+        for count, token in enumerate(output.tokens, 1):
+            if output.logprobs:
+                scored.append(Scored(token, output.logprobs[count - 1], self._num_characters))
+            is_stop_token = reason == "stop" and count == len(tokens)
+            if not is_stop_token or self._body.include_stop_str_in_output:
+                self._read(token)
+            if self._stops.found or self._parser.is_done:
+                tokens, reason = tokens[:count], "stop"
+                break
+        if reason:
+            self._parser.push(self._stops.held_text, is_last=True)
+        has_called = reason == "stop" and self._parser.has_made_calls
+        return Piece(
+            self._choice,
+            self._parser.take(),
+            tokens,
+            scored,
+            "tool_calls" if has_called else reason,
+            output.num_draft_tokens,
+        )
+
+    def _read(self, token: int) -> None:
+        text = self._detokenizer.push(token)
+        self._num_tokens += 1
+        self._num_characters += len(text)
+        may_stop = self._num_tokens > self._body.min_tokens
+        self._parser.push(self._stops.push(text, may_stop=may_stop))

@@ -1,8 +1,9 @@
-"""Generated tokens' logprobs, in OpenAI's two shapes."""
+"""Logprobs, in OpenAI's two shapes and in vLLM's for a prompt."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from paradraft.gateway.bodies.schema import Json
 from paradraft.gateway.tokenizer import Tokenizer
 from paradraft.generation import Logprobs
 
@@ -12,44 +13,52 @@ FLOOR = -9999.0  # JSON has no infinity
 class Scored(NamedTuple):
     token: int
     logprobs: Logprobs
-    text_offset: int  # characters generated before it
+    text_offset: int  # characters before it in the choice's text
 
 
 class LogprobWriter:
-    def __init__(self, tokenizer: Tokenizer, *, is_chat: bool, as_ids: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, as_ids: bool) -> None:
         self._tokenizer = tokenizer
         self._as_ids = as_ids
-        self.write = self._for_chat if is_chat else self._for_text
 
-    def _for_chat(self, entries: Sequence[Scored]) -> dict[str, Any]:
+    def for_chat(self, entries: Sequence[Scored]) -> Json:
         content = [
             self._describe(token, chosen) | {"top_logprobs": [self._describe(*one) for one in top]}
-            for token, (chosen, top), _ in entries
+            for token, (chosen, top, _), _ in entries
         ]
         return {"content": content, "refusal": None}
 
-    def _for_text(self, entries: Sequence[Scored]) -> dict[str, Any]:
-        alternatives = []
-        for token, (chosen, top), _ in entries:
+    def for_text(self, entries: Sequence[Scored], num_top: int, first_token: int | None) -> Json:
+        """`first_token` opens an echoed prompt. Nothing comes before it, so it has no logprobs."""
+        rows: list[tuple[str, float | None, dict[str, float] | None, int]] = []
+        if first_token is not None:
+            rows.append((self._name(first_token), None, None, 0))
+        for token, (chosen, top, _), offset in entries:
             by_name: dict[str, float] = {}
-            for other, logprob in [*top, (token, chosen)]:  # parts of characters can share a name
-                by_name.setdefault(self._name(other), _floor(logprob))
-            alternatives.append(by_name)
-        return {
-            "tokens": [self._name(entry.token) for entry in entries],
-            "token_logprobs": [_floor(entry.logprobs.chosen) for entry in entries],
-            "top_logprobs": alternatives,
-            "text_offset": [entry.text_offset for entry in entries],
-        }
+            for other, logprob in [*top[:num_top], (token, chosen)]:
+                by_name.setdefault(self._name(other), _floor(logprob))  # names can coincide
+            rows.append((self._name(token), _floor(chosen), by_name, offset))
+        names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        return {name: [row[column] for row in rows] for column, name in enumerate(names)}
 
-    def _describe(self, token: int, logprob: float) -> dict[str, Any]:
+    def for_prompt(
+        self, prompt: Sequence[int], logprobs: Sequence[Logprobs], num_top: int
+    ) -> list[Json | None]:
+        positions: list[Json | None] = [None]
+        for token, (chosen, top, own_rank) in zip(prompt[1:], logprobs, strict=True):
+            ranked = [(own_rank, (token, chosen)), *enumerate(top[:num_top], 1)]
+            positions.append({str(one[0]): self._rank(*one, rank) for rank, one in ranked})
+        return positions
+
+    def _rank(self, token: int, logprob: float, rank: int) -> Json:
+        return {"logprob": _floor(logprob), "rank": rank, "decoded_token": self._name(token)}
+
+    def _describe(self, token: int, logprob: float) -> Json:
         data = list(self._tokenizer.token_bytes(token))
         return {"token": self._name(token), "logprob": _floor(logprob), "bytes": data}
 
     def _name(self, token: int) -> str:
-        if self._as_ids:
-            return f"token_id:{token}"
-        return self._tokenizer.token_bytes(token).decode(errors="replace")
+        return f"token_id:{token}" if self._as_ids else self._tokenizer.token_text(token)
 
 
 def _floor(logprob: float) -> float:

@@ -1,15 +1,13 @@
 """Prometheus metrics, under vLLM's names where it has them."""
 
 import time
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import aclosing
+from collections.abc import Iterator, Mapping
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from paradraft.gateway.completion import Piece
 from paradraft.generation import OffReason
 from paradraft.rpc.verifier_pb2 import GetStatsResponse
 
@@ -22,10 +20,10 @@ class Metrics:
     def __init__(self, model: str) -> None:
         self._registry = CollectorRegistry()
         self._labels = {"model_name": model, "engine": "0"}
-        self._first_token = self._histogram("time_to_first_token", "Until the first token.")
-        self._between_steps = self._histogram("inter_token_latency", "Between a stream's steps.")
-        self._per_token = self._histogram("request_time_per_output_token", "After the first.")
-        self._end_to_end = self._histogram("e2e_request_latency", "Until the last token.")
+        self.first_token = self._histogram("time_to_first_token", "Until the first token.")
+        self.between_steps = self._histogram("inter_token_latency", "Between a stream's steps.")
+        self.per_token = self._histogram("request_time_per_output_token", "After the first.")
+        self.end_to_end = self._histogram("e2e_request_latency", "Until the last token.")
         self._successes = Counter(
             "vllm:request_success",
             "Finished requests.",
@@ -33,23 +31,11 @@ class Metrics:
             registry=self._registry,
         )
 
-    async def observe(self, pieces: AsyncGenerator[Piece], arrival: float) -> AsyncGenerator[Piece]:
-        first = previous = None
-        async with aclosing(pieces):
-            async for piece in pieces:
-                now = time.monotonic()
-                if first is None or previous is None:
-                    first = now
-                    self._first_token.observe(now - arrival)
-                else:
-                    self._between_steps.observe(now - previous)
-                previous = now
-                if piece.finish_reason:
-                    self._end_to_end.observe(now - arrival)
-                    self._successes.labels(*self._labels.values(), piece.finish_reason).inc()
-                    if piece.num_tokens > 1:
-                        self._per_token.observe((now - first) / (piece.num_tokens - 1))
-                yield piece
+    def timer(self, arrival: float) -> "Timer":
+        return Timer(self, arrival)
+
+    def count_success(self, finish_reason: str) -> None:
+        self._successes.labels(*self._labels.values(), finish_reason).inc()
 
     def render(self, stats: GetStatsResponse | None) -> bytes:
         engine = generate_latest(_EngineCollector(stats, self._labels)) if stats else b""
@@ -63,6 +49,30 @@ class Metrics:
             buckets=_SECONDS,
             registry=self._registry,
         ).labels(**self._labels)
+
+
+class Timer:
+    """Times the steps of one choice."""
+
+    def __init__(self, metrics: Metrics, arrival: float) -> None:
+        self._metrics = metrics
+        self._arrival = self._first = self._previous = arrival
+        self._num_tokens = 0
+
+    def observe(self, num_tokens: int, finish_reason: str | None) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        if self._num_tokens:
+            metrics.between_steps.observe(now - self._previous)
+        else:
+            metrics.first_token.observe(now - self._arrival)
+            self._first = now
+        self._previous = now
+        self._num_tokens += num_tokens
+        if finish_reason:
+            metrics.end_to_end.observe(now - self._arrival)
+            metrics.count_success(finish_reason)
+            if self._num_tokens > 1:
+                metrics.per_token.observe((now - self._first) / (self._num_tokens - 1))
 
 
 class _EngineCollector(Collector):

@@ -10,9 +10,8 @@ import uvicorn
 
 from paradraft.errors import UserError
 from paradraft.gateway.app import Gateway, create_app
-from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.gateway.served_model import ServedModel
 from paradraft.gateway.verifier_client import VerifierClient
-from paradraft.model_files import find_model
 from paradraft.rpc.transport import join_address
 
 MAX_CONNECTIONS = 4096
@@ -20,9 +19,9 @@ SHUTDOWN_SECONDS = 2
 
 
 class GatewayServer:
-    """Claims its port and reads its tokenizer first, so that both fail before a model loads."""
+    """Claims its port first, so that a taken one fails before a model loads."""
 
-    def __init__(self, model: str, *, host: str, port: int, api_key: str | None) -> None:
+    def __init__(self, model: ServedModel, *, host: str, port: int, api_key: str | None) -> None:
         self._model, self._host, self._port, self._api_key = model, host, port, api_key
         self._should_stop = False
         with self._explaining_failure():
@@ -30,7 +29,6 @@ class GatewayServer:
             self._socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._socket.bind(address)
-        self._tokenizer = Tokenizer(find_model(model))
 
     def run(self, verifier_address: str, announce: Callable[[str], None]) -> None:
         """Serves until a signal arrives or another thread calls `stop`."""
@@ -47,9 +45,9 @@ class GatewayServer:
         async def check_for_stop() -> None:
             server.should_exit |= self._should_stop
 
-        verifier = VerifierClient(verifier_address, self._model)
+        verifier = VerifierClient(verifier_address, self._model.source)
         config = uvicorn.Config(
-            create_app(Gateway(self._model, self._tokenizer, verifier), self._api_key),
+            create_app(Gateway(self._model, verifier), self._api_key),
             lifespan="off",
             log_config=None,
             log_level="warning",

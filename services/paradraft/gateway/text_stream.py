@@ -1,50 +1,51 @@
 """Tokens to text. Half a character, or what may become a stop string, is held back."""
 
-from collections.abc import Callable, Sequence
+import codecs
+from collections.abc import Collection, Sequence
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = 4
+from paradraft.gateway.tokenizer import Tokenizer
+
+_MAX_UNFINISHED_BYTES = 3
 
 
 class Detokenizer:
-    """Like tokenizers' DecodeStream, which cannot give up what it holds when a stream ends."""
+    """A character that the last token leaves unfinished is never given."""
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
-        self._decode = decode
-        self._pending: list[int] = []
-        # Some tokenizers drop a leading space, so tokens are decoded after those before them.
-        self._context = list(prompt[-_CONTEXT_TOKENS:])
-        if decode(self._context).endswith(_INCOMPLETE):
-            self._context = []
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int] = (), hidden: Collection[int] = ()
+    ) -> None:
+        self._token_bytes = tokenizer.token_bytes
+        self._hidden = hidden
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        for token in prompt[-_MAX_UNFINISHED_BYTES:]:  # it may end inside a character
+            self.push(token)
 
     def push(self, token: int) -> str:
-        self._pending.append(token)
-        text = self.held_text()
-        if not text or text.endswith(_INCOMPLETE):
-            return ""
-        self._context, self._pending = self._pending, []
-        return text
-
-    def held_text(self) -> str:
-        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+        return "" if token in self._hidden else self._decoder.decode(self._token_bytes(token))
 
 
 class StopStrings:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
         self.found = False
         self.held_text = ""
         self._stops = stops
+        self._keep_stop = keep_stop
 
-    def push(self, text: str) -> str:
+    def push(self, text: str, *, may_stop: bool = True) -> str:
         """The text that is now certain to come before any stop string."""
         if not self._stops:
             return text
-        text = self.held_text + text
+        num_old, text = len(self.held_text), self.held_text + text
         # The first to be complete wins, so that the result does not depend on how text arrives.
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        matches = [
+            (at + len(stop), at)
+            for stop in self._stops
+            if may_stop and (at := text.find(stop, max(0, num_old - len(stop) + 1))) >= 0
+        ]
         if matches:
             self.found, self.held_text = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            return text[: end if self._keep_stop else start]
         safe = next(
             start
             for start in range(len(text) + 1)

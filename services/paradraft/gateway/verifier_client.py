@@ -1,24 +1,18 @@
 """The gateway's end of the verifier's gRPC service. Its failures become API errors."""
 
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, cast
+from typing import cast
 
 import grpc
 
-from paradraft.gateway.api_errors import ApiError
-from paradraft.generation import FinishReason, Logprobs, Request
+from paradraft.gateway.api_errors import ApiError, overloaded
+from paradraft.generation import Output, Request
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
-from paradraft.rpc.messages import FINISH_REASONS, decode_logprobs, encode_request
+from paradraft.rpc.messages import decode_output, encode_request
 from paradraft.rpc.transport import CHANNEL_OPTIONS
 
 PROBE_SECONDS = 2.0
-
-
-class Step(NamedTuple):
-    tokens: Sequence[int]
-    finish_reason: FinishReason | None
-    logprobs: Sequence[Logprobs] = ()
 
 
 class VerifierClient:
@@ -45,13 +39,14 @@ class VerifierClient:
         with self._as_api_errors():
             return await self._stub.GetStats(verifier_pb2.GetStatsRequest(), timeout=PROBE_SECONDS)
 
-    async def generate(self, request: Request) -> AsyncGenerator[Step]:
+    async def generate(self, request: Request) -> AsyncGenerator[Output]:
         call = self._stub.Generate(encode_request(request))
         try:
             with self._as_api_errors():
                 async for reply in call:
-                    logprobs = list(map(decode_logprobs, reply.logprobs))
-                    yield Step(reply.tokens, FINISH_REASONS[reply.finish_reason], logprobs)
+                    if reply.finish_reason:  # cancelling just then makes the verifier log an error
+                        await call.code()
+                    yield decode_output(reply)
         finally:
             call.cancel()
 
@@ -66,6 +61,6 @@ class VerifierClient:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise ApiError(400, str(error.details())) from error
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-                raise ApiError(503, str(error.details()), code="overloaded") from error
+                raise overloaded(str(error.details())) from error
             self._description = None  # it may come back with other settings
             raise ApiError(503, f"The verifier is unavailable ({error.code().name}).") from error

@@ -54,6 +54,7 @@ class Draw(ctypes.Structure):
         ("temperature", c_float),
         ("top_p", c_float),
         ("top_k", c_int32),
+        ("max_gap", c_float),
     )
 
 

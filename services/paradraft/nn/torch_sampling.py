@@ -26,6 +26,7 @@ def row_probabilities(logits: Tensor, draw: Draw) -> Tensor:
 def _scale(logits: Tensor, draw: Draw) -> Tensor:
     """Tokens beyond a cut-off get minus infinity."""
     scaled = (logits.float() - logits.max()) / draw.temperature
+    scaled.masked_fill_(scaled < -draw.max_gap, -torch.inf)
     if 0 < draw.top_k < len(scaled):
         scaled[scaled < scaled.topk(draw.top_k).values[-1]] = -torch.inf
     if draw.top_p < 1:

@@ -1,6 +1,10 @@
 """Requests, their sampling settings and their outputs, to and from their messages."""
 
-from paradraft.generation import FinishReason, Logprobs, Output, Request
+from typing import Any
+
+from google.protobuf.message import Message
+
+from paradraft.generation import FinishReason, Logprobs, Output, Request, Rules
 from paradraft.rpc import sampling_pb2, verifier_pb2
 from paradraft.sampling import Sampling
 
@@ -17,7 +21,8 @@ def encode_sampling(sampling: Sampling) -> sampling_pb2.Sampling:
 
 
 def decode_sampling(message: sampling_pb2.Sampling) -> Sampling:
-    return Sampling(message.temperature, message.top_p, message.top_k, message.seed, message.choice)
+    cut_offs = message.temperature, message.top_p, message.top_k
+    return Sampling(*cut_offs, message.seed, message.choice, message.min_p)
 
 
 def encode_request(request: Request) -> verifier_pb2.GenerateRequest:
@@ -31,6 +36,9 @@ def encode_request(request: Request) -> verifier_pb2.GenerateRequest:
         cache_salt=request.cache_salt,
         is_unseeded=not request.is_seeded,
         num_logprobs=request.num_logprobs,
+        num_prompt_logprobs=request.num_prompt_logprobs,
+        stop_tokens=request.stop_tokens,
+        rules=verifier_pb2.Rules(**vars(request.rules)),
     )
 
 
@@ -44,19 +52,57 @@ def decode_request(message: verifier_pb2.GenerateRequest) -> Request:
         speculation=not message.disable_speculation,
         cache_salt=message.cache_salt,
         is_seeded=not message.is_unseeded,
-        num_logprobs=message.num_logprobs if message.HasField("num_logprobs") else None,
+        num_logprobs=_optional(message, "num_logprobs"),
+        num_prompt_logprobs=_optional(message, "num_prompt_logprobs"),
+        stop_tokens=list(message.stop_tokens),
+        rules=_decode_rules(message.rules),
     )
 
 
 def encode_output(output: Output) -> verifier_pb2.GenerateResponse:
-    code = FINISH_CODES[output.finish_reason]
-    message = verifier_pb2.GenerateResponse(tokens=output.tokens, finish_reason=code)
-    for chosen, top in output.logprobs:
-        tokens, values = [token for token, _ in top], [value for _, value in top]
-        message.logprobs.add(chosen=chosen, top_tokens=tokens, top_logprobs=values)
-    return message
+    return verifier_pb2.GenerateResponse(
+        tokens=output.tokens,
+        finish_reason=FINISH_CODES[output.finish_reason],
+        logprobs=map(_encode_logprobs, output.logprobs),
+        prompt_logprobs=map(_encode_logprobs, output.prompt_logprobs),
+        num_cached_tokens=output.num_cached_tokens,
+        num_draft_tokens=output.num_draft_tokens,
+    )
 
 
-def decode_logprobs(message: verifier_pb2.Logprobs) -> Logprobs:
+def decode_output(message: verifier_pb2.GenerateResponse) -> Output:
+    return Output(
+        0,  # a call has only one sequence
+        list(message.tokens),
+        FINISH_REASONS[message.finish_reason],
+        list(map(_decode_logprobs, message.logprobs)),
+        list(map(_decode_logprobs, message.prompt_logprobs)),
+        message.num_cached_tokens,
+        message.num_draft_tokens,
+    )
+
+
+def _decode_rules(message: verifier_pb2.Rules) -> Rules:
+    return Rules(
+        logit_bias=dict(message.logit_bias),
+        repetition_penalty=_optional(message, "repetition_penalty", 1.0),
+        frequency_penalty=message.frequency_penalty,
+        presence_penalty=message.presence_penalty,
+        min_tokens=message.min_tokens,
+        grammar=message.grammar,
+    )
+
+
+def _encode_logprobs(logprobs: Logprobs) -> verifier_pb2.Logprobs:
+    chosen, top, rank = logprobs
+    tokens, values = [token for token, _ in top], [value for _, value in top]
+    return verifier_pb2.Logprobs(chosen=chosen, top_tokens=tokens, top_logprobs=values, rank=rank)
+
+
+def _decode_logprobs(message: verifier_pb2.Logprobs) -> Logprobs:
     top = zip(message.top_tokens, message.top_logprobs, strict=True)
-    return Logprobs(message.chosen, list(top))
+    return Logprobs(message.chosen, list(top), message.rank)
+
+
+def _optional(message: Message, name: str, default: Any = None) -> Any:
+    return getattr(message, name) if message.HasField(name) else default

@@ -23,6 +23,7 @@ class Sampling(google.protobuf.message.Message):
     TOP_K_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     CHOICE_FIELD_NUMBER: builtins.int
+    MIN_P_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """0 is greedy"""
     top_p: builtins.float
@@ -31,6 +32,8 @@ class Sampling(google.protobuf.message.Message):
     """0 keeps every token"""
     seed: builtins.int
     choice: builtins.int
+    min_p: builtins.float
+    """0 keeps every token"""
     def __init__(
         self,
         *,
@@ -39,7 +42,8 @@ class Sampling(google.protobuf.message.Message):
         top_k: builtins.int = ...,
         seed: builtins.int = ...,
         choice: builtins.int = ...,
+        min_p: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["choice", b"choice", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["choice", b"choice", "min_p", b"min_p", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
 
 global___Sampling = Sampling

@@ -90,7 +90,11 @@ class GenerateRequest(google.protobuf.message.Message):
     CACHE_SALT_FIELD_NUMBER: builtins.int
     IS_UNSEEDED_FIELD_NUMBER: builtins.int
     NUM_LOGPROBS_FIELD_NUMBER: builtins.int
+    NUM_PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    STOP_TOKENS_FIELD_NUMBER: builtins.int
+    RULES_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
+    """0 only runs the prompt"""
     ignore_eos: builtins.bool
     disable_speculation: builtins.bool
     cache_salt: builtins.str
@@ -98,6 +102,8 @@ class GenerateRequest(google.protobuf.message.Message):
     """The seed is arbitrary, so the verifier may draw in any way that keeps the distribution."""
     num_logprobs: builtins.int
     """alternatives at each position, up to 20"""
+    num_prompt_logprobs: builtins.int
+    """the same, from the prompt's second token on"""
     @property
     def prompt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -108,6 +114,12 @@ class GenerateRequest(google.protobuf.message.Message):
 
     @property
     def sampling(self) -> paradraft.rpc.sampling_pb2.Sampling: ...
+    @property
+    def stop_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """besides the model's"""
+
+    @property
+    def rules(self) -> global___Rules: ...
     def __init__(
         self,
         *,
@@ -120,23 +132,85 @@ class GenerateRequest(google.protobuf.message.Message):
         cache_salt: builtins.str = ...,
         is_unseeded: builtins.bool = ...,
         num_logprobs: builtins.int | None = ...,
+        num_prompt_logprobs: builtins.int | None = ...,
+        stop_tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        rules: global___Rules | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "num_logprobs", b"num_logprobs", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "cache_salt", b"cache_salt", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "is_unseeded", b"is_unseeded", "max_tokens", b"max_tokens", "num_logprobs", b"num_logprobs", "prompt", b"prompt", "sampling", b"sampling"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "rules", b"rules", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "cache_salt", b"cache_salt", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "is_unseeded", b"is_unseeded", "max_tokens", b"max_tokens", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "prompt", b"prompt", "rules", b"rules", "sampling", b"sampling", "stop_tokens", b"stop_tokens"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_num_logprobs", b"_num_logprobs"]) -> typing.Literal["num_logprobs"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_num_prompt_logprobs", b"_num_prompt_logprobs"]) -> typing.Literal["num_prompt_logprobs"] | None: ...
 
 global___GenerateRequest = GenerateRequest
 
 @typing.final
+class Rules(google.protobuf.message.Message):
+    """What changes the logits before a draw, in the order of application."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LogitBiasEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    LOGIT_BIAS_FIELD_NUMBER: builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: builtins.int
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
+    repetition_penalty: builtins.float
+    """1 if unset"""
+    frequency_penalty: builtins.float
+    presence_penalty: builtins.float
+    min_tokens: builtins.int
+    grammar: builtins.str
+    """llguidance's JSON list of Lark grammars"""
+    @property
+    def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        logit_bias: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        repetition_penalty: builtins.float | None = ...,
+        frequency_penalty: builtins.float = ...,
+        presence_penalty: builtins.float = ...,
+        min_tokens: builtins.int = ...,
+        grammar: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_repetition_penalty", b"_repetition_penalty", "repetition_penalty", b"repetition_penalty"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_repetition_penalty", b"_repetition_penalty", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_repetition_penalty", b"_repetition_penalty"]) -> typing.Literal["repetition_penalty"] | None: ...
+
+global___Rules = Rules
+
+@typing.final
 class Logprobs(google.protobuf.message.Message):
-    """The model's own, before temperature and any cut-off."""
+    """The model's own, before rules, temperature and any cut-off."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CHOSEN_FIELD_NUMBER: builtins.int
     TOP_TOKENS_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     chosen: builtins.float
+    rank: builtins.int
+    """of the chosen token, from 1"""
     @property
     def top_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """the likeliest first"""
@@ -149,8 +223,9 @@ class Logprobs(google.protobuf.message.Message):
         chosen: builtins.float = ...,
         top_tokens: collections.abc.Iterable[builtins.int] | None = ...,
         top_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
+        rank: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chosen", b"chosen", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chosen", b"chosen", "rank", b"rank", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]) -> None: ...
 
 global___Logprobs = Logprobs
 
@@ -161,12 +236,23 @@ class GenerateResponse(google.protobuf.message.Message):
     TOKENS_FIELD_NUMBER: builtins.int
     FINISH_REASON_FIELD_NUMBER: builtins.int
     LOGPROBS_FIELD_NUMBER: builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    NUM_CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: builtins.int
     finish_reason: global___FinishReason.ValueType
+    num_cached_tokens: builtins.int
+    """of the prompt"""
+    num_draft_tokens: builtins.int
+    """that this step verified"""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Logprobs]:
         """of each token, if num_logprobs is set"""
+
+    @property
+    def prompt_logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Logprobs]:
+        """the next ones. All have come by the first token"""
 
     def __init__(
         self,
@@ -174,8 +260,11 @@ class GenerateResponse(google.protobuf.message.Message):
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
         finish_reason: global___FinishReason.ValueType = ...,
         logprobs: collections.abc.Iterable[global___Logprobs] | None = ...,
+        prompt_logprobs: collections.abc.Iterable[global___Logprobs] | None = ...,
+        num_cached_tokens: builtins.int = ...,
+        num_draft_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "num_cached_tokens", b"num_cached_tokens", "num_draft_tokens", b"num_draft_tokens", "prompt_logprobs", b"prompt_logprobs", "tokens", b"tokens"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from paradraft.generation import MAX_DRAFT_TOKENS
 from paradraft.sampling import Sampling
+from paradraft.speculation.grammar_drafts import Constraint
 from paradraft.speculation.interface import Context, Drafter, DrafterSpec
 
 MAX_ROUND_ROWS = MAX_DRAFT_TOKENS + 1  # the most that one step commits to a sequence
@@ -22,6 +23,7 @@ class Target(NamedTuple):
     is_seeded: bool
     room: int  # for draft tokens, before the sequence's limit
     read_states: Callable[[int, int], Tensor]  # of a range of positions, or of its known end
+    grammar: Constraint | None = None
 
 
 class Feed:

@@ -13,7 +13,7 @@ from paradraft.sampling import Sampling
 
 STATE_DTYPE = torch.bfloat16  # of hidden states that leave the verifier
 
-DraftSource = Literal["model", "lookup"]
+DraftSource = Literal["model", "lookup", "grammar"]
 
 
 class Distribution(NamedTuple):

@@ -55,7 +55,7 @@ class Rounds:
 
     def _ask(self, target: Target, context: Context, length: int) -> DraftRequest:
         num_tokens, sampling = min(length, target.room), target.sampling
-        if not self._is_probabilistic or target.is_seeded or sampling.is_greedy:
+        if not self._is_probabilistic or target.is_seeded or sampling.is_greedy or target.grammar:
             return DraftRequest(context, num_tokens, sampling)
         # Rejection sampling needs draws independent of the verifier's, and of earlier rounds'.
         sampling = replace(sampling, seed=random.getrandbits(64))

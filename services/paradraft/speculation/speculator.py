@@ -1,4 +1,4 @@
-"""Gets each sequence its next draft, from the neural drafter or from lookup."""
+"""Gets each sequence its next draft, from the neural drafter, lookup or its grammar."""
 
 import random
 import time
@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from paradraft.generation import MAX_DRAFT_TOKENS
 from paradraft.speculation.acceptance_watch import AcceptanceWatch
 from paradraft.speculation.budget import worth
 from paradraft.speculation.chances import Chances, Guess
 from paradraft.speculation.costs import Load
 from paradraft.speculation.feed import Target
 from paradraft.speculation.forecast import Offer
+from paradraft.speculation.grammar_drafts import cut_to_grammar, with_forced_tokens
 from paradraft.speculation.interface import NO_DRAFT, Draft, DrafterSpec
 from paradraft.speculation.lookup import Lookup
 from paradraft.speculation.policy import Drafting, LengthPolicy, Plan
@@ -57,7 +59,8 @@ class Speculator:
         plan = self.policy.plan(load, self._spec.block_size if self._spec else 0)
         self._chances.next_step()
         has_work = plan.round_length or (plan.lookup_length and self._use_lookup)
-        was_idle, self._is_idle = self._is_idle, not has_work
+        has_grammar = any(target.grammar for target in targets)
+        was_idle, self._is_idle = self._is_idle, not (has_work or has_grammar)
         if was_idle and self._is_idle:  # no guess to judge, and none to make
             return [NO_DRAFT] * len(targets)
         lookups = [self._look_up(target, plan) for target in targets]
@@ -68,8 +71,11 @@ class Speculator:
         drafts, offers = [], []
         for target, by_lookup in pairs:
             by_model = round_.drafts.get(target.sequence_id, NO_DRAFT)
-            progress = self._guess(target, by_model, by_lookup, plan)
-            drafts.append(progress.best)
+            progress = self._guess(
+                target, cut_to_grammar(by_model, target.grammar), by_lookup, plan
+            )
+            length = min(plan.lookup_length or MAX_DRAFT_TOKENS, target.room)
+            drafts.append(with_forced_tokens(progress.best, target.grammar, length))
             if target.sequence_id in round_.drafts:
                 guesses = progress.by_model, progress.by_lookup
                 offers.append(Offer(*(guess.draft.survival for guess in guesses)))
@@ -85,7 +91,8 @@ class Speculator:
     def _look_up(self, target: Target, plan: Plan) -> Draft:
         length = min(plan.lookup_length, target.room) if self._use_lookup else 0
         lookup = self._progress[target.sequence_id].lookup
-        return lookup.draft(target.tokens, length) if length else NO_DRAFT
+        draft = lookup.draft(target.tokens, length) if length else NO_DRAFT
+        return cut_to_grammar(draft, target.grammar)
 
     def _run_round(self, targets: Sequence[Target], plan: Plan) -> Round:
         if not (targets and plan.round_length and self._rounds and self._spec):

@@ -4,20 +4,24 @@ import asyncio
 import itertools
 import threading
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 
-from paradraft.errors import OverloadedError
-from paradraft.generation import Output, Request
+from paradraft.errors import OverloadedError, UserError
+from paradraft.generation import MAX_OPEN_SEQUENCES, Output, Request
+from paradraft.verifier.grammar import Grammar, GrammarCompiler
 from paradraft.verifier.native.engine import Engine
 
-MAX_OPEN_REQUESTS = 1024
+LARGE_GRAMMAR_LENGTH = 2**15
+COMPILE_STACK_BYTES = 2**29  # llguidance recurses along a chain of references, with no limit
 
 
 class EngineThread:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, compiler: GrammarCompiler) -> None:
         self.engine = engine
+        self._compiler = compiler
+        self._for_small, self._for_large = _start_compile_thread(), _start_compile_thread()
         self.ended: Future[None] = Future()  # holds the error, if the engine broke
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count()
@@ -33,15 +37,19 @@ class EngineThread:
     async def generate(self, request: Request) -> AsyncGenerator[Output]:
         """Closing the stream cancels the request."""
         self.engine.validate(request)
-        if self.num_open >= MAX_OPEN_REQUESTS:
-            raise OverloadedError(f"The verifier already has {MAX_OPEN_REQUESTS} requests.")
+        if self.num_open >= MAX_OPEN_SEQUENCES:
+            raise OverloadedError(f"The verifier already has {MAX_OPEN_SEQUENCES} requests.")
         sequence_id = next(self._ids)
         stream = self._streams[sequence_id] = asyncio.Queue()
-        self._commands.put(partial(self.engine.add, sequence_id, request))
         try:
+            grammar = await self._compile(request.rules.grammar)
+            self._commands.put(partial(self.engine.add, sequence_id, request, grammar))
             while True:
                 output = await stream.get()
-                yield output
+                if output.tokens or not output.error:
+                    yield output
+                if output.error:
+                    raise UserError(output.error)
                 if output.finish_reason:
                     return
         finally:
@@ -52,11 +60,17 @@ class EngineThread:
         self._commands.put(None)
         self._thread.join()
 
+    async def _compile(self, definition: str) -> Grammar | None:
+        if not definition:
+            return None
+        thread = self._for_large if len(definition) > LARGE_GRAMMAR_LENGTH else self._for_small
+        return await self._loop.run_in_executor(thread, self._compiler.compile, definition)
+
     def _run(self) -> None:
         try:
             while self._obey_commands():
                 self.engine.step(self._emit)
-        except Exception as error:
+        except BaseException as error:  # a panic in Rust is not an Exception
             self.ended.set_exception(error)
 
     def _obey_commands(self) -> bool:
@@ -75,3 +89,13 @@ class EngineThread:
         for output in outputs:
             if stream := self._streams.get(output.sequence_id):
                 stream.put_nowait(output)
+
+
+def _start_compile_thread() -> ThreadPoolExecutor:
+    usual = threading.stack_size(COMPILE_STACK_BYTES)
+    try:
+        executor = ThreadPoolExecutor(1, "grammar")
+        executor.submit(int).result()  # starts its thread
+        return executor
+    finally:
+        threading.stack_size(usual)

@@ -1,9 +1,10 @@
 """An engine's running totals, in plain integers that another thread may read at any time."""
 
 from dataclasses import dataclass, field
+from typing import get_args
 
 from paradraft.generation import MAX_DRAFT_TOKENS
-from paradraft.speculation.interface import Draft
+from paradraft.speculation.interface import Draft, DraftSource
 
 
 @dataclass
@@ -16,7 +17,9 @@ class EngineStats:
     drafts: int = 0
     verified_by_position: list[int] = field(default_factory=lambda: [0] * MAX_DRAFT_TOKENS)
     accepted_by_position: list[int] = field(default_factory=lambda: [0] * MAX_DRAFT_TOKENS)
-    accepted_by_source: dict[str, int] = field(default_factory=lambda: {"model": 0, "lookup": 0})
+    accepted_by_source: dict[str, int] = field(
+        default_factory=lambda: dict.fromkeys(get_args(DraftSource), 0)
+    )
 
     def count_draft(self, draft: Draft, num_accepted: int) -> None:
         self.drafts += 1

@@ -9,11 +9,13 @@ import grpc
 
 from paradraft.errors import OverloadedError, UserError
 from paradraft.generation import OffReason
+from paradraft.model_files import find_model
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.messages import decode_request, encode_output
 from paradraft.rpc.transport import SERVER_OPTIONS, listen
 from paradraft.speculation.interface import Drafter
 from paradraft.verifier.engine_thread import EngineThread
+from paradraft.verifier.grammar import GrammarCompiler
 from paradraft.verifier.native.engine import Engine
 
 Call = grpc.aio.ServicerContext[Any, Any]
@@ -86,7 +88,8 @@ async def serve(
     """Runs until it is cancelled or the engine breaks."""
     server = grpc.aio.server(options=SERVER_OPTIONS)
     address = listen(server, host, port)
-    thread = EngineThread(engine)
+    compiler = GrammarCompiler(find_model(model), engine.model.config.vocab_size, engine.eos_tokens)
+    thread = EngineThread(engine, compiler)
     verifier_pb2_grpc.add_VerifierServicer_to_server(
         VerifierService(model, thread, drafter), server
     )

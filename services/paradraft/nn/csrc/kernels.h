@@ -56,6 +56,7 @@ typedef struct {
     float temperature; /* 0 is greedy */
     float top_p;
     int32_t top_k; /* 0 keeps all */
+    float max_gap; /* of a scaled logit below the largest; finite */
 } Draw;
 
 /* One instruction set's kernels. Those that return int give 0, or -1 when out of memory. */

@@ -64,7 +64,7 @@ INLINE int32_t find_cutoff(const float *gaps, const float *weights, int count, f
     return high;
 }
 
-/* Fills gaps, and returns the largest that top_k and top_p keep. */
+/* Fills gaps, and returns the largest that every cut-off keeps. */
 INLINE int32_t measure_gaps(const Sampling *sampling, int row, int likeliest, float *gaps,
                             float *weights) {
     Draw draw = sampling->draws[row];
@@ -74,7 +74,7 @@ INLINE int32_t measure_gaps(const Sampling *sampling, int row, int likeliest, fl
     for (int i = 0; i < count; i += LANES)
         store(gaps + i, (peak - load_some(logits + i, width - i, -INFINITY)) / draw.temperature);
 
-    int32_t cutoff = 0x7f7fffff; /* the largest finite float */
+    int32_t cutoff = ((Integers)broadcast(draw.max_gap))[0];
     if (draw.top_k > 0 && draw.top_k < width) {
         for (int i = 0; i < count; i++) weights[i] = 1;
         cutoff = find_cutoff(gaps, weights, count, draw.top_k, cutoff);

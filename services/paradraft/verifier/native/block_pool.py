@@ -61,8 +61,7 @@ class BlockPool:
 
     def _find_prefix(self, sequence: SequenceState) -> list[int]:
         cached = []
-        # The last token always runs, because its logits are needed.
-        for index in range((len(sequence.tokens) - 1) // BLOCK_SIZE):
+        for index in range(sequence.num_skippable // BLOCK_SIZE):
             block = self._block_by_hash.get(_hash_of(sequence, index))
             if block is None:
                 break

@@ -3,28 +3,32 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
 from statistics import fmean
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from paradraft.generation import Output, Request
+from paradraft.errors import UserError
+from paradraft.generation import Logprobs, Output, Request, Rules
 from paradraft.nn.backend import Span
 from paradraft.speculation.controller import LengthController
 from paradraft.speculation.costs import Load
 from paradraft.speculation.feed import Target
-from paradraft.speculation.interface import Drafter, DraftSource
-from paradraft.speculation.policy import FixedLength, LengthPolicy, Step, Tally
+from paradraft.speculation.interface import Drafter
+from paradraft.speculation.policy import FixedLength, LengthPolicy
 from paradraft.speculation.rounds import Rounds
 from paradraft.speculation.speculator import Speculator
+from paradraft.verifier.grammar import Grammar
+from paradraft.verifier.native.acceptance import accept
 from paradraft.verifier.native.block_pool import BlockPool
 from paradraft.verifier.native.model import LanguageModel
 from paradraft.verifier.native.profile import profile_steps
 from paradraft.verifier.native.scheduler import Chunk, Scheduler
+from paradraft.verifier.native.scoring import score, score_prompt
 from paradraft.verifier.native.sequence import SequenceState
+from paradraft.verifier.native.steering import Steering
+from paradraft.verifier.native.step_report import describe_step
 from paradraft.verifier.native.tap_cache import TapCache
-from paradraft.verifier.native.verdict import Verdict, judge
 from paradraft.verifier.stats import EngineStats
 
 
@@ -36,6 +40,14 @@ class Recorder(Protocol):
 
     def record(self, sequence_id: int, tokens: Sequence[int], states: Tensor) -> None:
         """`states` is [tokens - 1, taps, hidden_size]: the last token was never run."""
+
+
+class _Verdict(NamedTuple):
+    """A chunk's share of a pass."""
+
+    logits: Tensor
+    drawn: Sequence[int]
+    prompt_logprobs: Sequence[Logprobs]
 
 
 class Engine:
@@ -59,7 +71,7 @@ class Engine:
         )
         self.speculator: Speculator | None = None
         self.recorder: Recorder | None = None
-        self._eos_tokens = eos_tokens
+        self.eos_tokens = eos_tokens
         self._sequences: dict[int, SequenceState] = {}
         self._drafter_layers: tuple[int, ...] = ()
         self._taps = self._make_tap_cache(())
@@ -89,11 +101,15 @@ class Engine:
     def validate(self, request: Request) -> None:
         request.check(self.model.config.vocab_size, self.max_model_len)
 
-    def add(self, sequence_id: int, request: Request) -> None:
+    def add(self, sequence_id: int, request: Request, grammar: Grammar | None = None) -> None:
         """Queues a request that passed `validate`, under an id that was never used before."""
-        stop_tokens = frozenset() if request.ignore_eos else self._eos_tokens
+        assert bool(grammar) == bool(request.rules.grammar), "a grammar must come compiled"
+        eos_tokens = () if request.ignore_eos else self.eos_tokens
+        stop_tokens = frozenset([*eos_tokens, *request.stop_tokens])
         tokens = [*request.prompt, *request.generated]
         sequence = SequenceState(sequence_id, request, stop_tokens, tokens)
+        if request.rules != Rules():
+            sequence.steering = Steering(request, stop_tokens, grammar)
         self._sequences[sequence_id] = sequence
         self.scheduler.waiting.append(sequence)
         self.stats.prompt_tokens += len(request.prompt)
@@ -112,14 +128,20 @@ class Engine:
         if not chunks:
             return
         verdicts = self._verify(chunks)
+        verified = time.perf_counter()
         outputs = list(map(self._commit, chunks, verdicts))
-        emit([output for output in outputs if output.tokens])  # clients do not wait for drafts
+        emit([output for output in outputs if output.has_news])  # clients do not wait for drafts
         if self.speculator:
-            if step := _describe_step(chunks, outputs, time.perf_counter() - began):
+            # Rules and logprobs cost the same for each token, whether or not it was drafted.
+            has_extras = any(c.sequence.steering for c in chunks) or any(
+                o.logprobs for o in outputs
+            )
+            ended = verified if has_extras else time.perf_counter()
+            if step := describe_step(chunks, outputs, ended - began):
                 self.speculator.policy.observe_step(step)
             self._draft(self.speculator, [chunk.sequence for chunk in chunks])
 
-    def _verify(self, chunks: list[Chunk]) -> list[Verdict]:
+    def _verify(self, chunks: list[Chunk]) -> list[_Verdict]:
         """Runs every chunk in one pass, and draws the token after each anchor and draft token."""
         tokens: list[int] = []
         spans, drawing_rows, draws = [], [], []
@@ -130,46 +152,67 @@ class Engine:
             spans.append(Span(sequence.blocks, start, start, chunk.num_rows))
             for offset in range(chunk.num_draws):
                 drawing_rows.append(len(tokens) - chunk.num_draws + offset)
-                draws.append(sequence.request.sampling.draw_at(end + offset))
+                draws.append(sequence.first_draw_at(end + offset))
 
         backend = self.model.backend
         with backend.working():
             states, taps = self.model.forward(tokens, spans, self._taps.layers)
-            if len(draws) < len(tokens):
-                states = states[drawing_rows]
-            logits = self.model.logits(states) if draws else states
+            drawing = states[drawing_rows] if len(draws) < len(tokens) else states
+            logits = self.model.logits(drawing) if draws else drawing
             drawn = backend.sample(logits, draws) if draws else []
         self._taps.write(spans, taps)
-        bounds = pairwise(accumulate((chunk.num_draws for chunk in chunks), initial=0))
-        return [
-            judge(chunk, logits[start:end], draws[start:end], drawn[start:end], backend)
-            for chunk, (start, end) in zip(chunks, bounds, strict=True)
-        ]
 
-    def _commit(self, chunk: Chunk, verdict: Verdict) -> Output:
+        verdicts, row, draw = [], 0, 0
+        for chunk in chunks:
+            own = slice(draw, draw + chunk.num_draws)
+            scored = []
+            if chunk.sequence.is_scoring_prompt:
+                scored = score_prompt(chunk, states[row : row + chunk.num_rows], self.model)
+            verdicts.append(_Verdict(logits[own], drawn[own], scored))
+            row, draw = row + chunk.num_rows, own.stop
+        return verdicts
+
+    def _commit(self, chunk: Chunk, verdict: _Verdict) -> Output:
         sequence, start, end, draft = chunk
-        num_known = len(sequence.tokens)
-        for token in verdict.tokens:
-            if sequence.finish_reason is None:
+        num_known, error = len(sequence.tokens), ""
+        try:
+            for token in accept(chunk, verdict.logits, verdict.drawn, self.model.backend):
                 sequence.commit(token)
+                if sequence.finish_reason:
+                    break
+        except UserError as breakdown:
+            error = str(breakdown)
         committed = sequence.tokens[num_known:]
         sequence.num_computed = len(sequence.tokens) - 1 if committed else end
+        sequence.num_scored += len(verdict.prompt_logprobs)
+        if not sequence.num_uncomputed and not error:  # only the prompt was wanted
+            sequence.finish_reason = "length"
         self.pool.publish(sequence, start)
 
         self.stats.generation_tokens += len(committed)
-        if draft.tokens:
+        if draft.tokens and committed:
             self.stats.count_draft(draft, num_accepted=len(committed) - 1)
-        if sequence.finish_reason:
-            if self.recorder:
-                layers = self.recorder.tap_layers
-                states = self._read_states(sequence, layers, 0, sequence.num_computed)
-                self.recorder.record(sequence.id, sequence.tokens, states)
-            self.remove(sequence.id)
-        logprobs = verdict.logprobs[: len(committed)]
-        return Output(sequence.id, committed, sequence.finish_reason, logprobs)
+        if sequence.finish_reason or error:
+            self._finish(sequence)
+        return Output(
+            sequence.id,
+            committed,
+            sequence.finish_reason,
+            score(verdict.logits, committed, sequence.request.num_logprobs),
+            verdict.prompt_logprobs,
+            sequence.num_cached or 0,
+            len(draft.tokens),
+            error,
+        )
+
+    def _finish(self, sequence: SequenceState) -> None:
+        if self.recorder:
+            states = self._read_states(sequence, self.recorder.tap_layers, 0, sequence.num_computed)
+            self.recorder.record(sequence.id, sequence.tokens, states)
+        self.remove(sequence.id)
 
     def _draft(self, speculator: Speculator, stepped: list[SequenceState]) -> None:
-        decoding = [s for s in stepped if s.finish_reason is None and s.num_uncomputed == 1]
+        decoding = [s for s in stepped if s.id in self._sequences and s.num_uncomputed == 1]
         drafting = [s for s in decoding if s.request.speculation and s.num_remaining > 1]
         if not drafting:
             return
@@ -181,6 +224,7 @@ class Engine:
                 sequence.request.is_seeded,
                 room=sequence.num_remaining - 1,
                 read_states=partial(self._read_states, sequence, self._drafter_layers),
+                grammar=sequence.steering.grammar if sequence.steering else None,
             )
             for sequence in drafting
         ]
@@ -208,21 +252,3 @@ class Engine:
         if layers == self._taps.layers:
             return states
         return states[:, [self._taps.layers.index(layer) for layer in layers]]
-
-
-def _describe_step(chunks: list[Chunk], outputs: list[Output], seconds: float) -> Step | None:
-    """None when no sequence decoded."""
-    decoding = [pair for pair in zip(chunks, outputs, strict=True) if pair[0].is_decoding]
-    if not decoding:
-        return None
-
-    def tally(source: DraftSource) -> Tally:
-        own = [(chunk.draft, output) for chunk, output in decoding if chunk.draft.source == source]
-        return Tally(
-            num_verified=sum(len(draft.tokens) for draft, _ in own),
-            num_accepted=sum(len(output.tokens[1:]) for _, output in own),
-        )
-
-    load = Load(len(decoding), len(decoding), fmean(chunk.end for chunk, _ in decoding))
-    has_prompts = len(decoding) < len(chunks)
-    return Step(load, tally("model"), tally("lookup"), None if has_prompts else seconds)

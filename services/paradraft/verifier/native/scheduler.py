@@ -30,7 +30,8 @@ class Chunk(NamedTuple):
     @property
     def num_draws(self) -> int:
         """The last rows, whose next tokens are drawn. None in the middle of a prompt."""
-        return 1 + len(self.draft.tokens) if self.end == len(self.sequence.tokens) else 0
+        is_due = self.end == len(self.sequence.tokens) and self.sequence.num_remaining
+        return 1 + len(self.draft.tokens) if is_due else 0
 
 
 class Scheduler:
@@ -90,6 +91,8 @@ class Scheduler:
         if not self._pool.admit(sequence):
             return False
         self.running.append(self.waiting.popleft())
+        if sequence.num_cached is None:
+            sequence.num_cached = min(sequence.num_computed, len(sequence.request.prompt))
         self._stats.prefix_cache_queries += len(sequence.tokens)
         self._stats.prefix_cache_hits += sequence.num_computed
         return True

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from paradraft.generation import FinishReason, Request
+from paradraft.sampling import GREEDY, Draw
 from paradraft.speculation.interface import NO_DRAFT, Draft
+from paradraft.verifier.native.steering import Steering
 
 
 @dataclass(eq=False)
@@ -13,8 +15,11 @@ class SequenceState:
     stop_tokens: frozenset[int]
     tokens: list[int]  # committed, the prompt's included
     num_computed: int = 0  # leading tokens whose keys and values are in `blocks`
+    num_cached: int | None = None  # prompt tokens that were found when it first ran
+    num_scored: int = 0  # prompt tokens whose logprobs have been given
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
+    steering: Steering | None = None
     draft: Draft = NO_DRAFT
     finish_reason: FinishReason | None = None
 
@@ -26,8 +31,24 @@ class SequenceState:
     def num_remaining(self) -> int:
         return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
 
+    @property
+    def is_scoring_prompt(self) -> bool:
+        request = self.request
+        return request.num_prompt_logprobs is not None and self.num_scored < len(request.prompt) - 1
+
+    @property
+    def num_skippable(self) -> int:
+        """Leading tokens whose logits are not needed."""
+        return self.num_scored if self.is_scoring_prompt else len(self.tokens) - 1
+
+    def first_draw_at(self, position: int) -> Draw:
+        """A steered sequence draws again from its steered logits, so its first is the cheapest."""
+        return GREEDY if self.steering else self.request.sampling.draw_at(position)
+
     def commit(self, token: int) -> None:
         self.tokens.append(token)
+        if self.steering:
+            self.steering.advance(token)
         if token in self.stop_tokens:
             self.finish_reason = "stop"
         elif self.num_remaining == 0:

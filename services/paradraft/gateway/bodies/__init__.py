@@ -1,0 +1,1 @@
+"""Request bodies. A field is honoured or refused by name, never ignored."""

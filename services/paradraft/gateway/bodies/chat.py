@@ -1,0 +1,171 @@
+"""The bodies of /v1/chat/completions, and of /tokenize for a chat."""
+
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import from_json
+
+from paradraft.gateway.bodies.generation import GenerationBody, ModelBody, NumTop
+from paradraft.gateway.bodies.schema import MAX_FIELDS, IdleValues, Json, Schema, invalid
+from paradraft.gateway.bodies.structure import (
+    MAX_TOOLS,
+    Function,
+    FunctionName,
+    NamedToolChoice,
+    Tool,
+)
+
+MAX_MESSAGES = 4096
+MAX_PARTS = 64
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class TextPart(Schema):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(FunctionName):
+    arguments: str = ""
+    parsed_arguments: Any = None  # the openai client adds its own reading of them
+
+
+class ToolCall(Schema):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int = 0  # left over from a stream
+
+    def for_template(self) -> Json:
+        arguments: Any = self.function.arguments or "{}"
+        with suppress(ValueError):  # a model may have written them wrongly
+            arguments = from_json(arguments)
+        function = {"name": self.function.name, "arguments": arguments}
+        return {"id": self.id, "type": self.type, "function": function}
+
+
+class Message(Schema):
+    idle_values: ClassVar[IdleValues] = {"annotations": [[]]}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        list[TextPart],
+        Field(default_factory=list, max_length=MAX_PARTS, fail_fast=True),
+        BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart]),
+    ]
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # its older name
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_call_id: str | None = None
+    parsed: Any = None  # the openai client adds its own reading of the content
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("it needs a 'content'")
+        if self.role != "assistant" and (self.tool_calls or self._reasoning):
+            raise ValueError("only an assistant has 'tool_calls' or 'reasoning'")
+        return self
+
+    @property
+    def _reasoning(self) -> str | None:
+        return self.reasoning or self.reasoning_content
+
+    def for_template(self) -> Json:
+        """Templates ask whether a key is there, so empty ones are left out."""
+        optional = {
+            "name": self.name,
+            "reasoning": self._reasoning,
+            "reasoning_content": self._reasoning,
+            "tool_calls": [call.for_template() for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+        }
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": "\n".join(part.text for part in self.content),
+            **{key: value for key, value in optional.items() if value},
+        }
+
+
+class Conversation(ModelBody):
+    """What goes to the chat template."""
+
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    chat_template_kwargs: Json = Field({}, max_length=MAX_FIELDS)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+    @property
+    def shown_tools(self) -> list[Tool]:
+        return self.tools
+
+
+class TokenizeChatBody(Conversation):
+    return_token_strs: bool = False
+
+
+class ChatBody(Conversation, GenerationBody):
+    idle_values: ClassVar[IdleValues] = GenerationBody.idle_values | {
+        "echo": [False],
+        "modalities": [["text"]],
+    }
+
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: NumTop = 0
+    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    @property
+    def num_logprobs(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def shown_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def callable_functions(self) -> list[Function]:
+        functions = [tool.function for tool in self.shown_tools]
+        if isinstance(self.tool_choice, NamedToolChoice):
+            return [one for one in functions if one.name == self.tool_choice.function.name]
+        return functions
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def may_call_several(self) -> bool:
+        return self.parallel_tool_calls and not isinstance(self.tool_choice, NamedToolChoice)
+
+    @pydantic.field_validator("top_logprobs")
+    @classmethod
+    def _needs_logprobs(cls, count: int, others: pydantic.ValidationInfo) -> int:
+        if count and not others.data.get("logprobs"):
+            raise ValueError("it needs 'logprobs': true")
+        return count
+
+    @model_validator(mode="after")
+    def _merge_limits(self) -> Self:
+        self.max_tokens = min(
+            filter(None, [self.max_tokens, self.max_completion_tokens]), default=None
+        )
+        return self
+
+    def check_combinations(self) -> None:
+        super().check_combinations()
+        if self.must_call and not self.callable_functions:
+            raise invalid("tool_choice", "'tools' has no such function")
+        if self.must_call and self.structure:
+            raise invalid("tool_choice", "a forced call leaves no answer to give a format to")
+        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+            raise invalid("tools", "two have the same name")

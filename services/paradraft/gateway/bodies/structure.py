@@ -1,0 +1,111 @@
+"""The fields that give an answer a structure: formats, grammars and tools."""
+
+import json
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic_core import from_json
+
+from paradraft.gateway.bodies.schema import IdleValues, Json, Schema
+
+MAX_SCHEMA_LENGTH = 2**18  # of a regex or a grammar too, in characters
+MAX_SCHEMA_DEPTH = 64
+MAX_ALTERNATIVES = 10_000
+MAX_TOOLS = 512
+
+
+def _check_size(schema: Json) -> Json:
+    if len(json.dumps(schema, allow_nan=False, ensure_ascii=False)) > MAX_SCHEMA_LENGTH:
+        raise ValueError(f"it is longer than {MAX_SCHEMA_LENGTH} characters")
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        values = (v for node in level for v in (node.values() if isinstance(node, dict) else node))
+        level = [value for value in values if isinstance(value, dict | list)]
+    if level:
+        raise ValueError(f"it is nested deeper than {MAX_SCHEMA_DEPTH} levels")
+    return schema
+
+
+def _parse_text(value: Any) -> Any:
+    return from_json(value) if isinstance(value, str) else value
+
+
+JsonSchema = Annotated[Json, AfterValidator(_check_size)]
+GrammarText = Annotated[str, Field(min_length=1, max_length=MAX_SCHEMA_LENGTH)]
+
+
+class StructuredOutputs(Schema):
+    is_strict: ClassVar[bool] = True
+    idle_values: ClassVar[IdleValues] = {
+        "json_object": [False],
+        "disable_any_whitespace": [True, False],  # JSON never has free whitespace here
+        "disable_additional_properties": [False],
+    }
+
+    json_schema: Annotated[JsonSchema, BeforeValidator(_parse_text)] | None = Field(
+        default=None, alias="json"
+    )
+    json_object: bool = False
+    regex: GrammarText | None = None
+    choice: list[str] | None = Field(
+        default=None, min_length=1, max_length=MAX_ALTERNATIVES, fail_fast=True
+    )
+    grammar: GrammarText | None = None
+
+    @model_validator(mode="after")
+    def _has_one(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("give one of 'json', 'json_object', 'regex', 'choice' and 'grammar'")
+        return self
+
+
+class _LenientSchema(StructuredOutputs):
+    is_strict: ClassVar[bool] = False
+
+
+class NamedSchema(Schema):
+    definition: JsonSchema = Field(alias="schema")
+    name: str | None = None  # this and the description only label it
+    description: str | None = None
+    strict: bool = True
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("the type 'json_schema' and the field 'json_schema' go together")
+        return self
+
+    def as_structured_outputs(self) -> StructuredOutputs | None:
+        if self.json_schema:
+            kind = StructuredOutputs if self.json_schema.strict else _LenientSchema
+            return kind(json=self.json_schema.definition)
+        return StructuredOutputs(json_object=True) if self.type == "json_object" else None
+
+
+class FunctionName(Schema):
+    name: str = Field(min_length=1, max_length=256)
+
+
+class Function(FunctionName):
+    description: str | None = None
+    parameters: JsonSchema | None = None
+    strict: bool = False
+
+
+class Tool(Schema):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def for_template(self) -> Json:
+        function = self.function.model_dump(exclude_none=True, exclude={"strict"})
+        return {"type": self.type, "function": function}
+
+
+class NamedToolChoice(Schema):
+    type: Literal["function"] = "function"
+    function: FunctionName

@@ -1,0 +1,173 @@
+"""From a request's body to what the verifier must generate, and how to read that."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import NamedTuple
+
+from paradraft.gateway.api_errors import ApiError
+from paradraft.gateway.bodies.chat import ChatBody
+from paradraft.gateway.bodies.generation import SamplingFields
+from paradraft.gateway.bodies.text import CompletionBody
+from paradraft.gateway.grammars import write_grammar
+from paradraft.gateway.message_parser import END_THINK, THINK, Expectation
+from paradraft.gateway.served_model import ServedModel
+from paradraft.gateway.text_stream import Detokenizer
+from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.generation import Logprobs, Request, Rules
+from paradraft.sampling import Sampling
+
+DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions; a chat may fill the context
+MAX_HELD_LOGPROBS = 2**22  # of prompts and of replies that do not stream, with their alternatives
+
+Body = ChatBody | CompletionBody
+
+
+class Limits(NamedTuple):
+    vocab_size: int
+    max_model_len: int
+
+
+class Echo(NamedTuple):
+    text: str = ""
+    offsets: Sequence[int] = ()  # of each token
+
+
+@dataclass
+class Prompt:
+    request: Request  # of its first choice, which fills in the last three fields
+    echo: Echo
+    num_cached_tokens: int = 0
+    logprobs: list[Logprobs] = field(default_factory=list)
+    has_run: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def request_for(self, choice: int) -> Request:
+        if not choice:
+            return self.request
+        sampling = replace(self.request.sampling, choice=choice)
+        return replace(self.request, sampling=sampling, num_prompt_logprobs=None)
+
+
+class Job(NamedTuple):
+    body: Body
+    prompts: list[Prompt]
+    expected: Expectation
+
+    @property
+    def num_choices(self) -> int:
+        return len(self.prompts) * self.body.n
+
+    def prompt_of(self, index: int) -> Prompt:
+        return self.prompts[index // self.body.n]
+
+
+def plan_job(body: Body, model: ServedModel, limits: Limits) -> Job:
+    """Refuses all that can be refused without the verifier. It may take a while."""
+    model.check_name(body.model)
+    body.check_combinations()
+    tokenizer, echoes = model.tokenizer, isinstance(body, CompletionBody) and body.echo
+    inputs: Sequence[str | list[int]]
+    if isinstance(body, ChatBody):
+        inputs = [text := model.render(body)]
+        expected = _expect(body, text, model)
+        functions, must_call = body.callable_functions, body.must_call
+    else:
+        inputs, expected, functions, must_call = body.prompts, Expectation(), [], False
+    grammar = write_grammar(
+        body.structure, expected, functions, tokenizer.added_ids, must_call=must_call
+    )
+
+    counts = [body.prompt_logprobs, body.num_logprobs if echoes else None]
+    num_prompt_logprobs = max((count for count in counts if count is not None), default=None)
+    prompts = []
+    for given in inputs:
+        tokens = given
+        if isinstance(tokens, str):
+            special = body.add_special_tokens
+            tokens = tokenizer.encode(tokens, limits.max_model_len, add_special_tokens=special)
+        request = replace(
+            _make_request(body, tokens, grammar, model, limits.max_model_len),
+            num_prompt_logprobs=num_prompt_logprobs,
+        )
+        request.check(*limits)
+        prompts.append(Prompt(request, _echo(body, given, tokenizer) if echoes else Echo()))
+
+    if body.n * sum(_count_held_logprobs(one.request, body) for one in prompts) > MAX_HELD_LOGPROBS:
+        raise ApiError(400, f"A reply has at most {MAX_HELD_LOGPROBS} logprobs. Ask for fewer.")
+    return Job(body, prompts, expected)
+
+
+def _count_held_logprobs(request: Request, body: Body) -> int:
+    lengths = len(request.prompt), 0 if body.stream else request.max_tokens
+    pairs = zip(lengths, (request.num_prompt_logprobs, request.num_logprobs), strict=True)
+    return sum(length * (1 + num_top) for length, num_top in pairs if num_top is not None)
+
+
+def _expect(body: ChatBody, prompt: str, model: ServedModel) -> Expectation:
+    end, names = prompt.rstrip(), [function.name for function in body.callable_functions]
+    begun = body.messages[-1].for_template()["content"] if body.continue_final_message else ""
+    is_thinking = end.endswith(THINK) or (THINK in begun and END_THINK not in begun)
+    may_think = not (end.endswith(END_THINK) or body.continue_final_message)
+    if body.structure or body.must_call:  # a model that never thinks must not be offered to
+        may_think &= END_THINK in model.tokenizer.template(with_tools=bool(names)).source
+    tool_format = model.tool_format() if names else None
+    return Expectation(may_think, is_thinking, tool_format, names, body.may_call_several)
+
+
+def _make_request(
+    body: Body, tokens: list[int], grammar: str, model: ServedModel, max_model_len: int
+) -> Request:
+    given = body.model_fields_set & SamplingFields.model_fields.keys()
+    chosen = model.defaults.model_copy(update={name: getattr(body, name) for name in given})
+    return Request(
+        prompt=tokens,
+        max_tokens=_token_limit(body, len(tokens), max_model_len, chosen.max_new_tokens),
+        sampling=Sampling(
+            chosen.temperature,
+            chosen.top_p,
+            max(chosen.top_k, 0),
+            seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
+            min_p=chosen.min_p,
+        ),
+        rules=Rules(
+            logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
+            repetition_penalty=chosen.repetition_penalty,
+            frequency_penalty=body.frequency_penalty,
+            presence_penalty=body.presence_penalty,
+            min_tokens=body.min_tokens,
+            grammar=grammar,
+        ),
+        is_seeded=body.seed is not None,
+        num_logprobs=body.num_logprobs,
+        stop_tokens=body.stop_token_ids,
+        ignore_eos=body.ignore_eos,
+        speculation=body.speculation,
+        cache_salt=body.cache_salt,
+    )
+
+
+def _token_limit(body: Body, prompt_length: int, max_model_len: int, usual: int | None) -> int:
+    is_chat, room = isinstance(body, ChatBody), max_model_len - prompt_length
+    needed = 1 if body.max_tokens is None else body.max_tokens
+    if room < needed:
+        raise ApiError(
+            400,
+            f"This model's maximum context length is {max_model_len} tokens, but the prompt has "
+            f"at least {prompt_length} and the completion needs {needed}.",
+            param="messages" if is_chat else "prompt",
+            code="context_length_exceeded",
+        )
+    if body.max_tokens is not None:
+        return body.max_tokens
+    usual = usual or (room if is_chat else DEFAULT_COMPLETION_TOKENS)
+    return min(room, max(usual, body.min_tokens))
+
+
+def _echo(body: Body, prompt: str | list[int], tokenizer: Tokenizer) -> Echo:
+    if isinstance(prompt, str):
+        special = body.add_special_tokens
+        return Echo(prompt, tokenizer.find_offsets(prompt, add_special_tokens=special))
+    texts = list(map(Detokenizer(tokenizer).push, prompt))
+    return Echo("".join(texts), list(accumulate(map(len, texts[:-1]), initial=0)))

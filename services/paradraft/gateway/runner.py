@@ -1,0 +1,88 @@
+"""Runs a job's choices on the verifier, and keeps the number of open ones within the limit."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from paradraft.gateway.api_errors import overloaded
+from paradraft.gateway.completion import Completion, Piece
+from paradraft.gateway.job import Job
+from paradraft.gateway.metrics import Metrics
+from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.gateway.verifier_client import VerifierClient
+from paradraft.generation import MAX_OPEN_SEQUENCES
+
+Pieces = AsyncGenerator[Piece]
+
+
+class Runner:
+    def __init__(self, verifier: VerifierClient, tokenizer: Tokenizer, metrics: Metrics) -> None:
+        self._verifier = verifier
+        self._tokenizer = tokenizer
+        self._metrics = metrics
+        self._num_open = 0
+
+    def check_room(self, num_choices: int) -> None:
+        if self._num_open + num_choices > MAX_OPEN_SEQUENCES:
+            raise overloaded(
+                f"The queue is full: it has {self._num_open} of {MAX_OPEN_SEQUENCES} choices."
+            )
+
+    async def run(self, job: Job, arrival: float) -> Pieces:
+        """Closing it cancels the verifier's work."""
+        self.check_room(job.num_choices)
+        choices = [self._run_choice(job, index, arrival) for index in range(job.num_choices)]
+        num_unfinished = job.num_choices
+        self._num_open += num_unfinished
+        try:
+            async with aclosing(choices[0] if len(choices) == 1 else _merge(choices)) as pieces:
+                async for piece in pieces:
+                    if piece.finish_reason:
+                        num_unfinished -= 1
+                        self._num_open -= 1
+                    yield piece
+        finally:
+            self._num_open -= num_unfinished
+
+    async def _run_choice(self, job: Job, index: int, arrival: float) -> Pieces:
+        prompt, choice = job.prompt_of(index), index % job.body.n
+        if choice:
+            await prompt.has_run.wait()  # and then it is in the prefix cache
+        completion, timer = Completion(job, index, self._tokenizer), self._metrics.timer(arrival)
+        async with aclosing(self._verifier.generate(prompt.request_for(choice))) as outputs:
+            async for output in outputs:
+                if not prompt.has_run.is_set():
+                    prompt.logprobs += output.prompt_logprobs
+                    prompt.num_cached_tokens = output.num_cached_tokens
+                    if not (output.tokens or output.finish_reason):
+                        continue
+                    prompt.has_run.set()
+                piece = completion.push(output)
+                timer.observe(len(piece.tokens), piece.finish_reason)
+                yield piece
+                if piece.finish_reason:
+                    return
+
+
+async def _merge(streams: Sequence[Pieces]) -> Pieces:
+    """In the order of arrival. One's error ends them all."""
+    queue: asyncio.Queue[Piece | Exception] = asyncio.Queue(len(streams))
+
+    async def forward(stream: Pieces) -> None:
+        try:
+            async with aclosing(stream):
+                async for piece in stream:
+                    await queue.put(piece)
+        except Exception as error:
+            await queue.put(error)
+
+    tasks, num_unfinished = [asyncio.create_task(forward(one)) for one in streams], len(streams)
+    try:
+        while num_unfinished:
+            if isinstance(piece := await queue.get(), Exception):
+                raise piece
+            num_unfinished -= bool(piece.finish_reason)
+            yield piece
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,82 @@
+"""What the gateway knows of its model without asking the verifier."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pydantic
+
+from paradraft.errors import UserError
+from paradraft.gateway.api_errors import ApiError
+from paradraft.gateway.bodies.chat import Conversation
+from paradraft.gateway.bodies.generation import SamplingFields
+from paradraft.gateway.bodies.schema import invalid
+from paradraft.gateway.chat_template import Messages
+from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.gateway.tool_formats import (
+    TOOL_FORMATS,
+    ToolFormat,
+    detect_format,
+    is_llamas,
+    spell_out_tools,
+    split_calls,
+)
+from paradraft.model_files import find_model, read_json
+
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
+
+
+class _GenerationConfig(SamplingFields):
+    max_new_tokens: int | None = pydantic.Field(None, ge=1)
+
+
+class ServedModel:
+    def __init__(
+        self,
+        source: str,
+        *,
+        served_model_name: Sequence[str] = (),
+        chat_template: str | None = None,
+        tool_call_parser: str | None = None,
+    ) -> None:
+        folder = find_model(source)
+        self.source = source
+        self.names = list(dict.fromkeys(served_model_name)) or [source]
+        self.tokenizer = Tokenizer(folder, chat_template)
+        self.defaults = _read_defaults(folder / "generation_config.json")
+        self._tool_format = TOOL_FORMATS[tool_call_parser] if tool_call_parser else None
+
+    def check_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            message = f"The model {name!r} does not exist. This server has {self.names[0]!r}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def tool_format(self) -> ToolFormat:
+        return self._tool_format or detect_format(self.tokenizer.template(with_tools=True))
+
+    def render(self, chat: Conversation) -> str:
+        if reserved := _OWN_VARIABLES & chat.chat_template_kwargs.keys():
+            raise invalid("chat_template_kwargs", f"'{min(reserved)}' is a field of the request")
+        if chat.continue_final_message and chat.add_generation_prompt:
+            raise invalid("continue_final_message", "it cannot go with 'add_generation_prompt'")
+        tools = [tool.for_template() for tool in chat.shown_tools]
+        messages: Messages = [message.for_template() for message in chat.messages]
+        has_calls = any(one.tool_calls or one.role == "tool" for one in chat.messages)
+        template = self.tokenizer.template(with_tools=bool(tools) or has_calls)
+        if (tools or has_calls) and not template.shows_tools:
+            messages = spell_out_tools(messages, tools, self.tool_format())
+        elif is_llamas(template):
+            messages = split_calls(messages)
+        opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
+        variables = {"tools": tools or None, "add_generation_prompt": opens_turn}
+        render = template.render_unfinished if chat.continue_final_message else template.render
+        return render(messages, chat.chat_template_kwargs | variables)
+
+
+def _read_defaults(path: Path) -> _GenerationConfig:
+    config = read_json(path, optional=True)
+    known = {name: config.get(name) for name in _GenerationConfig.model_fields}
+    try:
+        return _GenerationConfig.model_validate(known)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(f"{path} has a bad {problem['loc'][0]}: {problem['msg']}.") from error

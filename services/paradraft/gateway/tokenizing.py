@@ -1,0 +1,50 @@
+"""What /tokenize, /detokenize and /tokenizer_info answer, in vLLM's shapes."""
+
+from contextlib import suppress
+
+from pydantic_core import from_json
+
+from paradraft.errors import UserError
+from paradraft.gateway.bodies.chat import TokenizeChatBody
+from paradraft.gateway.bodies.schema import Json
+from paradraft.gateway.bodies.text import MAX_TOKENIZED, DetokenizeBody, TokenizeTextBody
+from paradraft.gateway.job import Limits
+from paradraft.gateway.served_model import ServedModel
+from paradraft.generation import check_tokens
+
+
+def tokenize(data: bytes, model: ServedModel, limits: Limits) -> Json:
+    body = TokenizeChatBody.parse(data) if _has_messages(data) else TokenizeTextBody.parse(data)
+    model.check_name(body.model)
+    text = model.render(body) if isinstance(body, TokenizeChatBody) else body.prompt
+    tokenizer = model.tokenizer
+    tokens = tokenizer.encode(text, MAX_TOKENIZED, add_special_tokens=body.add_special_tokens)
+    if len(tokens) > MAX_TOKENIZED:
+        raise UserError(f"The text has more than {MAX_TOKENIZED} tokens.")
+    names = list(map(tokenizer.codec.id_to_token, tokens)) if body.return_token_strs else None
+    return {
+        "count": len(tokens),
+        "max_model_len": limits.max_model_len,
+        "tokens": tokens,
+        "token_strs": names,
+    }
+
+
+def detokenize(data: bytes, model: ServedModel, limits: Limits) -> Json:
+    body = DetokenizeBody.parse(data)
+    model.check_name(body.model)
+    check_tokens(body.tokens, limits.vocab_size, "tokens")
+    (text,) = model.tokenizer.codec.decode_batch([body.tokens], skip_special_tokens=False)
+    return {"prompt": text}
+
+
+def describe_tokenizer(model: ServedModel) -> Json:
+    tokenizer = model.tokenizer
+    template = tokenizer.template().source if tokenizer.has_template else None
+    return {**tokenizer.named_tokens, "chat_template": template}
+
+
+def _has_messages(data: bytes) -> bool:
+    with suppress(ValueError, TypeError):
+        return "messages" in from_json(data)
+    return False

@@ -1,0 +1,92 @@
+"""Structured output: llguidance says which tokens may come next."""
+
+import json
+from collections.abc import Collection, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paradraft.errors import UserError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+MAX_ERROR_LENGTH = 600
+MAX_SCOUT_ITEMS = 500  # of the parser, for one forced passage
+MAX_FORCED_TOKENS = 256  # that are kept in hand
+
+
+class Grammar:
+    """One sequence's place in its grammar.
+
+    llguidance follows forced text to its end, and there may be none. So only a scout does that,
+    under a tight limit. Once it has given up, the model spells out forced text by itself.
+    """
+
+    def __init__(self, matcher: "LLMatcher", scout: "LLMatcher", vocab_size: int) -> None:
+        self._matcher = matcher
+        self._scout = scout
+        self._vocab_size = vocab_size
+        self._forced = scout.compute_ff_tokens()[:MAX_FORCED_TOKENS]
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._scout.consume_token(token)
+        rest = self._forced[1:] if self._forced[:1] == [token] else []
+        self._forced = rest or self._scout.compute_ff_tokens()[:MAX_FORCED_TOKENS]
+
+    def forbidden_tokens(self) -> NDArray[np.bool_]:
+        if self._forced:
+            return np.arange(self._vocab_size) != self._forced[0]
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        _check(self._matcher, "The grammar cannot be followed any further")
+        return np.unpackbits(~allowed, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def forced_tokens(self) -> list[int]:
+        return self._forced
+
+    def count_allowed(self, tokens: Sequence[int]) -> int:
+        return self._matcher.validate_tokens(list(tokens))
+
+
+class GrammarCompiler:
+    """Where llguidance is missing or cannot read the tokenizer, only grammars are refused."""
+
+    def __init__(self, folder: Path, vocab_size: int, eos_tokens: Collection[int]) -> None:
+        self._vocab_size = vocab_size
+        self._obstacle = "" if eos_tokens else "the model has no end-of-sequence token"
+        try:
+            from llguidance import LLTokenizer
+
+            definition = (folder / "tokenizer.json").read_text(encoding="utf-8")
+            self._tokenizer = LLTokenizer(definition, vocab_size, sorted(eos_tokens))
+        except (ImportError, OSError, ValueError) as error:
+            self._obstacle = self._obstacle or str(error)
+
+    def compile(self, definition: str) -> Grammar:
+        """May take a second, while other threads run. Copies would share a lexer and its limits."""
+        if self._obstacle:
+            raise UserError(f"This server has no structured output: {self._obstacle}.")
+        from llguidance import LLMatcher, LLParserLimits
+
+        usual = LLParserLimits(verbose_errors=False)
+        tight = LLParserLimits(verbose_errors=False, step_max_items=MAX_SCOUT_ITEMS)
+        make = partial(LLMatcher, self._tokenizer, log_level=0)
+        matcher = make(_without_forcing(definition), limits=usual)
+        matcher.compute_bitmask()  # the first is the slowest, and finds an empty language
+        _check(matcher, "The schema or grammar cannot be used")
+        return Grammar(matcher, make(definition, limits=tight), self._vocab_size)
+
+
+def _without_forcing(definition: str) -> str:
+    parts = json.loads(definition)
+    parts["grammars"][0]["lark_grammar"] += '\n%llguidance {"no_forcing": true}'
+    return json.dumps(parts)
+
+
+def _check(matcher: "LLMatcher", what: str) -> None:
+    if matcher.is_error():
+        raise UserError(f"{what}: {matcher.get_error()[:MAX_ERROR_LENGTH].strip()}")

@@ -1,0 +1,167 @@
+"""Templates, grammars and parsers agree, for each way in which models write calls."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from paradraft.errors import UserError
+from paradraft.gateway.bodies.chat import ChatBody
+from paradraft.gateway.replies import Reply
+from paradraft.gateway.served_model import ServedModel
+from paradraft.verifier.grammar import GrammarCompiler
+from support.jobs import complete, plan
+from support.models import save_byte_tokenizer
+from support.processes import ask
+
+TURNS = """{% for m in messages %}[{{ m.role }}]{{ m.content }}
+{%- for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}"""
+QWEN = "{{ tools | tojson }}{# <tool_call> </think> #}" + TURNS
+QWEN += "{% if enable_thinking is false %}<think></think>{% elif opens %}<think>{% endif %}"
+LLAMA = "{{ tools | tojson }}{# ipython #}" + TURNS
+LLAMA += "{% for m in messages if m.tool_calls | length > 1 %}{{ 1 / 0 }}{% endfor %}"
+TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+FAMILIES = {
+    "qwen": {"template": QWEN, "added": TAGS},
+    "qwen with special tags": {"template": QWEN, "special": TAGS},
+    "qwen with spelled tags": {"template": QWEN},
+    "llama": {"template": LLAMA, "special": ["<|python_tag|>"]},
+    "no tools in the template": {},
+}
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"$ref": "#/$defs/city"}, "hot": {"type": "boolean"}},
+    "required": ["city"],
+    "additionalProperties": False,
+    "$defs": {"city": {"enum": ["Oslo", "Łódź }"]}},
+}
+SCHEMAS = {"weather": PARAMETERS, "time": {"maxProperties": 0}}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}},
+    {"type": "function", "function": {"name": "time"}},
+]
+
+
+def make_model(folder, **tokenizer):
+    save_byte_tokenizer(folder, **tokenizer)
+    (folder / "config.json").write_text("{}")
+    return ServedModel(str(folder))
+
+
+@pytest.fixture(params=FAMILIES)
+def model(request, tmp_path):
+    return make_model(tmp_path, **FAMILIES[request.param])
+
+
+def answer_at_random(model, folder, rng, **fields):
+    """Any text that the grammar allows, with a taste for tags so that free text ends."""
+    job = plan(model, ChatBody, messages=ask("Hi"), **fields)
+    compiler = GrammarCompiler(folder, model.tokenizer.codec.get_vocab_size(), [0])
+    grammar, tokens = compiler.compile(job.prompts[0].request.rules.grammar), []
+    tastes = [[0], *map(model.tokenizer.encode, ["</think>", "<tool_call>", "a"])]
+    while not tokens or tokens[-1]:
+        taste = rng.choice(tastes)
+        if rng.random() < 0.3 or grammar.count_allowed(taste) < len(taste):
+            taste = [int(rng.choice(np.flatnonzero(~grammar.forbidden_tokens())))]
+        for token in taste:
+            grammar.advance(token)
+        tokens += taste
+    pieces = complete(model, job, tokens, lambda: rng.randint(1, 5))
+    return Reply(job, model).whole(pieces)["choices"][0]
+
+
+def valid_calls(choice):
+    calls = [call["function"] for call in choice["message"].get("tool_calls", ())]
+    for call in calls:
+        jsonschema.validate(json.loads(call["arguments"]), SCHEMAS[call["name"]])
+    assert choice["finish_reason"] == ("tool_calls" if calls else "stop")
+    return [call["name"] for call in calls]
+
+
+@pytest.mark.parametrize(
+    ("fields", "possible", "counts"),
+    [
+        ({"tool_choice": "required"}, {"weather", "time"}, {1, 2}),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, {"weather", "time"}, {1}),
+        ({"tool_choice": {"type": "function", "function": {"name": "weather"}}}, {"weather"}, {1}),
+    ],
+)
+def test_whatever_a_forced_choice_allows_is_valid_calls(model, tmp_path, fields, possible, counts):
+    rng, names, seen_counts = random.Random(0), set(), set()
+    for opens in [False, True] * 10:
+        choice = answer_at_random(
+            model, tmp_path, rng, tools=TOOLS, chat_template_kwargs={"opens": opens}, **fields
+        )
+        assert choice["message"]["content"] is None
+        names.update(called := valid_calls(choice))
+        seen_counts.add(min(2, len(called)))
+    assert (names, seen_counts) == (possible, counts)
+
+
+def test_strict_tools_are_valid_when_the_model_chooses(model, tmp_path):
+    rng, tools = (
+        random.Random(0),
+        [{"function": one["function"] | {"strict": True}} for one in TOOLS],
+    )
+    choices = [answer_at_random(model, tmp_path, rng, tools=tools) for _ in range(80)]
+    assert {bool(valid_calls(choice)) for choice in choices} == {False, True}
+    opening = model.tool_format().opening
+    assert not any(opening in (choice["message"]["content"] or "") for choice in choices)
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "qwen" in name])
+def test_a_format_begins_after_the_reasoning(tmp_path, family):
+    model, rng = make_model(tmp_path, **FAMILIES[family]), random.Random(0)
+
+    def has_reasoned(**variables):
+        fields = {"structured_outputs": {"json": PARAMETERS}, "chat_template_kwargs": variables}
+        message = answer_at_random(model, tmp_path, rng, **fields)["message"]
+        jsonschema.validate(json.loads(message["content"]), PARAMETERS)
+        return "reasoning" in message
+
+    assert any([has_reasoned() for _ in range(20)])  # noqa: C419
+    assert any([has_reasoned(opens=True) for _ in range(20)])  # noqa: C419
+    assert not any(has_reasoned(enable_thinking=False) for _ in range(20))
+
+
+def test_tools_calls_and_results_reach_the_prompt(model):
+    call = {"id": "1", "function": {"name": "weather", "arguments": '{"city":"Oslo"}'}}
+    messages = [
+        *ask("Is it hot?"),
+        {"role": "assistant", "content": None, "tool_calls": [call, call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Snow"},
+    ]
+
+    def prompt(**fields):
+        job = plan(model, ChatBody, messages=messages, tools=TOOLS, **fields)
+        return model.tokenizer.codec.decode(job.prompts[0].request.prompt)
+
+    order = [json.dumps(PARAMETERS, ensure_ascii=False), "hot?", '{"city": "Oslo"}', "Snow"]
+    assert sorted(order, key=prompt().index) == order
+    assert "Łódź" not in prompt(tool_choice="none")
+
+
+def test_a_call_that_is_cut_off_is_not_reported_as_made(tmp_path):
+    model = make_model(tmp_path)
+    job = plan(model, ChatBody, messages=ask("Hi"), tools=TOOLS, stop="Oslo")
+    tokens = model.tokenizer.encode('<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}')
+    assert complete(model, job, tokens, lambda: 3)[-1].finish_reason == "stop"
+
+
+def test_reasoning_that_the_client_began_goes_on(tmp_path):
+    model, begun = make_model(tmp_path), {"role": "assistant", "content": "<think>Let me"}
+    job = plan(model, ChatBody, messages=[*ask("Hi"), begun], continue_final_message=True)
+    (piece,) = complete(model, job, [*model.tokenizer.encode(" see</think>No"), 0], lambda: 99)
+    assert (piece.delta.reasoning, piece.delta.content) == (" see", "No")
+
+
+def test_an_unknown_format_is_refused_until_it_is_named(tmp_path):
+    model = make_model(tmp_path, template="{{ tools }}[TOOL_CALLS]")
+    with pytest.raises(UserError, match="--tool-call-parser"):
+        plan(model, ChatBody, messages=ask("Hi"), tools=TOOLS)
+    named = ServedModel(str(tmp_path), tool_call_parser="llama3_json")
+    job = plan(named, ChatBody, messages=ask("Hi"), tools=TOOLS)
+    tokens = [*named.tokenizer.encode('{"name": "time", "parameters": {}}'), 0]
+    assert complete(named, job, tokens, lambda: 3)[-1].finish_reason == "tool_calls"
