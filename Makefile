@@ -23,8 +23,9 @@ install: .venv/installed
 serve: install
 	@exec $(BIN)/paradraft serve $(ARGS)
 
+# Two files at a time, since most tests wait for a process to start.
 test: install $(ORACLES)/installed
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-clients: install $(CLIENTS)/installed
 	$(BIN)/pytest tests/clients/check_clients.py $(ARGS)
