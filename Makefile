@@ -7,6 +7,7 @@ PROTOC_BIN := .venv/protoc/bin
 STUBS ?= services
 ORACLES := .venv/oracles
 CLIENTS := .venv/clients
+VLLM := .venv-vllm
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 # A second environment, for packages whose versions clash with ours. It borrows the rest.
@@ -16,7 +17,16 @@ $(BIN)/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/borrowed
 $(@D)/bin/python -m pip install --quiet --requirement $<
 endef
 
-.PHONY: install serve test test-clients lint protos check-protos
+# vLLM's CUDA build on a CPU, with the stand-ins in tests/with_vllm. It talks only to loopback.
+ON_A_CPU := VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= \
+	VLLM_CPU_OMP_THREADS_BIND=nobind OMP_WAIT_POLICY=PASSIVE \
+	VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
+# A GPU machine often has torch and no network, so these install nothing.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+ON_A_GPU := PYTHONPATH=$(CURDIR)/services $(GPU_PYTHON)
+
+.PHONY: install serve test test-clients test-vllm serve-vllm-cpu test-gpu bench-gpu
+.PHONY: lint protos check-protos
 
 install: .venv/installed
 
@@ -29,6 +39,18 @@ test: install $(ORACLES)/installed
 
 test-clients: install $(CLIENTS)/installed
 	$(BIN)/pytest tests/clients/check_clients.py $(ARGS)
+
+test-vllm: $(VLLM)/installed
+	$(ON_A_CPU) $(VLLM)/bin/pytest tests/with_vllm tests/gpu -m "not gpu" $(ARGS)
+
+serve-vllm-cpu: $(VLLM)/installed
+	@exec env $(ON_A_CPU) $(VLLM)/bin/paradraft serve --engine vllm $(ARGS)
+
+test-gpu:
+	$(ON_A_GPU) -m pytest tests/gpu --noconftest -m gpu $(ARGS)
+
+bench-gpu:
+	$(ON_A_GPU) -m paradraft.bench.gpu $(ARGS)
 
 lint: install check-protos
 	$(BIN)/ruff check .
@@ -53,6 +75,14 @@ $(BIN)/python:
 .venv/installed: pyproject.toml setup.py $(wildcard services/paradraft/nn/csrc/*) | $(BIN)/python
 	rm -f services/paradraft/nn/_kernels*.so  # or a failed build would leave the old kernels
 	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+# Some 9 GB, with a torch of its own. uv installs that several times faster than pip.
+$(VLLM)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/python -m pip install --quiet uv
+	$(VLLM)/bin/uv pip install --quiet --python $(VLLM)/bin/python pytest pytest-timeout \
+		--editable ".[vllm]" --editable tests/with_vllm/stand_ins
 	touch $@
 
 # Stubs need a runtime at least as new as their generator, so it is old, and kept apart.

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from paradraft.model_files import DEFAULT_MODEL, find_model
-from paradraft.nn.config import read_model_config
+from paradraft.nn.outline import read_outline
 from paradraft.training.algorithms.network import Network
 from paradraft.training.batches import Batch, Example, pack
 from paradraft.training.design import Shape, build_network, design_config
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=[128, 256, 512, 1024])
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    verifier = read_model_config(find_model(DEFAULT_MODEL))
+    verifier = read_outline(find_model(DEFAULT_MODEL))
     tokens = torch.randint(verifier.vocab_size, [max(args.lengths) + 2])
     states = torch.randn(len(tokens) - 1, 5, verifier.hidden_size).bfloat16()
 

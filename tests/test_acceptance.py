@@ -50,7 +50,7 @@ def sample_with_a_biased_drafter(model, next_logits, is_probabilistic=False, log
         for _ in range(request.num_tokens):
             logits = (next_logits[len(text)][tuple(text)] + bias)[None]
             draws = [replace(sampling, top_k=VOCAB - 1).draw_at(len(PROMPT) + len(text))]
-            text += backend.sample(logits, draws)
+            text += backend.sample(logits, draws).tolist()
             if request.wants_distributions:
                 (row,) = backend.probabilities(logits, draws)
                 distributions.append(

@@ -1,6 +1,7 @@
 """The measuring tools. Their figures are checked for sense, never for speed."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -11,8 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from paradraft.bench import gpu
 from paradraft.bench.comparison import summarize
 from paradraft.bench.endpoint import Run
+from support.models import TINY
 from support.processes import run_cli
 
 
@@ -103,6 +106,31 @@ def test_a_sweep_has_plain_adaptive_and_fixed_lengths_at_each_load(tiny_model, p
         users_at_once = point["tokens_per_second"] / point["tokens_per_second_per_user"]
         assert 0 < users_at_once <= point["concurrency"]
     assert all(f">{name}<" in (tmp_path / "load.svg").read_text() for name in names)
+
+
+def test_sweeps_of_servers_that_ran_apart_share_a_plot(server, prompts, tmp_path):
+    flags = ["--prompts", prompts, "--url", server.url, "--concurrency", 2, "--repeats", 1]
+    flags += [
+        "--max-tokens",
+        2,
+        "--results",
+        tmp_path / "all.jsonl",
+        "--plot",
+        tmp_path / "all.svg",
+    ]
+    for name in ("earlier", "later"):
+        assert run_cli("bench", *flags, "--name", name).returncode == 0
+    assert all(f">{name}<" in (tmp_path / "all.svg").read_text() for name in ("earlier", "later"))
+    saved = (tmp_path / "all.jsonl").read_text()
+    (tmp_path / "all.jsonl").write_text(saved.replace('"format_version": 1', '"format_version": 2'))
+    assert "line 1, is not a saved sweep" in run_cli("bench", *flags).stderr
+
+
+def test_the_gpu_benchmark_times_everything_on_a_cpu_too(capsys):
+    gpu.run({**TINY, "model_type": "qwen3", "num_hidden_layers": 6}, "cpu", repeats=1)
+    rows = re.findall(r"(?m)^(\D.*?)(?: +\d+\.\d\d){3}$", capsys.readouterr().out)
+    assert len(rows) == 2 + 4 + 3
+    assert {"Plain step", "Round of peagle", "Transfer by nccl"} <= set(rows)
 
 
 def test_a_prompt_that_is_too_long_is_named_before_measuring(server, prompts, tmp_path):

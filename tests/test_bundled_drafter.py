@@ -5,10 +5,9 @@ import re
 import pytest
 from safetensors.torch import load_file
 
-from paradraft.drafter.local import LocalDrafter
 from paradraft.gateway.tokenizer import Tokenizer
 from paradraft.model_files import BUNDLED, BUNDLED_FOLDER, DEFAULT_MODEL
-from paradraft.training.evaluation import roll_out
+from paradraft.training.evaluation import LoggedDrafter, roll_out
 from support.models import make_engine
 
 
@@ -32,7 +31,8 @@ def test_the_bundled_drafter_is_accepted_at_every_position(smollm, preamble):
     encode = Tokenizer(smollm).encode_chat
     prompts = [encode([{"role": "user", "content": preamble + text}]) for text in questions]
     engine = make_engine(smollm)
-    drafter = LocalDrafter(BUNDLED, DEFAULT_MODEL, engine.model.backend)
+    drafter = LoggedDrafter(BUNDLED, DEFAULT_MODEL, engine.model.backend)
+    engine.speculate(drafter, use_lookup=False, fixed_length=drafter.spec.block_size)
     acceptance = roll_out(engine, drafter, prompts, max_tokens=80).acceptance_by_position
     assert 1 + sum(acceptance) > 2
     assert min(acceptance) > 0.05

@@ -10,7 +10,7 @@ from statistics import fmean
 
 import pytest
 
-from paradraft.speculation.budget import best_budget, share_out
+from paradraft.speculation.budget import ByToken
 from paradraft.speculation.controller import LengthController
 from paradraft.speculation.costs import Load, StepCosts
 from paradraft.speculation.forecast import Offer
@@ -84,9 +84,9 @@ def test_no_other_lengths_give_more_tokens_a_second(seed):
         gain = sum(sum(row[:length]) for row, length in zip(survivals, lengths, strict=True))
         return (6 + gain) / seconds[sum(lengths)]
 
-    budget, _ = best_budget(survivals, 6, seconds.__getitem__)
+    budget, _ = ByToken().best_budget(survivals, 6, seconds.__getitem__)
     best = max(map(rate, product(range(4), repeat=4)))
-    assert rate(share_out(survivals, budget)) == pytest.approx(best)
+    assert rate(ByToken().share_out(survivals, budget)) == pytest.approx(best)
 
 
 @pytest.mark.parametrize("machine", MACHINES)

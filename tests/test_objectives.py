@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from paradraft.nn.config import read_model_config
+from paradraft.nn.outline import read_outline
 from paradraft.training import design, objective
 from paradraft.training.algorithms import dspark
 from paradraft.training.batches import Batches, Example, pack
@@ -100,7 +100,7 @@ def test_dsparks_loss_has_its_three_parts(tiny_model, progress):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_bf16_and_fp32_agree_and_reach_every_weight(tiny_model, monkeypatch, algorithm):
-    config = design_config(Shape(algorithm=algorithm), read_model_config(tiny_model))
+    config = design_config(Shape(algorithm=algorithm), read_outline(tiny_model))
     states, losses = STATES[:, [0, 1, 2, 2]].bfloat16(), []
     for dtype in (torch.float32, torch.bfloat16):
         monkeypatch.setattr(design, "fastest_dtype", lambda _, dtype=dtype: dtype)

@@ -85,7 +85,7 @@ def serve_rounds(root, name, kernels, verifier_states, num_drafts=NUM_DRAFTS):
 
     def sample(logits, draws, token_ids):
         logits_by_draw.update(zip(draws, logits.clone(), strict=True))
-        return [token_ids.tolist().index(forced[draw]) for draw in draws]
+        return torch.tensor([token_ids.tolist().index(forced[draw]) for draw in draws])
 
     backend.sample, logits, confidences, num_sent = sample, [], [], [0, 0]
     for first in range(0, len(ROUNDS), 2):

@@ -38,9 +38,9 @@ def linked(request, tiny_model, tiny_drafter, monkeypatch):
             address,
             model="tiny",
             fingerprint=engine.model.fingerprint,
-            num_layers=4,
+            layers=range(5),
             round_seconds=20,
-            may_use_shortcut=request.param == "shortcut",
+            transport="auto" if request.param == "shortcut" else "grpc",
         )
         remote.connect()
         engine.speculate(remote, use_lookup=False, fixed_length=4)
@@ -91,12 +91,16 @@ def test_a_drafter_that_forgot_everything_is_sent_the_context_again(linked):
 
 
 def test_rounds_go_by_grpc_where_the_shortcut_does_not_reach(tiny_model, tiny_drafter, monkeypatch):
-    monkeypatch.setattr("paradraft.speculation.remote.Shortcut", lambda _: Shortcut("elsewhere"))
+    monkeypatch.setattr("paradraft.speculation.route.Shortcut", lambda _: Shortcut("elsewhere"))
     local = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend())
     engine = make_engine(tiny_model)
     with serving(local, "127.0.0.1", 0) as address:
         remote = RemoteDrafter(
-            address, model="", fingerprint=engine.model.fingerprint, num_layers=4, round_seconds=20
+            address,
+            model="",
+            fingerprint=engine.model.fingerprint,
+            layers=range(5),
+            round_seconds=20,
         )
         remote.connect()
         engine.speculate(remote, use_lookup=False, fixed_length=4)

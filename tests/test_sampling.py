@@ -38,7 +38,7 @@ def test_draws_follow_the_distribution(kernels, settings):
     logits, count = random_logits(37), 5000
     draws = [Sampling(seed=i % 50, **settings).draw_at(i // 50) for i in range(count)]
     tokens = make_backend(kernels).sample(logits.repeat(count, 1), draws)
-    observed = torch.tensor(tokens).bincount(minlength=len(logits))
+    observed = tokens.bincount(minlength=len(logits))
     expected = expected_probabilities(logits, **settings) * count
     assert observed[expected == 0].sum() == 0
     assert chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-3
@@ -63,7 +63,7 @@ def test_a_long_tail_of_rare_tokens_gets_its_share():
         for seed in range(25)
         for token in backend.sample(rows, [Sampling(1.0, seed=seed).draw_at(i) for i in range(200)])
     ]
-    assert sum(token > 0 for token in tokens) == pytest.approx(500, abs=70)
+    assert torch.stack(tokens).count_nonzero().item() == pytest.approx(500, abs=70)
 
 
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
@@ -71,9 +71,8 @@ def test_a_long_tail_of_rare_tokens_gets_its_share():
 def test_the_kernels_draw_what_torch_draws(kernels, settings):
     logits = 2 * random_logits(200, 1001)
     draws = [Sampling(seed=2**64 - 1, **settings).draw_at(i) for i in range(200)]
-    assert make_backend(kernels).sample(logits, draws) == make_backend("torch").sample(
-        logits, draws
-    )
+    ours, reference = (make_backend(one).sample(logits, draws) for one in (kernels, "torch"))
+    assert ours.tolist() == reference.tolist()
 
 
 @pytest.mark.parametrize("kernels", ALL_KERNELS)
@@ -81,7 +80,7 @@ def test_a_reduced_vocabulary_draws_with_the_same_noise(kernels):
     backend, logits = make_backend(kernels), random_logits(300, 90)
     token_ids = torch.arange(1, 90, 2, dtype=torch.int32)
     draws = [Sampling(temperature=1.0).draw_at(i) for i in range(300)]
-    full = backend.sample(logits, draws)
+    full = backend.sample(logits, draws).tolist()
     reduced = token_ids[backend.sample(logits[:, token_ids], draws, token_ids)].tolist()
     pairs = [(a, b) for a, b in zip(full, reduced, strict=True) if a % 2]
     assert len(pairs) > 100
@@ -95,4 +94,5 @@ def test_extreme_settings_give_the_likeliest_token(kernels):
     extremes = [Sampling(1e-30), Sampling(2.0, top_p=0.0), Sampling(2.0, top_k=1)]
     extremes.append(Sampling(2.0, min_p=1.0))
     draws = [GREEDY, *(sampling.draw_at(0) for sampling in extremes)]
-    assert make_backend(kernels).sample(logits, draws) == [21, *logits[1:].argmax(1).tolist()]
+    tokens = make_backend(kernels).sample(logits, draws).tolist()
+    assert tokens == [21, *logits[1:].argmax(1).tolist()]

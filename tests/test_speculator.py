@@ -10,8 +10,7 @@ import torch
 
 from paradraft.generation import Request
 from paradraft.sampling import Sampling
-from paradraft.speculation import controller
-from paradraft.speculation.budget import best_budget
+from paradraft.speculation.budget import ByToken
 from paradraft.speculation.chances import Chances
 from paradraft.speculation.controller import LengthController
 from paradraft.speculation.costs import Load, StepCosts
@@ -152,8 +151,8 @@ def test_malformed_probabilities_are_no_draft(distributions):
 def test_cutting_a_sampled_draft_does_not_look_ahead(monkeypatch, looks_ahead, expected):
     """The case in Appendix A of the DSpark paper. The second run shows that it would be caught."""
     if looks_ahead:
-        always = partial(best_budget, may_look_ahead=True)
-        monkeypatch.setattr(controller, "best_budget", lambda *args, **_: always(*args))
+        always = partial(ByToken.best_budget, may_look_ahead=True)
+        monkeypatch.setattr(ByToken, "best_budget", lambda *args, **_: always(*args))
     random.seed(0)
     backend, logits = make_backend(threads=1), torch.tensor([0.7, 0.3]).log()
     even, emitted = Distribution([0, 1], [0.5, 0.5]), []
@@ -165,7 +164,7 @@ def test_cutting_a_sampled_draft_does_not_look_ahead(monkeypatch, looks_ahead, e
         if draft.tokens:
             emitted.append(draw_by_rejection(first, even, logits, sampling.draw_at(0), backend))
         else:
-            emitted += backend.sample(logits[None], [sampling.draw_at(0)])
+            emitted += backend.sample(logits[None], [sampling.draw_at(0)]).tolist()
     assert emitted.count(0) / len(emitted) == pytest.approx(expected, abs=0.03)
 
 

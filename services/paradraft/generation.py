@@ -8,11 +8,13 @@ from paradraft.errors import UserError
 from paradraft.sampling import Sampling
 
 MAX_DRAFT_TOKENS = 16  # that one step verifies for a sequence
+DEFAULT_DRAFT_TIMEOUT_MS = 250
 MAX_TOP_LOGPROBS = 20
 MAX_OPEN_SEQUENCES = 1024  # running or queued
 MAX_BIAS = 100
 MIN_REPETITION_PENALTY, MAX_REPETITION_PENALTY = 0.01, 100
 
+Transport = Literal["auto", "grpc", "nccl"]
 FinishReason = Literal["stop", "length"]
 OffReason = Literal[  # why no draft rounds run
     "load", "low_acceptance", "lookup_suffices", "slow_drafter", "drafter_unavailable", "no_drafter"
@@ -52,6 +54,7 @@ class Request:
     stop_tokens: Sequence[int] = ()  # besides the model's
     ignore_eos: bool = False
     speculation: bool = True
+    counts_drafts: bool = False  # otherwise its outputs need not
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
 
     def check(self, vocab_size: int, max_model_len: int) -> None:

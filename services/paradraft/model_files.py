@@ -46,6 +46,20 @@ def weight_paths(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
+def read_eos_tokens(folder: Path) -> frozenset[int]:
+    tokens: set[int] = set()
+    for name in ("config.json", "generation_config.json"):
+        config = read_json(folder / name, optional=True)
+        eos = ((config.get("text_config") or {}) | config).get("eos_token_id")
+        tokens.update([eos] if isinstance(eos, int) else eos or [])
+    # Chat fine-tunes often name their end of turn only in the tokenizer's files.
+    named = read_json(folder / "tokenizer_config.json", optional=True).get("eos_token")
+    text = named.get("content") if isinstance(named, dict) else named
+    added = read_json(folder / "tokenizer.json", optional=True).get("added_tokens", [])
+    tokens.update(token["id"] for token in added if token["content"] == text)
+    return frozenset(tokens)
+
+
 def _find(source: str, usual: list[str], optional: list[str], weights: bool) -> Path:
     folder = Path(source)
     if not folder.is_dir():

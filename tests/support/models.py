@@ -34,6 +34,19 @@ TINY = {
     "bos_token_id": None,
     "eos_token_id": 0,
 }
+# For vLLM, whose kernels take only some sizes.
+_ALIGNED = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 32}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GEMMA = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 40,
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+}
+ALIGNED = {"qwen3": _ALIGNED, "qwen3_moe": _ALIGNED | _EXPERTS, "gemma4_text": _ALIGNED | _GEMMA}
 
 
 def save_tiny_model(folder, model_type, dtype=torch.bfloat16, seed=0, shard="1GB", **overrides):
@@ -63,6 +76,7 @@ def save_byte_tokenizer(folder, template=None, added=(), special=()):
     tokenizer.save(str(folder / "tokenizer.json"))
     usual = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}>"
     config = {"chat_template": template or usual, "eos_token": "<end>"}
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 

@@ -39,6 +39,7 @@ class Contender:
     model: str
     speculation: bool | None  # None for another maker's server, which is asked as it stands
     is_bit_exact: bool = False
+    engine: str = "native"
     is_seeded: bool = True
 
     def warm_up(self, settings: dict[str, Any]) -> None:
@@ -124,10 +125,10 @@ def find_contenders(url: str, model: str | None, api_key: str | None) -> list[Co
     name = url.partition("://")[2]
     if listed.get("owned_by") != "paradraft":
         return [Contender(name, client, model, None)]
-    is_bit_exact = bool(listed.get("bit_exact"))
+    kind = bool(listed.get("bit_exact")), listed.get("engine", "native")
     return [
-        Contender(f"{name} plain", client, model, False, is_bit_exact),
-        Contender(f"{name} speculative", client, model, True, is_bit_exact),
+        Contender(f"{name} plain", client, model, False, *kind),
+        Contender(f"{name} speculative", client, model, True, *kind),
     ]
 
 

@@ -33,6 +33,9 @@ def define(parser: options.Parser) -> None:
         help=f"any OpenAI endpoint; repeat it to compare several (default: {options.DEFAULT_URL})",
     )
     parser.add_argument(
+        "--name", action="append", help="for each --url in turn; it is then asked only as it stands"
+    )
+    parser.add_argument(
         "--drafter",
         nargs="+",
         action="extend",
@@ -88,6 +91,12 @@ def _define_sweep(parser: options.Parser) -> None:
         metavar="N",
         help="also start each --drafter with each of these draft lengths",
     )
+    group.add_argument(
+        "--results",
+        type=Path,
+        metavar="FILE",
+        help="add the sweep to this file, and plot all that it holds",
+    )
 
 
 def run(args: Namespace) -> None:
@@ -99,7 +108,10 @@ def run(args: Namespace) -> None:
     if args.plot:
         plot.check_target(args.plot)
     urls = args.url or ([] if args.drafter else [options.DEFAULT_URL])
-    others = [found for url in urls for found in find_contenders(url, args.model, args.api_key)]
+    found = [find_contenders(url, args.model, args.api_key) for url in urls]
+    others = [contender for ways in found for contender in ways]
+    if args.name:
+        others = [replace(ways[-1], name=n) for ways, n in zip(found, args.name, strict=True)]
     with ExitStack() as children:
         contenders = _start_servers(args, children) + others
         for path in args.prompts:
@@ -143,8 +155,10 @@ def _compare(args: Namespace, contenders: list["Contender"], prompt_sets: Prompt
 def _sweep(args: Namespace, contenders: list["Contender"], prompt_sets: PromptSets) -> None:
     from paradraft.bench.plot import draw_sweeps
     from paradraft.bench.report import format_sweep
+    from paradraft.bench.saved_sweeps import SavedSweeps
     from paradraft.bench.sweep import sweep
 
+    saved = SavedSweeps(args.results) if args.results else None
     loads, repeats, sweeps = sorted({*args.concurrency}), args.repeats or DEFAULT_REPEATS, []
     for path, prompts in prompt_sets:
         points = sweep(
@@ -155,7 +169,7 @@ def _sweep(args: Namespace, contenders: list["Contender"], prompt_sets: PromptSe
             repeats=repeats,
             requests_per_user=args.requests_per_user or DEFAULT_REQUESTS_PER_USER,
         )
-        sweeps.append((path.stem, points))
+        sweeps.append((path.stem, saved.add(path.name, points) if saved else points))
         record = {"prompts": str(path), "points": list(map(asdict, points))}
         _show(args, record, f"{path.name}: medians of {repeats} trials", format_sweep(points))
     if args.plot:
@@ -172,13 +186,13 @@ def _show(args: Namespace, record: dict[str, Any], title: str, table: str) -> No
 
 def _check(args: Namespace) -> None:
     if not args.drafter and (given := options.given(args, (*workers.FLAGS, "fixed_lengths"))):
-        raise UserError(
-            f"--{min(given).replace('_', '-')} is for the servers that --drafter starts."
-        )
+        raise UserError(f"{options.flag(min(given))} is for the servers that --drafter starts.")
     if args.drafter and args.api_key and not args.url:
         raise UserError("--api-key is for the servers at --url.")
-    if (args.repeats or args.requests_per_user) and not args.concurrency:
-        raise UserError("--repeats and --requests-per-user need --concurrency.")
+    if args.name and not len({*args.name}) == len(args.name) == len(args.url or ()):
+        raise UserError("Give each --url a --name of its own, or none of them.")
+    if (args.repeats or args.requests_per_user or args.results) and not args.concurrency:
+        raise UserError("--repeats, --requests-per-user and --results need --concurrency.")
     if args.fixed_lengths and "none" in args.drafter:
         raise UserError("--fixed-lengths needs a drafter or lookup.")
     if args.draft_sample_method == "probabilistic" and not (args.unseeded and args.temperature):

@@ -12,6 +12,7 @@ from paradraft.sampling import Sampling
 if TYPE_CHECKING:
     from paradraft.bench.check import Difference
 
+DEFAULT_TEMPERATURE = 0.8
 DEFAULT_MAX_MARGIN = 0.25  # two steps of bf16, for a logit between 16 and 32
 
 
@@ -25,9 +26,8 @@ def define(parser: options.Parser) -> None:
     parser.add_argument(
         "--temperature",
         type=options.positive_number,
-        default=0.8,
         metavar="T",
-        help="each prompt runs greedily, and with a seed at this (default: %(default)s)",
+        help=f"each prompt runs greedily, and with a seed at this (default: {DEFAULT_TEMPERATURE})",
     )
     parser.add_argument(
         "--concurrency",
@@ -53,11 +53,15 @@ def run(args: Namespace) -> None:
         Case(f"{path}, line {line}, {name}", messages, Sampling(t, seed=line), args.max_tokens)
         for path in args.prompts
         for line, messages in read_numbered_prompts(path)[: args.max_prompts]
-        for name, t in [("greedy", 0), (f"seed {line}", args.temperature)]
+        for name, t in [("greedy", 0), (f"seed {line}", args.temperature or DEFAULT_TEMPERATURE)]
     ]
     server = find_contenders(args.url, None, args.api_key)[0]
     if server.speculation is None:
         raise UserError(f"{args.url} is not a Paradraft server.")
+    if server.engine == "vllm":  # a margin includes the noise, and vLLM's is its own
+        if args.temperature:
+            raise UserError("On the vLLM engine only greedy requests are checked.")
+        cases = [case for case in cases if case.sampling.is_greedy]
     if server.is_bit_exact and args.max_margin:
         raise UserError("--max-margin is for servers that are not bit-exact, and this one is.")
     tolerance = None if server.is_bit_exact else args.max_margin or DEFAULT_MAX_MARGIN

@@ -1,10 +1,12 @@
 """Workers as child processes that cannot outlive their parent. Both ends of the tie are here."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Self
 
 from paradraft.errors import UserError
@@ -21,7 +23,7 @@ class Child:
             [sys.executable, "-P", "-m", "paradraft", role, "--port=0", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            text=True,
+            errors="replace",
             env={**os.environ, _IS_CHILD: "1"},
             start_new_session=True,  # Ctrl-C goes to the parent, which stops things in order
         )
@@ -31,13 +33,18 @@ class Child:
 
     def __exit__(self, *_: object) -> None:
         self._is_stopping = True
-        self._process.kill()  # a worker has nothing to save, and may be frozen
+        with suppress(ProcessLookupError):  # A worker has nothing to save, and may be frozen.
+            os.killpg(self._process.pid, signal.SIGKILL)  # vLLM's processes go with it
         self._process.wait()
 
     def wait_for_address(self) -> str:
-        for line in self._process.stdout or ():
+        """Whatever else it prints is passed on, or a full pipe would block it."""
+        assert self._process.stdout is not None
+        for line in (lines := self._process.stdout):
             if line.startswith(_LISTENING):
+                threading.Thread(target=_pass_on, args=[lines], daemon=True).start()
                 return line.removeprefix(_LISTENING).strip()
+            _pass_on([line])
         raise UserError(f"The {self._role} did not start (exit status {self._process.wait()}).")
 
     def on_death(self, callback: Callable[[int], object]) -> None:
@@ -51,6 +58,12 @@ class Child:
         threading.Thread(target=watch, daemon=True).start()
 
 
+def _pass_on(lines: Iterable[str]) -> None:
+    for line in lines:
+        with suppress(OSError):
+            os.write(sys.stderr.fileno(), line.encode(errors="replace"))
+
+
 def announce(address: str) -> None:
     print(_LISTENING + address, flush=True)
 
@@ -60,6 +73,8 @@ def follow_parent() -> None:
 
     def watch() -> None:
         os.read(sys.stdin.fileno(), 1)
+        if os.getpgrp() == os.getpid():
+            os.killpg(0, signal.SIGKILL)
         os._exit(0)
 
     if os.environ.get(_IS_CHILD):

@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
-from paradraft.generation import MAX_DRAFT_TOKENS
+from paradraft.generation import DEFAULT_DRAFT_TIMEOUT_MS, MAX_DRAFT_TOKENS, Transport
 from paradraft.model_files import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ Parser = argparse.ArgumentParser
 
 HARDWARE_FLAGS = ("device", "kernels", "threads")
 ENGINE_FLAGS = ("max_model_len", "kv_cache_memory_bytes", "max_num_seqs", "max_num_batched_tokens")
+VLLM_FLAGS = ("tensor_parallel_size", "gpu_memory_utilization", "engine_arg")
 SPECULATION_FLAGS = (
     "num_speculative_tokens",
     "no_lookup",
@@ -30,7 +31,6 @@ API_FLAGS = ("served_model_name", "chat_template", "tool_call_parser")
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 API_KEY_VARIABLE = "PARADRAFT_API_KEY"
-DEFAULT_DRAFT_TIMEOUT_MS = 250
 
 
 def integer(low: int, high: float = math.inf) -> Callable[[str], int]:
@@ -61,6 +61,12 @@ def positive_number(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError("must be above 0")
     return float(text)
+
+
+def device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", text):
+        raise argparse.ArgumentTypeError("must be cpu, cuda or cuda:N")
+    return text
 
 
 def add_model(parser: Parser) -> None:
@@ -133,7 +139,9 @@ def add_prompts(parser: Parser) -> None:
 
 def add_hardware(parser: Parser, usual_device: str = "cpu") -> None:
     group = parser.add_argument_group("hardware")
-    group.add_argument("--device", choices=["cpu", "cuda"], help=f"(default: {usual_device})")
+    group.add_argument(
+        "--device", type=device, metavar="cpu|cuda|cuda:N", help=f"(default: {usual_device})"
+    )
     group.add_argument(
         "--kernels",
         choices=["auto", "avx512", "avx2", "portable", "torch"],
@@ -142,8 +150,31 @@ def add_hardware(parser: Parser, usual_device: str = "cpu") -> None:
     group.add_argument("--threads", type=integer(1, 1024), help="(default: one a core)")
 
 
+def add_engine_choice(parser: Parser) -> None:
+    parser.add_argument(
+        "--engine", choices=["native", "vllm"], help="that runs the model (default: native)"
+    )
+    group = parser.add_argument_group("with --engine vllm")
+    group.add_argument(
+        "--tensor-parallel-size", type=integer(1, 64), metavar="N", help="GPUs (default: 1)"
+    )
+    group.add_argument(
+        "--gpu-memory-utilization",
+        type=_share,
+        metavar="SHARE",
+        help="vLLM's, of each GPU (default: 0.92, or what the drafter leaves)",
+    )
+    group.add_argument(
+        "--engine-arg",
+        action="append",
+        metavar="NAME[=VALUE]",
+        help="another of vLLM's engine arguments, such as kv-cache-dtype=fp8; may be repeated",
+    )
+
+
 def add_engine(parser: Parser) -> None:
-    group = parser.add_argument_group("engine")
+    add_engine_choice(parser)
+    group = parser.add_argument_group("engine", "The defaults are the native engine's.")
     for flag, help_text in {
         "--max-model-len": "most tokens in a prompt and its completion (default: the model's)",
         "--kv-cache-memory-bytes": "(default: 0.75 to 4 GiB, to hold a sequence of full length)",
@@ -177,8 +208,8 @@ def add_speculation(parser: Parser) -> None:
     )
     group.add_argument(
         "--transport",
-        choices=["auto", "grpc"],
-        help="of draft rounds (default: auto, a Unix socket where it reaches the drafter)",
+        choices=get_args(Transport),
+        help="of hidden states (default: auto, a Unix socket where it reaches the drafter)",
     )
 
 
@@ -193,6 +224,10 @@ def add_drafter_placement(parser: Parser) -> None:
 def given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
     """The flags that the user set. The others keep the defaults of whatever owns them."""
     return {name: value for name in names if (value := getattr(args, name))}
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def hardware(args: argparse.Namespace) -> "Hardware":
@@ -211,6 +246,12 @@ def _template_source(text: str) -> str:
     if "messages" not in source or source.lstrip().startswith('{"') or '"chat_template":' in source:
         raise argparse.ArgumentTypeError(f"{text} is not a Jinja template that shows `messages`")
     return source
+
+
+def _share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError("must be above 0 and at most 1")
+    return float(text)
 
 
 def _not_empty(text: str) -> str:

@@ -2,22 +2,17 @@
 
 import asyncio
 import gc
-import logging
 import os
 import time
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from paradraft.cli import child, options
+from paradraft.cli import child, engines, options
 from paradraft.errors import UserError
 from paradraft.model_files import BUNDLED
 
 if TYPE_CHECKING:
     from paradraft.gateway.server import GatewayServer
-    from paradraft.speculation.interface import Drafter
-    from paradraft.verifier.native.model import LanguageModel
-
-log = logging.getLogger(__name__)
 
 GATEWAY_PORT, VERIFIER_PORT, DRAFTER_PORT = 8000, 50051, 50052
 
@@ -75,29 +70,15 @@ def run_verifier(args: Namespace) -> None:
     check_speculation(
         args, has_drafter=has_drafter, is_remote=is_remote, has_lookup=not args.no_lookup
     )
+    engines.check_flags(args, native_only=("drafter", *options.HARDWARE_FLAGS))
     _prepare_worker()
-    from paradraft.nn.hardware import open_backend
-    from paradraft.verifier.native.loading import EngineSettings, load_engine
     from paradraft.verifier.worker import serve
 
-    backend = open_backend(options.hardware(args))
-    settings = EngineSettings(**options.given(args, options.ENGINE_FLAGS))
-    engine = load_engine(args.model, settings, backend)
-    log.info(
-        "%s runs on %s kernels, up to %d tokens.", args.model, backend.name, engine.max_model_len
-    )
-    drafter = _open_drafter(args, engine.model)
-    if drafter or not args.no_lookup:
-        engine.speculate(
-            drafter,
-            use_lookup=not args.no_lookup,
-            fixed_length=args.num_speculative_tokens,
-            is_probabilistic=args.draft_sample_method == "probabilistic",
+    with engines.open_engine(args) as engine:
+        gc.freeze()  # or a collection would walk all of torch's objects in the middle of a stream
+        asyncio.run(
+            serve(args.model, engine, host=args.host, port=args.port, announce=child.announce)
         )
-    gc.freeze()  # or a collection would walk all of torch's objects in the middle of a stream
-    asyncio.run(
-        serve(args.model, engine, drafter, host=args.host, port=args.port, announce=child.announce)
-    )
 
 
 def run_drafter(args: Namespace) -> None:
@@ -119,29 +100,13 @@ def check_speculation(
 ) -> None:
     if args.num_speculative_tokens and not (has_drafter or has_lookup):
         raise UserError("--num-speculative-tokens needs a drafter or lookup.")
+    if args.draft_sample_method and getattr(args, "engine", None) == "vllm":
+        raise UserError("--draft-sample-method needs --engine native.")
     if args.draft_sample_method and not has_drafter:
         raise UserError("--draft-sample-method needs a neural drafter.")
     if (args.draft_timeout_ms or args.transport) and not is_remote:
         flag = "--transport" if args.transport else "--draft-timeout-ms"
         raise UserError(f"{flag} needs a neural drafter in a process of its own.")
-
-
-def _open_drafter(args: Namespace, model: "LanguageModel") -> "Drafter | None":
-    from paradraft.drafter.local import LocalDrafter
-    from paradraft.speculation.remote import RemoteDrafter
-
-    if not args.drafter_address:
-        return LocalDrafter(args.drafter, args.model, model.backend) if args.drafter else None
-    drafter = RemoteDrafter(
-        args.drafter_address,
-        model=args.model,
-        fingerprint=model.fingerprint,
-        num_layers=model.config.num_layers,
-        round_seconds=(args.draft_timeout_ms or options.DEFAULT_DRAFT_TIMEOUT_MS) / 1000,
-        may_use_shortcut=args.transport != "grpc",
-    )
-    drafter.connect()
-    return drafter
 
 
 def _prepare_worker() -> None:

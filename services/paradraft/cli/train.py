@@ -4,7 +4,7 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
-from paradraft.cli import options
+from paradraft.cli import engines, options, workers
 
 _SHAPE_FLAGS = ("algorithm", "num_speculative_tokens", "num_layers", "draft_vocab_size")
 
@@ -26,6 +26,7 @@ def define(parser: options.Parser) -> None:
     )
     _define_drafter(parser)
     _define_data(parser)
+    options.add_engine_choice(parser)
     options.add_hardware(parser, usual_device="cuda when there is a GPU")
     parser.set_defaults(run=run)
 
@@ -36,6 +37,7 @@ def run(args: Namespace) -> None:
     from paradraft.training.loop import Budget
     from paradraft.training.pipeline import TrainingJob, train
 
+    engines.check_flags(args)
     if not args.device and args.kernels in (None, "auto", "torch") and torch.cuda.is_available():
         args.device = "cuda"
     job = TrainingJob(
@@ -50,6 +52,7 @@ def run(args: Namespace) -> None:
         max_prompts=args.max_prompts,
         max_tokens=args.max_tokens,
         hardware=options.hardware(args),
+        vllm=engines.vllm_settings(args) if args.engine == "vllm" else None,
     )
     if (report := train(job)) is None:
         return
@@ -60,7 +63,10 @@ def run(args: Namespace) -> None:
         print(f"Error of its confidences: {fit.error_after:.1%}, from {fit.error_before:.1%} raw")
     print("Reuse its answers with:", shlex.join(["--data-dir", str(job.data_dir.resolve())]))
     command = ["paradraft", "serve", job.model, "--drafter", str(job.out.resolve())]
-    command += ["--device", "cuda"] if job.hardware.device == "cuda" else []
+    if job.vllm:
+        command += workers.spell(options.given(args, ("engine", *options.VLLM_FLAGS)))
+    elif job.hardware.device != "cpu":
+        command += ["--device", job.hardware.device]
     print("Serve it with:", shlex.join(command))
 
 

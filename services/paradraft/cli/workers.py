@@ -8,26 +8,41 @@ from typing import Any
 from paradraft.cli import options, services
 from paradraft.cli.child import Child
 from paradraft.errors import UserError
+from paradraft.gpus import list_gpus
 
 log = logging.getLogger(__name__)
 
 WITHOUT_NETWORK = ("lookup", "none")
 FLAGS = (*options.HARDWARE_FLAGS, *options.SPECULATION_FLAGS, "drafter_in_process")
+SERVE_FLAGS = (*FLAGS, *options.ENGINE_FLAGS, *options.VLLM_FLAGS, "engine", "drafter_device")
 
 
 def start_verifier(children: ExitStack, model: str, source: str, flags: dict[str, Any]) -> Child:
     """`source` is as for --drafter. `flags` are the verifier's, by their names in a Namespace."""
     flags = flags | ({"no_lookup": True} if source == "none" else {})
-    is_in_process = flags.pop("drafter_in_process", False)
-    arguments = [model, *_spell(flags)]
-    if is_in_process:
+    not_its_own = {"drafter_in_process", "drafter_device"}
+    if flags.get("engine") == "vllm":
+        not_its_own.update(options.HARDWARE_FLAGS)
+    arguments = [model, *spell({name: flags[name] for name in flags if name not in not_its_own})]
+    if flags.get("drafter_in_process"):
         arguments.append(f"--drafter={source}")
     elif source not in WITHOUT_NETWORK:
         hardware = {name: flags[name] for name in options.HARDWARE_FLAGS if name in flags}
-        drafter = Child("drafter", [model, f"--drafter={source}", *_spell(hardware)])
+        has_gpus = flags.get("engine") == "vllm" and bool(list_gpus())
+        hardware["device"] = place_drafter(flags, has_gpus=has_gpus)
+        drafter = Child("drafter", [model, f"--drafter={source}", *spell(hardware)])
         arguments.append(f"--drafter-address={children.enter_context(drafter).wait_for_address()}")
         drafter.on_death(lambda status: log.warning("The drafter died (status %d).", status))
     return children.enter_context(Child("verifier", arguments))
+
+
+def place_drafter(flags: dict[str, Any], *, has_gpus: bool) -> str:
+    """Beside vLLM it takes the last rank's GPU, which NCCL can reach from the first rank's."""
+    if device := flags.get("drafter_device") or flags.get("device"):
+        return device
+    if flags.get("engine") == "vllm" and has_gpus:
+        return f"cuda:{flags.get('tensor_parallel_size', 1) - 1}"
+    return "cpu"
 
 
 def check_source(args: Namespace, source: str) -> None:
@@ -44,8 +59,9 @@ def check_source(args: Namespace, source: str) -> None:
     )
 
 
-def _spell(flags: dict[str, Any]) -> list[str]:
+def spell(flags: dict[str, Any]) -> list[str]:
     return [
-        f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}"
+        options.flag(name) if one is True else f"{options.flag(name)}={one}"
         for name, value in flags.items()
+        for one in (value if isinstance(value, list) else [value])
     ]

@@ -14,7 +14,7 @@ from paradraft.drafter.formats import parse_config, speculators
 from paradraft.errors import UserError
 from paradraft.model_files import MASK_EMBEDDING_FILE, find_drafter, find_model, read_json
 from paradraft.nn import weights
-from paradraft.nn.config import DecoderConfig, read_model_config
+from paradraft.nn.outline import Outline, read_outline
 from paradraft.nn.weights import Shapes, WeightFiles, save_tensors
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,20 @@ class Checkpoint:
     model_fingerprint: str
 
 
-def read_checkpoint(source: str, model: str) -> Checkpoint:
-    folder, model_config = find_drafter(source), read_model_config(find_model(model))
+def read_config(source: str, model: str) -> DrafterConfig:
+    """Downloads no weights."""
+    folder, model_config = find_drafter(source), read_outline(find_model(model))
     config = parse_config(read_json(folder / "config.json"), source, model_config)
-    _check_fit(config, model, model_config)  # before any weights are downloaded
+    _check_fit(config, model, model_config)
     if (folder / MASK_EMBEDDING_FILE).exists():
         raise UserError(
             f"The drafter {source} needs {MASK_EMBEDDING_FILE}, which is not supported."
         )
+    return config
+
+
+def read_checkpoint(source: str, model: str) -> Checkpoint:
+    config, model_config = read_config(source, model), read_outline(find_model(model))
     tensors = _read_tensors(config, source)
     token_ids = _take_token_ids(config, tensors)
 
@@ -85,16 +91,15 @@ def refuse_to_overwrite(folder: Path) -> None:
 def made_for(config: DrafterConfig, model: str) -> DrafterConfig:
     """The config, naming `model` as its verifier."""
     folder = find_model(model, weights=True)
-    embedding = weights.read_embedding(WeightFiles(folder), read_model_config(folder))
     origin = config.origin._replace(
         name=str(folder.resolve()) if Path(model).is_dir() else model,
         architectures=tuple(read_json(folder / "config.json").get("architectures") or ()),
-        fingerprint=weights.fingerprint(embedding),
+        fingerprint=weights.read_fingerprint(folder),
     )
     return replace(config, origin=origin)
 
 
-def _check_fit(config: DrafterConfig, model: str, model_config: DecoderConfig) -> None:
+def _check_fit(config: DrafterConfig, model: str, model_config: Outline) -> None:
     mismatches = [
         f"its {name} is {ours}, and the model's is {theirs}"
         for name, ours, theirs in [
@@ -117,7 +122,7 @@ def _check_fit(config: DrafterConfig, model: str, model_config: DecoderConfig) -
 def _read_tensors(config: DrafterConfig, source: str) -> dict[str, Tensor]:
     folder = find_drafter(source, weights=True)
     files = WeightFiles(folder, rename=lambda name: name.replace("midlayer.", "layers.0."))
-    shapes = _shapes(config)
+    shapes = tensor_shapes(config)
     if unknown := set(files) - shapes.keys() - _TRAINING_AIDS:
         raise UserError(f"The drafter {source} is not supported: it has the tensor {min(unknown)}.")
     optional = {EMBEDDING, HEAD} if config.state_width == config.decoder.hidden_size else set()
@@ -136,7 +141,7 @@ def _take_token_ids(config: DrafterConfig, tensors: dict[str, Tensor]) -> Tensor
     return token_ids
 
 
-def _shapes(config: DrafterConfig) -> Shapes:
+def tensor_shapes(config: DrafterConfig) -> Shapes:
     decoder, num_outputs, rank = config.decoder, config.draft_vocab_size, config.markov_rank
     hidden = decoder.hidden_size
     shapes: Shapes = {

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from paradraft.nn.backend import Backend
@@ -21,23 +22,23 @@ class Drawing:
         self._requests = requests
         self._backend = backend
         self._token_ids = token_ids
-        self._tokens: list[list[int]] = [[] for _ in requests]
+        self._tokens: list[Tensor] = []  # [sequences, count] from each draw
         self._distributions: list[list[Distribution]] = [[] for _ in requests]
 
-    def draw(self, logits: Tensor) -> list[int]:
+    def draw(self, logits: Tensor) -> Tensor:
         """The next tokens of each sequence in turn, for which `logits` has equally many rows."""
         count, draws = len(logits) // len(self._requests), list[Draw]()
-        for request, sampling, drawn in zip(
-            self._requests, self.samplings, self._tokens, strict=True
-        ):
-            first = request.context.anchor + 1 + len(drawn)
+        num_drawn = sum(drawn.shape[1] for drawn in self._tokens)
+        for request, sampling in zip(self._requests, self.samplings, strict=True):
+            first = request.context.anchor + 1 + num_drawn
             draws += map(sampling.draw_at, range(first, first + count))
-        tokens = self._token_ids[self._backend.sample(logits, draws, self._token_ids)].tolist()
+        columns = self._backend.sample(logits, draws, self._token_ids)
+        tokens = self._token_ids.index_select(0, columns)
+        self._tokens.append(tokens.view(-1, count))
 
         for index, request in enumerate(self._requests):
-            rows = slice(index * count, (index + 1) * count)
-            self._tokens[index] += tokens[rows]
             if request.wants_distributions:
+                rows = slice(index * count, (index + 1) * count)
                 self._distributions[index] += (
                     Distribution(self._token_ids[row > 0].tolist(), row[row > 0].tolist())
                     for row in self._backend.probabilities(logits[rows], draws[rows])
@@ -45,8 +46,13 @@ class Drawing:
         return tokens
 
     def finish(self, confidences: Tensor) -> list[Draft]:
-        """`confidences` is [sequences, drafts]."""
-        parts = zip(self._tokens, confidences.tolist(), self._distributions, strict=True)
+        """`confidences` is [sequences, drafts]. Only here does a round wait for its device."""
+        parts = zip(
+            torch.cat(self._tokens, 1).tolist(),
+            confidences.tolist(),
+            self._distributions,
+            strict=True,
+        )
         return [
             Draft(tokens, chances, "model", distributions).cut(request.num_tokens)
             for request, (tokens, chances, distributions) in zip(self._requests, parts, strict=True)

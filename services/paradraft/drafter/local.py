@@ -8,12 +8,14 @@ import torch
 
 from paradraft.drafter.algorithms import NETWORKS
 from paradraft.drafter.algorithms.network import NewRows
-from paradraft.drafter.checkpoint import read_checkpoint
+from paradraft.drafter.checkpoint import Checkpoint, read_checkpoint
+from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.context_cache import ContextCache
 from paradraft.drafter.drawing import Drawing
 from paradraft.errors import UserError
 from paradraft.generation import MAX_DRAFT_TOKENS
 from paradraft.nn.backend import BLOCK_SIZE, Backend, blocks_for
+from paradraft.sampling import Sampling
 from paradraft.speculation.interface import (
     NO_DRAFT,
     Context,
@@ -24,28 +26,34 @@ from paradraft.speculation.interface import (
 
 # The cache holds this many full contexts, if they fit these bytes. Memory is taken as it is used.
 CACHED_SEQUENCES = 128
-MAX_CACHE_BYTES = 2**30
+MAX_CACHE_BYTES = {"cpu": 2**30, "cuda": 8 * 2**30}
 SPARE_BLOCKS = 3  # a sequence's, for rows that have left the window and for scratch
+
+
+def count_cache_blocks(config: DrafterConfig, backend: Backend) -> int:
+    return min(
+        CACHED_SEQUENCES * (blocks_for(config.max_context) + SPARE_BLOCKS),
+        MAX_CACHE_BYTES[backend.device.type] // backend.bytes_per_block(config.decoder),
+    )
 
 
 class LocalDrafter:
     is_available, num_misses = True, 0
 
-    def __init__(self, source: str, model: str, backend: Backend) -> None:
-        checkpoint = read_checkpoint(source, model)
+    def __init__(self, source: str | Checkpoint, model: str, backend: Backend) -> None:
+        checkpoint = read_checkpoint(source, model) if isinstance(source, str) else source
         self.config = config = checkpoint.config
         self.model = model
         self.model_fingerprint = checkpoint.model_fingerprint
         self._token_ids = checkpoint.token_ids.to(backend.device, torch.int32)
-        num_blocks = min(
-            CACHED_SEQUENCES * (blocks_for(config.max_context) + SPARE_BLOCKS),
-            MAX_CACHE_BYTES // backend.bytes_per_block(config.decoder),
-        )
+        num_blocks = count_cache_blocks(config, backend)
         self.network = NETWORKS[config.algorithm](checkpoint, backend, num_blocks)
         max_context = min(config.max_context, num_blocks * BLOCK_SIZE // 2)
         self.cache = ContextCache(num_blocks, max_context)
         num_drafts = min(config.num_drafts, MAX_DRAFT_TOKENS)
         self.spec = DrafterSpec(0, config.tap_layers, num_drafts, max_context)
+        if backend.device.type == "cuda":
+            self._warm_up()
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
@@ -76,6 +84,13 @@ class LocalDrafter:
 
     def release(self, sequence_id: int) -> None:
         self.cache.release(sequence_id)
+
+    def _warm_up(self) -> None:
+        """Compiling kernels and capturing graphs would take many deadlines."""
+        states = torch.ones(1, len(self.config.tap_layers), self.config.state_width)
+        for sampling in (Sampling(), Sampling(temperature=1, top_p=0.9)):
+            request = DraftRequest(Context(0, 0, states, [0]), self.spec.block_size, sampling)
+            LocalDrafter.draft(self, [request])  # a subclass is not ready yet
 
     def _place(self, contexts: Sequence[Context], scratch: int) -> tuple[list[int], NewRows | None]:
         """The indices of the contexts that found room in the cache, and their rows."""

@@ -1,19 +1,24 @@
 """The drafter's gRPC service."""
 
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
+import torch
+from torch import Tensor
 
 from paradraft.drafter.local import LocalDrafter
 from paradraft.errors import UserError
+from paradraft.generation import check_tokens
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.messages import decode_sampling
 from paradraft.rpc.shortcut import ShortcutServer
+from paradraft.rpc.tensor_link import TRANSFER_SECONDS, TensorLink, identify, why_no_link
 from paradraft.rpc.tensors import decode_tensor
-from paradraft.rpc.transport import SERVER_OPTIONS, listen
+from paradraft.rpc.transport import MAX_MESSAGE_BYTES, SERVER_OPTIONS, host_of, listen
 from paradraft.speculation.interface import STATE_DTYPE, Context, DraftRequest
 
 MAX_QUEUED_CALLS = 1024
@@ -27,7 +32,12 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
     def __init__(self, drafter: LocalDrafter) -> None:
         self._drafter = drafter
         self._lock = threading.Lock()
-        self.shortcut = ShortcutServer(self._draft_by_shortcut)
+        self._shortcut = ShortcutServer(self._draft_by_shortcut)
+        self._link: TensorLink | None = None
+
+    def close(self) -> None:
+        self._shortcut.close()
+        self._close_link()
 
     def Handshake(
         self, request: drafter_pb2.HandshakeRequest, context: grpc.ServicerContext
@@ -40,14 +50,24 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
             )
         with self._lock:
             self._drafter.begin_epoch()
-        spec = self._drafter.spec
-        return drafter_pb2.HandshakeResponse(**vars(spec), shortcut=self.shortcut.name)
+            self._close_link()
+        reply = drafter_pb2.HandshakeResponse(
+            **vars(self._drafter.spec), shortcut=self._shortcut.name
+        )
+        if request.link_device:
+            device = self._drafter.network.backend.device
+            reply.why_no_link = why_no_link(request.link_device, identify(device))
+            if not reply.why_no_link:
+                self._link, reply.link_port = TensorLink.from_sender(
+                    host_of(context.peer()), device
+                )
+        return reply
 
     def Extend(
         self, request: drafter_pb2.ExtendRequest, context: grpc.ServicerContext
     ) -> drafter_pb2.ExtendResponse:
         with _aborting(context), self._in_epoch(request.epoch):
-            self._drafter.extend([self._decode(message) for message in request.contexts])
+            self._drafter.extend(self._unpack(request.contexts))
         return drafter_pb2.ExtendResponse()
 
     def Draft(
@@ -68,14 +88,15 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
 
     def _draft(self, request: drafter_pb2.DraftRequest) -> drafter_pb2.DraftResponse:
         with self._in_epoch(request.epoch):
+            contexts = self._unpack([sequence.context for sequence in request.sequences])
             requests = [
                 DraftRequest(
-                    self._decode(sequence.context),
+                    context,
                     sequence.num_tokens,
                     decode_sampling(sequence.sampling),
                     sequence.wants_distributions,
                 )
-                for sequence in request.sequences
+                for context, sequence in zip(contexts, request.sequences, strict=True)
             ]
             drafts = self._drafter.draft(requests)
         reply = drafter_pb2.DraftResponse(round=request.round)
@@ -92,13 +113,39 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
                 raise _StaleEpochError("That epoch is over. Shake hands again.")
             yield
 
-    def _decode(self, message: drafter_pb2.Context) -> Context:
-        config, tokens = self._drafter.config, list(message.next_tokens)
-        shape = (len(tokens), len(config.tap_layers), config.state_width)
-        states = decode_tensor(message.states, STATE_DTYPE, *shape)
-        if max(tokens) >= config.decoder.vocab_size:
-            raise UserError(f"Token id {max(tokens)} is outside the vocabulary.")
-        return Context(message.sequence_id, message.start, states, tokens)
+    def _unpack(self, messages: Sequence[drafter_pb2.Context]) -> list[Context]:
+        config, sizes = self._drafter.config, [len(one.next_tokens) for one in messages]
+        row = len(config.tap_layers), config.state_width
+        states: Iterable[Tensor]
+        if self._link and all(sizes) and not any(one.states for one in messages):
+            states = self._receive(self._link, sum(sizes), *row).split(sizes)
+        else:
+            states = (
+                decode_tensor(m.states, STATE_DTYPE, len(m.next_tokens), *row) for m in messages
+            )
+        contexts = [
+            Context(message.sequence_id, message.start, own, list(message.next_tokens))
+            for message, own in zip(messages, states, strict=True)
+        ]
+        for context in contexts:
+            check_tokens(context.next_tokens, config.decoder.vocab_size, "the context")
+        return contexts
+
+    def _receive(self, link: TensorLink, *shape: int) -> Tensor:
+        if not 0 < math.prod(shape) * STATE_DTYPE.itemsize <= MAX_MESSAGE_BYTES:
+            raise UserError(f"A call's states take 1 to {MAX_MESSAGE_BYTES} bytes.")
+        states = torch.empty(shape, dtype=STATE_DTYPE, device=link.device)
+        try:
+            link.transfer(states).result(TRANSFER_SECONDS)
+        except OSError as error:
+            self._close_link()
+            raise _StaleEpochError(f"The states did not come: {error}") from error
+        return states
+
+    def _close_link(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link = None
 
 
 @contextmanager
@@ -124,5 +171,5 @@ def serving(drafter: LocalDrafter, host: str, port: int) -> Iterator[str]:
     try:
         yield address
     finally:
-        service.shortcut.close()
+        service.close()
         server.stop(grace=None).wait()

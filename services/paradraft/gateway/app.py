@@ -65,6 +65,7 @@ class Gateway:
             "owned_by": "paradraft",
             "max_model_len": description.max_model_len,
             "bit_exact": description.is_bit_exact,
+            "engine": description.engine or "native",
         }
 
     async def health(self) -> Json:

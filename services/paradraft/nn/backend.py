@@ -1,4 +1,4 @@
-"""What a model needs from the hardware. The C kernels and plain torch both provide it."""
+"""What a model needs from the hardware. The C kernels and torch both provide it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -73,9 +73,12 @@ class Backend(Protocol):
 
     def bytes_per_block(self, config: DecoderConfig) -> int: ...
 
+    def indices(self, values: Sequence[int]) -> Tensor:
+        """On the device. Neither this nor `sample` waits for it."""
+
     def sample(
         self, logits: Tensor, draws: Sequence[Draw], token_ids: Tensor | None = None
-    ) -> list[int]:
+    ) -> Tensor:
         """A column for each row. `token_ids` (int32) names a reduced vocabulary's columns."""
 
     def probabilities(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:

@@ -71,9 +71,12 @@ class CBackend:
         floats_per_token = 2 * config.num_layers * config.num_kv_heads * _padded_head_dim(config)
         return BLOCK_SIZE * floats_per_token * self.dtype.itemsize
 
+    def indices(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values)
+
     def sample(
         self, logits: Tensor, draws: Sequence[Draw], token_ids: Tensor | None = None
-    ) -> list[int]:
+    ) -> Tensor:
         num_rows, width = len(draws), logits.shape[1]
         columns = (ctypes.c_int32 * num_rows)()
         status = self.kernels.sample(
@@ -86,7 +89,7 @@ class CBackend:
             columns,
         )
         _check_memory(status)
-        return list(columns)
+        return torch.frombuffer(columns, dtype=torch.int32)
 
     def probabilities(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         shape = len(draws), logits.shape[1]

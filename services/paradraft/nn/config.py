@@ -1,5 +1,7 @@
 """The shape of a stack of decoder layers, read from a Transformers config."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,18 +52,18 @@ def read_model_config(folder: Path) -> DecoderConfig:
     if expected is None or expected not in architectures:
         raise UserError(
             f"The architecture {architectures[0] or 'of this model'} (model_type {model_type!r}) "
-            f"is not supported. Supported: {', '.join(ARCHITECTURES.values())}."
+            f"is not supported. Supported: {', '.join(ARCHITECTURES.values())}. Try --engine vllm."
         )
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method", "quantization_config")
-        raise UserError(f"Quantised models ({method}) are not supported.")
+        raise UserError(f"Quantised models ({method}) are not supported. Try --engine vllm.")
     return parse_decoder_config(config)
 
 
 def parse_decoder_config(config: dict[str, Any]) -> DecoderConfig:
     if config.get("hidden_act", "silu") != "silu":
         raise UserError(f"The activation {config['hidden_act']!r} is not supported; silu is.")
-    try:
+    with explaining_config():
         num_heads = whole_number(config["num_attention_heads"])
         hidden_size = whole_number(config["hidden_size"])
         head_dim = whole_number(config.get("head_dim") or hidden_size // num_heads)
@@ -81,11 +83,17 @@ def parse_decoder_config(config: dict[str, Any]) -> DecoderConfig:
         )
         if not parsed.masks or num_heads % parsed.num_kv_heads or head_dim % 2:
             raise ValueError("it needs a layer, whole groups of heads and an even head_dim")
+    return parsed
+
+
+@contextmanager
+def explaining_config() -> Iterator[None]:
+    try:
+        yield
     except KeyError as error:
         raise UserError(f"config.json lacks {error}.") from error
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(f"config.json holds a wrong value: {error}.") from error
-    return parsed
 
 
 def whole_number(value: Any) -> int:

@@ -5,6 +5,7 @@ import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    device: str = "cpu"
+    device: str = "cpu"  # or "cuda", or "cuda:N"
     kernels: str = "auto"  # or an instruction set, or "torch"
     threads: int | None = None  # None takes every core
 
@@ -32,13 +33,8 @@ class Hardware:
 
 def open_backend(hardware: Hardware) -> Backend:
     """Also sets torch's thread count, for the whole process."""
-    if hardware.device == "cuda":
-        if not torch.cuda.is_available():
-            raise UserError("--device cuda needs a GPU, and torch finds none.")
-        if hardware.kernels not in ("auto", "torch"):
-            raise UserError(f"--kernels {hardware.kernels} runs on the CPU, not on --device cuda.")
-        return TorchBackend(torch.device("cuda"), torch.bfloat16)
-
+    if hardware.device != "cpu":
+        return _open_gpu(hardware)
     available = [*available_instruction_sets(), "torch"]
     kernels = available[0] if hardware.kernels == "auto" else hardware.kernels
     if kernels not in available:
@@ -50,6 +46,25 @@ def open_backend(hardware: Hardware) -> Backend:
         log.warning("The C kernels were not built. Reinstall with a C compiler to run much faster.")
     torch.set_num_threads(hardware.num_threads)
     return TorchBackend(torch.device("cpu"), torch.float32)
+
+
+def _open_gpu(hardware: Hardware) -> Backend:
+    index, count = torch.device(hardware.device).index, torch.cuda.device_count()
+    if (index or 0) >= count:
+        raise UserError(
+            f"--device {hardware.device} needs a GPU, and torch finds {count or 'none'}."
+        )
+    if hardware.kernels not in ("auto", "torch"):
+        raise UserError(f"--kernels {hardware.kernels} runs on the CPU, not on --device cuda.")
+    device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
+    torch.cuda.set_device(device)
+    if hardware.kernels == "auto":
+        if find_spec("triton"):
+            from paradraft.nn.cuda.backend import CudaBackend
+
+            return CudaBackend(device, torch.bfloat16)
+        log.warning("Without Triton there is no fused attention, and there are no CUDA graphs.")
+    return TorchBackend(device, torch.bfloat16)
 
 
 def _count_cores() -> int:

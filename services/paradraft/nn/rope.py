@@ -1,6 +1,7 @@
 """Rotary position embeddings and their scalings, as Transformers defines them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +19,14 @@ class Rope:
 
     def rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
         """Rotates `heads` [..., rows, heads, head_dim] to `positions` [..., rows]."""
+        return self.rotation(positions, heads.dtype)(heads)
+
+    def rotation(self, positions: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        """The same, for many heads at those positions."""
         angles = positions[..., None, None] * self.inverse_frequencies.to(positions.device)
-        cos = (angles.cos() * self.magnitude).to(heads.dtype)
-        sin = (angles.sin() * self.magnitude).to(heads.dtype)
-        first, second = heads.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        cos, sin = ((part * self.magnitude).to(dtype) for part in (angles.cos(), angles.sin()))
+        cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+        return lambda heads: heads * cos + heads.roll(heads.shape[-1] // 2, dims=-1) * sin
 
 
 def read_rope(config: dict[str, Any], head_dim: int, max_positions: int) -> Rope:

@@ -14,6 +14,7 @@ from torch import Tensor
 from paradraft.errors import UserError
 from paradraft.model_files import weight_paths
 from paradraft.nn.config import DecoderConfig
+from paradraft.nn.outline import Outline, read_outline
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -37,10 +38,15 @@ class LayerWeights:
     down: Projection
 
 
+def _as_language_model(name: str) -> str:
+    """A multimodal model's tensors, named as if it had nothing else."""
+    return name.replace("language_model.", "")
+
+
 class WeightFiles:
     """A folder's tensors, read one at a time so that loading never holds a model twice."""
 
-    def __init__(self, folder: Path, rename: Callable[[str], str] = str) -> None:
+    def __init__(self, folder: Path, rename: Callable[[str], str] = _as_language_model) -> None:
         self._folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
         for path in weight_paths(folder):
@@ -59,12 +65,15 @@ class WeightFiles:
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read_unchecked(self, name: str) -> Tensor:
         if name not in self:
             raise UserError(f"{self._folder} lacks the tensor {name}.")
         path, stored_name = self._places[name]
         with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(stored_name)
+            return file.get_tensor(stored_name)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        tensor = self.read_unchecked(name)
         if tensor.shape != shape:
             raise UserError(
                 f"{name} in {self._folder} has the shape {list(tensor.shape)}, "
@@ -94,33 +103,37 @@ def read_layers(files: WeightFiles, config: DecoderConfig) -> Iterator[LayerWeig
         )
 
 
-def read_embedding(files: WeightFiles, config: DecoderConfig) -> Tensor:
+def read_embedding(files: WeightFiles, config: DecoderConfig | Outline) -> Tensor:
     return files.read("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
 
 
-def read_output_head(files: WeightFiles, config: DecoderConfig) -> Tensor:
+def read_output_head(files: WeightFiles, config: DecoderConfig | Outline) -> Tensor:
     if config.tied_embeddings:
         return read_embedding(files, config)
     return files.read("lm_head.weight", config.vocab_size, config.hidden_size)
 
 
-def read_final_norm(files: WeightFiles, config: DecoderConfig) -> Tensor:
+def read_final_norm(files: WeightFiles, config: DecoderConfig | Outline) -> Tensor:
     return files.read("model.norm.weight", config.hidden_size)
 
 
 def fingerprint(embedding: Tensor) -> str:
     """Tells two workers whether they loaded the same model, from a sample of its embedding."""
-    sample = embedding[:: max(1, len(embedding) // 64)].float().contiguous()
+    sample = embedding[:: max(1, len(embedding) // 64)].cpu().float().contiguous()
     return sha256(sample.numpy().tobytes()).hexdigest()[:16]
 
 
-def layers_fingerprint(files: WeightFiles, config: DecoderConfig) -> str:
+def read_fingerprint(folder: Path) -> str:
+    return fingerprint(read_embedding(WeightFiles(folder), read_outline(folder)))
+
+
+def layers_fingerprint(files: WeightFiles, config: Outline) -> str:
     """Tells a fine-tune from its base, with which it may share the embedding."""
     digest = sha256()
     for layer in (config.num_layers // 2, config.num_layers - 1):
-        for name, shape in sorted(layer_shapes(config, config.hidden_size).items()):
-            tensor = files.read(f"model.layers.{layer}.{name}", *shape)
-            digest.update(tensor[:8].float().numpy().tobytes())
+        for name in sorted(files):
+            if name.startswith(f"model.layers.{layer}.") and name.endswith((".weight", ".bias")):
+                digest.update(files.read_unchecked(name)[:8].float().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 

@@ -19,15 +19,19 @@ class HandshakeRequest(google.protobuf.message.Message):
 
     MODEL_FIELD_NUMBER: builtins.int
     MODEL_FINGERPRINT_FIELD_NUMBER: builtins.int
+    LINK_DEVICE_FIELD_NUMBER: builtins.int
     model: builtins.str
     model_fingerprint: builtins.str
+    link_device: builtins.str
+    """Asks for a torch.distributed link for the states: "cpu", or the UUID of the verifier's GPU."""
     def __init__(
         self,
         *,
         model: builtins.str = ...,
         model_fingerprint: builtins.str = ...,
+        link_device: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "model_fingerprint", b"model_fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["link_device", b"link_device", "model", b"model", "model_fingerprint", b"model_fingerprint"]) -> None: ...
 
 global___HandshakeRequest = HandshakeRequest
 
@@ -40,12 +44,17 @@ class HandshakeResponse(google.protobuf.message.Message):
     BLOCK_SIZE_FIELD_NUMBER: builtins.int
     MAX_CONTEXT_FIELD_NUMBER: builtins.int
     SHORTCUT_FIELD_NUMBER: builtins.int
+    LINK_PORT_FIELD_NUMBER: builtins.int
+    WHY_NO_LINK_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     block_size: builtins.int
     max_context: builtins.int
     """older states need not be sent"""
     shortcut: builtins.str
     """Names a Unix socket that also takes Draft calls, from the same machine. May be empty."""
+    link_port: builtins.int
+    """of the TCPStore where the link's ends meet, or 0 with the reason below"""
+    why_no_link: builtins.str
     @property
     def tap_layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """the residual stream after so many layers; ascending"""
@@ -58,8 +67,10 @@ class HandshakeResponse(google.protobuf.message.Message):
         block_size: builtins.int = ...,
         max_context: builtins.int = ...,
         shortcut: builtins.str = ...,
+        link_port: builtins.int = ...,
+        why_no_link: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "epoch", b"epoch", "max_context", b"max_context", "shortcut", b"shortcut", "tap_layers", b"tap_layers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "epoch", b"epoch", "link_port", b"link_port", "max_context", b"max_context", "shortcut", b"shortcut", "tap_layers", b"tap_layers", "why_no_link", b"why_no_link"]) -> None: ...
 
 global___HandshakeResponse = HandshakeResponse
 
@@ -76,7 +87,9 @@ class Context(google.protobuf.message.Message):
     sequence_id: builtins.int
     start: builtins.int
     states: builtins.bytes
-    """[rows, taps, hidden size], little-endian bfloat16"""
+    """[rows, taps, hidden size], little-endian bfloat16. If a call's are all empty, they come over
+    the link instead, as one tensor.
+    """
     @property
     def next_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """the token that followed each row"""

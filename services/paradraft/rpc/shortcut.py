@@ -25,8 +25,8 @@ _PREFIX = "\0paradraft-"  # Linux's abstract names need no file, and end with th
 class ShortcutServer:
     """`answer` runs on a thread for each connection. Its UserError goes to the caller."""
 
-    def __init__(self, answer: Callable[[bytes], bytes]) -> None:
-        self.name = secrets.token_hex(16) if sys.platform == "linux" else ""
+    def __init__(self, answer: Callable[[bytes], bytes], name: str = "") -> None:
+        self.name = (name or secrets.token_hex(16)) if sys.platform == "linux" else ""
         self._answer = answer
         self._vacancies = threading.Semaphore(MAX_CONNECTIONS)
         self._listener = socket.socket(socket.AF_UNIX)

@@ -1,6 +1,8 @@
 """gRPC options and addresses, the same at both ends of every call."""
 
+import re
 from contextlib import suppress
+from urllib.parse import unquote
 
 import grpc
 
@@ -28,6 +30,12 @@ SERVER_OPTIONS = [*_BOTH_ENDS, ("grpc.so_reuseport", 0)]  # or a taken port goes
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def host_of(address: str) -> str:
+    """Of HOST:PORT, also after a scheme as gRPC writes one."""
+    address = re.sub(r"^(ipv4|ipv6|dns):/*", "", unquote(address))
+    return address.rpartition(":")[0].strip("[]")
 
 
 def listen(server: grpc.Server | grpc.aio.Server, host: str, port: int) -> str:

@@ -59,12 +59,15 @@ class DescribeResponse(google.protobuf.message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
     IS_BIT_EXACT_FIELD_NUMBER: builtins.int
+    ENGINE_FIELD_NUMBER: builtins.int
     model: builtins.str
     """the hub id or folder, as it was given"""
     max_model_len: builtins.int
     vocab_size: builtins.int
     is_bit_exact: builtins.bool
     """no bit of a logit depends on drafts or on the batch"""
+    engine: builtins.str
+    """native or vllm"""
     def __init__(
         self,
         *,
@@ -72,8 +75,9 @@ class DescribeResponse(google.protobuf.message.Message):
         max_model_len: builtins.int = ...,
         vocab_size: builtins.int = ...,
         is_bit_exact: builtins.bool = ...,
+        engine: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["is_bit_exact", b"is_bit_exact", "max_model_len", b"max_model_len", "model", b"model", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine", b"engine", "is_bit_exact", b"is_bit_exact", "max_model_len", b"max_model_len", "model", b"model", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -93,6 +97,7 @@ class GenerateRequest(google.protobuf.message.Message):
     NUM_PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     STOP_TOKENS_FIELD_NUMBER: builtins.int
     RULES_FIELD_NUMBER: builtins.int
+    COUNTS_DRAFTS_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     """0 only runs the prompt"""
     ignore_eos: builtins.bool
@@ -104,6 +109,8 @@ class GenerateRequest(google.protobuf.message.Message):
     """alternatives at each position, up to 20"""
     num_prompt_logprobs: builtins.int
     """the same, from the prompt's second token on"""
+    counts_drafts: builtins.bool
+    """otherwise num_draft_tokens may stay 0"""
     @property
     def prompt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -135,9 +142,10 @@ class GenerateRequest(google.protobuf.message.Message):
         num_prompt_logprobs: builtins.int | None = ...,
         stop_tokens: collections.abc.Iterable[builtins.int] | None = ...,
         rules: global___Rules | None = ...,
+        counts_drafts: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "rules", b"rules", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "cache_salt", b"cache_salt", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "is_unseeded", b"is_unseeded", "max_tokens", b"max_tokens", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "prompt", b"prompt", "rules", b"rules", "sampling", b"sampling", "stop_tokens", b"stop_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "cache_salt", b"cache_salt", "counts_drafts", b"counts_drafts", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "is_unseeded", b"is_unseeded", "max_tokens", b"max_tokens", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "prompt", b"prompt", "rules", b"rules", "sampling", b"sampling", "stop_tokens", b"stop_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_num_logprobs", b"_num_logprobs"]) -> typing.Literal["num_logprobs"] | None: ...
     @typing.overload

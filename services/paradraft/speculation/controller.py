@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from paradraft.generation import MAX_DRAFT_TOKENS, OffReason
 from paradraft.speculation.account import ALLOWANCE, Account
-from paradraft.speculation.budget import Survival, best_budget, share_out
+from paradraft.speculation.budget import ByToken, Survival
 from paradraft.speculation.costs import Load, RoundCosts, StepCosts
 from paradraft.speculation.forecast import Forecast
 from paradraft.speculation.policy import Drafting, Plan, Step
@@ -22,10 +22,11 @@ SPEED_UP_MEMORY = 0.99  # a step
 
 
 class LengthController:
-    def __init__(self, step_costs: StepCosts) -> None:
+    def __init__(self, step_costs: StepCosts, rows: ByToken | None = None) -> None:
+        self._rows = rows or ByToken()
         self._step_costs = step_costs
         self._round_costs = RoundCosts(step_costs.predict(Load(1, 1, 0)))
-        self._forecast = Forecast(step_costs, self._round_costs)
+        self._forecast = Forecast(step_costs, self._round_costs, self._rows)
         self._lookups = Account(max_savings=2, stake=0.2)
         self._rounds = Account(max_savings=25, stake=2)
         self._probes = Account(max_savings=0, stake=0)
@@ -66,16 +67,16 @@ class LengthController:
 
     def choose_lengths(self, survivals: Sequence[Survival], *, may_look_ahead: bool) -> list[int]:
         if (trial := self._try_instead_of(self._last_budget)) != self._last_budget:
-            return share_out(survivals, trial)
+            return self._rows.share_out(survivals, trial)
         load, usual_length = self._load, 0 if self._plan.is_probe else self._plan.round_length
         round_seconds = self._round_costs.predict(load.num_drafting, usual_length)
-        self._last_budget, _ = best_budget(
+        self._last_budget, _ = self._rows.best_budget(
             survivals,
             load.num_sequences,
             self._step_costs.cautious_curve(load, round_seconds),
             may_look_ahead=may_look_ahead,
         )
-        return share_out(survivals, self._last_budget)
+        return self._rows.share_out(survivals, self._last_budget)
 
     def observe_drafting(self, drafting: Drafting) -> None:
         self._drafting_seconds = drafting.seconds

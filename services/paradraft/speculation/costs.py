@@ -70,11 +70,16 @@ class StepCosts:
     """A curve over the rows of a step, and terms for its sequences and their attention."""
 
     def __init__(
-        self, by_rows: Mapping[int, float], *, per_key: float = 0, per_row_and_key: float = 0
+        self,
+        by_rows: Mapping[int, float],
+        *,
+        per_key: float = 0,
+        per_row_and_key: float = 0,
+        sequence_share: float = 0.02,
     ) -> None:
         """First figures, in seconds. `by_rows` starts at one row, and is for short contexts."""
         self._knots = sorted(by_rows)
-        per_sequence = 0.02 * by_rows[1]  # for committing and streaming its tokens
+        per_sequence = sequence_share * by_rows[1]  # for committing and streaming its tokens
         others = {"sequence": per_sequence, "key": per_key, "row and key": per_row_and_key}
         self._sum = _LearnedSum(
             dict[int | str, float]([*by_rows.items(), *others.items()]), STEP_DOUBT

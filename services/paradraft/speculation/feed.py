@@ -12,6 +12,7 @@ from paradraft.speculation.interface import Context, Drafter, DrafterSpec
 
 MAX_ROUND_ROWS = MAX_DRAFT_TOKENS + 1  # the most that one step commits to a sequence
 MAX_EXTEND_BYTES = 16 * 2**20
+MAX_ROUND_BYTES = 48 * 2**20  # of states, so that a round fits a message
 
 
 class Target(NamedTuple):
@@ -38,18 +39,24 @@ class Feed:
         """A backlog to hand over first, and the contexts that then fit a round."""
         if self._epoch != spec.epoch:
             self._epoch, self._num_sent = spec.epoch, {}
-        backlog, ready, num_backlog_bytes = [], [], 0
+        backlog, ready, num_backlog_bytes, num_round_bytes, is_full = [], [], 0, 0, False
         for target in targets:
+            num_unsent = len(target.tokens) - 1 - self._num_sent.get(target.sequence_id, 0)
+            if is_full and num_unsent > MAX_ROUND_ROWS:
+                continue
             context = self._unsent_context(target, spec.max_context)
             if len(context.next_tokens) > MAX_ROUND_ROWS:
                 # The newest row stays for the round. What does not fit waits for the next step.
                 num_rows = (MAX_EXTEND_BYTES - num_backlog_bytes) // context.states[0].nbytes
+                is_full = num_rows < len(context.next_tokens) - 1
                 early, context = _split(context, min(num_rows, len(context.next_tokens) - 1))
                 if early.next_tokens:
                     backlog.append(early)
                     num_backlog_bytes += early.states.nbytes
             if 0 < len(context.next_tokens) <= MAX_ROUND_ROWS:
-                ready.append(context)
+                num_round_bytes += context.states.nbytes
+                if num_round_bytes <= MAX_ROUND_BYTES:
+                    ready.append(context)
         return backlog, ready
 
     def mark_sent(self, contexts: Sequence[Context]) -> None:

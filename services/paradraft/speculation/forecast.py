@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from paradraft.generation import OffReason
-from paradraft.speculation.budget import Survival, best_budget, worth
+from paradraft.speculation.budget import ByToken, Survival, worth
 from paradraft.speculation.costs import Load, RoundCosts, StepCosts
 
 MIN_OFFERS, MAX_OFFERS = 12, 96
@@ -27,7 +27,8 @@ class Offer(NamedTuple):
 
 
 class Forecast:
-    def __init__(self, step_costs: StepCosts, round_costs: RoundCosts) -> None:
+    def __init__(self, step_costs: StepCosts, round_costs: RoundCosts, rows: ByToken) -> None:
+        self._rows = rows
         self._step_costs = step_costs
         self._round_costs = round_costs
         self._offers: deque[tuple[int, Offer]] = deque(maxlen=MAX_OFFERS)
@@ -50,7 +51,7 @@ class Forecast:
         tokens = seconds = 0.0
         for _ in range(0, len(self._offers), load.num_drafting):
             batch = list(islice(survivals, load.num_drafting))
-            num_rows, expected = best_budget(batch, load.num_sequences, seconds_with)
+            num_rows, expected = self._rows.best_budget(batch, load.num_sequences, seconds_with)
             tokens, seconds = tokens + expected, seconds + seconds_with(num_rows)
         return tokens / seconds
 

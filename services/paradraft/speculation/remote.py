@@ -2,20 +2,20 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
 import grpc
+import torch
 from google.protobuf.message import DecodeError
 
 from paradraft.errors import UserError
-from paradraft.generation import MAX_DRAFT_TOKENS
+from paradraft.generation import MAX_DRAFT_TOKENS, Transport
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.messages import encode_sampling
-from paradraft.rpc.shortcut import Shortcut
-from paradraft.rpc.tensors import encode_tensor
-from paradraft.rpc.transport import CHANNEL_OPTIONS
+from paradraft.rpc.tensor_link import identify
+from paradraft.rpc.transport import CHANNEL_OPTIONS, host_of
 from paradraft.speculation.interface import (
     NO_DRAFT,
     Context,
@@ -24,6 +24,7 @@ from paradraft.speculation.interface import (
     DrafterSpec,
     DraftRequest,
 )
+from paradraft.speculation.route import Route
 
 log = logging.getLogger(__name__)
 
@@ -43,19 +44,24 @@ class RemoteDrafter:
         *,
         model: str,
         fingerprint: str,
-        num_layers: int,
+        layers: Collection[int],
         round_seconds: float,
-        may_use_shortcut: bool = True,
+        transport: Transport = "auto",
+        device: torch.device | None = None,
     ) -> None:
+        """`layers` are those that can be tapped, and their states lie on `device`."""
         self.num_misses = 0
         self._address = address
         self._greeting = drafter_pb2.HandshakeRequest(model=model, model_fingerprint=fingerprint)
-        self._num_layers = num_layers
+        self._device = device or torch.device("cpu")
+        if transport == "nccl":
+            self._greeting.link_device = identify(self._device)
+        self._layers = layers
         self._round_seconds = round_seconds
         self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
         self._stub = drafter_pb2_grpc.DrafterStub(self._channel)
-        self._may_use_shortcut = may_use_shortcut
-        self._shortcut: Shortcut | None = None
+        self._transport = transport
+        self._route = Route(self._stub)
         self._spec: DrafterSpec | None = None
         self._epoch = 0
         self._round = 0
@@ -71,10 +77,20 @@ class RemoteDrafter:
         except grpc.RpcError as error:
             self._lose(_describe(error))
 
+    def try_handshake(self) -> DrafterSpec | None:
+        """In place of `connect`, for a caller that does the waiting itself."""
+        with suppress(grpc.RpcError):
+            self._shake_hands()
+        return self._spec
+
     def close(self) -> None:
         self._closed.set()
         self._channel.close()
-        self._reopen_shortcut("")
+        self._route.close()
+
+    @property
+    def has_link(self) -> bool:
+        return self._route.has_link
 
     @property
     def is_available(self) -> bool:
@@ -93,24 +109,31 @@ class RemoteDrafter:
 
     def extend(self, contexts: Sequence[Context]) -> None:
         """Waits as long as for a round. After that it goes on in the background, and is no miss."""
-        request = drafter_pb2.ExtendRequest(epoch=self._epoch, contexts=map(_encode, contexts))
+        request = drafter_pb2.ExtendRequest(epoch=self._epoch, contexts=self._route.pack(contexts))
         call = self._stub.Extend.future(request, timeout=BACKGROUND_CALL_SECONDS)
-        with suppress(grpc.FutureTimeoutError):
+        try:
             call.exception(timeout=self._round_seconds)
+        except grpc.FutureTimeoutError:
+            if self._route.is_sending:  # which would go on spinning on the verifier's GPU
+                self._lose("it does not take the states")
+                return
         self._extension = call
 
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
         self._round += 1
         message = drafter_pb2.DraftRequest(epoch=self._epoch, round=self._round)
-        for context, num_tokens, sampling, wants_distributions in requests:
+        packed = self._route.pack([request.context for request in requests])
+        for context, (_, num_tokens, sampling, wants_distributions) in zip(
+            packed, requests, strict=True
+        ):
             message.sequences.add(
-                context=_encode(context),
+                context=context,
                 num_tokens=num_tokens,
                 sampling=encode_sampling(sampling),
                 wants_distributions=wants_distributions,
             )
         try:
-            reply = self._exchange(message)
+            reply = self._route.exchange(message, self._round_seconds)
         except (grpc.RpcError, OSError, DecodeError) as error:
             self._lose(_describe(error))
             return [NO_DRAFT] * len(requests)
@@ -125,20 +148,6 @@ class RemoteDrafter:
             call = self._stub.Release.future(request, timeout=BACKGROUND_CALL_SECONDS)
             call.add_done_callback(lambda _: None)  # gRPC cancels a call that nobody refers to
 
-    def _exchange(self, message: drafter_pb2.DraftRequest) -> drafter_pb2.DraftResponse:
-        if self._shortcut is None:
-            return self._stub.Draft(message, timeout=self._round_seconds)
-        reply = self._shortcut.call(message.SerializeToString(), self._round_seconds)
-        return drafter_pb2.DraftResponse.FromString(reply)
-
-    def _reopen_shortcut(self, name: str) -> None:
-        if self._shortcut:
-            self._shortcut.close()
-        self._shortcut = None
-        if name and self._may_use_shortcut:
-            with suppress(OSError):  # the drafter is on another machine
-                self._shortcut = Shortcut(name)
-
     def _shake_hands(self) -> None:
         try:
             reply = self._stub.Handshake(self._greeting, timeout=HANDSHAKE_SECONDS)
@@ -147,9 +156,16 @@ class RemoteDrafter:
                 raise UserError(error.details()) from error
             raise
         taps = tuple(reply.tap_layers)
-        if not taps or taps != tuple(sorted(set(taps))) or taps[-1] > self._num_layers:
-            raise UserError(f"The drafter taps layers {list(taps)} of {self._num_layers}.")
-        self._reopen_shortcut(reply.shortcut)
+        if not taps or taps != tuple(sorted(set(taps))) or not {*taps} <= {*self._layers}:
+            raise UserError(
+                f"The drafter taps layers {[*taps]}, but only {[*self._layers]} can be."
+            )
+        self._route.close()
+        self._route = Route(self._stub)
+        if self._transport == "auto":
+            self._route.open_shortcut(reply)
+        elif self._transport == "nccl":
+            self._route.open_link(reply, host_of(self._address), self._device)
         self._epoch = reply.epoch
         block_size = min(reply.block_size, MAX_DRAFT_TOKENS)
         self._spec = DrafterSpec(reply.epoch, taps, block_size, reply.max_context)
@@ -157,6 +173,7 @@ class RemoteDrafter:
     def _lose(self, reason: str) -> None:
         log.warning("Decoding without the drafter at %s: %s", self._address, reason)
         self._spec = None
+        self._route.close()
         self.num_misses += 1
         # One that shakes hands but misses every round must not cost a deadline at every probe.
         if self._round - self._last_missed_round >= ROUNDS_TO_REGAIN_TRUST:
@@ -176,15 +193,6 @@ class RemoteDrafter:
             else:
                 log.info("The drafter at %s is answering.", self._address)
                 return
-
-
-def _encode(context: Context) -> drafter_pb2.Context:
-    return drafter_pb2.Context(
-        sequence_id=context.sequence_id,
-        start=context.start,
-        states=encode_tensor(context.states),
-        next_tokens=context.next_tokens,
-    )
 
 
 def _decode(message: drafter_pb2.DraftResponse.Draft) -> Draft:

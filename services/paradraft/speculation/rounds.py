@@ -28,7 +28,9 @@ NO_ROUND = Round({}, 0)
 
 
 class Rounds:
-    def __init__(self, drafter: Drafter, vocab_size: int, *, is_probabilistic: bool) -> None:
+    def __init__(
+        self, drafter: Drafter, vocab_size: int, *, is_probabilistic: bool = False
+    ) -> None:
         self.drafter = drafter
         self._feed = Feed(drafter)
         self._vocab_size = vocab_size

@@ -5,8 +5,9 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from paradraft.generation import MAX_DRAFT_TOKENS
+from paradraft.generation import MAX_DRAFT_TOKENS, OffReason
 from paradraft.speculation.acceptance_watch import AcceptanceWatch
 from paradraft.speculation.budget import worth
 from paradraft.speculation.chances import Chances, Guess
@@ -20,6 +21,13 @@ from paradraft.speculation.policy import Drafting, LengthPolicy, Plan
 from paradraft.speculation.rounds import NO_ROUND, Round, Rounds
 
 _NO_GUESS = Guess(NO_DRAFT, ())
+
+
+class SpeculationStatus(NamedTuple):
+    drafter_available: bool = False
+    drafter_misses: int = 0
+    speed_up: float | None = None
+    off_reason: OffReason | None = "no_drafter"
 
 
 @dataclass
@@ -48,6 +56,15 @@ class Speculator:
         self._spec: DrafterSpec | None = None
         self._is_idle = False
         self._rng = random.Random(0)
+
+    def status(self) -> SpeculationStatus:
+        """Any thread may ask."""
+        if not self._rounds:
+            return SpeculationStatus(speed_up=self.policy.speed_up)
+        drafter, policy = self._rounds.drafter, self.policy
+        is_available = drafter.is_available
+        reason: OffReason | None = policy.pause_reason if is_available else "drafter_unavailable"
+        return SpeculationStatus(is_available, drafter.num_misses, policy.speed_up, reason)
 
     def begin_step(self) -> tuple[int, ...] | None:
         """The layers whose states the drafter wants from this step, or None while it is away."""

@@ -13,7 +13,7 @@ from paradraft.drafter.config import Algorithm, DrafterConfig, Origin
 from paradraft.errors import UserError
 from paradraft.model_files import find_model
 from paradraft.nn import weights
-from paradraft.nn.config import DecoderConfig, read_model_config
+from paradraft.nn.outline import Outline, read_outline
 from paradraft.training.algorithms import NETWORKS
 from paradraft.training.algorithms.network import Frozen, Network, Teacher
 from paradraft.training.shard import Answer
@@ -46,7 +46,7 @@ class Shape:
     draft_vocab_size: int | None = None
 
 
-def design_config(shape: Shape, verifier: DecoderConfig) -> DrafterConfig:
+def design_config(shape: Shape, verifier: Outline) -> DrafterConfig:
     """Its mask token is provisional until `build_network` has seen the answers."""
     if (shape.draft_vocab_size or 0) > verifier.vocab_size:
         raise UserError(f"--draft-vocab-size exceeds the model's {verifier.vocab_size} tokens.")
@@ -71,7 +71,7 @@ def build_network(
     device: torch.device,
 ) -> Network:
     folder = find_model(model, weights=True)
-    verifier, files = read_model_config(folder), weights.WeightFiles(folder)
+    verifier, files = read_outline(folder), weights.WeightFiles(folder)
     verifier_head = weights.read_output_head(files, verifier)
     if isinstance(design, Checkpoint):
         config, token_ids = replace(design.config, calibration=None), design.token_ids
@@ -89,9 +89,11 @@ def build_network(
         token_ids=token_ids.to(device),
         feature_scales=_measure_feature_scales(config, answers, read_states).to(device),
         teacher=Teacher(
-            weights.read_final_norm(files, verifier).to(device, torch.float32),
+            weights.read_final_norm(files, verifier).to(device, torch.float32)
+            + verifier.gain_offset,
             verifier.norm_epsilon,
             verifier_head[token_ids].to(device, dtype),
+            verifier.logit_cap,
         ),
     )
     network = NETWORKS[config.algorithm](made_for(config, model), frozen).to(device)
@@ -115,7 +117,7 @@ def _choose_taps(num_layers: int) -> tuple[int, ...]:
     return tuple(sorted({round(first + tap * spacing) for tap in range(NUM_TAPS)}))
 
 
-def _describe_layers(verifier: DecoderConfig, num_layers: int) -> dict[str, Any]:
+def _describe_layers(verifier: Outline, num_layers: int) -> dict[str, Any]:
     return {
         "model_type": "qwen3",
         "vocab_size": verifier.vocab_size,
@@ -126,7 +128,7 @@ def _describe_layers(verifier: DecoderConfig, num_layers: int) -> dict[str, Any]
         "num_key_value_heads": verifier.num_kv_heads,
         "head_dim": verifier.head_dim,
         "rms_norm_eps": verifier.norm_epsilon,
-        "max_position_embeddings": verifier.rope.max_positions,
+        "max_position_embeddings": verifier.max_positions,
         "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0},
         "layer_types": ["sliding_attention"] * num_layers,
         "sliding_window": WINDOW,

@@ -1,14 +1,20 @@
 """Measures a saved drafter the way it is served: the engine verifies its drafts."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paradraft.generation import Request
+from tqdm import tqdm
+
+from paradraft.drafter.local import LocalDrafter
+from paradraft.errors import UserError
+from paradraft.generation import Output, Request
+from paradraft.nn.backend import Backend
 from paradraft.sampling import Sampling
-from paradraft.speculation.interface import Context, Draft, Drafter, DrafterSpec, DraftRequest
-from paradraft.training.answering import run_to_completion
+from paradraft.speculation.interface import Draft, DraftRequest
 from paradraft.training.questions import Prompt
-from paradraft.verifier.native.engine import Engine
+from paradraft.verifier.interface import Engine
 
 
 class Round(NamedTuple):
@@ -21,25 +27,17 @@ class Rollouts(NamedTuple):
     rounds_by_prompt: list[list[Round]]
 
 
-class _RoundLog:
-    """A drafter's rounds. The length of a sequence's next context tells how its last one went."""
+class LoggedDrafter(LocalDrafter):
+    """The length of a sequence's next context tells how its last round went."""
 
-    is_available, num_misses = True, 0
-
-    def __init__(self, drafter: Drafter) -> None:
+    def __init__(self, source: str, model: str, backend: Backend) -> None:
+        super().__init__(source, model, backend)
         self.rounds: dict[int, list[Round]] = {}
-        self._drafter = drafter
+        self.sequence_ids = itertools.count()
         self._awaited: dict[int, Draft] = {}
 
-    @property
-    def spec(self) -> DrafterSpec | None:
-        return self._drafter.spec
-
-    def extend(self, contexts: Sequence[Context]) -> None:
-        self._drafter.extend(contexts)
-
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
-        drafts = self._drafter.draft(requests)
+        drafts = super().draft(requests)
         for ((sequence_id, _, _, tokens), *_), draft in zip(requests, drafts, strict=True):
             if last := self._awaited.get(sequence_id):
                 judged = Round(last.confidences, num_accepted=len(tokens) - 1)
@@ -47,25 +45,43 @@ class _RoundLog:
             self._awaited[sequence_id] = draft
         return drafts
 
-    def release(self, sequence_id: int) -> None:
-        self._drafter.release(sequence_id)
-
 
 def roll_out(
     engine: Engine,
-    drafter: Drafter,
+    drafter: LoggedDrafter,
     prompts: Sequence[Prompt],
     max_tokens: int,
     temperature: float = 0,
 ) -> Rollouts:
-    """Decodes the prompts with whole blocks and no lookup. `engine` must be new."""
-    assert drafter.spec is not None
-    block_size, log = drafter.spec.block_size, _RoundLog(drafter)
-    engine.speculate(log, use_lookup=False, fixed_length=block_size)
+    """`engine` must be verifying whole blocks of that drafter, without lookup."""
+    before, drafter.rounds = engine.status().stats, {}
+    drafts_before, accepted_before = before.drafts, list(before.accepted_by_position)
     for number, prompt in enumerate(prompts):
         sampling = Sampling(temperature=temperature, seed=number)
-        engine.add(number, Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling))
+        request = Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling)
+        engine.add(next(drafter.sequence_ids), request)
     run_to_completion(engine, f"Evaluating at temperature {temperature}")
-    stats = engine.stats
-    shares = [count / max(stats.drafts, 1) for count in stats.accepted_by_position[:block_size]]
-    return Rollouts(shares, list(log.rounds.values()))
+    stats = engine.status().stats
+    accepted = map(
+        int.__sub__, stats.accepted_by_position[: drafter.spec.block_size], accepted_before
+    )
+    shares = [count / max(stats.drafts - drafts_before, 1) for count in accepted]
+    return Rollouts(shares, list(drafter.rounds.values()))
+
+
+def run_to_completion(engine: Engine, description: str | None) -> dict[int, list[int]]:
+    """Each sequence's new tokens. A description gets a progress bar."""
+    generated, total, num_tokens = defaultdict[int, list[int]](list), engine.num_unfinished, 0
+    is_quiet = not (description and total)
+    with tqdm(desc=description, total=total, unit="prompt", smoothing=0, disable=is_quiet) as bar:
+        while engine.num_unfinished:
+            outputs: list[Output] = []
+            engine.step(outputs.extend)
+            for output in outputs:
+                if output.error:
+                    raise UserError(output.error)
+                generated[output.sequence_id] += output.tokens
+                num_tokens += len(output.tokens)
+            bar.set_postfix(tokens=num_tokens, refresh=False)
+            bar.update(total - engine.num_unfinished - bar.n)
+    return generated

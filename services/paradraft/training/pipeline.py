@@ -13,29 +13,27 @@ import torch
 from paradraft.drafter import checkpoint
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.config import Calibration, DrafterConfig
-from paradraft.drafter.local import LocalDrafter
 from paradraft.errors import UserError
 from paradraft.model_files import find_model
-from paradraft.nn.config import read_model_config
-from paradraft.nn.hardware import Hardware, open_backend
-from paradraft.nn.weights import WeightFiles, layers_fingerprint
+from paradraft.nn.hardware import Hardware
+from paradraft.nn.outline import read_outline
+from paradraft.nn.weights import WeightFiles, layers_fingerprint, read_fingerprint
 from paradraft.training import saved_run
 from paradraft.training.algorithms.network import Network
 from paradraft.training.answer_store import AnswerStore, Manifest
-from paradraft.training.answering import answer_questions
 from paradraft.training.batches import Batches, possible_anchors
 from paradraft.training.calibration import Fit, fit_confidences
 from paradraft.training.design import Shape, build_network, design_config
-from paradraft.training.evaluation import Rollouts, roll_out
 from paradraft.training.head_start import attend_to_recent_context
 from paradraft.training.loop import Budget, optimize
 from paradraft.training.questions import Prompt, Question, encode_prompts, plan_questions
-from paradraft.training.ranks import Ranks, join_ranks
+from paradraft.training.ranks import Ranks, count_ranks, join_ranks
 from paradraft.training.saved_run import SavedRun
 from paradraft.training.shard import Answer
 from paradraft.training.states import StateSource
-from paradraft.verifier.native.engine import Engine
-from paradraft.verifier.native.loading import EngineSettings, load_engine
+from paradraft.training.verifiers import NativeVerifier, Verifier
+from paradraft.training.vllm_verifier import VllmVerifier
+from paradraft.verifier.vllm.loading import VllmSettings
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +53,7 @@ class TrainingJob:
     max_prompts: int | None  # from each file
     max_tokens: int
     hardware: Hardware
+    vllm: VllmSettings | None = None  # None is the native engine
 
 
 class Report(NamedTuple):
@@ -66,6 +65,8 @@ class Report(NamedTuple):
 
 def train(job: TrainingJob) -> Report | None:
     """Only the first rank reports."""
+    if job.vllm and count_ranks() > 1:
+        raise UserError("--engine vllm starts its own processes, and cannot run under torchrun.")
     if not (job.out / saved_run.FILE_NAME).exists():
         checkpoint.refuse_to_overwrite(job.out)
     prompts = encode_prompts(job.prompt_files, job.max_prompts, job.model)
@@ -74,17 +75,23 @@ def train(job: TrainingJob) -> Report | None:
     job.out.mkdir(parents=True, exist_ok=True)  # fails now rather than after the training
 
     with join_ranks(job.hardware.device) as ranks:
-        network, held_out = _fit(job, design, prompts, run, ranks)
+        share_of_cores = max(1, job.hardware.num_threads // ranks.count_on_this_node)
+        job = replace(
+            job, hardware=replace(job.hardware, threads=job.hardware.threads or share_of_cores)
+        )
+        verifier = _open_verifier(job, prompts)
+        questions, held_out = plan_questions(prompts, verifier.max_model_len - job.max_tokens)
+        network = _fit(job, design, verifier, questions, run, ranks)
     if not ranks.is_first:
         return None
-    report = _save_and_evaluate(job, design, network, held_out)
+    report = _save_and_evaluate(job, design, network, verifier, held_out)
     run.delete()
     return report
 
 
 def _choose_design(job: TrainingJob) -> DrafterConfig | Checkpoint:
     if job.init is None:
-        return design_config(Shape(**job.shape), read_model_config(find_model(job.model)))
+        return design_config(Shape(**job.shape), read_outline(find_model(job.model)))
     start = checkpoint.read_checkpoint(job.init, job.model)
     for name, value in job.shape.items():
         if (name, value) != ("algorithm", start.config.algorithm):
@@ -113,44 +120,57 @@ def _digest(texts: Iterable[Sequence[int]]) -> str:
     return digest.hexdigest()
 
 
+def _open_verifier(job: TrainingJob, prompts: list[Prompt]) -> Verifier:
+    if job.vllm is None:
+        return NativeVerifier(job.model, job.hardware)
+    return VllmVerifier(job.model, job.vllm, job.hardware, max(map(len, prompts)) + job.max_tokens)
+
+
 def _fit(
     job: TrainingJob,
     design: DrafterConfig | Checkpoint,
-    prompts: list[Prompt],
+    verifier: Verifier,
+    questions: list[Question],
     run: SavedRun,
     ranks: Ranks,
-) -> tuple[Network, list[Prompt]]:
-    """The trained network, and the prompts that it has not seen."""
-    share_of_cores = max(1, job.hardware.num_threads // ranks.count_on_this_node)
-    hardware = replace(job.hardware, threads=job.hardware.threads or share_of_cores)
-    engine = _load_verifier(job.model, hardware)
-    questions, held_out = plan_questions(prompts, engine.max_model_len - job.max_tokens)
+) -> Network:
     config = design.config if isinstance(design, Checkpoint) else design
-    answers, states = _collect_answers(job, config, engine, questions, ranks)
+    answers, states = _collect_answers(job, config, verifier, questions, ranks)
     run.require({"answers": _digest(answer.tokens.tolist() for answer in answers)})
 
-    torch.set_num_threads(hardware.num_threads)
+    torch.set_num_threads(job.hardware.num_threads)
     torch.manual_seed(0)
     network = build_network(design, job.model, answers, states.read, ranks.device)
     batches = Batches(answers, states.read, network.choose_chains, network.config, ranks.device)
     if job.init is None:
         attend_to_recent_context(network, [batches[i] for i in range(BATCHES_FOR_HEAD_START)])
     optimize(network, batches, job.budget, run, ranks, is_new=job.init is None)
-    return network, held_out
+    return network
 
 
 def _collect_answers(
-    job: TrainingJob, config: DrafterConfig, engine: Engine, questions: list[Question], ranks: Ranks
+    job: TrainingJob,
+    config: DrafterConfig,
+    verifier: Verifier,
+    questions: list[Question],
+    ranks: Ranks,
 ) -> tuple[list[Answer], StateSource]:
-    taps = sorted({*config.tap_layers, engine.model.config.num_layers})  # the last layer teaches
-    files = WeightFiles(find_model(job.model, weights=True))
-    layers = layers_fingerprint(files, engine.model.config)
-    manifest = Manifest(engine.model.fingerprint, job.max_tokens, layers)
+    folder = find_model(job.model, weights=True)
+    outline = read_outline(folder)
+    taps = sorted({*config.tap_layers, outline.num_layers})  # the last layer teaches
+    layers = layers_fingerprint(WeightFiles(folder), outline)
+    manifest = Manifest(read_fingerprint(folder), job.max_tokens, layers)
     store = AnswerStore(job.data_dir, manifest, taps, job.max_disk_bytes)
     own_questions = questions[ranks.index :: ranks.count]
-    answer_questions(engine, own_questions, store, job.max_tokens)
-    states = StateSource(store, engine.model)
-    states.store_missing([store.answers[question.key] for question in own_questions])
+    states = StateSource(store, verifier, outline.hidden_size)
+    try:
+        if missing := [one for one in own_questions if one.key not in store.answers]:
+            verifier.answer(missing, store, job.max_tokens)
+            store.flush()
+        states.store_missing([store.answers[question.key] for question in own_questions])
+    finally:
+        store.flush()
+        verifier.make_way()
     ranks.wait_for_all()
     store.refresh()
 
@@ -162,9 +182,11 @@ def _collect_answers(
     num_generated = sum(len(answer.tokens) - answer.num_prompt_tokens for answer in answers)
     log.info("%d answers hold %d generated tokens.", len(answers), num_generated)
     if num_unstored := sum(not store.has_states(answer) for answer in answers):
-        log.warning(
-            "The states of %d answers exceed --max-disk. Recomputing them slows training.",
-            num_unstored,
+        effect = "Recomputing them slows training" if verifier.stays_loaded else "They are left out"
+        log.warning("The states of %d answers exceed --max-disk. %s.", num_unstored, effect)
+    if not (verifier.stays_loaded or (answers := list(filter(store.has_states, answers)))):
+        raise UserError(
+            "--max-disk has room for no answer's states, and vLLM cannot recompute them."
         )
     if usable := [answer for answer in answers if possible_anchors(answer)]:
         return usable, states
@@ -172,7 +194,11 @@ def _collect_answers(
 
 
 def _save_and_evaluate(
-    job: TrainingJob, design: DrafterConfig | Checkpoint, network: Network, held_out: list[Prompt]
+    job: TrainingJob,
+    design: DrafterConfig | Checkpoint,
+    network: Network,
+    verifier: Verifier,
+    held_out: list[Prompt],
 ) -> Report:
     tensors = network.standard_tensors() | {checkpoint.HEAD: network.frozen.head}
     if isinstance(design, Checkpoint) and checkpoint.EMBEDDING not in design.borrowed:
@@ -181,10 +207,10 @@ def _save_and_evaluate(
     config, token_ids = network.config, network.frozen.token_ids
     checkpoint.write_checkpoint(job.out, config, tensors, token_ids)
 
-    greedy = _roll_out(job, held_out, temperature=0)
+    temperatures = [0, 1] if config.enable_confidence_head else [0]
+    greedy, *others = verifier.evaluate(str(job.out), held_out, job.max_tokens, temperatures)
     num_drafts, greedy_fit = len(greedy.acceptance_by_position), None
-    if config.enable_confidence_head:
-        sampled = _roll_out(job, held_out, temperature=1)
+    for sampled in others:
         greedy_fit = fit_confidences(greedy.rounds_by_prompt, num_drafts)
         sampled_fit = fit_confidences(sampled.rounds_by_prompt, num_drafts)
         if greedy_fit and sampled_fit:
@@ -196,13 +222,3 @@ def _save_and_evaluate(
             log.warning("The held-out prompts gave too few rounds to calibrate the confidences.")
             greedy_fit = None
     return Report(greedy.acceptance_by_position, greedy_fit)
-
-
-def _roll_out(job: TrainingJob, prompts: list[Prompt], temperature: float) -> Rollouts:
-    engine = _load_verifier(job.model, job.hardware)
-    drafter = LocalDrafter(str(job.out), job.model, engine.model.backend)
-    return roll_out(engine, drafter, prompts, job.max_tokens, temperature)
-
-
-def _load_verifier(model: str, hardware: Hardware) -> Engine:
-    return load_engine(model, EngineSettings(), open_backend(hardware))

@@ -43,11 +43,17 @@ class Ranks:
             distributed.broadcast(tensor.detach(), src=0)
 
 
+def count_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
 @contextmanager
 def join_ranks(device_type: str) -> Iterator[Ranks]:
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+    if count_ranks() == 1:
         yield Ranks(torch.device(device_type))
         return
+    if ":" in device_type:
+        raise UserError("Under torchrun each rank takes its own GPU. Use --device cuda.")
     device, local_count = torch.device(device_type), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if device_type == "cuda":
         if local_count > torch.cuda.device_count():

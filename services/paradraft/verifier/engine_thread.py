@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from paradraft.errors import OverloadedError, UserError
 from paradraft.generation import MAX_OPEN_SEQUENCES, Output, Request
 from paradraft.verifier.grammar import Grammar, GrammarCompiler
-from paradraft.verifier.native.engine import Engine
+from paradraft.verifier.interface import Engine
 
 LARGE_GRAMMAR_LENGTH = 2**15
 COMPILE_STACK_BYTES = 2**29  # llguidance recurses along a chain of references, with no limit

@@ -14,6 +14,7 @@ from paradraft.errors import UserError
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+NO_FORCING = '\n%llguidance {"no_forcing": true}'
 MAX_ERROR_LENGTH = 600
 MAX_SCOUT_ITEMS = 500  # of the parser, for one forced passage
 MAX_FORCED_TOKENS = 256  # that are kept in hand
@@ -83,7 +84,7 @@ class GrammarCompiler:
 
 def _without_forcing(definition: str) -> str:
     parts = json.loads(definition)
-    parts["grammars"][0]["lark_grammar"] += '\n%llguidance {"no_forcing": true}'
+    parts["grammars"][0]["lark_grammar"] += NO_FORCING
     return json.dumps(parts)
 
 

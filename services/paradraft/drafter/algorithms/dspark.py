@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from paradraft.drafter.algorithms.dflash import DFlash
-from paradraft.drafter.algorithms.network import NewRows, peak_probabilities
+from paradraft.drafter.algorithms.network import Indices, NewRows, peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.drawing import Drawing
 from paradraft.nn.backend import Backend
+from paradraft.nn.torch_sampling import upload
 from paradraft.sampling import Sampling
 
 
@@ -31,7 +32,7 @@ class DSpark(DFlash):
         slots = self._run_blocks(rows, num_drafts)
         logits = self._head(slots).unflatten(0, (-1, num_drafts))
 
-        tokens = [rows.next_tokens[last] for last in rows.last_rows]
+        tokens: Indices = [rows.next_tokens[last] for last in rows.last_rows]
         markov_states = []
         for step_logits in logits.unbind(1):
             if self.config.markov_rank:
@@ -50,5 +51,5 @@ class DSpark(DFlash):
         if (calibration := self.config.calibration) is None:
             return scores
         fits = [calibration.at(sampling.temperature, scores.shape[1]) for sampling in samplings]
-        slopes, offsets = scores.new_tensor(fits).unbind(-1)
+        slopes, offsets = upload(fits, scores.device, scores.dtype).unbind(-1)
         return offsets.addcmul(slopes, scores)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paradraft.drafter.algorithms.network import Network, NewRows, peak_probabilities
+from paradraft.drafter.algorithms.network import Indices, Network, NewRows, peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.drawing import Drawing
 from paradraft.nn.backend import Backend, Span
@@ -34,7 +34,7 @@ class Eagle3(Network):
     def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> Tensor:
         outputs = self._run(self._fuse(rows.features), rows.next_tokens, rows.spans)
         states = self._look_up(outputs, rows.last_rows)
-        tokens: list[int] = []
+        tokens: Indices = []
         chances = []
         for step in range(num_drafts):
             if step:
@@ -53,7 +53,7 @@ class Eagle3(Network):
             features = torch.cat([norm(part.contiguous()) for norm, part in parts], dim=1)
         return self._fc(features)
 
-    def _run(self, states: Tensor, tokens: list[int], spans: Sequence[Span]) -> Tensor:
+    def _run(self, states: Tensor, tokens: Indices, spans: Sequence[Span]) -> Tensor:
         normed = self._state_norm(states)
         embedded = self._token_norm(self._look_up(self._embedding, tokens))
         residual = normed if self.config.norm_before_residual else states

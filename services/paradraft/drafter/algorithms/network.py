@@ -12,6 +12,8 @@ from paradraft.drafter.drawing import Drawing
 from paradraft.nn.backend import Backend, RowFunction, Span
 from paradraft.nn.weights import Projection, assemble_layer
 
+Indices = list[int] | Tensor
+
 
 class NewRows(NamedTuple):
     """Several sequences' new context, end to end. Each one's last next token is its anchor."""
@@ -62,9 +64,9 @@ class Network(ABC):
         drawing.draw(logits)
         return peak_probabilities(logits).view(-1, num_drafts)
 
-    def _look_up(self, table: Tensor, indices: list[int]) -> Tensor:
-        rows = table.index_select(0, torch.tensor(indices, device=self.backend.device))
-        return rows.to(self.backend.dtype)
+    def _look_up(self, table: Tensor, indices: Indices) -> Tensor:
+        indices = indices if isinstance(indices, Tensor) else self.backend.indices(indices)
+        return table.index_select(0, indices).to(self.backend.dtype)
 
     def _load_linear(self, checkpoint: Checkpoint, name: str) -> RowFunction:
         tensors = checkpoint.tensors

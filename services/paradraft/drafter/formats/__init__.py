@@ -5,10 +5,10 @@ from typing import Any
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.formats import flat, speculators
 from paradraft.errors import UserError
-from paradraft.nn.config import DecoderConfig
+from paradraft.nn.outline import Outline
 
 
-def parse_config(config: dict[str, Any], name: str, model: DecoderConfig) -> DrafterConfig:
+def parse_config(config: dict[str, Any], name: str, model: Outline) -> DrafterConfig:
     """Detects the format. The verifier, `model`, decides the taps when a config leaves them out."""
     try:
         if "speculators_model_type" in config:

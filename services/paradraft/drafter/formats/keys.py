@@ -4,7 +4,8 @@ from collections.abc import Collection
 from typing import Any
 
 from paradraft.errors import UserError
-from paradraft.nn.config import DecoderConfig, whole_number
+from paradraft.nn.config import whole_number
+from paradraft.nn.outline import Outline
 
 Config = dict[str, Any]
 
@@ -31,7 +32,7 @@ def require(
         raise UserError(f"Its {key} is {value!r}, which is not supported. Supported: {choices}.")
 
 
-def read_eagle_fields(config: Config, model: DecoderConfig) -> Config:
+def read_eagle_fields(config: Config, model: Outline) -> Config:
     """Fields of a DrafterConfig, as are the results of the next two."""
     usual_taps = (2, model.num_layers // 2, model.num_layers - 3)
     taps = config.get("eagle_aux_hidden_state_layer_ids") or usual_taps

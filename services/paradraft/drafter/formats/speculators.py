@@ -8,7 +8,8 @@ from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, Calibration, Draft
 from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
 from paradraft.errors import UserError
-from paradraft.nn.config import DecoderConfig, whole_number
+from paradraft.nn.config import whole_number
+from paradraft.nn.outline import Outline
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ _CLASSES = {
 _ROPE_KEYS = ("rope_parameters", "rope_theta", "rope_scaling")
 
 
-def parse(config: Config, model: DecoderConfig) -> DrafterConfig:
+def parse(config: Config, model: Outline) -> DrafterConfig:
     keys.require(config, "paradraft_format_version", [FORMAT_VERSION], FORMAT_VERSION)
     keys.require(config, "speculators_model_type", get_args(Algorithm))
     algorithm, layers = config["speculators_model_type"], config["transformer_layer_config"]
@@ -73,7 +74,7 @@ def describe(config: DrafterConfig, dtype: str) -> Config:
     }
 
 
-def _parse_eagle(config: Config, model: DecoderConfig) -> Config:
+def _parse_eagle(config: Config, model: Outline) -> Config:
     if config["speculators_model_type"] == "eagle3" and "norm_before_residual" not in config:
         log.warning("The drafter does not state norm_before_residual. Taking true, as vLLM does.")
         config = config | {"norm_before_residual": True}

@@ -26,6 +26,7 @@ class Teacher(NamedTuple):
     norm_gain: Tensor
     norm_epsilon: float
     head: Tensor  # the draft vocabulary's rows
+    logit_cap: float | None = None
 
 
 class Frozen(NamedTuple):
@@ -53,7 +54,7 @@ class Network(nn.Module, ABC):
         )
         self.layers = cast(Sequence[Layer], nn.ModuleList(layers))
         self.norm = RMSNorm(decoder.hidden_size, decoder.norm_epsilon)
-        spread = frozen.head.float().var(0, correction=0).sum().sqrt().item()
+        spread = frozen.head.float().var(0, correction=0).sum().sqrt().item() or 1
         nn.init.constant_(self.norm.weight, 1 / spread)  # so that the first logits are of unit size
 
         self._column_of_token = frozen.token_ids.new_full([decoder.vocab_size], -1)
@@ -107,11 +108,13 @@ class Network(nn.Module, ABC):
 
     @torch.no_grad()
     def _teach(self, batch: Batch) -> Lesson:
-        gain, epsilon, head = self.frozen.teacher
+        gain, epsilon, head, cap = self.frozen.teacher
         draft_rows = batch.draft_rows[batch.kept]
         rows, row_of_draft = draft_rows.unique(return_inverse=True)
         normed = functional.rms_norm(batch.final_states[rows].float(), [len(gain)], gain, epsilon)
         logits = functional.linear(normed.to(head.dtype), head)
+        if cap:
+            logits = cap * (logits / cap).tanh()
         probabilities = logits.div_(objective.TEMPERATURE).softmax(1).index_select(0, row_of_draft)
         return Lesson(
             probabilities, self._column_of_token[batch.next_tokens[draft_rows]], batch.kept

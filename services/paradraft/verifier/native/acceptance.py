@@ -28,7 +28,7 @@ def accept(chunk: Chunk, logits: Tensor, drawn: Sequence[int], backend: Backend)
                 offer = draft.tokens[row], draft.distributions[row]
                 token = draw_by_rejection(*offer, scores, draw, backend)
             elif sequence.steering:
-                (token,) = backend.sample(scores[None], [draw])
+                token = int(backend.sample(scores[None], [draw]))
         yield token
         if row == len(draft.tokens) or token != draft.tokens[row]:
             return
@@ -44,5 +44,5 @@ def draw_by_rejection(
         return token
     target_probs[support] -= target_probs.new_tensor(draft_probs)
     if (residual := target_probs.clamp(min=0)).any():
-        return backend.sample(residual.log()[None], [Draw(draw.noise_key, 1)])[0]
-    return backend.sample(logits[None], [draw])[0]  # the two differ only by rounding
+        return int(backend.sample(residual.log()[None], [Draw(draw.noise_key, 1)]))
+    return int(backend.sample(logits[None], [draw]))  # the two differ only by rounding

@@ -17,8 +17,9 @@ from paradraft.speculation.feed import Target
 from paradraft.speculation.interface import Drafter
 from paradraft.speculation.policy import FixedLength, LengthPolicy
 from paradraft.speculation.rounds import Rounds
-from paradraft.speculation.speculator import Speculator
+from paradraft.speculation.speculator import SpeculationStatus, Speculator
 from paradraft.verifier.grammar import Grammar
+from paradraft.verifier.interface import Status
 from paradraft.verifier.native.acceptance import accept
 from paradraft.verifier.native.block_pool import BlockPool
 from paradraft.verifier.native.model import LanguageModel
@@ -51,7 +52,7 @@ class _Verdict(NamedTuple):
 
 
 class Engine:
-    """Belongs to one thread, except for `validate` and the figures."""
+    name = "native"
 
     def __init__(
         self,
@@ -64,6 +65,7 @@ class Engine:
     ) -> None:
         self.model = model
         self.max_model_len = max_model_len
+        self.vocab_size, self.is_bit_exact = model.config.vocab_size, model.backend.is_bit_exact
         self.stats = EngineStats()
         self.pool = BlockPool(model.num_blocks)
         self.scheduler = Scheduler(
@@ -94,15 +96,20 @@ class Engine:
             if fixed_length
             else LengthController(profile_steps(self.model))
         )
-        vocab_size = self.model.config.vocab_size
-        rounds = Rounds(drafter, vocab_size, is_probabilistic=is_probabilistic) if drafter else None
+        rounds = None
+        if drafter:
+            rounds = Rounds(drafter, self.vocab_size, is_probabilistic=is_probabilistic)
         self.speculator = Speculator(policy, rounds, use_lookup=use_lookup)
 
+    def status(self) -> Status:
+        usage = 1 - self.pool.num_free / self.pool.num_blocks
+        speculation = self.speculator.status() if self.speculator else SpeculationStatus()
+        return Status(len(self.scheduler.running), usage, self.stats, speculation)
+
     def validate(self, request: Request) -> None:
-        request.check(self.model.config.vocab_size, self.max_model_len)
+        request.check(self.vocab_size, self.max_model_len)
 
     def add(self, sequence_id: int, request: Request, grammar: Grammar | None = None) -> None:
-        """Queues a request that passed `validate`, under an id that was never used before."""
         assert bool(grammar) == bool(request.rules.grammar), "a grammar must come compiled"
         eos_tokens = () if request.ignore_eos else self.eos_tokens
         stop_tokens = frozenset([*eos_tokens, *request.stop_tokens])
@@ -115,7 +122,6 @@ class Engine:
         self.stats.prompt_tokens += len(request.prompt)
 
     def remove(self, sequence_id: int) -> None:
-        """Frees all that a sequence holds, whether it finished or was cancelled."""
         if sequence := self._sequences.pop(sequence_id, None):
             self.scheduler.remove(sequence)
             if self.speculator:
@@ -157,9 +163,11 @@ class Engine:
         backend = self.model.backend
         with backend.working():
             states, taps = self.model.forward(tokens, spans, self._taps.layers)
-            drawing = states[drawing_rows] if len(draws) < len(tokens) else states
+            drawing = (
+                states[backend.indices(drawing_rows)] if 0 < len(draws) < len(tokens) else states
+            )
             logits = self.model.logits(drawing) if draws else drawing
-            drawn = backend.sample(logits, draws) if draws else []
+            drawn = backend.sample(logits, draws).tolist() if draws else []
         self._taps.write(spans, taps)
 
         verdicts, row, draw = [], 0, 0

@@ -2,12 +2,12 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 
 from paradraft.errors import UserError
-from paradraft.model_files import find_model, read_json
+from paradraft.model_files import find_model, read_eos_tokens
 from paradraft.nn.backend import BLOCK_SIZE, Backend, blocks_for
 from paradraft.nn.config import read_model_config
+from paradraft.nn.weights import WeightFiles
 from paradraft.verifier.native.engine import Engine
 from paradraft.verifier.native.model import LanguageModel
 
@@ -28,20 +28,20 @@ class EngineSettings:
 
 def load_engine(source: str, settings: EngineSettings, backend: Backend) -> Engine:
     config = read_model_config(find_model(source))  # refuses a model before its weights download
-    num_blocks, max_model_len = _size_cache(
+    num_blocks, max_model_len = size_cache(
         settings, config.rope.max_positions, backend.bytes_per_block(config)
     )
     folder = find_model(source, weights=True)
     return Engine(
-        LanguageModel(folder, config, backend, num_blocks),
-        eos_tokens=_read_eos_tokens(folder),
+        LanguageModel(WeightFiles(folder), config, backend, num_blocks),
+        eos_tokens=read_eos_tokens(folder),
         max_model_len=max_model_len,
         max_sequences=settings.max_num_seqs,
         max_rows=settings.max_num_batched_tokens,
     )
 
 
-def _size_cache(
+def size_cache(
     settings: EngineSettings, max_positions: int, bytes_per_block: int
 ) -> tuple[int, int]:
     """The number of blocks, and the longest sequence, which always fits them."""
@@ -62,16 +62,3 @@ def _size_cache(
     length = num_blocks * BLOCK_SIZE
     log.warning("The KV cache limits the context to %d tokens; see --max-model-len.", length)
     return num_blocks, length
-
-
-def _read_eos_tokens(folder: Path) -> frozenset[int]:
-    tokens: set[int] = set()
-    for name in ("config.json", "generation_config.json"):
-        eos = read_json(folder / name, optional=True).get("eos_token_id")
-        tokens.update([eos] if isinstance(eos, int) else eos or [])
-    # Chat fine-tunes often name their end of turn only in the tokenizer's files.
-    named = read_json(folder / "tokenizer_config.json", optional=True).get("eos_token")
-    text = named.get("content") if isinstance(named, dict) else named
-    added = read_json(folder / "tokenizer.json", optional=True).get("added_tokens", [])
-    tokens.update(token["id"] for token in added if token["content"] == text)
-    return frozenset(tokens)

@@ -52,7 +52,7 @@ def time_step(model: LanguageModel, start: int, num_rows: int) -> float:
     began = time.perf_counter()
     with model.backend.working():
         states, _ = model.forward(tokens, [span])
-        model.backend.sample(model.logits(states), [GREEDY] * num_rows)
+        model.backend.sample(model.logits(states), [GREEDY] * num_rows).tolist()
     return time.perf_counter() - began
 
 

@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from paradraft.nn.backend import BLOCK_SIZE
-from paradraft.speculation.budget import share_out
+from paradraft.speculation.budget import ByToken
 from paradraft.speculation.interface import NO_DRAFT, Draft
 from paradraft.verifier.native.block_pool import BlockPool
 from paradraft.verifier.native.sequence import SequenceState
@@ -76,7 +76,7 @@ class Scheduler:
             drafts.append(sequence.draft if has_spare_blocks else sequence.draft.cut(room))
             sequence.draft = NO_DRAFT
         if sum(len(draft.tokens) for draft in drafts) > budget:
-            lengths = share_out([draft.survival for draft in drafts], budget)
+            lengths = ByToken().share_out([draft.survival for draft in drafts], budget)
             drafts = list(map(Draft.cut, drafts, lengths))
         for index, draft in enumerate(drafts):
             if draft.tokens:

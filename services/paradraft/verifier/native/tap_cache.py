@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from paradraft.nn.backend import BLOCK_SIZE, Span, slots_of
+from paradraft.nn.torch_sampling import upload
 from paradraft.speculation.interface import STATE_DTYPE
 
 MAX_UNSTORED_ROWS = 64  # storing several steps at once makes a paused drafter nearly free
@@ -43,10 +44,10 @@ class TapCache:
                 return latest[first : first + len(slots)].to(STATE_DTYPE)
             self._store()
         num_unusable = self._known[slots].tobytes().rfind(False) + 1
-        return self._states[slots[num_unusable:]]
+        return self._states[upload(slots[num_unusable:], self._states.device)]
 
     def _store(self) -> None:
         for slots, taps in self._unstored:
-            self._states[slots] = taps.to(STATE_DTYPE)
+            self._states[upload(slots, taps.device)] = taps.to(STATE_DTYPE)
             self._known[slots] = True
         self._unstored.clear()

@@ -1,0 +1,92 @@
+"""From the verifier's flags to a loaded engine."""
+
+import logging
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from paradraft.cli import options
+from paradraft.errors import UserError
+from paradraft.generation import DEFAULT_DRAFT_TIMEOUT_MS
+
+if TYPE_CHECKING:
+    from paradraft.speculation.interface import Drafter
+    from paradraft.verifier.interface import Engine
+    from paradraft.verifier.native.model import LanguageModel
+    from paradraft.verifier.vllm.loading import VllmSettings
+
+log = logging.getLogger(__name__)
+
+
+def check_flags(args: Namespace, *, native_only: tuple[str, ...] = ()) -> None:
+    other, names = (
+        ("native", native_only) if args.engine == "vllm" else ("vllm", options.VLLM_FLAGS)
+    )
+    if given := options.given(args, names):
+        raise UserError(f"{options.flag(min(given))} needs --engine {other}.")
+
+
+def vllm_settings(args: Namespace) -> "VllmSettings":
+    from paradraft.verifier.vllm.loading import VllmSettings
+
+    names = tuple(name for name in options.VLLM_FLAGS + options.ENGINE_FLAGS if name in args)
+    return VllmSettings(**options.given(args, names))
+
+
+@contextmanager
+def open_engine(args: Namespace) -> Iterator["Engine"]:
+    if args.engine != "vllm":
+        yield _load_native(args)
+        return
+    from paradraft.verifier.vllm.loading import load_engine
+    from paradraft.verifier.vllm.options import PluginOptions
+
+    plugin = None
+    if args.drafter_address or not args.no_lookup:
+        given = options.given(args, ("drafter_address", "draft_timeout_ms", "transport"))
+        plugin = PluginOptions(lookup=not args.no_lookup, **given)
+    settings = vllm_settings(args)
+    with closing(load_engine(args.model, settings, plugin, args.num_speculative_tokens)) as engine:
+        log.info("%s runs on vLLM, up to %d tokens.", args.model, engine.max_model_len)
+        yield engine
+
+
+def _load_native(args: Namespace) -> "Engine":
+    from paradraft.nn.hardware import open_backend
+    from paradraft.verifier.native.loading import EngineSettings, load_engine
+
+    backend = open_backend(options.hardware(args))
+    settings = EngineSettings(**options.given(args, options.ENGINE_FLAGS))
+    engine = load_engine(args.model, settings, backend)
+    log.info(
+        "%s runs on %s kernels, up to %d tokens.", args.model, backend.name, engine.max_model_len
+    )
+    drafter = _open_drafter(args, engine.model)
+    if drafter or not args.no_lookup:
+        engine.speculate(
+            drafter,
+            use_lookup=not args.no_lookup,
+            fixed_length=args.num_speculative_tokens,
+            is_probabilistic=args.draft_sample_method == "probabilistic",
+        )
+    return engine
+
+
+def _open_drafter(args: Namespace, model: "LanguageModel") -> "Drafter | None":
+    from paradraft.drafter.local import LocalDrafter
+    from paradraft.speculation.remote import RemoteDrafter
+
+    if not args.drafter_address:
+        return LocalDrafter(args.drafter, args.model, model.backend) if args.drafter else None
+    drafter = RemoteDrafter(
+        args.drafter_address,
+        model=args.model,
+        fingerprint=model.fingerprint,
+        layers=range(model.config.num_layers + 1),
+        round_seconds=(args.draft_timeout_ms or DEFAULT_DRAFT_TIMEOUT_MS) / 1000,
+        transport=args.transport or "auto",
+        device=model.backend.device,
+    )
+    drafter.connect()
+    return drafter

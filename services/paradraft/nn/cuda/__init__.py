@@ -1,0 +1,1 @@
+"""The torch backend with fused attention and CUDA graphs. It needs Triton."""

@@ -1,0 +1,1 @@
+"""Where the workers would run and what they would hold, from configs alone."""

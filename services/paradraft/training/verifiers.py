@@ -1,0 +1,97 @@
+"""What training asks of the verifier, and how the native engine gives it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from paradraft.generation import Request
+from paradraft.nn.backend import Span, blocks_for
+from paradraft.nn.hardware import Hardware, open_backend
+from paradraft.speculation.interface import STATE_DTYPE
+from paradraft.training.answer_store import AnswerStore
+from paradraft.training.evaluation import LoggedDrafter, Rollouts, roll_out, run_to_completion
+from paradraft.training.questions import Prompt, Question
+from paradraft.training.shard import Answer
+from paradraft.verifier.native.engine import Engine
+from paradraft.verifier.native.loading import EngineSettings, load_engine
+
+
+class Verifier(Protocol):
+    max_model_len: int
+    stays_loaded: bool  # while the drafter trains, so that states need not all be stored
+
+    def answer(self, questions: Sequence[Question], store: AnswerStore, max_tokens: int) -> None:
+        """Adds the answers, with their states."""
+
+    def compute_states(self, answers: Sequence[Answer], layers: Sequence[int]) -> Iterator[Tensor]:
+        """[tokens - 1, taps, hidden_size] for each in turn. It comes after all answering."""
+
+    def make_way(self) -> None:
+        """For the training."""
+
+    def evaluate(
+        self,
+        drafter: str,
+        prompts: Sequence[Prompt],
+        max_tokens: int,
+        temperatures: Sequence[float],
+    ) -> list[Rollouts]: ...
+
+
+class NativeVerifier:
+    stays_loaded = True
+
+    def __init__(self, model: str, hardware: Hardware) -> None:
+        self._model, self._hardware = model, hardware
+        self._engine = self._load()
+        self.max_model_len = self._engine.max_model_len
+
+    def answer(self, questions: Sequence[Question], store: AnswerStore, max_tokens: int) -> None:
+        engine = self._engine
+        engine.recorder = _StoreRecorder(store, questions)
+        for key, prompt, sampling in questions:
+            engine.add(key, Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling))
+        run_to_completion(engine, "Answering")
+        engine.recorder = None
+
+    def compute_states(self, answers: Sequence[Answer], layers: Sequence[int]) -> Iterator[Tensor]:
+        """Writes over the KV cache, so the engine is of no further use."""
+        model = self._engine.model
+        for answer in answers:
+            tokens = answer.tokens[:-1].tolist()
+            span = Span(range(blocks_for(len(tokens))), 0, 0, len(tokens))
+            with model.backend.working():
+                _, states = model.forward(tokens, [span], layers)
+            yield states.to("cpu", STATE_DTYPE)
+
+    def make_way(self) -> None:
+        pass
+
+    def evaluate(
+        self,
+        drafter: str,
+        prompts: Sequence[Prompt],
+        max_tokens: int,
+        temperatures: Sequence[float],
+    ) -> list[Rollouts]:
+        del self._engine  # or the model would be held twice
+        engine = self._load()
+        logged = LoggedDrafter(drafter, self._model, engine.model.backend)
+        engine.speculate(logged, use_lookup=False, fixed_length=logged.spec.block_size)
+        return [roll_out(engine, logged, prompts, max_tokens, one) for one in temperatures]
+
+    def _load(self) -> Engine:
+        return load_engine(self._model, EngineSettings(), open_backend(self._hardware))
+
+
+class _StoreRecorder:
+    def __init__(self, store: AnswerStore, questions: Sequence[Question]) -> None:
+        self.tap_layers = store.tap_layers
+        self._store = store
+        self._prompt_lengths = {question.key: len(question.prompt) for question in questions}
+
+    def record(self, sequence_id: int, tokens: Sequence[int], states: Tensor) -> None:
+        answer = Answer(sequence_id, self._prompt_lengths[sequence_id], torch.tensor(tokens))
+        self._store.add(answer, states.cpu())

@@ -1,0 +1,42 @@
+"""What the verifier's service asks of an engine: the native one, or vLLM."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from paradraft.generation import Output, Request
+from paradraft.speculation.speculator import SpeculationStatus
+from paradraft.verifier.grammar import Grammar
+from paradraft.verifier.stats import EngineStats
+
+
+class Status(NamedTuple):
+    num_running: int
+    kv_cache_usage: float
+    stats: EngineStats
+    speculation: SpeculationStatus
+
+
+class Engine(Protocol):
+    """Belongs to one thread, except for `validate` and `status`."""
+
+    name: str
+    vocab_size: int
+    max_model_len: int
+    eos_tokens: frozenset[int]
+    is_bit_exact: bool
+
+    @property
+    def num_unfinished(self) -> int: ...
+
+    def status(self) -> Status:
+        """Waits for no step."""
+
+    def validate(self, request: Request) -> None: ...
+
+    def add(self, sequence_id: int, request: Request, grammar: Grammar | None = None) -> None:
+        """Queues a request that passed `validate`, under an id that was never used before."""
+
+    def remove(self, sequence_id: int) -> None:
+        """Frees all that a sequence holds, whether it finished or was cancelled."""
+
+    def step(self, emit: Callable[[list[Output]], object]) -> None: ...

@@ -1,0 +1,153 @@
+"""From a model's name and the user's settings to a running vLLM."""
+
+import logging
+import os
+import secrets
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from paradraft.errors import UserError
+from paradraft.gpus import list_gpus, share_for_vllm
+from paradraft.model_files import find_model, read_eos_tokens
+from paradraft.verifier.vllm.handshake import learn_taps
+from paradraft.verifier.vllm.options import METHOD, WORKER_CLASS, PluginOptions, draft_widths
+from paradraft.verifier.vllm.side_channel import SideChannel
+
+if TYPE_CHECKING:
+    from paradraft.verifier.vllm.engine import VllmEngine
+
+log = logging.getLogger(__name__)
+
+VERSION = "0.35.0"  # the plugin's seam is experimental
+LOOKUP_WIDTH = 8
+MIN_SEQUENCES_TO_SPARE_THREE = 32
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # gRPC's threads do not survive a fork
+}
+# vLLM's arguments that the gateway or the plugin depends on.
+_TAKEN = (
+    *("model", "revision", "tokenizer", "skip_tokenizer_init", "runner", "disable_log_stats"),
+    *("speculative_config", "worker_cls", "structured_outputs_config", "stream_interval"),
+    *("logprobs_mode", "max_logprobs", "data_parallel_size", "pipeline_parallel_size"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmSettings:
+    """None leaves the choice to vLLM."""
+
+    tensor_parallel_size: int = 1
+    gpu_memory_utilization: float | None = None
+    max_model_len: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+    engine_arg: Sequence[str] = ()  # NAME or NAME=VALUE
+
+
+def load_engine(
+    model: str, settings: VllmSettings, plugin: PluginOptions | None, draft_length: int | None
+) -> "VllmEngine":
+    """Without a `draft_length`, the length follows the load."""
+    check_installation()
+    os.environ.update(_ENVIRONMENT | os.environ)
+    from vllm.usage.usage_lib import UsageContext
+
+    from paradraft.verifier.vllm.engine import VllmEngine
+
+    arguments = _parse_arguments(settings, is_adaptive=bool(plugin and not draft_length))
+    name, _, revision = (model, "", "") if Path(model).is_dir() else model.partition("@")
+    arguments.model, arguments.revision = name, revision or None
+    arguments.structured_outputs_config.backend = "guidance"
+    if plugin:
+        plugin, drafter = learn_taps(plugin, model)
+        plugin = replace(
+            plugin, side_channel=secrets.token_hex(16), fixed_length=bool(draft_length)
+        )
+        widest = draft_length or (drafter.block_size if drafter else LOOKUP_WIDTH)
+        arguments.speculative_config = _describe_speculation(plugin, widest, settings.max_num_seqs)
+        arguments.worker_cls = WORKER_CLASS
+    if not settings.gpu_memory_utilization:
+        arguments.gpu_memory_utilization = _choose_share(settings)
+
+    eos_tokens = read_eos_tokens(find_model(model))
+    try:
+        config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        return VllmEngine(config, eos_tokens, SideChannel(plugin.side_channel) if plugin else None)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"vLLM did not start: {error}") from error
+
+
+def check_installation() -> None:
+    try:
+        found = version("vllm").partition("+")[0]
+    except PackageNotFoundError:
+        found = "none"
+    if found != VERSION:
+        raise UserError(
+            f'--engine vllm needs vLLM {VERSION}, and finds {found}. Run `pip install ".[vllm]"` '
+            "in Paradraft's folder."
+        )
+
+
+def _parse_arguments(settings: VllmSettings, *, is_adaptive: bool) -> Any:
+    """With vLLM's own parser, so that each is spelled as for `vllm serve`."""
+    from vllm import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(message: str) -> NoReturn:
+        raise UserError(f"--engine-arg: {message}")
+
+    own = {name: value for name, value in asdict(settings).items() if name != "engine_arg"}
+    taken = {*_TAKEN, *own, *(["async_scheduling"] if is_adaptive else [])}
+    for given in settings.engine_arg:
+        name = given.partition("=")[0].partition(".")[0].removeprefix("--").replace("-", "_")
+        if name in own:
+            refuse(f"give --{name.replace('_', '-')} as a flag of its own.")
+        if name.removeprefix("no_") in taken:
+            refuse(f"Paradraft sets {name} itself.")
+
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(allow_abbrev=False))
+    parser.error = refuse
+    parsed = parser.parse_args([f"--{given.removeprefix('--')}" for given in settings.engine_arg])
+    vars(parsed).update({name: value for name, value in own.items() if value})
+    parsed.language_model_only = True  # the gateway takes no images
+    if is_adaptive:
+        parsed.async_scheduling = False
+    return EngineArgs.from_cli_args(parsed)
+
+
+def _describe_speculation(plugin: PluginOptions, widest: int, max_sequences: int) -> dict[str, Any]:
+    config = {
+        "method": METHOD,
+        "num_speculative_tokens": widest,
+        "speculator_options": asdict(plugin),
+    }
+    if not plugin.fixed_length and max_sequences >= MIN_SEQUENCES_TO_SPARE_THREE:
+        # vLLM captures a width for every batch up to the last that this schedule gives it. So the
+        # narrower widths go to the very largest batches, where wider ones would not pay anyway.
+        narrower = draft_widths(widest)[:-1]
+        schedule = [(max_sequences - i, max_sequences - i, w) for i, w in enumerate(narrower)]
+        schedule.append((1, max_sequences - len(narrower), widest))
+        config["num_speculative_tokens_per_batch_size"] = sorted(schedule)
+    return config
+
+
+def _choose_share(settings: VllmSettings) -> float | None:
+    """The drafter is running by now, so what it holds is not free."""
+    if not (gpus := list_gpus()[: settings.tensor_parallel_size]):
+        return None
+    share = share_for_vllm(gpus)
+    if share <= 0:
+        raise UserError("A GPU has no memory left for vLLM.")
+    log.info("vLLM takes %.0f%% of each GPU's memory.", 100 * share)
+    return share

@@ -1,0 +1,49 @@
+"""The plugin's `speculator_options`. docs/vllm.md lists those that users may set."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import pydantic
+
+from paradraft.errors import UserError
+from paradraft.generation import DEFAULT_DRAFT_TIMEOUT_MS, Transport
+
+METHOD = "paradraft"
+WORKER_CLASS = "paradraft.verifier.vllm.worker.Worker"
+STATE_CACHE_BYTES = 2**30
+
+# Keys of a request's `extra_args`, which `vllm serve` calls `vllm_xargs`.
+SPECULATION, COUNT_DRAFTS_AS = "speculation", "paradraft_count_drafts_as"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PluginOptions:
+    __pydantic_config__ = pydantic.ConfigDict(extra="forbid")
+
+    drafter_address: str = ""
+    lookup: bool = True
+    fixed_length: bool = False  # as it is anyway where vLLM's scheduler cannot be told of another
+    draft_timeout_ms: pydantic.PositiveInt = DEFAULT_DRAFT_TIMEOUT_MS
+    transport: Transport = "auto"
+    state_cache_bytes: pydantic.PositiveInt = STATE_CACHE_BYTES
+
+    # For the engine and the plugin themselves.
+    tap_layers: list[int] = field(default_factory=list)
+    fingerprint: str = ""
+    side_channel: str = ""
+    shares_states: bool = False
+
+    @classmethod
+    def parse(cls, given: dict[str, Any] | None) -> Self:
+        try:
+            return pydantic.TypeAdapter(cls).validate_python(given or {})
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            raise UserError(
+                f"speculator_options, {problem['loc'][0]}: {problem['msg']}."
+            ) from error
+
+
+def draft_widths(widest: int) -> list[int]:
+    """What a batch's drafts may be padded to. Each takes a set of CUDA graphs."""
+    return sorted({0, 1, -(-widest // 2), widest})

@@ -1,0 +1,163 @@
+"""The CUDA backend against plain torch.
+
+`make test-gpu` runs the cases marked `gpu`. `make test-vllm` runs the others, which use the same
+kernel, buffers and padding under Triton's interpreter. Nothing is downloaded.
+"""
+
+import os
+import random
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from paradraft.drafter.local import LocalDrafter
+from paradraft.generation import Request
+from paradraft.nn.backend import Span, blocks_for
+from paradraft.nn.cuda import backend as cuda
+from paradraft.nn.torch_backend import TorchBackend
+from paradraft.rpc.tensor_link import TensorLink
+from paradraft.sampling import Sampling
+from paradraft.speculation.interface import Context, DraftRequest
+from paradraft.verifier.native.loading import EngineSettings, load_engine
+from support.drafters import ALGORITHMS, save_random_drafter
+from support.models import TINY, generate, load_reference, random_tokens, save_tiny_model
+
+DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+SETTINGS = EngineSettings(kv_cache_memory_bytes=2**21)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    window = {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 2}
+    return save_tiny_model(tmp_path_factory.mktemp("model"), "qwen3", **window)
+
+
+@pytest.fixture(autouse=True)
+def _few_sizes(monkeypatch):
+    monkeypatch.setattr(cuda, "GRAPH_ROWS", (1, 8, 24))
+
+
+def fused(device, dtype=torch.float32):
+    return cuda.CudaBackend(torch.device(device), dtype)
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "tolerance"),
+    [
+        ("cpu", torch.float32, 1e-3),
+        pytest.param("cuda:0", torch.float32, 1e-3, marks=pytest.mark.gpu),
+        pytest.param("cuda:0", torch.bfloat16, 0.5, marks=pytest.mark.gpu),
+    ],
+)
+def test_ragged_batches_give_the_logits_and_taps_of_transformers(model, device, dtype, tolerance):
+    rng, ours = random.Random(0), load_engine(str(model), SETTINGS, fused(device, dtype)).model
+    texts, blocks = [random_tokens(rng, 80) for _ in range(2)], rng.sample(range(6), 6)
+    expected = load_reference(model)(torch.tensor(texts), output_hidden_states=True)
+    done = [0, 0]
+    for counts in [(45, 30), (1, 0), (3, 2), (12, 11), (5, 1)]:  # beyond, at and between the sizes
+        own = [(i, done[i], done[i] + count) for i, count in enumerate(counts) if count]
+        spans = [Span(blocks[3 * i :][: blocks_for(b)], a, a, b - a) for i, a, b in own]
+        with ours.backend.working():
+            states, taps = ours.forward([t for i, a, b in own for t in texts[i][a:b]], spans, [2])
+            actual = ours.logits(states), taps[:, 0]
+        for found, truth in zip(actual, (expected.logits, expected.hidden_states[2]), strict=True):
+            rows = torch.cat([truth[i, a:b] for i, a, b in own])
+            torch.testing.assert_close(
+                found.cpu().float(), rows, atol=tolerance, rtol=tolerance / 5
+            )
+        done = list(map(sum, zip(done, counts, strict=True)))
+
+
+def requests_at(start, num_rows):
+    torch.manual_seed(start)
+    states = torch.randn(2, num_rows, 2, TINY["hidden_size"]).bfloat16()
+    return [
+        DraftRequest(Context(i, start, states[i], [7 + i] * num_rows), 4, Sampling(i, top_p=0.9))
+        for i in range(2)
+    ]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_rounds_are_those_of_plain_torch(model, tmp_path, device, algorithm):
+    source = str(save_random_drafter(tmp_path, model, algorithm))
+    backends = TorchBackend(torch.device("cpu"), torch.float32), fused(device)
+    plain, ours = (LocalDrafter(source, str(model), backend) for backend in backends)
+    for start, num_rows in [(0, 41), (41, 2), (43, 1)]:
+        requests = requests_at(start, num_rows)
+        for expected, draft in zip(plain.draft(requests), ours.draft(requests), strict=True):
+            assert draft.tokens == expected.tokens
+            assert draft.confidences == pytest.approx(expected.confidences, abs=1e-3)
+
+
+@pytest.mark.gpu
+def test_the_engine_accepts_drafts_and_keeps_its_text(model, tmp_path):
+    request = Request(prompt=random_tokens(random.Random(0), 50), max_tokens=80, ignore_eos=True)
+    requests = [replace(request, sampling=Sampling(20.0, seed=seed)) for seed in range(3)]
+    plain, engine = (load_engine(str(model), SETTINGS, fused("cuda:0")) for _ in range(2))
+    drafter = LocalDrafter(str(save_random_drafter(tmp_path, model)), str(model), fused("cuda:0"))
+    engine.speculate(drafter, use_lookup=False, fixed_length=4)
+    assert generate(engine, requests) == generate(plain, requests)
+    assert engine.stats.accepted_by_source["model"] > 20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_round_waits_for_the_gpu_only_at_its_end(model, tmp_path, monkeypatch, algorithm):
+    source = str(save_random_drafter(tmp_path, model, algorithm))
+    drafter = LocalDrafter(source, str(model), fused("cuda:0", torch.bfloat16))
+    draft = drafter.network.draft
+
+    def without_waiting(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return draft(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(drafter.network, "draft", without_waiting)
+    assert [len(one.tokens) for one in drafter.draft(requests_at(0, 3))] == [4, 4]
+
+
+SENDER = """
+import sys, torch
+from paradraft.rpc.tensor_link import TensorLink
+link = TensorLink.to_receiver("127.0.0.1", int(sys.argv[1]), torch.device("cuda:1"))
+link.transfer(torch.arange(9.0, device="cuda:1")).result(60)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each end")
+def test_nccl_moves_a_tensor_and_a_peers_death_is_an_error():
+    link, port = TensorLink.from_sender("127.0.0.1", torch.device("cuda:0"))
+    with subprocess.Popen([sys.executable, "-c", SENDER, str(port)]):
+        link.transfer(received := torch.empty(9, device="cuda:0")).result(60)
+    assert received.tolist() == list(range(9))
+    with pytest.raises(ConnectionError):
+        link.transfer(received).result(60)
+
+
+COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from paradraft.nn.config import AttentionMask
+from paradraft.nn.cuda.attention import attend_tile, kernel_constants
+
+for shape in [(32, 8, 128, AttentionMask()), (32, 16, 256, AttentionMask(2048, causal=False))]:
+    constants = kernel_constants(*shape)
+    types = dict(zip(attend_tile.arg_names, 2 * ["*i64"] + 4 * ["*bf16"]))
+    types |= dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(attend_tile, types, constants)
+    kernel = triton.compile(source, target=GPUTarget("cuda", 80, 32))
+    assert "mma" in kernel.asm["ptx"] and kernel.asm["cubin"]
+    assert kernel.metadata.shared <= 163 * 1024
+"""
+
+
+def test_the_kernel_compiles_for_an_a100s_tensor_cores(tmp_path):
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", COMPILE], env=env, check=True)

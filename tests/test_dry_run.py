@@ -1,0 +1,170 @@
+"""`serve --dry-run` and the A100 configurations, from the published models' shapes alone."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from paradraft.cli.main import build_parser
+from paradraft.errors import UserError
+from paradraft.gpus import list_gpus, share_for_vllm
+from paradraft.plan.sizes import ModelSize
+
+DEPLOY = Path(__file__).parents[1] / "deploy" / "a100"
+GIB = 2**30
+
+
+def shape(vocab, hidden, inner, layers, heads, kv_heads, head_dim, **more):
+    names = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
+    names += ["num_attention_heads", "num_key_value_heads", "head_dim"]
+    sizes = dict(zip(names, (vocab, hidden, inner, layers, heads, kv_heads, head_dim), strict=True))
+    return {"model_type": "qwen3", "max_position_embeddings": 40_960, **sizes, **more}
+
+
+def drafter(algorithm, layers, taps, **more):
+    tap_key = f"{'eagle_' if 'eagle' in algorithm else ''}aux_hidden_state_layer_ids"
+    return {
+        "speculators_model_type": algorithm,
+        "speculators_config": {"verifier": {"name_or_path": None}},
+        "transformer_layer_config": layers,
+        **{"draft_vocab_size": 32_000, "mask_token_id": 4, "block_size": 8, tap_key: taps, **more},
+    }
+
+
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 128, "moe_intermediate_size": 768}
+GEMMA = {
+    **{"model_type": "gemma4_text", "sliding_window": 1024, "hidden_size_per_layer_input": 0},
+    **{"global_head_dim": 512, "num_global_key_value_heads": 4, "attention_k_eq_v": True},
+    "layer_types": (5 * ["sliding_attention"] + ["full_attention"]) * 10,
+}
+WINDOWED = {
+    "layer_types": 5 * ["sliding_attention"],
+    "sliding_window": 2048,
+    "use_sliding_window": True,
+}
+MODELS = {
+    "Qwen/Qwen3-8B": shape(151_936, 4096, 12_288, 36, 32, 8, 128),
+    "Qwen/Qwen3-30B-A3B": shape(151_936, 2048, 6144, 48, 32, 4, 128, **EXPERTS),
+    "google/gemma-4-31B-it": shape(262_144, 5376, 21_504, 60, 32, 16, 256, **GEMMA),
+}
+DRAFTERS = {
+    "RedHatAI/Qwen3-8B-speculator.peagle": drafter(
+        "peagle", shape(151_936, 4096, 12_288, 4, 32, 8, 128), [2, 18, 33]
+    ),
+    "RedHatAI/Qwen3-30B-A3B-speculator.dflash": drafter(
+        "dflash", shape(151_936, 2048, 6144, 5, 32, 4, 128), [1, 12, 23, 34, 45]
+    ),
+    "RedHatAI/gemma-4-31B-it-speculator.dspark": drafter(
+        "dspark",
+        shape(262_144, 5376, 21_504, 5, 32, 16, 256, **WINDOWED),
+        [1, 17, 29, 47, 58],
+        markov_rank=256,
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _configs_under_their_hub_ids(tmp_path, monkeypatch):
+    for name, config in (MODELS | DRAFTERS).items():
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+def install(monkeypatch, name, script):
+    Path(name).write_text(f"#!/bin/sh\n{script}\n")
+    Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+
+
+def dry_run(command):
+    arguments = build_parser().parse_args(["serve", "--dry-run", *command.split()])
+    arguments.run(arguments)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_weights_are_as_many_as_transformers_makes(name, tmp_path):
+    config = transformers.AutoConfig.for_model(**MODELS[name])
+    with torch.device("meta"):
+        expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    config.save_pretrained(tmp_path / "respelled")
+    for folder in (tmp_path / name, tmp_path / "respelled"):
+        assert ModelSize(folder).num_weights == pytest.approx(expected, rel=1e-3)
+
+
+def test_sliding_layers_hold_only_their_window():
+    size = ModelSize(Path("google/gemma-4-31B-it"))
+    assert size.kv_bytes(5000, num_gpus=2) == 2 * 2 * (50 * 8 * 256 * 1024 + 10 * 2 * 512 * 5000)
+
+
+@pytest.mark.parametrize("script", ["qwen3-8b.sh", "qwen3-30b-a3b.sh", "gemma-4-31b.sh"])
+def test_each_configuration_fits_as_its_readme_says(script):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    printed = subprocess.check_output([DEPLOY / script, "plan"], env=env, text=True)
+    assert printed.endswith("It fits.\n")
+    last_gpu = printed.split("\ncuda:")[-1]
+    sizes = dict(re.findall(r"  The (\S.*?) +([\d.]+)\n", last_gpu))
+    row = [
+        sizes[f"{whose}'s {what}"]
+        for whose in ("model", "drafter")
+        for what in ("weights", "KV cache")
+    ]
+    assert re.search(rf"`{script}` .* \| {' . '.join(row)} \|", (DEPLOY / "README.md").read_text())
+
+
+def test_the_benchmark_runs_six_servers_with_commands_that_parse(monkeypatch):
+    for name in ("paradraft", "vllm", "old-vllm"):
+        install(monkeypatch, name, f'printf "%s\\t" {name} "$@" "END" >> calls')
+    install(monkeypatch, "curl", 'sleep 0.1; [ "$2" = --fail ]')
+    monkeypatch.setenv("VLLM_033", "old-vllm")
+    subprocess.run([DEPLOY / "qwen3-8b.sh", "bench", "gsm8k.jsonl"], check=True)
+    calls = [call.split("\t") for call in Path("calls").read_text().split("\tEND\t")[:-1]]
+    servers, benches = calls[::2], [build_parser().parse_args(call[1:]) for call in calls[1::2]]
+    assert [call[0] for call in servers] == [*3 * ["paradraft"], "vllm", "vllm", "old-vllm"]
+    assert len({bench.name[0] for bench in benches}) == 6
+    assert len({(bench.plot, bench.results) for bench in benches}) == 1
+    drafters = [build_parser().parse_args(call[1:]).drafter for call in servers[:3]]
+    stock = [json.loads(call[-1])["model"] for call in servers[4:]]
+    assert drafters == ["none", *stock], shlex.join(drafters)
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("Qwen/Qwen3-30B-A3B --engine vllm --gpu-memory 40GiB", "Raise --tensor-parallel-size"),
+        ("Qwen/Qwen3-8B --engine vllm --tensor-parallel-size 3", "cannot share the model's 32"),
+        ("Qwen/Qwen3-8B --device cuda --gpu-memory 16GiB", "cuda:0 lacks"),
+        ("Qwen/Qwen3-30B-A3B", "Try --engine vllm"),
+        (
+            "Qwen/Qwen3-8B --engine vllm --gpu-memory-utilization 0.95 "
+            "--drafter RedHatAI/Qwen3-8B-speculator.peagle",
+            "cuda:0 lacks",
+        ),
+    ],
+)
+def test_what_will_not_fit_is_refused(command, cause):
+    with pytest.raises(UserError, match=cause):
+        dry_run(command)
+
+
+def test_workers_that_would_share_a_gpu_are_told_of_grpc(capsys):
+    dry_run("Qwen/Qwen3-8B --engine vllm --transport nccl --drafter " + next(iter(DRAFTERS)))
+    assert "by gRPC: the workers share a GPU" in capsys.readouterr().out
+
+
+def test_the_visible_gpus_are_found_and_vllm_leaves_what_others_hold(monkeypatch):
+    install(monkeypatch, "nvidia-smi", r"printf '0, GPU-a, 81920, 81000\n1, GPU-b, 81920, 61440\n'")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-b,0")
+    gpus = list_gpus()
+    assert [gpu.free_bytes for gpu in gpus] == [60 * GIB, 81000 * 2**20]
+    assert (share_for_vllm(gpus), share_for_vllm(gpus[1:])) == (0.73, 0.92)
+    with pytest.raises(UserError, match="more than 2 GPUs"):
+        dry_run("Qwen/Qwen3-8B --engine vllm --tensor-parallel-size 4")

@@ -1,0 +1,90 @@
+"""What the vLLM engine has that needs no vLLM. tests/with_vllm has the rest."""
+
+import json
+import random
+from importlib.metadata import requires
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from paradraft.cli.main import build_parser
+from paradraft.drafter.checkpoint import read_checkpoint
+from paradraft.errors import UserError
+from paradraft.speculation.budget import ByWidth
+from paradraft.verifier.vllm.loading import VERSION
+from paradraft.verifier.vllm.options import PluginOptions
+from paradraft.verifier.vllm.state_cache import StateCache, extend_keys
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_state_cache_gives_true_states_and_keeps_the_latest(seed):
+    rng, cache = random.Random(seed), StateCache(16, 1, 1, torch.device("cpu"))
+    for _ in range(300):
+        tokens, keys = [rng.randrange(2) for _ in range(rng.randint(1, 7))], []
+        extend_keys(keys, tokens[:2])
+        extend_keys(keys, tokens)
+        truth = [int("1" + "".join(map(str, tokens[: i + 1])), 2) for i in range(len(tokens))]
+        start = rng.randrange(len(tokens))
+        cache.renew(keys[:start])
+        cache.write(keys[start:], torch.tensor(truth[start:]).view(-1, 1, 1))
+        found = cache.read(keys).flatten().tolist()
+        assert len(found) >= len(tokens) - start
+        assert found == truth[-len(found) :]
+    assert len(cache._number_of) <= 16
+
+
+def test_a_prefix_in_use_stays_in_the_state_cache():
+    cache = StateCache(16, 1, 1, torch.device("cpu"))
+    cache.write([-1, -2], torch.ones(2, 1, 1))
+    for key in range(99):
+        cache.write([key], torch.zeros(1, 1, 1))
+        cache.renew([-1, -2])
+    assert cache.read([-1, -2]).flatten().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("row_seconds", "width"), [(0.001, 4), (0.05, 2), (0.2, 1), (0.9, 0)])
+def test_a_whole_batch_takes_the_width_that_pays_with_its_padding(row_seconds, width):
+    rows, survivals = ByWidth([0, 1, 2, 4]), [[0.9, 0.5, 0.1], [0.7, 0.1], []]
+    budget, _ = rows.best_budget(survivals, 3, lambda n: 1.6 + row_seconds * n)
+    assert (budget, rows.share_out(survivals, budget)) == (3 * width, [width] * 3)
+
+
+def test_a_drafter_borrows_from_a_multimodal_verifier(tiny_model, tiny_drafter, tmp_path):
+    config = json.loads((tiny_model / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "new", "text_config": config}))
+    tensors = load_file(tiny_model / "model.safetensors")
+    nested = {name.replace("model.", "model.language_model."): tensors[name] for name in tensors}
+    save_file(nested, tmp_path / "model.safetensors")
+    plain, ours = (read_checkpoint(str(tiny_drafter), str(one)) for one in (tiny_model, tmp_path))
+    assert ours.model_fingerprint == plain.model_fingerprint
+    assert ours.tensors["embed_tokens.weight"].equal(plain.tensors["embed_tokens.weight"])
+
+
+def test_the_extra_pins_the_version_that_the_engine_wants():
+    assert f'vllm=={VERSION}; extra == "vllm"' in requires("paradraft")
+
+
+@pytest.mark.parametrize("options", [{"drafter_adress": "a:1"}, {"transport": "mpi"}], ids=str)
+def test_a_wrong_option_of_the_plugin_is_named(options):
+    with pytest.raises(UserError, match=min(options)):
+        PluginOptions.parse(options)
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("serve --tensor-parallel-size 2", "needs --engine vllm"),
+        ("train --prompts a --out b --engine-arg a", "needs --engine vllm"),
+        ("serve --engine vllm --drafter-in-process", "needs --engine native"),
+        ("serve --engine vllm --draft-sample-method probabilistic", "needs --engine native"),
+        ("serve --engine vllm --drafter lookup --threads 2", "needs --engine native"),
+        ("verifier --engine vllm --drafter bundled", "needs --engine native"),
+        ("serve --drafter lookup --drafter-device cpu", "needs a neural drafter"),
+        ("serve --gpu-memory 40GB", "for --dry-run"),
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused(command, cause):
+    arguments = build_parser().parse_args(command.split())
+    with pytest.raises(UserError, match=cause):
+        arguments.run(arguments)
