@@ -7,6 +7,7 @@ PROTOC_BIN := .venv/protoc/bin
 STUBS ?= services
 ORACLES := .venv/oracles
 CLIENTS := .venv/clients
+TOOLS := .venv/tools
 VLLM := .venv-vllm
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
@@ -26,7 +27,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 ON_A_GPU := PYTHONPATH=$(CURDIR)/services $(GPU_PYTHON)
 
 .PHONY: install serve test test-clients test-vllm serve-vllm-cpu test-gpu bench-gpu
-.PHONY: lint protos check-protos
+.PHONY: test-deploy loadtest chaos lint protos check-protos
 
 install: .venv/installed
 
@@ -45,6 +46,15 @@ test-vllm: $(VLLM)/installed
 
 serve-vllm-cpu: $(VLLM)/installed
 	@exec env $(ON_A_CPU) $(VLLM)/bin/paradraft serve --engine vllm $(ARGS)
+
+test-deploy: install $(TOOLS)/installed
+	PATH="$(CURDIR)/$(BIN):$(CURDIR)/$(TOOLS)/bin:$$PATH" $(BIN)/pytest tests/deployment $(ARGS)
+
+loadtest: install
+	$(BIN)/python -m loadtest $(ARGS)
+
+chaos: install
+	$(BIN)/python -m loadtest.chaos $(ARGS)
 
 test-gpu:
 	$(ON_A_GPU) -m pytest tests/gpu --noconftest -m gpu $(ARGS)
@@ -75,6 +85,11 @@ $(BIN)/python:
 .venv/installed: pyproject.toml setup.py $(wildcard services/paradraft/nn/csrc/*) | $(BIN)/python
 	rm -f services/paradraft/nn/_kernels*.so  # or a failed build would leave the old kernels
 	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+$(TOOLS)/installed: tests/deployment/tools.txt | .venv/installed
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge --file $<
 	touch $@
 
 # Some 9 GB, with a torch of its own. uv installs that several times faster than pip.

@@ -14,6 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 PARADRAFT = [sys.executable, "-m", "paradraft"]
+ADMIN_KEY = "admins-secret"
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
 
@@ -29,6 +30,13 @@ def wait_until(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @contextmanager
@@ -47,8 +55,10 @@ def running(*arguments, program=PARADRAFT, **options):
 
 
 @contextmanager
-def serving(*arguments, **options):
-    with running("serve", "--port", 0, *arguments, **options) as process:
+def serving(*arguments, ray=False, **options):
+    """Ray takes some seconds more to start, so most tests do without."""
+    placement = [] if ray else ["--no-ray"]
+    with running("serve", "--port", 0, *placement, *arguments, **options) as process:
         yield Server(process)
 
 
@@ -119,6 +129,17 @@ class Server:
 
     def accepted(self, source="model"):
         return self.metric("paradraft:accepted_tokens_total", source=source)
+
+    def admin(self, path, **body):
+        """With a body it is a POST."""
+        headers, method = {"authorization": f"Bearer {ADMIN_KEY}"}, "POST" if body else "GET"
+        return self.http.request(method, f"/admin/{path}", json=body or None, headers=headers)
+
+    def ready_workers(self, role):
+        listed = self.admin("workers").json()
+        return [
+            psutil.Process(w["pid"]) for w in listed if (w["role"], w["state"]) == (role, "ready")
+        ]
 
     def worker(self, role):
         (found,) = [child for child in self.process.children() if role in child.cmdline()]

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paradraft.cli import options, workers
-from paradraft.cli.child import Child
+from paradraft.cluster.child import Child
+from paradraft.deployment import WITHOUT_NETWORK
 from paradraft.errors import UserError
 from paradraft.model_files import DEFAULT_MODEL
 from paradraft.prompt_files import Messages, read_numbered_prompts, read_prompts
@@ -226,7 +227,7 @@ def _start_servers(args: Namespace, children: ExitStack) -> list["Contender"]:
 
 
 def _time_rounds(args: Namespace, prompts: list[Messages]) -> "RoundTimes":
-    sources = [source for source in args.drafter or () if source not in workers.WITHOUT_NETWORK]
+    sources = [source for source in args.drafter or () if source not in WITHOUT_NETWORK]
     if not sources:
         return {}
     from paradraft.bench.report import format_round_times

@@ -5,6 +5,7 @@ from argparse import Namespace
 import psutil
 
 from paradraft.cli import engines, options, workers
+from paradraft.deployment import WITHOUT_NETWORK
 from paradraft.drafter.checkpoint import read_config
 from paradraft.gpus import list_gpus
 from paradraft.plan.budget import GIB, Budget, Drafter, plan_drafter, plan_native, plan_vllm
@@ -23,7 +24,7 @@ def run(args: Namespace, source: str) -> None:
     budget, drafter = Budget({"cpu": psutil.virtual_memory().total, **gpus}), None
     device = "cuda:0" if is_vllm else _numbered(args.device or "cpu")
 
-    if source not in workers.WITHOUT_NETWORK:
+    if source not in WITHOUT_NETWORK:
         flags = options.given(args, workers.SERVE_FLAGS)
         place = _numbered(workers.place_drafter(flags, has_gpus=True))
         drafter = Drafter(read_config(source, args.model), place)
@@ -36,6 +37,8 @@ def run(args: Namespace, source: str) -> None:
 
     print(f"{args.model} on the {args.engine or 'native'} engine, with the drafter {source}")
     _show(budget)
+    if args.replicas > 1:
+        print(f"Each of the {args.replicas} replicas takes as much, on GPUs of its own.")
     if drafter and args.transport == "nccl" and (obstacle := why_no_link(device, drafter.device)):
         print(f"Hidden states would go by gRPC: {obstacle}.")
     if is_assumed and gpus.keys() & budget.holdings.keys():

@@ -4,6 +4,7 @@ import logging
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from paradraft.cli import options
@@ -13,7 +14,7 @@ from paradraft.generation import DEFAULT_DRAFT_TIMEOUT_MS
 if TYPE_CHECKING:
     from paradraft.speculation.interface import Drafter
     from paradraft.verifier.interface import Engine
-    from paradraft.verifier.native.model import LanguageModel
+    from paradraft.verifier.native.engine import Engine as NativeEngine
     from paradraft.verifier.vllm.loading import VllmSettings
 
 log = logging.getLogger(__name__)
@@ -62,25 +63,29 @@ def _load_native(args: Namespace) -> "Engine":
     log.info(
         "%s runs on %s kernels, up to %d tokens.", args.model, backend.name, engine.max_model_len
     )
-    drafter = _open_drafter(args, engine.model)
-    if drafter or not args.no_lookup:
-        engine.speculate(
-            drafter,
-            use_lookup=not args.no_lookup,
-            fixed_length=args.num_speculative_tokens,
-            is_probabilistic=args.draft_sample_method == "probabilistic",
-        )
+    _speculate(args, engine)
     return engine
 
 
-def _open_drafter(args: Namespace, model: "LanguageModel") -> "Drafter | None":
+def _speculate(args: Namespace, engine: "NativeEngine") -> None:
     from paradraft.drafter.local import LocalDrafter
     from paradraft.speculation.remote import RemoteDrafter
+    from paradraft.speculation.switchboard import Switchboard
 
-    if not args.drafter_address:
-        return LocalDrafter(args.drafter, args.model, model.backend) if args.drafter else None
-    drafter = RemoteDrafter(
-        args.drafter_address,
+    def install(drafter: "Drafter | None", use_lookup: bool) -> None:
+        engine.speculate(
+            drafter,
+            use_lookup=use_lookup,
+            fixed_length=args.num_speculative_tokens,
+            is_probabilistic=args.draft_sample_method == "probabilistic",
+        )
+
+    model, lookup = engine.model, not args.no_lookup
+    if args.drafter:
+        install(LocalDrafter(args.drafter, args.model, model.backend), lookup)
+        return
+    dial = partial(
+        RemoteDrafter,
         model=args.model,
         fingerprint=model.fingerprint,
         layers=range(model.config.num_layers + 1),
@@ -88,5 +93,4 @@ def _open_drafter(args: Namespace, model: "LanguageModel") -> "Drafter | None":
         transport=args.transport or "auto",
         device=model.backend.device,
     )
-    drafter.connect()
-    return drafter
+    engine.switchboard = Switchboard(dial, install, args.drafter_address or "", lookup=lookup)

@@ -1,12 +1,12 @@
 """`paradraft COMMAND`. Commands import late, so that the gateway never loads torch."""
 
 import argparse
-import logging
 import signal
 import sys
 
-from paradraft import __version__
+from paradraft import __version__, logs
 from paradraft.cli import bench, check, export, serve, services, train
+from paradraft.cluster import child
 from paradraft.errors import UserError
 
 EXIT_USER_ERROR = 2
@@ -30,6 +30,8 @@ def build_parser() -> argparse.ArgumentParser:
         ("gateway", services.define_gateway, "run only the HTTP gateway"),
         ("verifier", services.define_verifier, "run only the verifier worker"),
         ("drafter", services.define_drafter, "run only the drafter worker"),
+        ("replica", serve.define_replica, "run a verifier with its drafter, and no gateway"),
+        ("probe", services.define_probe, "exit with 0 if a worker answers"),
     ]:
         define(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
     return parser
@@ -37,14 +39,14 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     args = build_parser().parse_args()
-    logging.basicConfig(format=f"%(asctime)s {args.command} %(levelname)s %(message)s")
-    logging.getLogger("paradraft").setLevel(logging.INFO)
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
     try:
+        logs.set_up(args.command)
         args.run(args)
     except (UserError, OSError) as error:
-        print(f"paradraft {args.command}: error: {error}", file=sys.stderr)
+        if not child.tell_parent(error):
+            print(f"paradraft {args.command}: error: {error}", file=sys.stderr)
         sys.exit(EXIT_USER_ERROR)
     except KeyboardInterrupt:
         # Being stopped is how a server ends well, and how a job does not.

@@ -8,7 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from paradraft.generation import DEFAULT_DRAFT_TIMEOUT_MS, MAX_DRAFT_TOKENS, Transport
+from paradraft.generation import (
+    DEFAULT_DRAFT_TIMEOUT_MS,
+    MAX_DRAFT_TOKENS,
+    MAX_OPEN_SEQUENCES,
+    Transport,
+)
 from paradraft.model_files import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -30,7 +35,7 @@ SPECULATION_FLAGS = (
 API_FLAGS = ("served_model_name", "chat_template", "tool_call_parser")
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-API_KEY_VARIABLE = "PARADRAFT_API_KEY"
+API_KEY_VARIABLE, ADMIN_KEY_VARIABLE = "PARADRAFT_API_KEY", "PARADRAFT_ADMIN_KEY"
 
 
 def integer(low: int, high: float = math.inf) -> Callable[[str], int]:
@@ -67,6 +72,14 @@ def device(text: str) -> str:
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", text):
         raise argparse.ArgumentTypeError("must be cpu, cuda or cuda:N")
     return text
+
+
+def addresses(text: str) -> list[str]:
+    found = [address.strip() for address in text.split(",")]
+    for address in found:
+        if not re.fullmatch(r".+:\d{1,5}", address) or int(address.rpartition(":")[2]) > 65535:
+            raise argparse.ArgumentTypeError(f"{address!r} is not HOST:PORT")
+    return found
 
 
 def add_model(parser: Parser) -> None:
@@ -120,6 +133,40 @@ def add_api(parser: Parser) -> None:
         choices=["hermes", "llama3_json"],
         help="how the model writes tool calls (default: as its chat template shows)",
     )
+
+
+def add_admission(parser: Parser) -> None:
+    parser.add_argument(
+        "--admin-key",
+        type=_not_empty,
+        default=os.environ.get(ADMIN_KEY_VARIABLE) or None,
+        help=f"opens /admin to this bearer token (default: ${ADMIN_KEY_VARIABLE}, or closed)",
+    )
+    parser.add_argument(
+        "--max-concurrent-requests",
+        type=integer(1, 4000),
+        default=MAX_OPEN_SEQUENCES,
+        metavar="N",
+        help="choices that run or wait; more are refused at once (default: %(default)s)",
+    )
+    _add_seconds(
+        parser, "--failover-seconds", 60, "for which requests wait when no replica is left"
+    )
+
+
+def add_drain(parser: Parser) -> None:
+    _add_seconds(parser, "--drain-seconds", 30, "that open requests get after SIGTERM")
+
+
+def add_stall(parser: Parser) -> None:
+    _add_seconds(
+        parser, "--stall-seconds", 120, "after which a verifier gives up on a step, and exits"
+    )
+
+
+def _add_seconds(parser: Parser, name: str, default: float, meaning: str) -> None:
+    help_text = f"{meaning} (default: %(default)s)"
+    parser.add_argument(name, type=positive_number, default=default, metavar="S", help=help_text)
 
 
 def add_prompts(parser: Parser) -> None:

@@ -1,15 +1,94 @@
-"""`paradraft serve`: the gateway in this process, and each worker in a child."""
+"""`paradraft serve`, the gateway with its workers, and `paradraft replica`, those without it."""
 
 import os
 from argparse import Namespace
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from paradraft.cli import engines, options, services, workers
+from paradraft.cluster import child
+from paradraft.deployment import DrafterChoice
 from paradraft.errors import UserError
 from paradraft.model_files import BUNDLED, DEFAULT_MODEL
 
 
 def define(parser: options.Parser) -> None:
+    _define_workers(parser, services.GATEWAY_PORT)
+    options.add_api(parser)
+    options.add_admission(parser)
+    group = parser.add_argument_group("placement")
+    group.add_argument(
+        "--replicas",
+        type=options.integer(1, 256),
+        default=1,
+        metavar="N",
+        help="verifiers, each with a drafter (default: 1)",
+    )
+    cluster = group.add_mutually_exclusive_group()
+    cluster.add_argument(
+        "--ray-address", metavar="auto|HOST:PORT", help="join this cluster, from one of its nodes"
+    )
+    cluster.add_argument("--no-ray", action="store_true", help="run workers as child processes")
+    group.add_argument(
+        "--dry-run", action="store_true", help="only show placement and memory, from the configs"
+    )
+    group.add_argument(
+        "--gpu-memory",
+        type=options.byte_size,
+        metavar="SIZE",
+        help="of each GPU in a dry run, such as 40GiB (default: as found, or an 80 GB A100's)",
+    )
+    parser.set_defaults(run=run)
+
+
+def define_replica(parser: options.Parser) -> None:
+    _define_workers(parser, services.VERIFIER_PORT)
+    parser.set_defaults(run=run_replica)
+
+
+def run(args: Namespace) -> None:
+    source = _checked_source(args)
+    if args.gpu_memory is not None and not (args.dry_run and args.gpu_memory):
+        raise UserError("--gpu-memory is a size above 0, for --dry-run.")
+    if args.dry_run:
+        from paradraft.cli import dry_run
+
+        dry_run.run(args, source)
+        return
+    from paradraft.cli.placement import open_sites
+    from paradraft.cluster.supervisor import Supervisor
+    from paradraft.gateway.routing.discovery import supervised
+
+    def announce(url: str) -> None:
+        print(f"Serving {args.model} at {url}/v1 (drafter: {source})", flush=True)
+
+    gateway = services.open_gateway(args)
+    with (
+        open_sites(args, _commands(args)) as (sites, commands),
+        closing(Supervisor(sites, commands, source)) as supervisor,
+    ):
+        supervisor.start()
+        gateway.run(supervised(supervisor), supervisor, announce)
+
+
+def run_replica(args: Namespace) -> None:
+    from paradraft.cluster.keeper import Keeper
+    from paradraft.rpc.security import check_host
+
+    choice = DrafterChoice(_checked_source(args))
+    commands = _commands(args)
+    check_host(args.host)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    with ExitStack() as stack:
+        if choice.is_neural and commands.has_drafter_worker:
+            arguments = commands.for_drafter(choice)
+            keeper = Keeper("drafter", 0, child.Child, lambda: arguments, lambda _: None)
+            choice = choice._replace(address=stack.enter_context(closing(keeper)).start())
+        own = {name: getattr(args, name) for name in ("host", "port", "drain_seconds")}
+        command = ["verifier", *commands.for_verifier(choice), *workers.spell(own)]
+        services.run_worker(command, child.announce)
+
+
+def _define_workers(parser: options.Parser, port: int) -> None:
     options.add_model(parser)
     parser.add_argument(
         "--drafter",
@@ -23,52 +102,25 @@ def define(parser: options.Parser) -> None:
         metavar="cpu|cuda:N",
         help="(default: --device; with vLLM, the last of its GPUs)",
     )
-    parser.add_argument(
-        "--dry-run", action="store_true", help="only show placement and memory, from the configs"
-    )
-    parser.add_argument(
-        "--gpu-memory",
-        type=options.byte_size,
-        metavar="SIZE",
-        help="of each GPU in a dry run, such as 40GiB (default: as found, or an 80 GB A100's)",
-    )
-    options.add_address(parser, services.GATEWAY_PORT)
-    options.add_api(parser)
+    options.add_address(parser, port)
+    options.add_drain(parser)
+    options.add_stall(parser)
     options.add_speculation(parser)
     options.add_engine(parser)
     options.add_hardware(parser)
-    parser.set_defaults(run=run)
 
 
-def run(args: Namespace) -> None:
+def _commands(args: Namespace) -> workers.Commands:
+    flags = options.given(args, (*workers.SERVE_FLAGS, "stall_seconds"))
+    return workers.Commands.for_this_machine(args.model, flags)
+
+
+def _checked_source(args: Namespace) -> str:
     source = args.drafter or (BUNDLED if args.model == DEFAULT_MODEL else "lookup")
-    _check(args, source)
-    if args.dry_run:
-        from paradraft.cli import dry_run
-
-        dry_run.run(args, source)
-        return
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # every worker is on this machine
-    gateway = services.open_gateway(args)
-
-    with ExitStack() as children:
-        flags = options.given(args, workers.SERVE_FLAGS)
-        verifier = workers.start_verifier(children, args.model, source, flags)
-        verifier_address = verifier.wait_for_address()
-        verifier.on_death(lambda _: gateway.stop())
-        gateway.run(
-            verifier_address,
-            lambda url: print(f"Serving {args.model} at {url}/v1 (drafter: {source})", flush=True),
-        )
-    raise UserError("The verifier died.")  # a signal would have left by KeyboardInterrupt
-
-
-def _check(args: Namespace, source: str) -> None:
     workers.check_source(args, source)
-    has_worker = source not in workers.WITHOUT_NETWORK and not args.drafter_in_process
+    has_worker = DrafterChoice(source).is_neural and not args.drafter_in_process
     native_only = ("drafter_in_process", "device", *(() if has_worker else options.HARDWARE_FLAGS))
     engines.check_flags(args, native_only=native_only)
     if args.drafter_device and not has_worker:
         raise UserError("--drafter-device needs a neural drafter in a process of its own.")
-    if args.gpu_memory is not None and not (args.dry_run and args.gpu_memory):
-        raise UserError("--gpu-memory is a size above 0, for --dry-run.")
+    return source

@@ -1,13 +1,19 @@
 """`paradraft gateway`, `verifier` and `drafter`: one service in this process."""
 
+import argparse
 import asyncio
 import gc
 import os
 import time
 from argparse import Namespace
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, get_args
 
-from paradraft.cli import child, engines, options
+from paradraft import logs
+from paradraft.cli import engines, options
+from paradraft.cluster import child
+from paradraft.deployment import Role
 from paradraft.errors import UserError
 from paradraft.model_files import BUNDLED
 
@@ -15,17 +21,22 @@ if TYPE_CHECKING:
     from paradraft.gateway.server import GatewayServer
 
 GATEWAY_PORT, VERIFIER_PORT, DRAFTER_PORT = 8000, 50051, 50052
+# The two workers take turns on the same cores. torch reads this when it is imported.
+WORKER_ENVIRONMENT = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
 
 
 def define_gateway(parser: options.Parser) -> None:
     options.add_model(parser)
     options.add_address(parser, GATEWAY_PORT)
     options.add_api(parser)
+    options.add_admission(parser)
+    options.add_drain(parser)
     parser.add_argument(
         "--verifier-address",
-        default=f"127.0.0.1:{VERIFIER_PORT}",
-        metavar="HOST:PORT",
-        help="(default: %(default)s)",
+        type=options.addresses,
+        action="extend",
+        metavar="HOST:PORT[,...]",
+        help=f"a name stands for all its addresses (default: 127.0.0.1:{VERIFIER_PORT})",
     )
     parser.set_defaults(run=run_gateway)
 
@@ -39,7 +50,11 @@ def define_verifier(parser: options.Parser) -> None:
     options.add_speculation(parser)
     options.add_engine(parser)
     options.add_hardware(parser)
-    parser.set_defaults(run=run_verifier)
+    options.add_drain(parser)
+    options.add_stall(parser)
+    # By `serve`, whose flags for a neural drafter also hold for one that is swapped in later.
+    parser.add_argument("--checked", action="store_true", help=argparse.SUPPRESS)
+    parser.set_defaults(run=run_verifier, announce=child.announce)
 
 
 def define_drafter(parser: options.Parser) -> None:
@@ -49,48 +64,79 @@ def define_drafter(parser: options.Parser) -> None:
         "--drafter", default=BUNDLED, metavar="DIR|HUB_ID", help="(default: %(default)s)"
     )
     options.add_hardware(parser)
-    parser.set_defaults(run=run_drafter)
+    parser.add_argument("--drafter-version", type=int, default=0, help=argparse.SUPPRESS)
+    parser.set_defaults(run=run_drafter, announce=child.announce)
+
+
+def define_probe(parser: options.Parser) -> None:
+    parser.add_argument("role", choices=get_args(Role))
+    parser.add_argument("address", metavar="HOST:PORT")
+    parser.set_defaults(run=run_probe)
+
+
+def run_worker(command: Sequence[str], announce: Callable[[str], None]) -> None:
+    """In this process, from any thread."""
+    (role, *arguments), parser = command, argparse.ArgumentParser()
+    logs.set_up(role)
+    (define_verifier if role == "verifier" else define_drafter)(parser)
+    args = parser.parse_args(arguments)
+    args.announce = announce
+    args.run(args)
+
+
+def run_probe(args: Namespace) -> None:
+    from paradraft.rpc.probe import Probe
+
+    if fault := Probe(args.role, args.address).find_fault():
+        raise UserError(f"The {args.role} at {args.address} does not answer ({fault}).")
 
 
 def run_gateway(args: Namespace) -> None:
+    from paradraft.gateway.routing.discovery import ByName
+
     child.follow_parent()
-    open_gateway(args).run(args.verifier_address, child.announce)
+    verifiers = ByName(args.verifier_address or [f"127.0.0.1:{VERIFIER_PORT}"])
+    open_gateway(args).run(verifiers, None, child.announce)
 
 
 def open_gateway(args: Namespace) -> "GatewayServer":
     from paradraft.gateway.served_model import ServedModel
-    from paradraft.gateway.server import GatewayServer
+    from paradraft.gateway.server import GatewayServer, GatewaySettings
 
+    if args.admin_key and args.admin_key == args.api_key:
+        raise UserError("--admin-key must differ from --api-key, which every client has.")
     model = ServedModel(args.model, **options.given(args, options.API_FLAGS))
-    return GatewayServer(model, host=args.host, port=args.port, api_key=args.api_key)
+    settings = {field.name: getattr(args, field.name) for field in fields(GatewaySettings)}
+    return GatewayServer(model, GatewaySettings(**settings))
 
 
 def run_verifier(args: Namespace) -> None:
     has_drafter, is_remote = bool(args.drafter or args.drafter_address), bool(args.drafter_address)
-    check_speculation(
-        args, has_drafter=has_drafter, is_remote=is_remote, has_lookup=not args.no_lookup
-    )
+    if not args.checked:
+        check_speculation(
+            args, has_drafter=has_drafter, is_remote=is_remote, has_lookup=not args.no_lookup
+        )
     engines.check_flags(args, native_only=("drafter", *options.HARDWARE_FLAGS))
-    _prepare_worker()
-    from paradraft.verifier.worker import serve
+    _prepare_worker(args.host)
+    from paradraft.verifier.worker import ServiceSettings, serve
 
+    settings = ServiceSettings(*(getattr(args, name) for name in ServiceSettings._fields))
     with engines.open_engine(args) as engine:
         gc.freeze()  # or a collection would walk all of torch's objects in the middle of a stream
-        asyncio.run(
-            serve(args.model, engine, host=args.host, port=args.port, announce=child.announce)
-        )
+        asyncio.run(serve(args.model, engine, settings, args.announce))
 
 
 def run_drafter(args: Namespace) -> None:
-    _prepare_worker()
+    _prepare_worker(args.host)
     from paradraft.drafter.local import LocalDrafter
     from paradraft.drafter.worker import serving
     from paradraft.nn.hardware import open_backend
 
     drafter = LocalDrafter(args.drafter, args.model, open_backend(options.hardware(args)))
     gc.freeze()
-    with serving(drafter, args.host, args.port) as address:
-        child.announce(address)
+    with serving(drafter, args.host, args.port, args.drafter_version) as address:
+        del drafter  # so that a swap frees it
+        args.announce(address)
         while True:
             time.sleep(0.1)  # a signal that another thread took is handled only on waking
 
@@ -109,7 +155,9 @@ def check_speculation(
         raise UserError(f"{flag} needs a neural drafter in a process of its own.")
 
 
-def _prepare_worker() -> None:
+def _prepare_worker(host: str) -> None:
+    from paradraft.rpc.security import check_host
+
     child.follow_parent()
-    # The two workers take turns on the same cores. torch reads this when it is imported.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.update(WORKER_ENVIRONMENT)
+    check_host(host)

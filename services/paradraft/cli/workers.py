@@ -1,39 +1,80 @@
-"""Starting a verifier, and its drafter if it has one, as children of this process."""
+"""The command lines of a verifier and its drafter, from the flags of `serve` or `bench`."""
 
-import logging
 from argparse import Namespace
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from paradraft.cli import options, services
-from paradraft.cli.child import Child
+from paradraft.cluster.child import Child
+from paradraft.deployment import WITHOUT_NETWORK, DrafterChoice
 from paradraft.errors import UserError
 from paradraft.gpus import list_gpus
 
-log = logging.getLogger(__name__)
-
-WITHOUT_NETWORK = ("lookup", "none")
 FLAGS = (*options.HARDWARE_FLAGS, *options.SPECULATION_FLAGS, "drafter_in_process")
 SERVE_FLAGS = (*FLAGS, *options.ENGINE_FLAGS, *options.VLLM_FLAGS, "engine", "drafter_device")
 
 
+@dataclass(frozen=True)
+class Commands:
+    model: str
+    flags: dict[str, Any]  # by their names in a Namespace
+    has_gpus: bool
+    threads: int | None = None  # unless the flags have them
+
+    @classmethod
+    def for_this_machine(cls, model: str, flags: dict[str, Any]) -> Self:
+        return cls(model, flags, flags.get("engine") == "vllm" and bool(list_gpus()))
+
+    @property
+    def has_drafter_worker(self) -> bool:
+        return not self.flags.get("drafter_in_process")
+
+    @property
+    def num_gpus(self) -> int:
+        """Up to the last that a replica names."""
+        devices = [self.flags.get("device", "cpu"), self._drafter_device]
+        counts = [int(one.partition(":")[2] or 0) + 1 for one in devices if one != "cpu"]
+        if self.flags.get("engine") == "vllm" and self.has_gpus:
+            counts.append(self.flags.get("tensor_parallel_size", 1))
+        return max(counts, default=0)
+
+    def for_drafter(self, choice: DrafterChoice) -> list[str]:
+        flags = {
+            name: value for name, value in self._flags.items() if name in options.HARDWARE_FLAGS
+        }
+        flags |= {"device": self._drafter_device, "drafter": choice.source}
+        return [*spell(flags), f"--drafter-version={choice.version}", self.model]
+
+    def for_verifier(self, choice: DrafterChoice) -> list[str]:
+        not_its_own = {"drafter_in_process", "drafter_device"}
+        if self.flags.get("engine") == "vllm":
+            not_its_own.update(options.HARDWARE_FLAGS)
+        flags = {name: value for name, value in self._flags.items() if name not in not_its_own}
+        if choice.source == "none":
+            flags["no_lookup"] = True
+        elif choice.is_neural and self.has_drafter_worker:
+            flags["drafter_address"] = choice.address
+        elif choice.is_neural:
+            flags["drafter"] = choice.source
+        return [*spell(flags), "--checked", self.model]
+
+    @property
+    def _flags(self) -> dict[str, Any]:
+        return ({"threads": self.threads} if self.threads else {}) | self.flags
+
+    @property
+    def _drafter_device(self) -> str:
+        return place_drafter(self.flags, has_gpus=self.has_gpus)
+
+
 def start_verifier(children: ExitStack, model: str, source: str, flags: dict[str, Any]) -> Child:
-    """`source` is as for --drafter. `flags` are the verifier's, by their names in a Namespace."""
-    flags = flags | ({"no_lookup": True} if source == "none" else {})
-    not_its_own = {"drafter_in_process", "drafter_device"}
-    if flags.get("engine") == "vllm":
-        not_its_own.update(options.HARDWARE_FLAGS)
-    arguments = [model, *spell({name: flags[name] for name in flags if name not in not_its_own})]
-    if flags.get("drafter_in_process"):
-        arguments.append(f"--drafter={source}")
-    elif source not in WITHOUT_NETWORK:
-        hardware = {name: flags[name] for name in options.HARDWARE_FLAGS if name in flags}
-        has_gpus = flags.get("engine") == "vllm" and bool(list_gpus())
-        hardware["device"] = place_drafter(flags, has_gpus=has_gpus)
-        drafter = Child("drafter", [model, f"--drafter={source}", *spell(hardware)])
-        arguments.append(f"--drafter-address={children.enter_context(drafter).wait_for_address()}")
-        drafter.on_death(lambda status: log.warning("The drafter died (status %d).", status))
-    return children.enter_context(Child("verifier", arguments))
+    """With its drafter. Neither is restarted."""
+    commands, choice = Commands.for_this_machine(model, flags), DrafterChoice(source)
+    if choice.is_neural and commands.has_drafter_worker:
+        drafter = children.enter_context(Child("drafter", commands.for_drafter(choice)))
+        choice = choice._replace(address=drafter.wait_for_address())
+    return children.enter_context(Child("verifier", commands.for_verifier(choice)))
 
 
 def place_drafter(flags: dict[str, Any], *, has_gpus: bool) -> str:

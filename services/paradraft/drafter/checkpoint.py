@@ -129,7 +129,11 @@ def _read_tensors(config: DrafterConfig, source: str) -> dict[str, Tensor]:
     if config.draft_vocab_size == config.decoder.vocab_size:
         optional.add("d2t")
     needed = [name for name in shapes if name in files or name not in optional]
-    return {name: files.read(name, *shapes[name]) for name in needed}
+    tensors = {name: files.read(name, *shapes[name]) for name in needed}
+    for name, tensor in tensors.items():
+        if not torch.stack(tensor.aminmax()).isfinite().all():
+            raise UserError(f"The drafter {source} is corrupt: {name} has a NaN or an infinity.")
+    return tensors
 
 
 def _take_token_ids(config: DrafterConfig, tensors: dict[str, Tensor]) -> Tensor:

@@ -43,6 +43,7 @@ class LocalDrafter:
     def __init__(self, source: str | Checkpoint, model: str, backend: Backend) -> None:
         checkpoint = read_checkpoint(source, model) if isinstance(source, str) else source
         self.config = config = checkpoint.config
+        self.source = source if isinstance(source, str) else ""
         self.model = model
         self.model_fingerprint = checkpoint.model_fingerprint
         self._token_ids = checkpoint.token_ids.to(backend.device, torch.int32)

@@ -1,6 +1,9 @@
 """The drafter's gRPC service."""
 
+import logging
 import math
+import os
+import socket
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +18,14 @@ from paradraft.errors import UserError
 from paradraft.generation import check_tokens
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.messages import decode_sampling
+from paradraft.rpc.security import TokenCheck, listen
 from paradraft.rpc.shortcut import ShortcutServer
 from paradraft.rpc.tensor_link import TRANSFER_SECONDS, TensorLink, identify, why_no_link
 from paradraft.rpc.tensors import decode_tensor
-from paradraft.rpc.transport import MAX_MESSAGE_BYTES, SERVER_OPTIONS, host_of, listen
-from paradraft.speculation.interface import STATE_DTYPE, Context, DraftRequest
+from paradraft.rpc.transport import MAX_DETAILS, MAX_MESSAGE_BYTES, SERVER_OPTIONS, host_of
+from paradraft.speculation.interface import STATE_DTYPE, Context, DraftRequest, check_taps
+
+log = logging.getLogger(__name__)
 
 MAX_QUEUED_CALLS = 1024
 
@@ -29,8 +35,9 @@ class _StaleEpochError(UserError):
 
 
 class DrafterService(drafter_pb2_grpc.DrafterServicer):
-    def __init__(self, drafter: LocalDrafter) -> None:
+    def __init__(self, drafter: LocalDrafter, version: int) -> None:
         self._drafter = drafter
+        self._latest = drafter, version  # which the next handshake puts in its place
         self._lock = threading.Lock()
         self._shortcut = ShortcutServer(self._draft_by_shortcut)
         self._link: TensorLink | None = None
@@ -49,10 +56,16 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
                 f"but the verifier runs another model, {request.model}.",
             )
         with self._lock:
+            self._drafter, version = self._latest
             self._drafter.begin_epoch()
             self._close_link()
         reply = drafter_pb2.HandshakeResponse(
-            **vars(self._drafter.spec), shortcut=self._shortcut.name
+            **vars(self._drafter.spec),
+            shortcut=self._shortcut.name,
+            source=self._drafter.source,
+            version=version,
+            pid=os.getpid(),
+            node=socket.gethostname(),
         )
         if request.link_device:
             device = self._drafter.network.backend.device
@@ -82,6 +95,32 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
         with _aborting(context), self._in_epoch(request.epoch):
             self._drafter.release(request.sequence_id)
         return drafter_pb2.ReleaseResponse()
+
+    def Ping(
+        self, request: drafter_pb2.PingRequest, context: grpc.ServicerContext
+    ) -> drafter_pb2.PingResponse:
+        with self._lock:
+            return drafter_pb2.PingResponse()
+
+    def Load(
+        self, request: drafter_pb2.LoadRequest, context: grpc.ServicerContext
+    ) -> drafter_pb2.LoadResponse:
+        if (request.source, request.version) != (self._latest[0].source, self._latest[1]):
+            with _aborting(context):
+                self._latest = self._load(request.source, request.layers), request.version
+            log.info("Loaded the drafter %r as version %d.", request.source, request.version)
+        return drafter_pb2.LoadResponse()
+
+    # The other calls share one thread, which keeps them in order and must not wait for this.
+    Load.experimental_thread_pool = ThreadPoolExecutor(1)  # type: ignore[attr-defined]
+
+    def _load(self, source: str, layers: Sequence[int]) -> LocalDrafter:
+        try:
+            drafter = LocalDrafter(source, self._drafter.model, self._drafter.network.backend)
+        except (OSError, RuntimeError, ValueError, MemoryError) as error:
+            raise UserError(f"Cannot load the drafter {source}: {error}") from error
+        check_taps(drafter.spec.tap_layers, layers)
+        return drafter
 
     def _draft_by_shortcut(self, request: bytes) -> bytes:
         return self._draft(drafter_pb2.DraftRequest.FromString(request)).SerializeToString()
@@ -155,17 +194,21 @@ def _aborting(context: grpc.ServicerContext) -> Iterator[None]:
     except _StaleEpochError as error:
         context.abort(grpc.StatusCode.ABORTED, str(error))
     except UserError as error:
-        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:MAX_DETAILS])
 
 
 @contextmanager
-def serving(drafter: LocalDrafter, host: str, port: int) -> Iterator[str]:
+def serving(drafter: LocalDrafter, host: str, port: int, version: int = 0) -> Iterator[str]:
     """Gives the address."""
     one_at_a_time = ThreadPoolExecutor(max_workers=1)
     server = grpc.server(
-        one_at_a_time, options=SERVER_OPTIONS, maximum_concurrent_rpcs=MAX_QUEUED_CALLS
+        one_at_a_time,
+        interceptors=[TokenCheck()],
+        options=SERVER_OPTIONS,
+        maximum_concurrent_rpcs=MAX_QUEUED_CALLS,
     )
-    address, service = listen(server, host, port), DrafterService(drafter)
+    address, service = listen(server, host, port), DrafterService(drafter, version)
+    del drafter  # so that a swap frees it
     drafter_pb2_grpc.add_DrafterServicer_to_server(service, server)
     server.start()
     try:

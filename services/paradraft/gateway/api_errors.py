@@ -1,7 +1,7 @@
 """Errors in OpenAI's shape."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
@@ -19,7 +19,7 @@ class ApiError(Exception):
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.code = status, code
         self.headers: dict[str, str] = {}
         kind = "invalid_request_error" if status < 500 else "server_error"
         self.body: dict[str, Any] = {
@@ -30,8 +30,8 @@ class ApiError(Exception):
         return JSONResponse(self.body, self.status, headers or self.headers)
 
 
-def overloaded(message: str) -> ApiError:
-    error = ApiError(503, message, code="overloaded")
+def turned_away(code: Literal["overloaded", "draining", "unavailable"], message: str) -> ApiError:
+    error = ApiError(503, message, code=code)
     error.headers["retry-after"] = str(RETRY_SECONDS)
     return error
 

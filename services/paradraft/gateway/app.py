@@ -3,38 +3,37 @@
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.requests import ClientDisconnect
 
-from paradraft.gateway import tokenizing
+from paradraft.errors import UserError
+from paradraft.gateway import playground, tokenizing
+from paradraft.gateway.admin import Admin
 from paradraft.gateway.api_errors import ApiError, install_error_handlers
 from paradraft.gateway.bodies.chat import ChatBody
-from paradraft.gateway.bodies.schema import Json
+from paradraft.gateway.bodies.schema import Json, read_body
 from paradraft.gateway.bodies.text import CompletionBody
 from paradraft.gateway.job import Body, Limits, plan_job
 from paradraft.gateway.metrics import Metrics
 from paradraft.gateway.offload import offload
 from paradraft.gateway.openapi import describe_api
 from paradraft.gateway.replies import Reply
+from paradraft.gateway.request_record import RequestRecord
 from paradraft.gateway.responses import CompletionResponse
+from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.runner import Runner
 from paradraft.gateway.served_model import ServedModel
-from paradraft.gateway.verifier_client import VerifierClient
 
-MAX_BODY_BYTES = 4 * 2**20
 LARGE_BODY_BYTES = 2**17
 
 
 class Gateway:
-    def __init__(self, model: ServedModel, verifier: VerifierClient) -> None:
+    def __init__(self, model: ServedModel, fleet: Fleet, runner: Runner, metrics: Metrics) -> None:
         self.served = model
-        self._verifier = verifier
-        self._metrics = Metrics(model.names[0])
-        self._runner = Runner(verifier, model.tokenizer, self._metrics)
+        self._fleet, self._runner, self._metrics = fleet, runner, metrics
         self._created = int(time.time())
 
     async def chat_completions(self, request: Request) -> Response:
@@ -57,7 +56,7 @@ class Gateway:
 
     async def model(self, name: str) -> Json:
         self.served.check_name(name)
-        description = await self._verifier.describe()
+        description = self._fleet.describe()
         return {
             "id": name or self.served.names[0],
             "object": "model",
@@ -72,47 +71,48 @@ class Gateway:
         return {"status": "ok"}
 
     async def ready(self) -> Json:
-        await self._verifier.describe(refresh=True)
+        self._runner.check_not_draining()
+        if not self._fleet.ready:
+            raise self._fleet.explain_outage()
         return {"status": "ready"}
 
     async def metrics(self) -> Response:
-        stats = None
-        with suppress(ApiError):
-            stats = await self._verifier.stats()
-        return Response(self._metrics.render(stats), media_type=CONTENT_TYPE_LATEST)
+        await self._fleet.glance()
+        return Response(self._metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     async def _generate(self, request: Request, parse: Callable[[bytes], Body]) -> Response:
-        arrival = time.monotonic()
-        self._runner.check_room(1)
-        data, limits = await _read_body(request), await self._limits()
-        job = await offload(
-            lambda: plan_job(parse(data), self.served, limits),
-            is_large=len(data) > LARGE_BODY_BYTES,
-        )
-        return CompletionResponse(Reply(job, self.served), self._runner.run(job, arrival))
+        record = RequestRecord(request.url.path, self._metrics)
+        try:
+            self._runner.check_not_draining()
+            self._runner.check_room(1)
+            data, limits = await read_body(request), self._limits()
+            job = await offload(
+                lambda: plan_job(parse(data), self.served, limits),
+                is_large=len(data) > LARGE_BODY_BYTES,
+            )
+        except (ApiError, UserError) as error:
+            raise record.refuse(error) from None
+        reply = Reply(job, self.served, record.id)
+        return CompletionResponse(reply, record.follow(self._runner.run(job, record.arrival)))
 
     async def _answer(
         self, request: Request, answer: Callable[[bytes, ServedModel, Limits], Json]
     ) -> Response:
-        data, limits = await _read_body(request), await self._limits()
+        data, limits = await read_body(request), self._limits()
         return await offload(
             lambda: JSONResponse(answer(data, self.served, limits)),
             is_large=len(data) > LARGE_BODY_BYTES,
         )
 
-    async def _limits(self) -> Limits:
-        description = await self._verifier.describe()
+    def _limits(self) -> Limits:
+        description = self._fleet.describe()
         return Limits(description.vocab_size, description.max_model_len)
 
 
-def create_app(gateway: Gateway, api_key: str | None) -> FastAPI:
-    async def check_key(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(key.encode("latin-1"), (api_key or "").encode())
-        if scheme.lower() != "bearer" or not is_right:
-            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
-
-    api = APIRouter(dependencies=[Depends(check_key)] if api_key else [])
+def create_app(
+    gateway: Gateway, admin: Admin, api_key: str | None, admin_key: str | None
+) -> FastAPI:
+    api = APIRouter(dependencies=[_require(api_key, "API")] if api_key else [])
     api.post("/v1/chat/completions")(gateway.chat_completions)
     api.post("/v1/completions")(gateway.completions)
     api.get("/v1/models")(gateway.models)
@@ -128,17 +128,22 @@ def create_app(gateway: Gateway, api_key: str | None) -> FastAPI:
     app.get("/metrics")(gateway.metrics)
     spec = describe_api(app, gateway.served.names)
     app.get("/openapi.json")(lambda: JSONResponse(spec))
+    app.get("/")(playground.page)
+    if admin_key:
+        closed = APIRouter(prefix="/admin", dependencies=[_require(admin_key, "admin")])
+        closed.get("/workers")(admin.workers)
+        closed.get("/drafter")(admin.drafter)
+        closed.post("/drafter")(admin.swap_drafter)
+        app.include_router(closed)
     install_error_handlers(app)
     return app
 
 
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")
-    except ClientDisconnect as error:
-        raise ApiError(400, "The body was cut short.") from error
-    return bytes(body)
+def _require(secret: str, kind: str) -> Any:
+    async def check_key(request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        is_right = secrets.compare_digest(key.encode("latin-1"), secret.encode())
+        if scheme.lower() != "bearer" or not is_right:
+            raise ApiError(401, f"The {kind} key is missing or wrong.", code="invalid_api_key")
+
+    return Depends(check_key)

@@ -1,35 +1,42 @@
-"""Prometheus metrics, under vLLM's names where it has them."""
+"""The gateway's own Prometheus metrics, under vLLM's names where it has them."""
 
 import time
-from collections.abc import Iterator, Mapping
-from typing import get_args
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from paradraft.generation import OffReason
-from paradraft.rpc.verifier_pb2 import GetStatsResponse
+from paradraft.deployment import Supervision
+from paradraft.durations import BUCKET_SECONDS
+from paradraft.gateway.replica_metrics import describe_replicas
+from paradraft.gateway.routing.fleet import Fleet
 
-_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+_FAILURES = ("overloaded", "draining", "unavailable", "kills_verifiers")
 
 
-class Metrics:
-    """Latencies are measured here. The engine's figures are fetched for each scrape."""
-
-    def __init__(self, model: str) -> None:
+class Metrics(Collector):
+    def __init__(self, model: str, fleet: Fleet, supervision: Supervision | None) -> None:
         self._registry = CollectorRegistry()
         self._labels = {"model_name": model, "engine": "0"}
+        self._fleet, self._supervision = fleet, supervision
         self.first_token = self._histogram("time_to_first_token", "Until the first token.")
         self.between_steps = self._histogram("inter_token_latency", "Between a stream's steps.")
         self.per_token = self._histogram("request_time_per_output_token", "After the first.")
         self.end_to_end = self._histogram("e2e_request_latency", "Until the last token.")
-        self._successes = Counter(
-            "vllm:request_success",
-            "Finished requests.",
-            [*self._labels, "finished_reason"],
-            registry=self._registry,
+        self._successes = self._counter("vllm:request_success", "Finished.", "finished_reason", ())
+        self._failures = self._counter("paradraft:failed_requests", "5xx.", "reason", _FAILURES)
+        self._swaps = self._counter(
+            "paradraft:drafter_swaps", "Asked for.", "outcome", ("done", "refused")
         )
+        self.resumptions = Counter(
+            "paradraft:resumed_streams",
+            "Choices that went on after their verifier was lost.",
+            list(self._labels),
+            registry=self._registry,
+        ).labels(**self._labels)
+        self._registry.register(self)
 
     def timer(self, arrival: float) -> "Timer":
         return Timer(self, arrival)
@@ -37,16 +44,39 @@ class Metrics:
     def count_success(self, finish_reason: str) -> None:
         self._successes.labels(*self._labels.values(), finish_reason).inc()
 
-    def render(self, stats: GetStatsResponse | None) -> bytes:
-        engine = generate_latest(_EngineCollector(stats, self._labels)) if stats else b""
-        return generate_latest(self._registry) + engine
+    def count_failure(self, code: str | None) -> None:
+        if code in _FAILURES:
+            self._failures.labels(*self._labels.values(), code).inc()
+
+    def count_swap(self, outcome: Literal["done", "refused"]) -> None:
+        self._swaps.labels(*self._labels.values(), outcome).inc()
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        names, values = list(self._labels), list(self._labels.values())
+        ready = GaugeMetricFamily("paradraft:replicas_ready", "Their number.", labels=names)
+        ready.add_metric(values, len(self._fleet.ready))
+        restarts = CounterMetricFamily(
+            "paradraft:worker_restarts", "By paradraft serve.", labels=[*names, "role"]
+        )
+        for role, count in self._supervision.restarts.items() if self._supervision else ():
+            restarts.add_metric([*values, role], count)
+        yield from (ready, restarts, *describe_replicas(self._fleet, self._labels["model_name"]))
+
+    def _counter(self, name: str, help_text: str, label: str, values: Sequence[str]) -> Counter:
+        counter = Counter(name, help_text, [*self._labels, label], registry=self._registry)
+        for value in values:  # from 0, or the first increase would go unseen
+            counter.labels(*self._labels.values(), value)
+        return counter
 
     def _histogram(self, name: str, help_text: str) -> Histogram:
         return Histogram(
             f"vllm:{name}_seconds",
             help_text,
             list(self._labels),
-            buckets=_SECONDS,
+            buckets=BUCKET_SECONDS,
             registry=self._registry,
         ).labels(**self._labels)
 
@@ -73,58 +103,3 @@ class Timer:
             metrics.count_success(finish_reason)
             if self._num_tokens > 1:
                 metrics.per_token.observe((now - self._first) / (self._num_tokens - 1))
-
-
-class _EngineCollector(Collector):
-    def __init__(self, stats: GetStatsResponse, labels: dict[str, str]) -> None:
-        self._stats = stats
-        self._labels = labels
-
-    def collect(self) -> Iterator[Metric]:
-        stats = self._stats
-        gauges = [
-            ("vllm:num_requests_running", "Requests in the batch.", stats.num_running),
-            ("vllm:num_requests_waiting", "Requests in the queue.", stats.num_waiting),
-            ("vllm:kv_cache_usage_perc", "Share of KV blocks in use.", stats.kv_cache_usage),
-            ("paradraft:drafter_available", "1 while it answers.", stats.drafter_available),
-        ]
-        if stats.HasField("speed_up"):
-            gauges.append(("paradraft:speculation_speedup", "Estimated, net.", stats.speed_up))
-        verified, accepted = stats.verified_by_position, stats.accepted_by_position
-        counters = [
-            ("vllm:prompt_tokens", "Prompt tokens.", stats.prompt_tokens),
-            ("vllm:generation_tokens", "Generated tokens.", stats.generation_tokens),
-            ("vllm:num_preemptions", "Sequences that gave up their blocks.", stats.preemptions),
-            ("vllm:prefix_cache_queries", "Tokens looked up.", stats.prefix_cache_queries),
-            ("vllm:prefix_cache_hits", "Tokens found.", stats.prefix_cache_hits),
-            ("vllm:spec_decode_num_drafts", "Verified drafts.", stats.drafts),
-            ("vllm:spec_decode_num_draft_tokens", "Verified draft tokens.", sum(verified)),
-            ("vllm:spec_decode_num_accepted_tokens", "Accepted draft tokens.", sum(accepted)),
-            ("paradraft:drafter_misses", "Times it was late or gone.", stats.drafter_misses),
-        ]
-        for family_type, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for name, help_text, value in rows:
-                family = family_type(name, help_text, labels=list(self._labels))
-                family.add_metric(list(self._labels.values()), value)
-                yield family
-
-        labels = [*self._labels, "reason"]
-        off = GaugeMetricFamily(
-            "paradraft:speculation_off", "1 for why no rounds run.", labels=labels
-        )
-        for reason in get_args(OffReason):
-            off.add_metric([*self._labels.values(), reason], reason == stats.speculation_off_reason)
-        yield off
-
-        by_position = {str(at): count for at, count in enumerate(accepted) if verified[at]}
-        yield self._accepted(
-            "vllm:spec_decode_num_accepted_tokens_per_pos", "position", by_position
-        )
-        yield self._accepted("paradraft:accepted_tokens", "source", stats.accepted_by_source)
-
-    def _accepted(self, name: str, label: str, counts: Mapping[str, int]) -> Metric:
-        help_text = f"Accepted draft tokens, by {label}."
-        family = CounterMetricFamily(name, help_text, labels=[*self._labels, label])
-        for value, count in counts.items():
-            family.add_metric([*self._labels.values(), value], count)
-        return family

@@ -16,7 +16,7 @@ from paradraft.gateway.usage import Usage
 
 
 class Reply:
-    def __init__(self, job: Job, model: ServedModel) -> None:
+    def __init__(self, job: Job, model: ServedModel, request_id: str) -> None:
         self._job, self._body = job, job.body
         self._is_chat = isinstance(job.body, ChatBody)
         self._logprobs = LogprobWriter(model.tokenizer, as_ids=job.body.return_tokens_as_token_ids)
@@ -24,7 +24,7 @@ class Reply:
         self._opened: set[int] = set()  # the choices that have had a chunk
 
         self.is_stream = job.body.stream
-        self.id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}"
+        self.id = request_id
         kind = "chat.completion.chunk" if self.is_stream else "chat.completion"
         self._common = {
             "id": self.id,

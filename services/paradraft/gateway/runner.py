@@ -4,29 +4,36 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from paradraft.gateway.api_errors import overloaded
+from paradraft.errors import UserError
+from paradraft.gateway.api_errors import turned_away
 from paradraft.gateway.completion import Completion, Piece
 from paradraft.gateway.job import Job
 from paradraft.gateway.metrics import Metrics
+from paradraft.gateway.routing.failover import Failover
+from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.gateway.verifier_client import VerifierClient
-from paradraft.generation import MAX_OPEN_SEQUENCES
 
 Pieces = AsyncGenerator[Piece]
 
 
 class Runner:
-    def __init__(self, verifier: VerifierClient, tokenizer: Tokenizer, metrics: Metrics) -> None:
-        self._verifier = verifier
+    def __init__(self, fleet: Fleet, tokenizer: Tokenizer, metrics: Metrics, max_open: int) -> None:
+        self.is_draining = False
+        self._verifiers = Failover(fleet, metrics.resumptions.inc)
         self._tokenizer = tokenizer
         self._metrics = metrics
-        self._num_open = 0
+        self._num_open, self._max_open = 0, max_open
+
+    def check_not_draining(self) -> None:
+        if self.is_draining:
+            raise turned_away("draining", "The server is shutting down.")
 
     def check_room(self, num_choices: int) -> None:
-        if self._num_open + num_choices > MAX_OPEN_SEQUENCES:
-            raise overloaded(
-                f"The queue is full: it has {self._num_open} of {MAX_OPEN_SEQUENCES} choices."
-            )
+        if num_choices > self._max_open:
+            raise UserError(f"This server runs at most {self._max_open} choices at once.")
+        if self._num_open + num_choices > self._max_open:
+            message = f"The queue is full: it has {self._num_open} of {self._max_open} choices."
+            raise turned_away("overloaded", message)
 
     async def run(self, job: Job, arrival: float) -> Pieces:
         """Closing it cancels the verifier's work."""
@@ -49,7 +56,7 @@ class Runner:
         if choice:
             await prompt.has_run.wait()  # and then it is in the prefix cache
         completion, timer = Completion(job, index, self._tokenizer), self._metrics.timer(arrival)
-        async with aclosing(self._verifier.generate(prompt.request_for(choice))) as outputs:
+        async with aclosing(self._verifiers.generate(prompt.request_for(choice))) as outputs:
             async for output in outputs:
                 if not prompt.has_run.is_set():
                     prompt.logprobs += output.prompt_logprobs

@@ -2,67 +2,112 @@
 
 import asyncio
 import gc
+import math
+import signal
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
 
 import uvicorn
 
+from paradraft.deployment import Supervision
 from paradraft.errors import UserError
+from paradraft.gateway.admin import Admin
 from paradraft.gateway.app import Gateway, create_app
+from paradraft.gateway.metrics import Metrics
+from paradraft.gateway.routing.discovery import Discovery
+from paradraft.gateway.routing.fleet import Fleet
+from paradraft.gateway.runner import Runner
 from paradraft.gateway.served_model import ServedModel
-from paradraft.gateway.verifier_client import VerifierClient
+from paradraft.rpc.security import check_client
 from paradraft.rpc.transport import join_address
 
 MAX_CONNECTIONS = 4096
 SHUTDOWN_SECONDS = 2
 
 
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings:
+    host: str
+    port: int
+    api_key: str | None
+    admin_key: str | None
+    max_concurrent_requests: int
+    failover_seconds: float
+    drain_seconds: float
+
+
+class _DrainingServer(uvicorn.Server):
+    """After SIGTERM it goes on listening, so that its probes answer while its requests finish."""
+
+    def __init__(self, config: uvicorn.Config, runner: Runner, drain_seconds: float) -> None:
+        super().__init__(config)
+        self._runner, self._drain_seconds = runner, drain_seconds
+        self._deadline = math.inf
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig != signal.SIGTERM or self._runner.is_draining:
+            super().handle_exit(sig, frame)
+            return
+        self._runner.is_draining = True
+        self._deadline = time.monotonic() + self._drain_seconds
+
+    async def on_tick(self, counter: int) -> bool:
+        is_over = not self.server_state.tasks or time.monotonic() > self._deadline
+        return await super().on_tick(counter) or (self._runner.is_draining and is_over)
+
+
 class GatewayServer:
     """Claims its port first, so that a taken one fails before a model loads."""
 
-    def __init__(self, model: ServedModel, *, host: str, port: int, api_key: str | None) -> None:
-        self._model, self._host, self._port, self._api_key = model, host, port, api_key
-        self._should_stop = False
+    def __init__(self, model: ServedModel, settings: GatewaySettings) -> None:
+        self._model, self._settings = model, settings
+        self._host, self._port = host, port = settings.host, settings.port
+        check_client()
         with self._explaining_failure():
             family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             self._socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._socket.bind(address)
 
-    def run(self, verifier_address: str, announce: Callable[[str], None]) -> None:
-        """Serves until a signal arrives or another thread calls `stop`."""
+    def run(
+        self, discover: Discovery, supervision: Supervision | None, announce: Callable[[str], None]
+    ) -> None:
+        """Serves until a signal arrives."""
         with self._explaining_failure():
             self._socket.listen()
         loop_factory = uvicorn.Config("", log_config=None).get_loop_factory()
         with asyncio.Runner(loop_factory=loop_factory) as runner:
-            runner.run(self._serve(verifier_address, announce))
+            runner.run(self._serve(discover, supervision, announce))
 
-    def stop(self) -> None:
-        self._should_stop = True
-
-    async def _serve(self, verifier_address: str, announce: Callable[[str], None]) -> None:
-        async def check_for_stop() -> None:
-            server.should_exit |= self._should_stop
-
-        verifier = VerifierClient(verifier_address, self._model.source)
+    async def _serve(
+        self, discover: Discovery, supervision: Supervision | None, announce: Callable[[str], None]
+    ) -> None:
+        model, settings = self._model, self._settings
+        fleet = Fleet(model.source, discover, settings.failover_seconds)
+        metrics = Metrics(model.names[0], fleet, supervision)
+        runner = Runner(fleet, model.tokenizer, metrics, settings.max_concurrent_requests)
+        gateway, admin = Gateway(model, fleet, runner, metrics), Admin(fleet, supervision, metrics)
         config = uvicorn.Config(
-            create_app(Gateway(self._model, verifier), self._api_key),
+            create_app(gateway, admin, settings.api_key, settings.admin_key),
             lifespan="off",
             log_config=None,
             log_level="warning",
             limit_concurrency=MAX_CONNECTIONS,
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
-            callback_notify=check_for_stop,
-            timeout_notify=0,
         )
-        server = uvicorn.Server(config)
+        await fleet.start()
+        catching_up = asyncio.create_task(admin.swaps.keep_in_step())
         gc.freeze()
         announce(f"http://{join_address(self._host, self._socket.getsockname()[1])}")
         try:
-            await server.serve([self._socket])
+            await _DrainingServer(config, runner, settings.drain_seconds).serve([self._socket])
         finally:
-            await verifier.close()
+            catching_up.cancel()
+            await fleet.close()
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:

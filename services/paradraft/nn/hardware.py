@@ -1,16 +1,12 @@
 """Choosing a backend and a thread count for this machine."""
 
 import logging
-import math
-import os
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 
-import psutil
 import torch
 
+from paradraft.cores import count_cores
 from paradraft.errors import UserError
 from paradraft.nn.backend import Backend
 from paradraft.nn.c_backend import CBackend
@@ -28,7 +24,7 @@ class Hardware:
 
     @property
     def num_threads(self) -> int:
-        return self.threads or _count_cores()
+        return self.threads or count_cores()
 
 
 def open_backend(hardware: Hardware) -> Backend:
@@ -65,14 +61,3 @@ def _open_gpu(hardware: Hardware) -> Backend:
             return CudaBackend(device, torch.bfloat16)
         log.warning("Without Triton there is no fused attention, and there are no CUDA graphs.")
     return TorchBackend(device, torch.bfloat16)
-
-
-def _count_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    with suppress(AttributeError):
-        limits.append(len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):  # no cgroup, or the quota "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        limits.append(math.ceil(quota / period))
-    return min(limits)

@@ -46,6 +46,10 @@ class HandshakeResponse(google.protobuf.message.Message):
     SHORTCUT_FIELD_NUMBER: builtins.int
     LINK_PORT_FIELD_NUMBER: builtins.int
     WHY_NO_LINK_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     block_size: builtins.int
     max_context: builtins.int
@@ -55,6 +59,10 @@ class HandshakeResponse(google.protobuf.message.Message):
     link_port: builtins.int
     """of the TCPStore where the link's ends meet, or 0 with the reason below"""
     why_no_link: builtins.str
+    source: builtins.str
+    version: builtins.int
+    pid: builtins.int
+    node: builtins.str
     @property
     def tap_layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """the residual stream after so many layers; ascending"""
@@ -69,8 +77,12 @@ class HandshakeResponse(google.protobuf.message.Message):
         shortcut: builtins.str = ...,
         link_port: builtins.int = ...,
         why_no_link: builtins.str = ...,
+        source: builtins.str = ...,
+        version: builtins.int = ...,
+        pid: builtins.int = ...,
+        node: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "epoch", b"epoch", "link_port", b"link_port", "max_context", b"max_context", "shortcut", b"shortcut", "tap_layers", b"tap_layers", "why_no_link", b"why_no_link"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "epoch", b"epoch", "link_port", b"link_port", "max_context", b"max_context", "node", b"node", "pid", b"pid", "shortcut", b"shortcut", "source", b"source", "tap_layers", b"tap_layers", "version", b"version", "why_no_link", b"why_no_link"]) -> None: ...
 
 global___HandshakeResponse = HandshakeResponse
 
@@ -278,3 +290,58 @@ class ReleaseResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___ReleaseResponse = ReleaseResponse
+
+@typing.final
+class LoadRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
+    source: builtins.str
+    """a folder, a hub id or "bundled" """
+    version: builtins.int
+    @property
+    def layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """that the verifier can tap"""
+
+    def __init__(
+        self,
+        *,
+        source: builtins.str = ...,
+        version: builtins.int = ...,
+        layers: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["layers", b"layers", "source", b"source", "version", b"version"]) -> None: ...
+
+global___LoadRequest = LoadRequest
+
+@typing.final
+class LoadResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___LoadResponse = LoadResponse
+
+@typing.final
+class PingRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PingRequest = PingRequest
+
+@typing.final
+class PingResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PingResponse = PingResponse

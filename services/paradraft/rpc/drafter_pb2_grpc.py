@@ -55,6 +55,16 @@ class DrafterStub(object):
                 request_serializer=paradraft_dot_rpc_dot_drafter__pb2.ReleaseRequest.SerializeToString,
                 response_deserializer=paradraft_dot_rpc_dot_drafter__pb2.ReleaseResponse.FromString,
                 _registered_method=True)
+        self.Load = channel.unary_unary(
+                '/paradraft.drafter.v1.Drafter/Load',
+                request_serializer=paradraft_dot_rpc_dot_drafter__pb2.LoadRequest.SerializeToString,
+                response_deserializer=paradraft_dot_rpc_dot_drafter__pb2.LoadResponse.FromString,
+                _registered_method=True)
+        self.Ping = channel.unary_unary(
+                '/paradraft.drafter.v1.Drafter/Ping',
+                request_serializer=paradraft_dot_rpc_dot_drafter__pb2.PingRequest.SerializeToString,
+                response_deserializer=paradraft_dot_rpc_dot_drafter__pb2.PingResponse.FromString,
+                _registered_method=True)
 
 
 class DrafterServicer(object):
@@ -89,6 +99,21 @@ class DrafterServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Load(self, request, context):
+        """Loads another drafter beside the one that serves. It takes over at the next handshake. One that
+        is corrupt or does not fit gets INVALID_ARGUMENT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Ping(self, request, context):
+        """Waits its turn behind the rounds, so it also finds a hung one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DrafterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -111,6 +136,16 @@ def add_DrafterServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=paradraft_dot_rpc_dot_drafter__pb2.ReleaseRequest.FromString,
                     response_serializer=paradraft_dot_rpc_dot_drafter__pb2.ReleaseResponse.SerializeToString,
+            ),
+            'Load': grpc.unary_unary_rpc_method_handler(
+                    servicer.Load,
+                    request_deserializer=paradraft_dot_rpc_dot_drafter__pb2.LoadRequest.FromString,
+                    response_serializer=paradraft_dot_rpc_dot_drafter__pb2.LoadResponse.SerializeToString,
+            ),
+            'Ping': grpc.unary_unary_rpc_method_handler(
+                    servicer.Ping,
+                    request_deserializer=paradraft_dot_rpc_dot_drafter__pb2.PingRequest.FromString,
+                    response_serializer=paradraft_dot_rpc_dot_drafter__pb2.PingResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -222,6 +257,60 @@ class Drafter(object):
             '/paradraft.drafter.v1.Drafter/Release',
             paradraft_dot_rpc_dot_drafter__pb2.ReleaseRequest.SerializeToString,
             paradraft_dot_rpc_dot_drafter__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Load(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paradraft.drafter.v1.Drafter/Load',
+            paradraft_dot_rpc_dot_drafter__pb2.LoadRequest.SerializeToString,
+            paradraft_dot_rpc_dot_drafter__pb2.LoadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Ping(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paradraft.drafter.v1.Drafter/Ping',
+            paradraft_dot_rpc_dot_drafter__pb2.PingRequest.SerializeToString,
+            paradraft_dot_rpc_dot_drafter__pb2.PingResponse.FromString,
             options,
             channel_credentials,
             insecure,

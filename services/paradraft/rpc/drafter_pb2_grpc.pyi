@@ -46,6 +46,20 @@ class DrafterStub:
         paradraft.rpc.drafter_pb2.ReleaseResponse,
     ]
 
+    Load: grpc.UnaryUnaryMultiCallable[
+        paradraft.rpc.drafter_pb2.LoadRequest,
+        paradraft.rpc.drafter_pb2.LoadResponse,
+    ]
+    """Loads another drafter beside the one that serves. It takes over at the next handshake. One that
+    is corrupt or does not fit gets INVALID_ARGUMENT.
+    """
+
+    Ping: grpc.UnaryUnaryMultiCallable[
+        paradraft.rpc.drafter_pb2.PingRequest,
+        paradraft.rpc.drafter_pb2.PingResponse,
+    ]
+    """Waits its turn behind the rounds, so it also finds a hung one."""
+
 class DrafterAsyncStub:
     """What a verifier asks of its drafter. A drafter serves one verifier at a time."""
 
@@ -73,6 +87,20 @@ class DrafterAsyncStub:
         paradraft.rpc.drafter_pb2.ReleaseRequest,
         paradraft.rpc.drafter_pb2.ReleaseResponse,
     ]
+
+    Load: grpc.aio.UnaryUnaryMultiCallable[
+        paradraft.rpc.drafter_pb2.LoadRequest,
+        paradraft.rpc.drafter_pb2.LoadResponse,
+    ]
+    """Loads another drafter beside the one that serves. It takes over at the next handshake. One that
+    is corrupt or does not fit gets INVALID_ARGUMENT.
+    """
+
+    Ping: grpc.aio.UnaryUnaryMultiCallable[
+        paradraft.rpc.drafter_pb2.PingRequest,
+        paradraft.rpc.drafter_pb2.PingResponse,
+    ]
+    """Waits its turn behind the rounds, so it also finds a hung one."""
 
 class DrafterServicer(metaclass=abc.ABCMeta):
     """What a verifier asks of its drafter. A drafter serves one verifier at a time."""
@@ -109,5 +137,23 @@ class DrafterServicer(metaclass=abc.ABCMeta):
         request: paradraft.rpc.drafter_pb2.ReleaseRequest,
         context: _ServicerContext,
     ) -> typing.Union[paradraft.rpc.drafter_pb2.ReleaseResponse, collections.abc.Awaitable[paradraft.rpc.drafter_pb2.ReleaseResponse]]: ...
+
+    @abc.abstractmethod
+    def Load(
+        self,
+        request: paradraft.rpc.drafter_pb2.LoadRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[paradraft.rpc.drafter_pb2.LoadResponse, collections.abc.Awaitable[paradraft.rpc.drafter_pb2.LoadResponse]]:
+        """Loads another drafter beside the one that serves. It takes over at the next handshake. One that
+        is corrupt or does not fit gets INVALID_ARGUMENT.
+        """
+
+    @abc.abstractmethod
+    def Ping(
+        self,
+        request: paradraft.rpc.drafter_pb2.PingRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[paradraft.rpc.drafter_pb2.PingResponse, collections.abc.Awaitable[paradraft.rpc.drafter_pb2.PingResponse]]:
+        """Waits its turn behind the rounds, so it also finds a hung one."""
 
 def add_DrafterServicer_to_server(servicer: DrafterServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,14 +1,10 @@
 """gRPC options and addresses, the same at both ends of every call."""
 
 import re
-from contextlib import suppress
 from urllib.parse import unquote
 
-import grpc
-
-from paradraft.errors import UserError
-
 MAX_MESSAGE_BYTES = 64 * 2**20
+MAX_DETAILS = 600  # characters of an error, which travels in a header
 
 _BOTH_ENDS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -36,11 +32,3 @@ def host_of(address: str) -> str:
     """Of HOST:PORT, also after a scheme as gRPC writes one."""
     address = re.sub(r"^(ipv4|ipv6|dns):/*", "", unquote(address))
     return address.rpartition(":")[0].strip("[]")
-
-
-def listen(server: grpc.Server | grpc.aio.Server, host: str, port: int) -> str:
-    """Binds the server and returns its address. Port 0 takes a free one."""
-    address = join_address(host, port)
-    with suppress(RuntimeError):
-        return join_address(host, server.add_insecure_port(address))
-    raise UserError(f"Cannot listen on {address}: the port is taken, or the host is not this one.")

@@ -60,6 +60,8 @@ class DescribeResponse(google.protobuf.message.Message):
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
     IS_BIT_EXACT_FIELD_NUMBER: builtins.int
     ENGINE_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
     model: builtins.str
     """the hub id or folder, as it was given"""
     max_model_len: builtins.int
@@ -68,6 +70,8 @@ class DescribeResponse(google.protobuf.message.Message):
     """no bit of a logit depends on drafts or on the batch"""
     engine: builtins.str
     """native or vllm"""
+    pid: builtins.int
+    node: builtins.str
     def __init__(
         self,
         *,
@@ -76,8 +80,10 @@ class DescribeResponse(google.protobuf.message.Message):
         vocab_size: builtins.int = ...,
         is_bit_exact: builtins.bool = ...,
         engine: builtins.str = ...,
+        pid: builtins.int = ...,
+        node: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine", b"engine", "is_bit_exact", b"is_bit_exact", "max_model_len", b"max_model_len", "model", b"model", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine", b"engine", "is_bit_exact", b"is_bit_exact", "max_model_len", b"max_model_len", "model", b"model", "node", b"node", "pid", b"pid", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -277,6 +283,61 @@ class GenerateResponse(google.protobuf.message.Message):
 global___GenerateResponse = GenerateResponse
 
 @typing.final
+class DrafterChoice(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
+    source: builtins.str
+    """as for --drafter"""
+    version: builtins.int
+    address: builtins.str
+    """of the drafter worker. Empty keeps the last one"""
+    def __init__(
+        self,
+        *,
+        source: builtins.str = ...,
+        version: builtins.int = ...,
+        address: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "source", b"source", "version", b"version"]) -> None: ...
+
+global___DrafterChoice = DrafterChoice
+
+@typing.final
+class SetDrafterResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___SetDrafterResponse = SetDrafterResponse
+
+@typing.final
+class Durations(google.protobuf.message.Message):
+    """Counts up to 1, 2.5 and 5 times each power of ten from 1 ms to 100 s, and beyond."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNTS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    seconds: builtins.float
+    """in all"""
+    @property
+    def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        counts: collections.abc.Iterable[builtins.int] | None = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts", "seconds", b"seconds"]) -> None: ...
+
+global___Durations = Durations
+
+@typing.final
 class GetStatsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -312,6 +373,13 @@ class GetStatsResponse(google.protobuf.message.Message):
     DRAFTER_AVAILABLE_FIELD_NUMBER: builtins.int
     SPEED_UP_FIELD_NUMBER: builtins.int
     SPECULATION_OFF_REASON_FIELD_NUMBER: builtins.int
+    INSTANCE_FIELD_NUMBER: builtins.int
+    IS_DRAINING_FIELD_NUMBER: builtins.int
+    IS_STALLED_FIELD_NUMBER: builtins.int
+    DRAFTER_FIELD_NUMBER: builtins.int
+    DRAFTER_PID_FIELD_NUMBER: builtins.int
+    DRAFTER_NODE_FIELD_NUMBER: builtins.int
+    ROUNDS_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     GENERATION_TOKENS_FIELD_NUMBER: builtins.int
     PREEMPTIONS_FIELD_NUMBER: builtins.int
@@ -322,6 +390,7 @@ class GetStatsResponse(google.protobuf.message.Message):
     ACCEPTED_BY_POSITION_FIELD_NUMBER: builtins.int
     ACCEPTED_BY_SOURCE_FIELD_NUMBER: builtins.int
     DRAFTER_MISSES_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
     num_running: builtins.int
     num_waiting: builtins.int
     kv_cache_usage: builtins.float
@@ -330,6 +399,12 @@ class GetStatsResponse(google.protobuf.message.Message):
     """the length controller's estimate, when it runs"""
     speculation_off_reason: builtins.str
     """empty while draft rounds run"""
+    instance: builtins.int
+    """differs at each start"""
+    is_draining: builtins.bool
+    is_stalled: builtins.bool
+    drafter_pid: builtins.int
+    drafter_node: builtins.str
     prompt_tokens: builtins.int
     """Totals since the verifier started."""
     generation_tokens: builtins.int
@@ -339,11 +414,21 @@ class GetStatsResponse(google.protobuf.message.Message):
     drafts: builtins.int
     drafter_misses: builtins.int
     @property
+    def drafter(self) -> global___DrafterChoice:
+        """whose source is empty until its worker has answered"""
+
+    @property
+    def rounds(self) -> global___Durations:
+        """since the drafter was chosen"""
+
+    @property
     def verified_by_position(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def accepted_by_position(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def accepted_by_source(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
+    @property
+    def steps(self) -> global___Durations: ...
     def __init__(
         self,
         *,
@@ -353,6 +438,13 @@ class GetStatsResponse(google.protobuf.message.Message):
         drafter_available: builtins.bool = ...,
         speed_up: builtins.float | None = ...,
         speculation_off_reason: builtins.str = ...,
+        instance: builtins.int = ...,
+        is_draining: builtins.bool = ...,
+        is_stalled: builtins.bool = ...,
+        drafter: global___DrafterChoice | None = ...,
+        drafter_pid: builtins.int = ...,
+        drafter_node: builtins.str = ...,
+        rounds: global___Durations | None = ...,
         prompt_tokens: builtins.int = ...,
         generation_tokens: builtins.int = ...,
         preemptions: builtins.int = ...,
@@ -363,9 +455,10 @@ class GetStatsResponse(google.protobuf.message.Message):
         accepted_by_position: collections.abc.Iterable[builtins.int] | None = ...,
         accepted_by_source: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         drafter_misses: builtins.int = ...,
+        steps: global___Durations | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_speed_up", b"_speed_up", "speed_up", b"speed_up"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_speed_up", b"_speed_up", "accepted_by_position", b"accepted_by_position", "accepted_by_source", b"accepted_by_source", "drafter_available", b"drafter_available", "drafter_misses", b"drafter_misses", "drafts", b"drafts", "generation_tokens", b"generation_tokens", "kv_cache_usage", b"kv_cache_usage", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefix_cache_hits", b"prefix_cache_hits", "prefix_cache_queries", b"prefix_cache_queries", "prompt_tokens", b"prompt_tokens", "speculation_off_reason", b"speculation_off_reason", "speed_up", b"speed_up", "verified_by_position", b"verified_by_position"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_speed_up", b"_speed_up", "drafter", b"drafter", "rounds", b"rounds", "speed_up", b"speed_up", "steps", b"steps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_speed_up", b"_speed_up", "accepted_by_position", b"accepted_by_position", "accepted_by_source", b"accepted_by_source", "drafter", b"drafter", "drafter_available", b"drafter_available", "drafter_misses", b"drafter_misses", "drafter_node", b"drafter_node", "drafter_pid", b"drafter_pid", "drafts", b"drafts", "generation_tokens", b"generation_tokens", "instance", b"instance", "is_draining", b"is_draining", "is_stalled", b"is_stalled", "kv_cache_usage", b"kv_cache_usage", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefix_cache_hits", b"prefix_cache_hits", "prefix_cache_queries", b"prefix_cache_queries", "prompt_tokens", b"prompt_tokens", "rounds", b"rounds", "speculation_off_reason", b"speculation_off_reason", "speed_up", b"speed_up", "steps", b"steps", "verified_by_position", b"verified_by_position"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_speed_up", b"_speed_up"]) -> typing.Literal["speed_up"] | None: ...
 
 global___GetStatsResponse = GetStatsResponse

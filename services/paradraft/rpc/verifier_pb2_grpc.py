@@ -50,6 +50,11 @@ class VerifierStub(object):
                 request_serializer=paradraft_dot_rpc_dot_verifier__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=paradraft_dot_rpc_dot_verifier__pb2.GetStatsResponse.FromString,
                 _registered_method=True)
+        self.SetDrafter = channel.unary_unary(
+                '/paradraft.verifier.v1.Verifier/SetDrafter',
+                request_serializer=paradraft_dot_rpc_dot_verifier__pb2.DrafterChoice.SerializeToString,
+                response_deserializer=paradraft_dot_rpc_dot_verifier__pb2.SetDrafterResponse.FromString,
+                _registered_method=True)
 
 
 class VerifierServicer(object):
@@ -77,6 +82,14 @@ class VerifierServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetDrafter(self, request, context):
+        """Switches under live streams. If the drafter is corrupt or unfit (INVALID_ARGUMENT), or its
+        worker is away (UNAVAILABLE), nothing changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_VerifierServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +107,11 @@ def add_VerifierServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=paradraft_dot_rpc_dot_verifier__pb2.GetStatsRequest.FromString,
                     response_serializer=paradraft_dot_rpc_dot_verifier__pb2.GetStatsResponse.SerializeToString,
+            ),
+            'SetDrafter': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetDrafter,
+                    request_deserializer=paradraft_dot_rpc_dot_verifier__pb2.DrafterChoice.FromString,
+                    response_serializer=paradraft_dot_rpc_dot_verifier__pb2.SetDrafterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +196,33 @@ class Verifier(object):
             '/paradraft.verifier.v1.Verifier/GetStats',
             paradraft_dot_rpc_dot_verifier__pb2.GetStatsRequest.SerializeToString,
             paradraft_dot_rpc_dot_verifier__pb2.GetStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetDrafter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paradraft.verifier.v1.Verifier/SetDrafter',
+            paradraft_dot_rpc_dot_verifier__pb2.DrafterChoice.SerializeToString,
+            paradraft_dot_rpc_dot_verifier__pb2.SetDrafterResponse.FromString,
             options,
             channel_credentials,
             insecure,

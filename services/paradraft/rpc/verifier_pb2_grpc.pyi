@@ -40,6 +40,14 @@ class VerifierStub:
     ]
     """Never waits for the engine."""
 
+    SetDrafter: grpc.UnaryUnaryMultiCallable[
+        paradraft.rpc.verifier_pb2.DrafterChoice,
+        paradraft.rpc.verifier_pb2.SetDrafterResponse,
+    ]
+    """Switches under live streams. If the drafter is corrupt or unfit (INVALID_ARGUMENT), or its
+    worker is away (UNAVAILABLE), nothing changes.
+    """
+
 class VerifierAsyncStub:
     """What the gateway asks of a verifier. Only token ids cross; text stays in the gateway."""
 
@@ -61,6 +69,14 @@ class VerifierAsyncStub:
         paradraft.rpc.verifier_pb2.GetStatsResponse,
     ]
     """Never waits for the engine."""
+
+    SetDrafter: grpc.aio.UnaryUnaryMultiCallable[
+        paradraft.rpc.verifier_pb2.DrafterChoice,
+        paradraft.rpc.verifier_pb2.SetDrafterResponse,
+    ]
+    """Switches under live streams. If the drafter is corrupt or unfit (INVALID_ARGUMENT), or its
+    worker is away (UNAVAILABLE), nothing changes.
+    """
 
 class VerifierServicer(metaclass=abc.ABCMeta):
     """What the gateway asks of a verifier. Only token ids cross; text stays in the gateway."""
@@ -89,5 +105,15 @@ class VerifierServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[paradraft.rpc.verifier_pb2.GetStatsResponse, collections.abc.Awaitable[paradraft.rpc.verifier_pb2.GetStatsResponse]]:
         """Never waits for the engine."""
+
+    @abc.abstractmethod
+    def SetDrafter(
+        self,
+        request: paradraft.rpc.verifier_pb2.DrafterChoice,
+        context: _ServicerContext,
+    ) -> typing.Union[paradraft.rpc.verifier_pb2.SetDrafterResponse, collections.abc.Awaitable[paradraft.rpc.verifier_pb2.SetDrafterResponse]]:
+        """Switches under live streams. If the drafter is corrupt or unfit (INVALID_ARGUMENT), or its
+        worker is away (UNAVAILABLE), nothing changes.
+        """
 
 def add_VerifierServicer_to_server(servicer: VerifierServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

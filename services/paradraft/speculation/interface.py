@@ -1,6 +1,6 @@
 """What a verifier asks of a neural drafter, wherever that drafter runs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from paradraft.errors import UserError
 from paradraft.sampling import Sampling
 
 STATE_DTYPE = torch.bfloat16  # of hidden states that leave the verifier
@@ -94,3 +95,8 @@ class Drafter(Protocol):
         """One draft a request, possibly empty. Nothing in it can be trusted."""
 
     def release(self, sequence_id: int) -> None: ...
+
+
+def check_taps(taps: Sequence[int], layers: Collection[int]) -> None:
+    if not taps or [*taps] != sorted({*taps}) or not {*taps} <= {*layers}:
+        raise UserError(f"The drafter taps layers {[*taps]}, but only {[*layers]} can be.")

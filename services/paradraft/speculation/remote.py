@@ -10,12 +10,15 @@ import grpc
 import torch
 from google.protobuf.message import DecodeError
 
+from paradraft.deployment import MAX_SWAP_SECONDS, DrafterChoice
 from paradraft.errors import UserError
 from paradraft.generation import MAX_DRAFT_TOKENS, Transport
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.messages import encode_sampling
+from paradraft.rpc.probe import PATIENCE_SECONDS
+from paradraft.rpc.security import call_metadata, open_channel
 from paradraft.rpc.tensor_link import identify
-from paradraft.rpc.transport import CHANNEL_OPTIONS, host_of
+from paradraft.rpc.transport import host_of
 from paradraft.speculation.interface import (
     NO_DRAFT,
     Context,
@@ -23,6 +26,7 @@ from paradraft.speculation.interface import (
     Draft,
     DrafterSpec,
     DraftRequest,
+    check_taps,
 )
 from paradraft.speculation.route import Route
 
@@ -31,6 +35,7 @@ log = logging.getLogger(__name__)
 HANDSHAKE_SECONDS = 2.0
 BACKGROUND_CALL_SECONDS = 30.0
 FIRST_PROBE_SECONDS = 0.1
+LATER_PROBE_SECONDS = 0.5
 SLOWEST_PROBE_SECONDS = 5.0
 ROUNDS_TO_REGAIN_TRUST = 50
 
@@ -51,6 +56,7 @@ class RemoteDrafter:
     ) -> None:
         """`layers` are those that can be tapped, and their states lie on `device`."""
         self.num_misses = 0
+        self.worker: drafter_pb2.HandshakeResponse | None = None  # as it last described itself
         self._address = address
         self._greeting = drafter_pb2.HandshakeRequest(model=model, model_fingerprint=fingerprint)
         self._device = device or torch.device("cpu")
@@ -58,7 +64,7 @@ class RemoteDrafter:
             self._greeting.link_device = identify(self._device)
         self._layers = layers
         self._round_seconds = round_seconds
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel, self._metadata = open_channel(address), call_metadata()
         self._stub = drafter_pb2_grpc.DrafterStub(self._channel)
         self._transport = transport
         self._route = Route(self._stub)
@@ -76,6 +82,19 @@ class RemoteDrafter:
             self._shake_hands()
         except grpc.RpcError as error:
             self._lose(_describe(error))
+
+    def load(self, choice: DrafterChoice) -> None:
+        """Before `connect`, which then gets that drafter."""
+        request = drafter_pb2.LoadRequest(
+            source=choice.source, version=choice.version, layers=self._layers
+        )
+        try:
+            self._stub.Ping(drafter_pb2.PingRequest(), PATIENCE_SECONDS, self._metadata)
+            self._stub.Load(request, MAX_SWAP_SECONDS, self._metadata)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise UserError(error.details()) from error
+            raise ConnectionError(f"its drafter worker is away ({error.code().name})") from error
 
     def try_handshake(self) -> DrafterSpec | None:
         """In place of `connect`, for a caller that does the waiting itself."""
@@ -110,7 +129,7 @@ class RemoteDrafter:
     def extend(self, contexts: Sequence[Context]) -> None:
         """Waits as long as for a round. After that it goes on in the background, and is no miss."""
         request = drafter_pb2.ExtendRequest(epoch=self._epoch, contexts=self._route.pack(contexts))
-        call = self._stub.Extend.future(request, timeout=BACKGROUND_CALL_SECONDS)
+        call = self._stub.Extend.future(request, BACKGROUND_CALL_SECONDS, self._metadata)
         try:
             call.exception(timeout=self._round_seconds)
         except grpc.FutureTimeoutError:
@@ -145,28 +164,28 @@ class RemoteDrafter:
     def release(self, sequence_id: int) -> None:
         if self._spec is not None:  # otherwise the next handshake clears it
             request = drafter_pb2.ReleaseRequest(epoch=self._epoch, sequence_id=sequence_id)
-            call = self._stub.Release.future(request, timeout=BACKGROUND_CALL_SECONDS)
+            call = self._stub.Release.future(request, BACKGROUND_CALL_SECONDS, self._metadata)
             call.add_done_callback(lambda _: None)  # gRPC cancels a call that nobody refers to
 
     def _shake_hands(self) -> None:
         try:
-            reply = self._stub.Handshake(self._greeting, timeout=HANDSHAKE_SECONDS)
+            reply = self._stub.Handshake(self._greeting, HANDSHAKE_SECONDS, self._metadata)
         except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+            if error.code() in (
+                grpc.StatusCode.FAILED_PRECONDITION,
+                grpc.StatusCode.UNAUTHENTICATED,
+            ):
                 raise UserError(error.details()) from error
             raise
         taps = tuple(reply.tap_layers)
-        if not taps or taps != tuple(sorted(set(taps))) or not {*taps} <= {*self._layers}:
-            raise UserError(
-                f"The drafter taps layers {[*taps]}, but only {[*self._layers]} can be."
-            )
+        check_taps(taps, self._layers)
         self._route.close()
         self._route = Route(self._stub)
         if self._transport == "auto":
             self._route.open_shortcut(reply)
         elif self._transport == "nccl":
             self._route.open_link(reply, host_of(self._address), self._device)
-        self._epoch = reply.epoch
+        self._epoch, self.worker = reply.epoch, reply
         block_size = min(reply.block_size, MAX_DRAFT_TOKENS)
         self._spec = DrafterSpec(reply.epoch, taps, block_size, reply.max_context)
 
@@ -182,14 +201,16 @@ class RemoteDrafter:
         threading.Thread(target=self._probe, name="drafter-probe", daemon=True).start()
 
     def _probe(self) -> None:
-        while not self._closed.wait(self._probe_seconds):
-            self._probe_seconds = min(2 * self._probe_seconds, SLOWEST_PROBE_SECONDS)
+        delay = self._probe_seconds
+        self._probe_seconds = min(2 * delay, SLOWEST_PROBE_SECONDS)
+        while not self._closed.wait(delay):
             try:
                 self._shake_hands()
             except UserError as error:
+                delay = SLOWEST_PROBE_SECONDS
                 log.error("Refusing the drafter at %s: %s", self._address, error)
             except (grpc.RpcError, ValueError):  # ValueError: the channel has just been closed
-                continue
+                delay = LATER_PROBE_SECONDS
             else:
                 log.info("The drafter at %s is answering.", self._address)
                 return

@@ -8,6 +8,7 @@ from contextlib import suppress
 import torch
 
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
+from paradraft.rpc.security import call_metadata
 from paradraft.rpc.shortcut import Shortcut
 from paradraft.rpc.tensor_link import SET_UP_SECONDS, TensorLink
 from paradraft.rpc.tensors import encode_tensor
@@ -20,7 +21,7 @@ class Route:
     """It is plain gRPC until a faster way is opened."""
 
     def __init__(self, stub: drafter_pb2_grpc.DrafterStub) -> None:
-        self._stub = stub
+        self._stub, self._metadata = stub, call_metadata()
         self._shortcut: Shortcut | None = None
         self._link: TensorLink | None = None
         self._transfer: Future[None] | None = None
@@ -79,6 +80,6 @@ class Route:
         self, message: drafter_pb2.DraftRequest, seconds: float
     ) -> drafter_pb2.DraftResponse:
         if self._shortcut is None:
-            return self._stub.Draft(message, timeout=seconds)
+            return self._stub.Draft(message, seconds, self._metadata)
         reply = self._shortcut.call(message.SerializeToString(), seconds)
         return drafter_pb2.DraftResponse.FromString(reply)

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from paradraft.deployment import DrafterChoice
+from paradraft.durations import Durations
 from paradraft.generation import MAX_DRAFT_TOKENS, OffReason
 from paradraft.speculation.acceptance_watch import AcceptanceWatch
 from paradraft.speculation.budget import worth
@@ -28,6 +30,10 @@ class SpeculationStatus(NamedTuple):
     drafter_misses: int = 0
     speed_up: float | None = None
     off_reason: OffReason | None = "no_drafter"
+    rounds: Durations | None = None
+    choice: DrafterChoice = DrafterChoice("")
+    drafter_pid: int = 0
+    drafter_node: str = ""
 
 
 @dataclass
@@ -54,6 +60,7 @@ class Speculator:
         self._watch = AcceptanceWatch()
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
         self._spec: DrafterSpec | None = None
+        self._round_times = Durations()
         self._is_idle = False
         self._rng = random.Random(0)
 
@@ -64,7 +71,9 @@ class Speculator:
         drafter, policy = self._rounds.drafter, self.policy
         is_available = drafter.is_available
         reason: OffReason | None = policy.pause_reason if is_available else "drafter_unavailable"
-        return SpeculationStatus(is_available, drafter.num_misses, policy.speed_up, reason)
+        return SpeculationStatus(
+            is_available, drafter.num_misses, policy.speed_up, reason, self._round_times
+        )
 
     def begin_step(self) -> tuple[int, ...] | None:
         """The layers whose states the drafter wants from this step, or None while it is away."""
@@ -84,6 +93,8 @@ class Speculator:
         pairs = list(zip(targets, lookups, strict=True))
         unsure = [one for one, found in pairs if sum(found.confidences[:1]) < plan.sure_lookup]
         round_ = self._run_round(unsure, plan)
+        if round_.drafts:
+            self._round_times.add(round_.seconds)
 
         drafts, offers = [], []
         for target, by_lookup in pairs:

@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 
+from paradraft.durations import Durations
 from paradraft.errors import OverloadedError, UserError
 from paradraft.generation import MAX_OPEN_SEQUENCES, Output, Request
 from paradraft.verifier.grammar import Grammar, GrammarCompiler
@@ -20,6 +22,8 @@ COMPILE_STACK_BYTES = 2**29  # llguidance recurses along a chain of references, 
 class EngineThread:
     def __init__(self, engine: Engine, compiler: GrammarCompiler) -> None:
         self.engine = engine
+        self.step_times = Durations()
+        self._step_began: float | None = None
         self._compiler = compiler
         self._for_small, self._for_large = _start_compile_thread(), _start_compile_thread()
         self.ended: Future[None] = Future()  # holds the error, if the engine broke
@@ -33,6 +37,16 @@ class EngineThread:
     @property
     def num_open(self) -> int:
         return len(self._streams)
+
+    @property
+    def seconds_in_step(self) -> float:
+        return time.monotonic() - began if (began := self._step_began) else 0
+
+    def run_between_steps(self, change: Callable[[], None]) -> None:
+        done = threading.Event()
+        self._commands.put(change)
+        self._commands.put(done.set)
+        done.wait()
 
     async def generate(self, request: Request) -> AsyncGenerator[Output]:
         """Closing the stream cancels the request."""
@@ -69,7 +83,10 @@ class EngineThread:
     def _run(self) -> None:
         try:
             while self._obey_commands():
+                self._step_began = time.monotonic()
                 self.engine.step(self._emit)
+                self.step_times.add(self.seconds_in_step)
+                self._step_began = None
         except BaseException as error:  # a panic in Rust is not an Exception
             self.ended.set_exception(error)
 

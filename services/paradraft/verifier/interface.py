@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from paradraft.deployment import DrafterChoice
 from paradraft.generation import Output, Request
 from paradraft.speculation.speculator import SpeculationStatus
+from paradraft.speculation.switchboard import BetweenSteps
 from paradraft.verifier.grammar import Grammar
 from paradraft.verifier.stats import EngineStats
 
@@ -17,7 +19,7 @@ class Status(NamedTuple):
 
 
 class Engine(Protocol):
-    """Belongs to one thread, except for `validate` and `status`."""
+    """Belongs to one thread, except for `validate`, `status` and `switch_drafter`."""
 
     name: str
     vocab_size: int
@@ -29,7 +31,10 @@ class Engine(Protocol):
     def num_unfinished(self) -> int: ...
 
     def status(self) -> Status:
-        """Waits for no step."""
+        """Waits for no step. It raises an error if the engine has broken while idle."""
+
+    def switch_drafter(self, choice: DrafterChoice, between_steps: BetweenSteps) -> None:
+        """As `Switchboard.switch`."""
 
     def validate(self, request: Request) -> None: ...
 

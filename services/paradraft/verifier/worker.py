@@ -1,28 +1,63 @@
 """The verifier's gRPC service."""
 
 import asyncio
+import logging
+import os
+import secrets
+import signal
+import socket
+import threading
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import grpc
 
+from paradraft.deployment import DrafterChoice
+from paradraft.durations import Durations
 from paradraft.errors import OverloadedError, UserError
 from paradraft.model_files import find_model
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.messages import decode_request, encode_output
-from paradraft.rpc.transport import SERVER_OPTIONS, listen
+from paradraft.rpc.security import AsyncTokenCheck, listen
+from paradraft.rpc.transport import SERVER_OPTIONS
 from paradraft.verifier.engine_thread import EngineThread
 from paradraft.verifier.grammar import GrammarCompiler
 from paradraft.verifier.interface import Engine
 
+log = logging.getLogger(__name__)
+
+WATCH_SECONDS = 1.0  # also long enough for gateways to learn of a drain
+UNREADY_SHARE = 0.25  # of the time after which a step is given up
+
 Call = grpc.aio.ServicerContext[Any, Any]
 
 
+class ServiceSettings(NamedTuple):
+    host: str
+    port: int
+    drain_seconds: float
+    stall_seconds: float
+
+
 class VerifierService(verifier_pb2_grpc.VerifierServicer):
-    def __init__(self, model: str, thread: EngineThread) -> None:
+    def __init__(self, model: str, thread: EngineThread, stall_seconds: float) -> None:
         self._model = model
         self._thread = thread
+        self._stall_seconds = stall_seconds
+        self._instance = secrets.randbits(64)
+        self._drain: tuple[float, float] | None = None  # its earliest and latest end
+
+    def begin_drain(self, seconds: float) -> None:
+        log.info("Draining %d requests, for up to %g s.", self._thread.num_open, seconds)
+        now = time.monotonic()
+        self._drain = self._drain or (now + min(WATCH_SECONDS, seconds), now + seconds)
+
+    @property
+    def has_drained(self) -> bool:
+        return bool(self._drain and time.monotonic() > self._drain[bool(self._thread.num_open)])
 
     async def Describe(
         self, request: verifier_pb2.DescribeRequest, context: Call
@@ -34,6 +69,8 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             vocab_size=engine.vocab_size,
             is_bit_exact=engine.is_bit_exact,
             engine=engine.name,
+            pid=os.getpid(),
+            node=socket.gethostname(),
         )
 
     async def Generate(
@@ -48,6 +85,19 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
         except OverloadedError as error:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
 
+    async def SetDrafter(
+        self, request: verifier_pb2.DrafterChoice, context: Call
+    ) -> verifier_pb2.SetDrafterResponse:
+        thread = self._thread
+        choice = DrafterChoice(request.source, request.version, request.address)
+        try:
+            await asyncio.to_thread(thread.engine.switch_drafter, choice, thread.run_between_steps)
+        except UserError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except OSError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        return verifier_pb2.SetDrafterResponse()
+
     async def GetStats(
         self, request: verifier_pb2.GetStatsRequest, context: Call
     ) -> verifier_pb2.GetStatsResponse:
@@ -61,23 +111,44 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             drafter_misses=speculation.drafter_misses,
             speed_up=speculation.speed_up,
             speculation_off_reason="" if is_over else speculation.off_reason or "",
+            instance=self._instance,
+            is_draining=self._drain is not None,
+            is_stalled=self._thread.seconds_in_step > UNREADY_SHARE * self._stall_seconds,
+            drafter=verifier_pb2.DrafterChoice(**speculation.choice._asdict()),
+            drafter_pid=speculation.drafter_pid,
+            drafter_node=speculation.drafter_node,
+            rounds=verifier_pb2.Durations(**vars(speculation.rounds or Durations())),
+            steps=verifier_pb2.Durations(**vars(self._thread.step_times)),
             **vars(stats),
         )
 
 
 async def serve(
-    model: str, engine: Engine, *, host: str, port: int, announce: Callable[[str], None]
+    model: str, engine: Engine, settings: ServiceSettings, announce: Callable[[str], None]
 ) -> None:
-    """Runs until it is cancelled or the engine breaks."""
-    server = grpc.aio.server(options=SERVER_OPTIONS)
-    address = listen(server, host, port)
+    """Runs until it is cancelled, it has drained after SIGTERM, or the engine breaks."""
+    server = grpc.aio.server(interceptors=[AsyncTokenCheck()], options=SERVER_OPTIONS)
+    address = listen(server, settings.host, settings.port)
     compiler = GrammarCompiler(find_model(model), engine.vocab_size, engine.eos_tokens)
     thread = EngineThread(engine, compiler)
-    verifier_pb2_grpc.add_VerifierServicer_to_server(VerifierService(model, thread), server)
+    service = VerifierService(model, thread, settings.stall_seconds)
+    verifier_pb2_grpc.add_VerifierServicer_to_server(service, server)
     await server.start()
+    if threading.current_thread() is threading.main_thread():
+        drain = partial(service.begin_drain, settings.drain_seconds)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain)
     announce(address)
     try:
-        await asyncio.wrap_future(thread.ended)
+        ended = asyncio.wrap_future(thread.ended)
+        while not (ended.done() or service.has_drained):
+            await asyncio.wait([ended], timeout=WATCH_SECONDS)
+            if not thread.num_open:
+                await asyncio.to_thread(engine.status)  # which notices a death while idle
+            if thread.seconds_in_step > settings.stall_seconds:
+                log.error("A step has taken over --stall-seconds, %g.", settings.stall_seconds)
+                os._exit(1)  # that thread could never be joined
+        if ended.done():
+            ended.result()
     finally:
         await server.stop(grace=None)
         thread.stop()

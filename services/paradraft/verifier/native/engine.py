@@ -8,16 +8,18 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from paradraft.deployment import DrafterChoice
 from paradraft.errors import UserError
 from paradraft.generation import Logprobs, Output, Request, Rules
 from paradraft.nn.backend import Span
 from paradraft.speculation.controller import LengthController
-from paradraft.speculation.costs import Load
+from paradraft.speculation.costs import Load, StepCosts
 from paradraft.speculation.feed import Target
 from paradraft.speculation.interface import Drafter
 from paradraft.speculation.policy import FixedLength, LengthPolicy
 from paradraft.speculation.rounds import Rounds
 from paradraft.speculation.speculator import SpeculationStatus, Speculator
+from paradraft.speculation.switchboard import BetweenSteps, Switchboard
 from paradraft.verifier.grammar import Grammar
 from paradraft.verifier.interface import Status
 from paradraft.verifier.native.acceptance import accept
@@ -72,11 +74,13 @@ class Engine:
             self.pool, self.stats, max_sequences=max_sequences, max_rows=max_rows
         )
         self.speculator: Speculator | None = None
+        self.switchboard: Switchboard | None = None
         self.recorder: Recorder | None = None
         self.eos_tokens = eos_tokens
         self._sequences: dict[int, SequenceState] = {}
         self._drafter_layers: tuple[int, ...] = ()
         self._taps = self._make_tap_cache(())
+        self._step_costs: StepCosts | None = None
 
     @property
     def num_unfinished(self) -> int:
@@ -90,20 +94,31 @@ class Engine:
         fixed_length: int | None = None,
         is_probabilistic: bool = False,
     ) -> None:
-        """Without a fixed length this times a few steps, and must come before any request."""
-        policy: LengthPolicy = (
-            FixedLength(fixed_length)
-            if fixed_length
-            else LengthController(profile_steps(self.model))
-        )
+        """The first call without a fixed length times steps, and must come before any request."""
+        policy: LengthPolicy
+        if fixed_length:
+            policy = FixedLength(fixed_length)
+        else:
+            self._step_costs = self._step_costs or profile_steps(self.model)
+            policy = LengthController(self._step_costs)
         rounds = None
         if drafter:
             rounds = Rounds(drafter, self.vocab_size, is_probabilistic=is_probabilistic)
-        self.speculator = Speculator(policy, rounds, use_lookup=use_lookup)
+        else:
+            self._drafter_layers = ()
+        has_source = rounds or use_lookup
+        self.speculator = Speculator(policy, rounds, use_lookup=use_lookup) if has_source else None
+
+    def switch_drafter(self, choice: DrafterChoice, between_steps: BetweenSteps) -> None:
+        if not self.switchboard:
+            raise UserError("A drafter in the verifier's process cannot be swapped.")
+        self.switchboard.switch(choice, between_steps)
 
     def status(self) -> Status:
         usage = 1 - self.pool.num_free / self.pool.num_blocks
-        speculation = self.speculator.status() if self.speculator else SpeculationStatus()
+        speculation = current.status() if (current := self.speculator) else SpeculationStatus()
+        if self.switchboard:
+            speculation = self.switchboard.complete(speculation)
         return Status(len(self.scheduler.running), usage, self.stats, speculation)
 
     def validate(self, request: Request) -> None:

@@ -9,8 +9,11 @@ from vllm.exceptions import VLLMClientError
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.metrics.loggers import StatLoggerBase
 
+from paradraft.deployment import DrafterChoice
+from paradraft.errors import UserError
 from paradraft.generation import FinishReason, Output, Request
 from paradraft.speculation.speculator import SpeculationStatus
+from paradraft.speculation.switchboard import BetweenSteps
 from paradraft.verifier.grammar import Grammar
 from paradraft.verifier.interface import Status
 from paradraft.verifier.stats import EngineStats
@@ -54,7 +57,10 @@ class VllmEngine:
         self.max_model_len = self._vllm.model_config.max_model_len
         self._open: dict[int, _Open] = {}
         self._refusals: list[Output] = []
-        self._of_plugin = EngineStats(), SpeculationStatus()
+        self._of_plugin = (
+            EngineStats(),
+            SpeculationStatus(choice=DrafterChoice("" if plugin else "none")),
+        )
 
     @property
     def num_unfinished(self) -> int:
@@ -63,7 +69,15 @@ class VllmEngine:
     def close(self) -> None:
         self._vllm.engine_core.shutdown()
 
+    def switch_drafter(self, choice: DrafterChoice, between_steps: BetweenSteps) -> None:
+        if self.plugin:
+            self.plugin.switch_drafter(choice)
+        elif choice.source != "none":
+            raise UserError("vLLM was started without speculation, and cannot take it up.")
+
     def status(self) -> Status:
+        if check_core := getattr(self._vllm.engine_core, "ensure_alive", None):
+            check_core()  # if it has a process of its own
         if self.plugin:
             with suppress(OSError):  # the last figures will do
                 self._of_plugin = self.plugin.status()

@@ -1,9 +1,10 @@
 """Follows the sequences of vLLM's steps, and drafts for them. It knows none of vLLM's types."""
 
 import itertools
+import threading
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
@@ -57,14 +58,14 @@ class _Sequence:
 
 
 class Follower:
+    speculator: Speculator  # set, and replaced, between steps
+
     def __init__(
         self,
-        speculator: Speculator,
         widths: Sequence[int],
         tap_layers: Sequence[int],
         states: StateCache | None,
     ) -> None:
-        self.speculator = speculator
         self.stats = EngineStats()
         self.draft_counts: OrderedDict[tuple[int, int], int] = OrderedDict()  # by request, position
         self._widths = widths
@@ -73,6 +74,11 @@ class Follower:
         self._sequences: dict[str, _Sequence] = {}
         self._ids = itertools.count()
         self._drafted_at = 0.0
+        self._lock = threading.Lock()
+
+    def between_steps(self, change: Callable[[], None]) -> None:
+        with self._lock:
+            change()
 
     def add(
         self, request_id: str, tokens: Sequence[int], num_cached: int, settings: Settings
@@ -86,7 +92,8 @@ class Follower:
 
     def remove(self, request_id: str) -> None:
         if sequence := self._sequences.pop(request_id, None):
-            self.speculator.release(sequence.id)
+            with self._lock:
+                self.speculator.release(sequence.id)
 
     def width_for(self, request_id: str) -> int:
         sequence = self._sequences.get(request_id)
@@ -105,9 +112,9 @@ class Follower:
             if one.sampled is not None:
                 sequence.tokens[one.start :] = [*one.tokens, one.sampled]
         self._keep_states(batch, taps)
-        self._draft(
-            [self._sequences[o.request_id] for o in batch if o.sampled is not None], max_width
-        )
+        decoding = [self._sequences[one.request_id] for one in batch if one.sampled is not None]
+        with self._lock:
+            self._draft(decoding, max_width)
         self._drafted_at = time.perf_counter()
         return {one.request_id: self._sequences[one.request_id].draft.tokens for one in batch}
 

@@ -1,33 +1,50 @@
-"""What the engine asks of the plugin, which runs in another process. No answer waits for a step."""
+"""What the engine asks of the plugin, which runs in another process. No figure waits for a step."""
 
 import json
 import threading
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
+from paradraft.deployment import MAX_SWAP_SECONDS, DrafterChoice
 from paradraft.errors import UserError
 from paradraft.rpc.shortcut import Shortcut, ShortcutServer
 from paradraft.rpc.tensors import decode_tensor, encode_tensor
 from paradraft.rpc.transport import MAX_MESSAGE_BYTES
 from paradraft.speculation.interface import STATE_DTYPE
 from paradraft.speculation.speculator import SpeculationStatus
+from paradraft.speculation.switchboard import Switchboard
 from paradraft.verifier.stats import EngineStats
 from paradraft.verifier.vllm.follower import Follower
 from paradraft.verifier.vllm.state_cache import StateCache, extend_keys
 
 FIGURES_SECONDS, STATES_SECONDS = 1.0, 60.0
 
+_STATUS = TypeAdapter(tuple[EngineStats, SpeculationStatus])
 
-def serve(name: str, follower: Follower, states: StateCache | None) -> ShortcutServer:
+
+def serve(
+    name: str, follower: Follower, switchboard: Switchboard, states: StateCache | None
+) -> ShortcutServer:
     """States tell which texts were served, so only training shares them."""
 
     def answer(request: bytes) -> bytes:
         match json.loads(request):
             case ["status"]:
-                return json.dumps([vars(follower.stats), follower.speculator.status()]).encode()
+                status = switchboard.complete(follower.speculator.status())
+                return _STATUS.dump_json((follower.stats, status))
+            case ["switch", choice]:
+                try:
+                    switchboard.switch(DrafterChoice(*choice), follower.between_steps)
+                except UserError as refusal:
+                    return str(refusal).encode()
+                except ConnectionError as error:
+                    raise UserError(str(error)) from error  # which is one again at the other end
+                return b""
             case ["draft counts", places]:
                 counts = [follower.draft_counts.get(tuple(place), 0) for place in places]
                 return json.dumps(counts).encode()
@@ -47,8 +64,15 @@ class SideChannel:
         self._lock = threading.Lock()
 
     def status(self) -> tuple[EngineStats, SpeculationStatus]:
-        stats, status = json.loads(self._ask(["status"], FIGURES_SECONDS))
-        return EngineStats(**stats), SpeculationStatus(*status)
+        return _STATUS.validate_json(self._ask(["status"], FIGURES_SECONDS))
+
+    def switch_drafter(self, choice: DrafterChoice) -> None:
+        """On a connection of its own, since it is slow. A refusal is a UserError."""
+        with closing(Shortcut(self._name)) as connection:
+            if refusal := connection.call(
+                json.dumps(["switch", choice]).encode(), MAX_SWAP_SECONDS
+            ):
+                raise UserError(refusal.decode())
 
     def draft_counts(self, places: Sequence[tuple[int, int]]) -> list[int]:
         """The draft tokens that were verified, by request and by the position of the first."""

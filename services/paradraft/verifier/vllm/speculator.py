@@ -2,9 +2,9 @@
 
 import logging
 import re
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
+from paradraft import logs
 from paradraft.nn.torch_sampling import upload
 from paradraft.speculation.budget import ByWidth
 from paradraft.speculation.controller import LengthController
@@ -21,6 +22,7 @@ from paradraft.speculation.policy import FixedLength, LengthPolicy
 from paradraft.speculation.remote import RemoteDrafter
 from paradraft.speculation.rounds import Rounds
 from paradraft.speculation.speculator import Speculator
+from paradraft.speculation.switchboard import Switchboard
 from paradraft.verifier.vllm import side_channel
 from paradraft.verifier.vllm.follower import Follower, Settings, Stepped
 from paradraft.verifier.vllm.options import (
@@ -111,45 +113,49 @@ class ParadraftSpeculator(BaseSpeculator):
 
     def _make_follower(self, config: Any) -> Follower:
         options = PluginOptions.parse(config.speculative_config.speculator_options)
-        widths, states, rounds = draft_widths(self._widest), None, None
+        widths, states = draft_widths(self._widest), None
         if taps := options.tap_layers:
             width = self._model.get_hidden_size()
             num_rows = options.state_cache_bytes // (len(taps) * width * STATE_DTYPE.itemsize)
             num_rows = max(num_rows, config.scheduler_config.max_num_batched_tokens)
             states = StateCache(num_rows, len(taps), width, self._device)
-        if options.drafter_address:
-            rounds = Rounds(self._connect(options), self._model.get_vocab_size())
+        follower, costs = Follower(widths, taps, states), _guess_step_costs()
+        is_adaptive = not options.fixed_length and self._can_follow_load(config)
 
-        policy: LengthPolicy = FixedLength(self._widest)
-        has_worker = config.parallel_config.worker_cls == WORKER_CLASS
-        if has_worker and not (config.scheduler_config.async_scheduling or options.fixed_length):
-            policy = LengthController(_guess_step_costs(), ByWidth(widths))
-        elif not options.fixed_length:
-            log.warning(
-                "Every step verifies %d drafts. For a length that follows the load, add "
-                "--worker-cls %s --no-async-scheduling.",
-                *(self._widest, WORKER_CLASS),
-            )
-        speculator = Speculator(policy, rounds, use_lookup=options.lookup)
-        follower = Follower(speculator, widths, taps, states)
-        if options.side_channel:
-            shared = states if options.shares_states else None
-            server = side_channel.serve(options.side_channel, follower, shared)
-            self._parts.enter_context(closing(server))
-        return follower
+        def install(drafter: RemoteDrafter | None, use_lookup: bool) -> None:
+            policy: LengthPolicy = FixedLength(self._widest)
+            if is_adaptive:
+                policy = LengthController(costs, ByWidth(widths))
+            rounds = Rounds(drafter, self._model.get_vocab_size()) if drafter else None
+            follower.speculator = Speculator(policy, rounds, use_lookup=use_lookup)
 
-    def _connect(self, options: PluginOptions) -> RemoteDrafter:
-        drafter = RemoteDrafter(
-            options.drafter_address,
+        dial = partial(
+            RemoteDrafter,
             model=self._model.model,
             fingerprint=options.fingerprint,
-            layers=options.tap_layers,
+            layers=taps,
             round_seconds=options.draft_timeout_ms / 1000,
             transport=options.transport,
             device=self._device,
         )
-        self._parts.enter_context(closing(drafter)).connect()
-        return drafter
+        switchboard = Switchboard(dial, install, options.drafter_address, lookup=options.lookup)
+        self._parts.enter_context(closing(switchboard))
+        if options.side_channel:
+            shared = states if options.shares_states else None
+            server = side_channel.serve(options.side_channel, follower, switchboard, shared)
+            self._parts.enter_context(closing(server))
+        return follower
+
+    def _can_follow_load(self, config: Any) -> bool:
+        has_worker = config.parallel_config.worker_cls == WORKER_CLASS
+        if has_worker and not config.scheduler_config.async_scheduling:
+            return True
+        log.warning(
+            "Every step verifies %d drafts. For a length that follows the load, add "
+            "--worker-cls %s --no-async-scheduling.",
+            *(self._widest, WORKER_CLASS),
+        )
+        return False
 
 
 def _read_batch(
@@ -187,8 +193,5 @@ def _guess_step_costs() -> StepCosts:
 
 def _show_logs() -> None:
     """vLLM's processes set up only its own loggers."""
-    if not (logger := logging.getLogger("paradraft")).hasHandlers():
-        handler = logging.StreamHandler(sys.stderr)
-        handler.setFormatter(logging.Formatter("%(asctime)s paradraft %(levelname)s %(message)s"))
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
+    if not logging.getLogger("paradraft").hasHandlers():
+        logs.set_up("plugin")

@@ -10,7 +10,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from paradraft.errors import UserError
-from paradraft.generation import Logprobs, Request, Rules
+from paradraft.generation import Logprobs, Request
 from paradraft.verifier.grammar import NO_FORCING
 from paradraft.verifier.vllm.options import COUNT_DRAFTS_AS, SPECULATION
 
@@ -20,12 +20,12 @@ MAX_GRAMMAR_PARTS = 1000  # a longer chain of them could overflow the stack of v
 
 def check_request(request: Request, max_model_len: int) -> None:
     """For what only the native engine can do."""
-    if request.generated and request.rules != Rules():
-        raise UserError("vLLM cannot resume a request that has penalties or a grammar.")
+    rules = request.rules
+    if request.generated and (rules.frequency_penalty or rules.presence_penalty or rules.grammar):
+        raise UserError("vLLM cannot resume a grammar, or a frequency or presence penalty.")
     if len(request.prompt) == max_model_len:
         raise UserError("vLLM needs room for one token after the prompt.")
-    grammar = request.rules.grammar
-    if grammar.count("$ref") + grammar.count("\\n") > MAX_GRAMMAR_PARTS:
+    if rules.grammar.count("$ref") + rules.grammar.count("\\n") > MAX_GRAMMAR_PARTS:
         raise UserError(f"On vLLM a grammar has at most {MAX_GRAMMAR_PARTS} lines and references.")
 
 
@@ -48,7 +48,7 @@ def as_params(request: Request, sequence_id: int, eos_tokens: frozenset[int]) ->
         repetition_penalty=rules.repetition_penalty,
         frequency_penalty=rules.frequency_penalty,
         presence_penalty=rules.presence_penalty,
-        min_tokens=rules.min_tokens,
+        min_tokens=max(0, rules.min_tokens - len(request.generated)),
         structured_outputs=_as_structure(rules.grammar) if rules.grammar else None,
         ignore_eos=request.ignore_eos,
         stop_token_ids=[*request.stop_tokens, *(() if request.ignore_eos else eos_tokens)],

@@ -1,24 +1,25 @@
 """Workers as child processes that cannot outlive their parent. Both ends of the tie are here."""
 
+import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Self
 
 from paradraft.errors import UserError
 
 _IS_CHILD = "PARADRAFT_CHILD"
-_LISTENING = "Listening on "
+_LISTENING, _FAILED = "Listening on ", "Failed: "
 
 
 class Child:
     def __init__(self, role: str, arguments: Sequence[str]) -> None:
         self._role = role
-        self._is_stopping = False
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "paradraft", role, "--port=0", *arguments],
             stdin=subprocess.PIPE,
@@ -27,15 +28,14 @@ class Child:
             env={**os.environ, _IS_CHILD: "1"},
             start_new_session=True,  # Ctrl-C goes to the parent, which stops things in order
         )
+        self.pid, self.node = self._process.pid, socket.gethostname()
+        self._is_killed = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._is_stopping = True
-        with suppress(ProcessLookupError):  # A worker has nothing to save, and may be frozen.
-            os.killpg(self._process.pid, signal.SIGKILL)  # vLLM's processes go with it
-        self._process.wait()
+        self.kill()
 
     def wait_for_address(self) -> str:
         """Whatever else it prints is passed on, or a full pipe would block it."""
@@ -44,18 +44,25 @@ class Child:
             if line.startswith(_LISTENING):
                 threading.Thread(target=_pass_on, args=[lines], daemon=True).start()
                 return line.removeprefix(_LISTENING).strip()
+            if line.startswith(_FAILED):
+                raise UserError(
+                    f"The {self._role} did not start: {json.loads(line[len(_FAILED) :])}"
+                )
             _pass_on([line])
         raise UserError(f"The {self._role} did not start (exit status {self._process.wait()}).")
 
-    def on_death(self, callback: Callable[[int], object]) -> None:
-        """Calls back from another thread, with the exit status, unless we ended it ourselves."""
+    def has_died(self, seconds: float) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        return self._process.returncode is not None
 
-        def watch() -> None:
-            status = self._process.wait()
-            if not self._is_stopping:
-                callback(status)
-
-        threading.Thread(target=watch, daemon=True).start()
+    def kill(self) -> None:
+        """A worker has nothing to save, and may be frozen. vLLM's processes go with it."""
+        was_killed, self._is_killed = self._is_killed, True
+        if not was_killed:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._process.wait()
 
 
 def _pass_on(lines: Iterable[str]) -> None:
@@ -66,6 +73,13 @@ def _pass_on(lines: Iterable[str]) -> None:
 
 def announce(address: str) -> None:
     print(_LISTENING + address, flush=True)
+
+
+def tell_parent(error: Exception) -> bool:
+    """False if this is no child."""
+    if is_child := bool(os.environ.get(_IS_CHILD)):
+        print(_FAILED + json.dumps(str(error)), flush=True)
+    return is_child
 
 
 def follow_parent() -> None:

@@ -1,0 +1,1 @@
+"""Placing workers, as Ray actors or as child processes, and restarting them."""

@@ -1,0 +1,165 @@
+"""Workers as Ray actors. Ray places, starts and ends them, and carries none of their traffic."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from paradraft.deployment import Role
+from paradraft.errors import UserError
+
+log = logging.getLogger(__name__)
+
+PLACEMENT_SECONDS = 300  # time for a cluster to add a node
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+
+Run = Callable[[Sequence[str], Callable[[str], None]], None]  # a command line, and who to tell
+
+
+class Place(NamedTuple):
+    pid: int
+    node: str
+    gpus: Mapping[str, str]  # as variables of the environment
+
+
+class WorkerActor:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        os.environ.update(environment)
+
+    def place(self) -> Place:
+        gpus = {_VISIBLE_GPUS: os.environ[_VISIBLE_GPUS]} if _VISIBLE_GPUS in os.environ else {}
+        return Place(os.getpid(), ray.util.get_node_ip_address(), gpus)
+
+    def preload(self) -> None:
+        import_module("torch")
+
+    def start(self, run: Run, command: list[str], gpus: Mapping[str, str]) -> tuple[str, str]:
+        """Its address, or else why it did not start. It then runs until the actor ends."""
+        os.environ.update(gpus)
+        started: Future[tuple[str, str]] = Future()
+
+        def work() -> None:
+            try:
+                run(command, lambda address: started.set_result((address, "")))
+            except BaseException as error:
+                if not isinstance(error, UserError | OSError) or started.done():
+                    log.exception("The %s failed.", command[0])
+                if not started.done():
+                    started.set_result(("", str(error)))
+                    return
+            os._exit(1)
+
+        threading.Thread(target=work, daemon=True).start()
+        return started.result()
+
+    def live(self) -> None:
+        threading.Event().wait()
+
+
+class Site:
+    """One replica's share of one node. The verifier holds it, and the drafter uses it in turn."""
+
+    def __init__(
+        self, run: Run, resources: dict[str, float], environment: Mapping[str, str]
+    ) -> None:
+        self.group = placement_group([resources])
+        self.run = run
+        self._resources, self._environment = resources, environment
+        self._gpus: Mapping[str, str] | None = None
+        self._first_verifier: Any = None
+        self._first_place: Any = None
+
+    def __call__(self, role: Role, arguments: Sequence[str]) -> "ActorWorker":
+        if role == "verifier":
+            actor, self._first_verifier = self._first_verifier or self._create(role), None
+        else:
+            actor = self._create(role)
+        return ActorWorker(self, actor, [role, *arguments])
+
+    def wait_for_room(self) -> None:
+        if not self.group.wait(PLACEMENT_SECONDS):
+            raise UserError(f"The Ray cluster has no node with {self._resources} to spare.")
+        self._first_verifier = actor = self._create("verifier")
+        self._first_place = actor.place.remote()
+        actor.preload.remote()  # while the drafter starts
+
+    def gpus_for(self, role: str, place: Place) -> Mapping[str, str]:
+        """Both workers see the GPUs that Ray gave the verifier, which `cuda:N` then counts."""
+        if role == "verifier":
+            self._gpus = place.gpus
+        elif self._gpus is None:
+            self._gpus = ray.get(self._first_place).gpus
+        return self._gpus
+
+    def _create(self, role: Role) -> Any:
+        held = self._resources if role == "verifier" else {}
+        kind: Any = ray.remote(type(role.title(), (WorkerActor,), {}))  # the name that `ps` shows
+        return kind.options(
+            num_cpus=held.get("CPU", 0),
+            num_gpus=held.get("GPU", 0),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self.group, 0),
+        ).remote(self._environment)
+
+
+class ActorWorker:
+    def __init__(self, site: Site, actor: Any, command: list[str]) -> None:
+        self.pid: int | None = None
+        self.node: str | None = None
+        self._site, self._actor, self._command = site, actor, command
+        self._life: Any = None
+
+    def wait_for_address(self) -> str:
+        role = self._command[0]
+        try:
+            place = ray.get(self._actor.place.remote())
+            self.pid, self.node = place.pid, place.node
+            command = [*self._command, *([f"--host={place.node}"] if role == "verifier" else [])]
+            start = self._actor.start.remote(
+                self._site.run, command, self._site.gpus_for(role, place)
+            )
+            address, failure = ray.get(start)
+        except RayError as error:
+            address, failure = "", str(error) if isinstance(error, RayTaskError) else "it died."
+        if not address:
+            raise UserError(f"The {role} did not start: {failure}")
+        self._life = self._actor.live.remote()
+        return address
+
+    def has_died(self, seconds: float) -> bool:
+        try:
+            ray.get(self._life, timeout=seconds)
+        except RayError as error:
+            return not isinstance(error, GetTimeoutError)
+        return True
+
+    def kill(self) -> None:
+        ray.kill(self._actor)
+
+
+@contextmanager
+def reserved_sites(
+    count: int, run: Run, resources: dict[str, float], environment: Mapping[str, str]
+) -> Iterator[list[Site]]:
+    sites = [Site(run, resources, environment) for _ in range(count)]
+    try:
+        for site in sites:
+            site.wait_for_room()
+        yield sites
+    finally:
+        for site in sites:
+            with suppress(RayError):
+                remove_placement_group(site.group)
+
+
+def list_nodes() -> list[dict[str, float]]:
+    """The resources of each one that can run a verifier."""
+    return [n["Resources"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]

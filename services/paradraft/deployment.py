@@ -1,0 +1,43 @@
+"""What the gateway, the workers and their supervisor tell one another about themselves."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, Protocol
+
+Role = Literal["verifier", "drafter"]
+
+WITHOUT_NETWORK = ("lookup", "none")
+MAX_SWAP_SECONDS = 600.0  # with a download
+
+
+class DrafterChoice(NamedTuple):
+    source: str  # as for --drafter
+    version: int = 0  # each swap raises it
+    address: str = ""  # of the worker that runs it. Empty leaves the last one
+
+    @property
+    def is_neural(self) -> bool:
+        return self.source not in WITHOUT_NETWORK
+
+
+class WorkerState(NamedTuple):
+    role: Role
+    replica: int
+    state: Literal["starting", "ready", "unavailable"]
+    pid: int | None = None
+    node: str | None = None
+    address: str | None = None
+
+
+class Supervision(Protocol):
+    """What the gateway of `paradraft serve` knows of those who restart its workers."""
+
+    @property
+    def restarts(self) -> Mapping[Role, int]: ...
+
+    def workers(self) -> list[WorkerState]: ...
+
+    def provide_drafters(self, choice: DrafterChoice) -> None:
+        """Blocks until each replica that had no drafter worker has one."""
+
+    def remember(self, choice: DrafterChoice) -> None:
+        """For workers that restart. Drafter workers that it does not need are ended."""

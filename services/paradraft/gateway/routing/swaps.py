@@ -1,0 +1,103 @@
+"""Swaps the drafter on every replica, and gives the current one to those that lack it."""
+
+import asyncio
+import logging
+import time
+
+from paradraft.deployment import DrafterChoice, Supervision
+from paradraft.errors import UserError
+from paradraft.gateway.api_errors import ApiError
+from paradraft.gateway.routing.fleet import CHECK_SECONDS, Fleet
+from paradraft.gateway.routing.replica import Replica, VerifierLostError
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 10
+
+
+class Swaps:
+    """The highest version that any replica reports is current, so gateways need not talk."""
+
+    def __init__(self, fleet: Fleet, supervision: Supervision | None) -> None:
+        self.current = DrafterChoice("")
+        self._fleet = fleet
+        self._supervision = supervision
+        self._lock = asyncio.Lock()
+        self._is_swapping = False
+        self._next_try: dict[int, float] = {}
+
+    async def swap(self, source: str) -> None:
+        if self._is_swapping:
+            raise ApiError(409, "Another swap is under way.")
+        self._is_swapping = True
+        try:
+            async with self._lock:
+                self.take_note()
+                await self._swap(DrafterChoice(source, self.current.version + 1))
+        finally:
+            self._is_swapping = False
+            self._make_current(self.current)
+
+    def take_note(self) -> None:
+        for replica in self._fleet.ready:
+            found = _choice_of(replica)._replace(address="")
+            if found.source and (not self.current.source or found.version > self.current.version):
+                self._make_current(found)
+
+    async def keep_in_step(self) -> None:
+        while True:
+            async with self._lock:
+                self.take_note()
+                await asyncio.gather(*map(self._catch_up, self._fleet.ready))
+            await asyncio.sleep(CHECK_SECONDS)
+
+    async def _swap(self, choice: DrafterChoice) -> None:
+        if self._supervision and choice.is_neural:
+            await asyncio.to_thread(self._supervision.provide_drafters, choice)
+        has_switched = False
+        for replica in self._fleet.ready:
+            try:
+                await replica.set_drafter(self._addressed(choice, replica))
+            except VerifierLostError:
+                continue  # it will catch up
+            except ApiError:
+                if has_switched:  # the old one again, under a version that prevails
+                    self._make_current(self.current._replace(version=choice.version + 1))
+                raise
+            has_switched = True
+        if not has_switched:
+            raise ApiError(503, "No replica with a running drafter worker could check it.")
+        self._make_current(choice)
+        log.info("The drafter is now %r, as version %d.", choice.source, choice.version)
+
+    async def _catch_up(self, replica: Replica) -> None:
+        found, wanted = _choice_of(replica), self._addressed(self.current, replica)
+        if wanted.is_neural:
+            has_moved = wanted.address not in ("", found.address)
+            is_behind = has_moved or (bool(found.source) and found[:2] != wanted[:2])
+        else:
+            is_behind = found.source != wanted.source
+        is_due = time.monotonic() > self._next_try.get(replica.number, 0)
+        if not (wanted.source and is_behind and is_due):
+            return
+        try:
+            await replica.set_drafter(wanted)
+        except (ApiError, UserError, VerifierLostError) as error:
+            log.warning("Replica %d cannot take the current drafter: %s", replica.number, error)
+            self._next_try[replica.number] = time.monotonic() + RETRY_SECONDS
+
+    def _addressed(self, choice: DrafterChoice, replica: Replica) -> DrafterChoice:
+        for worker in self._supervision.workers() if self._supervision else ():
+            if (worker.role, worker.replica) == ("drafter", replica.number):
+                return choice._replace(address=worker.address or "")
+        return choice
+
+    def _make_current(self, choice: DrafterChoice) -> None:
+        self.current = choice
+        if self._supervision and choice.source:
+            self._supervision.remember(choice)
+
+
+def _choice_of(replica: Replica) -> DrafterChoice:
+    found = replica.stats.drafter if replica.stats else DrafterChoice("")
+    return DrafterChoice(found.source, found.version, found.address)

@@ -1,0 +1,31 @@
+"""Asks a worker for a sign of life."""
+
+import grpc
+
+from paradraft.deployment import Role
+from paradraft.rpc import drafter_pb2, drafter_pb2_grpc, verifier_pb2, verifier_pb2_grpc
+from paradraft.rpc.security import call_metadata, open_channel
+
+PATIENCE_SECONDS = 15.0
+
+
+class Probe:
+    def __init__(self, role: Role, address: str) -> None:
+        self._role = role
+        self._channel = open_channel(address)
+
+    def find_fault(self) -> str:
+        """Empty if it answers."""
+        try:
+            if self._role == "verifier":
+                describe = verifier_pb2_grpc.VerifierStub(self._channel).Describe
+                describe(verifier_pb2.DescribeRequest(), PATIENCE_SECONDS, call_metadata())
+            else:
+                ping = drafter_pb2_grpc.DrafterStub(self._channel).Ping
+                ping(drafter_pb2.PingRequest(), PATIENCE_SECONDS, call_metadata())
+        except grpc.RpcError as error:
+            return f"{error.code().name}: {error.details()}"
+        return ""
+
+    def close(self) -> None:
+        self._channel.close()
