@@ -1,52 +1,53 @@
-"""A user who streams chat completions. Run it with `locust -f loadtest/locustfile.py`."""
+"""Four kinds of user. From the repository's root: `locust -f loadtest/locustfile.py`."""
 
-import json
-import os
-import random
-import time
-from collections.abc import Iterable
+from locust import task
 
-from locust import HttpUser, between, task
-
-QUESTIONS = [
-    "A crate holds {n} apples. How many apples are in 7 crates? Explain each step.",
-    "Write a Python function that returns the first {n} square numbers.",
-    "Suggest how to spend a free afternoon in a new city with {n} dollars.",
-]
+from loadtest.prompts import CHAT, CODE, FOLLOW_UPS, question
+from loadtest.streaming_user import StreamingUser
 
 
-class ChatUser(HttpUser):
-    host = "http://127.0.0.1:8000"
-    wait_time = between(0.5, 2)
-
-    def on_start(self) -> None:
-        if api_key := os.environ.get("PARADRAFT_API_KEY"):
-            self.client.headers["authorization"] = f"Bearer {api_key}"
-        self.model = self.client.get("/v1/models").json()["data"][0]["id"]
+class ChatUser(StreamingUser):
+    weight = 3
 
     @task
     def chat(self) -> None:
-        question = random.choice(QUESTIONS).format(n=random.randint(10, 99))
-        body = {
-            "model": self.model,
-            "messages": [{"role": "user", "content": question}],
-            "max_tokens": 128,
-            "temperature": 0.7,
-            "stream": True,
-        }
-        began = time.perf_counter()
-        # The headers come with the first token, so Locust's own timing is the time to that.
-        reply = self.client.post("/v1/chat/completions", json=body, stream=True, name="first token")
-        is_complete = reply.ok and _finishes(reply.iter_lines())
-        self.environment.events.request.fire(
-            request_type="SSE",
-            name="whole answer",
-            response_time=1000 * (time.perf_counter() - began),
-            response_length=0,
-            exception=None if is_complete else RuntimeError("the stream did not finish"),
-        )
+        self.ask({"messages": question(CHAT, self.random), "max_tokens": 128, "temperature": 0.7})
 
 
-def _finishes(lines: Iterable[bytes]) -> bool:
-    events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
-    return any(choice["finish_reason"] for event in events for choice in event.get("choices", ()))
+class CodeUser(StreamingUser):
+    weight = 2
+
+    @task
+    def write_code(self) -> None:
+        self.ask({"messages": question(CODE, self.random), "max_tokens": 192, "temperature": 0})
+
+
+class MultiTurnUser(StreamingUser):
+    weight = 2
+
+    @task
+    def converse(self) -> None:
+        messages = question(CHAT, self.random)
+        for follow_up in self.random.sample(FOLLOW_UPS, 2):
+            answer = self.ask({"messages": messages, "max_tokens": 64, "temperature": 0.7})
+            if answer.error:
+                return
+            messages = [
+                *messages,
+                {"role": "assistant", "content": answer.text},
+                {"role": "user", "content": follow_up},
+            ]
+            self.wait()
+        self.ask({"messages": messages, "max_tokens": 64, "temperature": 0.7})
+
+
+class ImpatientUser(StreamingUser):
+    weight = 2
+
+    @task
+    def hang_up(self) -> None:
+        request = {"messages": question(CHAT, self.random), "max_tokens": 256, "temperature": 0.7}
+        self.ask(request, hang_up_after=self.random.randint(1, 12))
+
+
+USERS = [ChatUser, CodeUser, MultiTurnUser, ImpatientUser]

@@ -160,11 +160,11 @@ def test_flags_that_cannot_be_honoured_are_refused_before_measuring(prompts, fla
     assert (result.returncode, named in result.stderr) == (2, True)
 
 
-def test_the_locust_user_finishes_its_streams(server, tmp_path):
-    locustfile = Path(__file__).parents[1] / "loadtest" / "locustfile.py"
-    options = f"--headless -u 2 -r 2 -t 3s --stop-timeout 60 -H {server.url} --json-file out"
-    command = [sys.executable, "-m", "locust", "-f", locustfile, *options.split()]
-    subprocess.run(command, check=True, timeout=120, cwd=tmp_path)
+def test_the_locust_users_finish_their_streams_or_hang_up(server, tmp_path):
+    options = f"-f loadtest/locustfile.py --headless -u 4 -r 4 -t 3s -s 100 -H {server.url}"
+    command = [sys.executable, "-m", "locust", *options.split(), "--json-file", tmp_path / "out"]
+    subprocess.run(command, check=True, timeout=150, cwd=Path(__file__).parents[1])
     rows = {row["name"]: row for row in json.loads((tmp_path / "out.json").read_text())}
-    assert rows["whole answer"]["num_requests"] >= 2
+    assert rows["whole answer"]["num_requests"] >= 3
     assert rows["whole answer"]["num_failures"] == 0
+    assert rows["first token"]["num_requests"] > rows["per output token"]["num_requests"] > 0
