@@ -8,21 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import openai
-import psutil
 import pytest
 
 from paradraft.drafter.local import LocalDrafter
 from paradraft.model_files import BUNDLED, DEFAULT_MODEL
 from paradraft.verifier.native.loading import MIN_DEFAULT_CACHE_BYTES
 from support.models import make_backend
-from support.processes import run_cli, serving, wait_until
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from support.processes import has_ended, run_cli, serving, wait_until
 
 
 @pytest.fixture
@@ -31,29 +23,33 @@ def new_server(smollm):
         yield server
 
 
-def test_three_processes_listen_on_loopback_within_3_gb(new_server):
-    server = new_server
-    server.chat("Hello")
-    processes = [server.process, server.worker("verifier"), server.worker("drafter")]
-    for process in processes:
-        (listener,) = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
-        assert listener.laddr.ip.removeprefix("::ffff:") == "127.0.0.1"
-    drafter = LocalDrafter(BUNDLED, DEFAULT_MODEL, backend := make_backend())
-    caches_when_full = 1.1 * MIN_DEFAULT_CACHE_BYTES  # a tenth for tapped states
-    caches_when_full += drafter.cache.num_free * backend.bytes_per_block(drafter.config.decoder)
-    assert sum(process.memory_info().rss for process in processes) + caches_when_full < 3e9
-    assert not any("libtorch" in region.path for region in server.process.memory_maps())
+def test_the_default_server_is_closed_and_within_3_gb_and_ends_with_its_gateway(smollm):
+    with serving(ray=True) as server:
+        server.chat("Hello")
+        assert server.accepted() > 0
+        assert server.admin("workers").status_code == 404
+        assert server.admin("drafter", source="none").status_code == 404
+        family = [server.process, *server.process.children(recursive=True)]
+        drafter = LocalDrafter(BUNDLED, DEFAULT_MODEL, backend := make_backend())
+        caches_when_full = 1.1 * MIN_DEFAULT_CACHE_BYTES  # a tenth for tapped states
+        caches_when_full += drafter.cache.num_free * backend.bytes_per_block(drafter.config.decoder)
+        assert sum(process.memory_full_info().pss for process in family) + caches_when_full < 3e9
+        assert not any("libtorch" in region.path for region in server.process.memory_maps())
+        server.process.kill()
+        wait_until(lambda: all(map(has_ended, family)))
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_leaves_no_process_behind(tiny_model, tiny_drafter, stop):
-    options = {"start_new_session": True, "stderr": subprocess.PIPE}
+@pytest.mark.parametrize(
+    ("stop", "ray"), [(signal.SIGINT, True), (signal.SIGTERM, False), (signal.SIGKILL, False)]
+)
+def test_a_signal_leaves_no_process_behind(tiny_model, tiny_drafter, stop, ray):
+    options = {"start_new_session": True, "stderr": subprocess.PIPE, "ray": ray}
     with serving(tiny_model, "--drafter", tiny_drafter, **options) as server:
         server.chat("Hello")
         children = server.process.children(recursive=True)
-        assert len(children) == 2
+        assert len(children) >= 2
         os.killpg(server.process.pid, stop)  # as a terminal does
-        assert server.process.wait(20) == (-stop if stop == signal.SIGKILL else 0)
+        assert server.process.wait(30) == (-stop if stop == signal.SIGKILL else 0)
         wait_until(lambda: all(map(has_ended, children)))
         assert "Traceback" not in server.process.stderr.read()
 
@@ -70,16 +66,17 @@ def test_stopping_tells_the_clients_that_are_still_waiting(new_server):
     assert "Traceback" not in new_server.process.stderr.read()
 
 
-def test_the_verifiers_death_ends_streams_with_an_error_and_the_server_too(smollm):
-    with serving("--drafter", "none", stderr=subprocess.PIPE) as server:
-        stream = server.chat("Hello", stream=True, max_tokens=8000, extra={"ignore_eos": True})
+def test_a_stream_waits_for_its_only_verifier_to_restart(smollm):
+    with serving("--drafter", "none") as server:
+        settings = {"max_tokens": 80, "extra": {"ignore_eos": True}}
+        expected = server.answer("Hello", **settings)
         assert server.metric("vllm:spec_decode_num_drafts_total") == 0
         assert server.metric("paradraft:speculation_off", reason="no_drafter") == 1
-        server.worker("verifier").kill()
-        with pytest.raises(openai.APIError, match="verifier is unavailable"):
-            list(stream)
-        assert server.process.wait(20) != 0
-        assert "The verifier died" in server.process.stderr.read()
+        victim, stream = server.worker("verifier"), server.chat("Hello", stream=True, **settings)
+        victim.kill()
+        wait_until(lambda: server.metric("vllm:num_requests_waiting") == 1)
+        assert server.http.get("/ready").status_code == 503
+        assert "".join(chunk.choices[0].delta.content for chunk in stream) == expected
 
 
 def test_another_model_gets_lookup_and_its_flags_are_honoured(server, smollm):
@@ -156,10 +153,18 @@ def test_a_taken_port_is_named(tiny_model):
         (["TINY", "--draft-sample-method", "probabilistic"], "needs a neural drafter"),
         (["--drafter-in-process", "--draft-timeout-ms", "9"], "in a process of its own"),
         (["TINY", "--num-speculative-tokens", "17"], "between 1 and 16"),
+        (["TINY", "--api-key", "k", "--admin-key", "k"], "must differ"),
     ],
     ids=str,
 )
 def test_a_bad_start_is_explained(tiny_model, monkeypatch, arguments, named):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     arguments = [tiny_model if argument == "TINY" else argument for argument in arguments]
-    assert_refused(run_cli("serve", "--port", 0, *arguments), named)
+    assert_refused(run_cli("serve", "--port", 0, "--no-ray", *arguments), named)
+
+
+@pytest.mark.parametrize(
+    ("flag", "named"), [("--drafter=bundled", "does not fit"), ("--device=cuda:63", "need 64 GPUs")]
+)
+def test_a_bad_start_under_ray_is_explained(tiny_model, flag, named):
+    assert_refused(run_cli("serve", tiny_model, "--port", 0, flag), named)

@@ -45,7 +45,7 @@ def stack(smollm):
     with Stack() as stack:
         stack.start("drafter")
         stack.start("verifier", *VERIFIER_FLAGS)
-        stack.server = Server(stack.start("gateway"))
+        stack.server = Server(stack.start("gateway", "--failover-seconds=1"))
         yield stack
 
 
@@ -122,6 +122,7 @@ def test_the_gateway_is_not_ready_without_its_verifier_and_recovers(stack):
     plain = server.answer(QUESTION, speculation=False)
     stack.processes["verifier"].terminate()
     assert stack.processes["verifier"].wait(20) == 0
+    wait_until(lambda: server.http.get("/ready").status_code == 503)
     statuses = [server.http.get(path).status_code for path in ("/health", "/ready", "/metrics")]
     assert statuses == [200, 503, 200]
     assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503

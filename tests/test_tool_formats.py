@@ -69,7 +69,7 @@ def answer_at_random(model, folder, rng, **fields):
             grammar.advance(token)
         tokens += taste
     pieces = complete(model, job, tokens, lambda: rng.randint(1, 5))
-    return Reply(job, model).whole(pieces)["choices"][0]
+    return Reply(job, model, "an id").whole(pieces)["choices"][0]
 
 
 def valid_calls(choice):

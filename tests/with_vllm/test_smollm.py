@@ -51,4 +51,4 @@ def test_the_drafter_is_killed_in_mid_stream_and_the_text_is_unchanged(server, n
             is_alive = False
     assert "".join(pieces) == native.answer(question, max_tokens=24)
     assert server.metric("paradraft:drafter_misses_total") == 1
-    wait_until(lambda: server.metric("paradraft:speculation_off", reason="drafter_unavailable"))
+    wait_until(lambda: server.metric("paradraft:drafter_available"), 120)

@@ -5,7 +5,6 @@ import os
 import re
 import signal
 
-import psutil
 import pytest
 import torch
 
@@ -14,7 +13,7 @@ from paradraft.verifier.vllm.loading import VllmSettings, load_engine
 from paradraft.verifier.vllm.options import PluginOptions
 from support.drafters import save_random_drafter
 from support.models import load_reference
-from support.processes import CHAT, TEXT, ask, run_cli, serving, wait_until
+from support.processes import CHAT, TEXT, ask, has_ended, run_cli, serving, wait_until
 
 # The bias keeps a random model's text to a few tokens, which lookup can then foresee.
 NARROW = {"prompt": [5, 6, 7] * 6, "logit_bias": {"5": 40, "6": 30}, "max_tokens": 24}
@@ -108,13 +107,6 @@ def test_no_process_listens_outside_or_outlives_the_server(server):
     assert hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     server.process.send_signal(signal.SIGKILL)
     wait_until(lambda: all(map(has_ended, family)))
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(

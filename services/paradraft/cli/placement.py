@@ -47,8 +47,8 @@ def open_sites(args: Namespace, commands: Commands) -> Iterator[tuple[Sequence[L
 
         nodes = actors.list_nodes()
         if args.ray_address and not args.threads:
-            per_node = math.ceil(args.replicas / max(1, len(nodes)))
-            threads = max(1, int(min((node["CPU"] for node in nodes), default=1) // per_node))
+            per_node = math.ceil(args.replicas / len(nodes))
+            threads = max(1, int(min(node["CPU"] for node in nodes) // per_node))
         num_gpus = sum(node.get("GPU", 0) for node in nodes)
         commands = replace(commands, threads=threads, has_gpus=bool(num_gpus))
         if not args.ray_address and num_gpus < (needed := commands.num_gpus * args.replicas):

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -161,5 +162,10 @@ def reserved_sites(
 
 
 def list_nodes() -> list[dict[str, float]]:
-    """The resources of each one that can run a verifier."""
-    return [n["Resources"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
+    """The resources of each one that can run a verifier. A new cluster may have only its head."""
+    for _ in range(PLACEMENT_SECONDS):
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if able := [resources for resources in nodes if resources.get("CPU")]:
+            return able
+        time.sleep(1)
+    raise UserError("The Ray cluster has no node with a CPU.")
