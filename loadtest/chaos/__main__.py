@@ -1,7 +1,6 @@
 """Kills, freezes and swaps under load, and fails if a client or the server is any the worse."""
 
 import math
-import os
 import sys
 import time
 from argparse import Namespace
@@ -27,7 +26,6 @@ from loadtest.server import Server, serving
 NUM_REPLICAS = 2
 SERVE_FLAGS = [
     f"--replicas={NUM_REPLICAS}",
-    f"--threads={max(1, len(os.sched_getaffinity(0)) // NUM_REPLICAS)}",
     "--num-speculative-tokens=4",  # or a busy machine would stop drafting, and hide those faults
     "--max-model-len=256",
     f"--kv-cache-memory-bytes={32 * 2**20}",  # small, so that its filling does not look like a leak

@@ -46,7 +46,7 @@ def test_a_load_test_starts_a_server_and_reports_on_it(smollm, tmp_path):
 
 @pytest.fixture(scope="module")
 def small_server(smollm):
-    with serving("--no-ray", "--drafter", "lookup", "--max-concurrent-requests", 2) as server:
+    with serving("--drafter", "lookup", "--max-concurrent-requests", 2) as server:
         yield server
         server.process.terminate()
         server.process.wait()
