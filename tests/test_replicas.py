@@ -140,6 +140,17 @@ def test_a_swap_reaches_live_streams_and_restarted_workers(server, folder):
     assert server.metric("paradraft:draft_round_seconds_count") > 0
 
 
+def test_a_drafter_that_cannot_restart_is_replaced_by_a_swap(server, folder, tmp_path):
+    shutil.copytree(folder / "6", tmp_path / "6")
+    assert server.admin("drafter", source=str(tmp_path / "6")).is_success
+    shutil.rmtree(tmp_path / "6")
+    server.ready_workers("drafter")[0].kill()
+    wait_until(lambda: "did not restart" in (folder / "log").read_text(), 60)
+    assert server.admin("drafter", source=str(folder / "5")).is_success
+    wait_for_recovery(server)
+    assert drafts_well(server, 5)
+
+
 def test_excess_requests_are_refused(server):
     def ask_for_too_much():
         refusal = server.http.post(TEXT, json={"prompt": "a", "n": 3})

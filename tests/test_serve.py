@@ -14,7 +14,7 @@ from paradraft.drafter.local import LocalDrafter
 from paradraft.model_files import BUNDLED, DEFAULT_MODEL
 from paradraft.verifier.native.loading import MIN_DEFAULT_CACHE_BYTES
 from support.models import make_backend
-from support.processes import has_ended, run_cli, serving, wait_until
+from support.processes import ADMIN_KEY, has_ended, run_cli, serving, wait_until
 
 
 @pytest.fixture
@@ -77,6 +77,18 @@ def test_a_stream_waits_for_its_only_verifier_to_restart(smollm):
         wait_until(lambda: server.metric("vllm:num_requests_waiting") == 1)
         assert server.http.get("/ready").status_code == 503
         assert "".join(chunk.choices[0].delta.content for chunk in stream) == expected
+
+
+def test_swaps_free_the_drafters_that_they_replace(smollm):
+    def swap_and_measure(count):
+        for _ in range(count):
+            assert server.admin("drafter", source="bundled").is_success
+            server.chat("Hello", max_tokens=4)
+        return server.worker("drafter").memory_info().rss
+
+    with serving("--admin-key", ADMIN_KEY) as server:
+        before = swap_and_measure(4)
+        assert swap_and_measure(12) - before < 100e6  # each holds some 30 MB
 
 
 def test_another_model_gets_lookup_and_its_flags_are_honoured(server, smollm):

@@ -37,7 +37,7 @@ class Supervision(Protocol):
     def workers(self) -> list[WorkerState]: ...
 
     def provide_drafters(self, choice: DrafterChoice) -> None:
-        """Blocks until each replica that had no drafter worker has one."""
+        """Blocks until each replica whose drafter worker is missing, or cannot restart, has one."""
 
     def remember(self, choice: DrafterChoice) -> None:
         """For workers that restart. Drafter workers that it does not need are ended."""

@@ -8,7 +8,7 @@ from paradraft.errors import UserError
 from paradraft.sampling import Sampling
 
 MAX_DRAFT_TOKENS = 16  # that one step verifies for a sequence
-DEFAULT_DRAFT_TIMEOUT_MS = 250
+DEFAULT_DRAFT_TIMEOUT_MS = 200
 MAX_TOP_LOGPROBS = 20
 MAX_OPEN_SEQUENCES = 1024  # running or queued
 MAX_BIAS = 100

@@ -81,7 +81,7 @@ def run_replica(args: Namespace) -> None:
     with ExitStack() as stack:
         if choice.is_neural and commands.has_drafter_worker:
             arguments = commands.for_drafter(choice)
-            keeper = Keeper("drafter", 0, child.Child, lambda: arguments, lambda _: None)
+            keeper = Keeper("drafter", 0, child.Child, lambda: arguments)
             choice = choice._replace(address=stack.enter_context(closing(keeper)).start())
         own = {name: getattr(args, name) for name in ("host", "port", "drain_seconds")}
         command = ["verifier", *commands.for_verifier(choice), *workers.spell(own)]

@@ -132,9 +132,10 @@ def run_drafter(args: Namespace) -> None:
     from paradraft.drafter.worker import serving
     from paradraft.nn.hardware import open_backend
 
-    drafter = LocalDrafter(args.drafter, args.model, open_backend(options.hardware(args)))
+    hardware = options.hardware(args)
+    drafter = LocalDrafter(args.drafter, args.model, open_backend(hardware))
     gc.freeze()
-    with serving(drafter, args.host, args.port, args.drafter_version) as address:
+    with serving(drafter, args.host, args.port, args.drafter_version, hardware) as address:
         del drafter  # so that a swap frees it
         args.announce(address)
         while True:

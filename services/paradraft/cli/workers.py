@@ -51,7 +51,7 @@ class Commands:
         if self.flags.get("engine") == "vllm":
             not_its_own.update(options.HARDWARE_FLAGS)
         flags = {name: value for name, value in self._flags.items() if name not in not_its_own}
-        if choice.source == "none":
+        if choice[:2] == ("none", 0):  # after a swap the gateway sees to it, and lookup can return
             flags["no_lookup"] = True
         elif choice.is_neural and self.has_drafter_worker:
             flags["drafter_address"] = choice.address

@@ -14,6 +14,7 @@ from paradraft.rpc.probe import Probe
 log = logging.getLogger(__name__)
 
 PROBE_SECONDS = 1.0
+RESTART_SECONDS = 300.0  # and twice what its first start took
 MAX_BACKOFF_SECONDS = 30.0
 STEADY_SECONDS = 5.0  # a worker that lived so long is restarted at once
 
@@ -44,19 +45,23 @@ class Keeper:
         replica: int,
         launch: Launch,
         arguments: Callable[[], Sequence[str]],
-        count_restart: Callable[[Role], None],
+        on_restart: Callable[[Role], None] | None = None,
     ) -> None:
+        """Without `on_restart` nobody would learn of another port, so it keeps to its first."""
         self.state = WorkerState(role, replica, "starting")
+        self.is_failing = False  # to restart
         self._name = f"{role} of replica {replica}"
-        self._launch, self._arguments, self._count_restart = launch, arguments, count_restart
+        self._launch, self._arguments, self._on_restart = launch, arguments, on_restart
         self._worker: Worker | None = None
         self._closed = threading.Event()
         self._lock = threading.Lock()  # so that none is launched after closing
 
-    def start(self) -> str:
+    def start(self, seconds: float = threading.TIMEOUT_MAX) -> str:
         """Returns its address. Only a worker that has started once is restarted."""
-        worker, address = self._start(port=0)
-        threading.Thread(target=self._keep, args=(worker, address), daemon=True).start()
+        began = time.monotonic()
+        worker, address = self._start("0", seconds)
+        patience = RESTART_SECONDS + 2 * (time.monotonic() - began)
+        threading.Thread(target=self._keep, args=(worker, address, patience), daemon=True).start()
         return address
 
     def close(self) -> None:
@@ -65,39 +70,50 @@ class Keeper:
             if self._worker:
                 self._worker.kill()
 
-    def _start(self, port: int | str) -> tuple[Worker, str]:
+    def _start(self, port: str, seconds: float) -> tuple[Worker, str]:
         with self._lock:
             if self._closed.is_set():
                 raise UserError("The server is stopping.")
             arguments = [f"--port={port}", *self._arguments()]
             worker = self._worker = self._launch(self.state.role, arguments)
-        address = worker.wait_for_address()
+        deadline = threading.Timer(seconds, worker.kill)
+        deadline.daemon = True
+        deadline.start()
+        try:
+            address = worker.wait_for_address()
+        except BaseException:
+            worker.kill()
+            raise
+        finally:
+            deadline.cancel()
         self.state = WorkerState(*self.state[:2], "ready", worker.pid, worker.node, address)
         return worker, address
 
-    def _keep(self, worker: Worker, address: str) -> None:
+    def _keep(self, worker: Worker, address: str, patience: float) -> None:
         backoff = 0.0
-        while True:
+        while not self._closed.is_set():
             began, fault = time.monotonic(), self._watch(worker, address)
             if self._closed.is_set():
                 return
             log.warning("Restarting the %s (pid %s): %s.", self._name, worker.pid, fault)
             self.state = self.state._replace(state="starting", pid=None)
-            self._count_restart(self.state.role)
+            worker.kill()
+            if self._on_restart:
+                self._on_restart(self.state.role)
             backoff = 0 if time.monotonic() - began > STEADY_SECONDS else _lengthen(backoff)
             port = address.rpartition(":")[2]  # where its clients will look first
-            while True:
-                if self._worker:
-                    self._worker.kill()
-                if self._closed.wait(backoff):
-                    return
+            while not self._closed.wait(backoff):
                 try:
-                    worker, address = self._start(port)
+                    worker, address = self._start(port, patience)
                     break
                 except (UserError, OSError) as error:
-                    if not self._closed.is_set():
-                        log.error("The %s did not restart: %s", self._name, error)
-                    backoff, port = _lengthen(backoff), "0"
+                    if self._closed.is_set():
+                        return
+                    log.error("The %s did not restart: %s", self._name, error)
+                    self.is_failing, backoff = True, _lengthen(backoff)
+                    if self._on_restart and "Cannot listen" in str(error):
+                        port = "0"
+            self.is_failing = False
 
     def _watch(self, worker: Worker, address: str) -> str:
         with closing(Probe(self.state.role, address)) as probe:

@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import signal
+import site
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -67,7 +68,7 @@ def joined_cluster(address: str) -> Iterator[None]:
 @contextmanager
 def _connected(home: str, **options: Any) -> Iterator[None]:
     own_handler = signal.getsignal(signal.SIGTERM)
-    with _environment({"HOME": home}):
+    with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
         import ray
 
         signal.signal(signal.SIGTERM, own_handler)

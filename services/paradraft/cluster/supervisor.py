@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from typing import Protocol
 
 from paradraft.cluster.keeper import Keeper, Launch
-from paradraft.deployment import DrafterChoice, Role, WorkerState
+from paradraft.deployment import MAX_SWAP_SECONDS, DrafterChoice, Role, WorkerState
 from paradraft.errors import UserError
 
 
@@ -29,6 +30,7 @@ class Supervisor:
         self._commands = commands
         self._choice = DrafterChoice(source)
         self._keepers: dict[tuple[int, Role], Keeper] = {}
+        self._starting: set[Keeper] = set()
         self._lock = threading.Lock()
         self._is_closed = False
 
@@ -38,14 +40,15 @@ class Supervisor:
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-        for keeper in list(self._keepers.values()):
+            keepers = [*self._keepers.values(), *self._starting]
+        for keeper in keepers:
             keeper.close()
 
     def workers(self) -> list[WorkerState]:
         return [keeper.state for _, keeper in sorted(self._keepers.copy().items())]
 
     def provide_drafters(self, choice: DrafterChoice) -> None:
-        self._for_each_replica(lambda replica: self._start_drafter(replica, choice))
+        self._for_each_replica(partial(self._start_drafter, choice, MAX_SWAP_SECONDS))
 
     def remember(self, choice: DrafterChoice) -> None:
         self._choice = choice
@@ -59,33 +62,43 @@ class Supervisor:
             address = drafter.state.address if drafter else None
             return self._commands.for_verifier(self._choice._replace(address=address or ""))
 
-        self._start_drafter(replica, self._choice)
-        self._start(replica, "verifier", arguments)
+        self._start_drafter(self._choice, threading.TIMEOUT_MAX, replica)
+        self._start(replica, "verifier", arguments, threading.TIMEOUT_MAX)
 
-    def _start_drafter(self, replica: int, first: DrafterChoice) -> None:
+    def _start_drafter(self, first: DrafterChoice, seconds: float, replica: int) -> None:
         def arguments() -> list[str]:
             is_current = self._choice.is_neural and self._choice.version >= first.version
             return self._commands.for_drafter(self._choice if is_current else first)
 
-        is_needed = first.is_neural and self._commands.has_drafter_worker
-        if is_needed and (replica, "drafter") not in self._keepers:
-            self._start(replica, "drafter", arguments)
+        old = self._keepers.get((replica, "drafter"))
+        if first.is_neural and self._commands.has_drafter_worker and (not old or old.is_failing):
+            self._start(replica, "drafter", arguments, seconds)
+            if old:
+                old.close()
 
-    def _start(self, replica: int, role: Role, arguments: Callable[[], list[str]]) -> None:
+    def _start(
+        self, replica: int, role: Role, arguments: Callable[[], list[str]], seconds: float
+    ) -> None:
         keeper = Keeper(role, replica, self._sites[replica], arguments, self._count_restart)
         with self._lock:
             if self._is_closed:
                 raise UserError("The server is stopping.")
-            self._keepers[replica, role] = keeper
-        keeper.start()
+            self._starting.add(keeper)
+        try:
+            keeper.start(seconds)
+            with self._lock:
+                self._keepers[replica, role] = keeper
+        finally:
+            with self._lock:
+                self._starting.remove(keeper)
 
     def _for_each_replica(self, work: Callable[[int], None]) -> None:
         threads = ThreadPoolExecutor(len(self._sites))
         try:
-            for done in as_completed([threads.submit(work, n) for n in range(len(self._sites))]):
+            for done in wait([threads.submit(work, n) for n in range(len(self._sites))]).done:
                 done.result()
         finally:
-            threads.shutdown(wait=False)  # the others end when their workers are killed
+            threads.shutdown(wait=False)  # after Ctrl-C they end when their workers are killed
 
     def _count_restart(self, role: Role) -> None:
         with self._lock:

@@ -16,6 +16,7 @@ from torch import Tensor
 from paradraft.drafter.local import LocalDrafter
 from paradraft.errors import UserError
 from paradraft.generation import check_tokens
+from paradraft.nn.hardware import Hardware, open_backend
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.messages import decode_sampling
 from paradraft.rpc.security import TokenCheck, listen
@@ -35,7 +36,8 @@ class _StaleEpochError(UserError):
 
 
 class DrafterService(drafter_pb2_grpc.DrafterServicer):
-    def __init__(self, drafter: LocalDrafter, version: int) -> None:
+    def __init__(self, drafter: LocalDrafter, version: int, hardware: Hardware) -> None:
+        self._hardware = hardware
         self._drafter = drafter
         self._latest = drafter, version  # which the next handshake puts in its place
         self._lock = threading.Lock()
@@ -116,7 +118,8 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
 
     def _load(self, source: str, layers: Sequence[int]) -> LocalDrafter:
         try:
-            drafter = LocalDrafter(source, self._drafter.model, self._drafter.network.backend)
+            backend = open_backend(self._hardware)  # its own, since a backend frees all or nothing
+            drafter = LocalDrafter(source, self._drafter.model, backend)
         except (OSError, RuntimeError, ValueError, MemoryError) as error:
             raise UserError(f"Cannot load the drafter {source}: {error}") from error
         check_taps(drafter.spec.tap_layers, layers)
@@ -198,7 +201,9 @@ def _aborting(context: grpc.ServicerContext) -> Iterator[None]:
 
 
 @contextmanager
-def serving(drafter: LocalDrafter, host: str, port: int, version: int = 0) -> Iterator[str]:
+def serving(
+    drafter: LocalDrafter, host: str, port: int, version: int = 0, hardware: Hardware | None = None
+) -> Iterator[str]:
     """Gives the address."""
     one_at_a_time = ThreadPoolExecutor(max_workers=1)
     server = grpc.server(
@@ -207,7 +212,10 @@ def serving(drafter: LocalDrafter, host: str, port: int, version: int = 0) -> It
         options=SERVER_OPTIONS,
         maximum_concurrent_rpcs=MAX_QUEUED_CALLS,
     )
-    address, service = listen(server, host, port), DrafterService(drafter, version)
+    address, service = (
+        listen(server, host, port),
+        DrafterService(drafter, version, hardware or Hardware()),
+    )
     del drafter  # so that a swap frees it
     drafter_pb2_grpc.add_DrafterServicer_to_server(service, server)
     server.start()

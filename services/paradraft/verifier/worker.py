@@ -23,6 +23,7 @@ from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.messages import decode_request, encode_output
 from paradraft.rpc.security import AsyncTokenCheck, listen
 from paradraft.rpc.transport import SERVER_OPTIONS
+from paradraft.threads import run_detached
 from paradraft.verifier.engine_thread import EngineThread
 from paradraft.verifier.grammar import GrammarCompiler
 from paradraft.verifier.interface import Engine
@@ -91,7 +92,9 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
         thread = self._thread
         choice = DrafterChoice(request.source, request.version, request.address)
         try:
-            await asyncio.to_thread(thread.engine.switch_drafter, choice, thread.run_between_steps)
+            await run_detached(
+                partial(thread.engine.switch_drafter, choice, thread.run_between_steps)
+            )
         except UserError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except OSError as error:

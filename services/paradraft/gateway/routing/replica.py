@@ -42,6 +42,7 @@ class Replica:
         stub = verifier_pb2_grpc.VerifierStub(self._channel)
         self._stub = cast("verifier_pb2_grpc.VerifierAsyncStub", stub)
         self._calls: set[Any] = set()
+        self._num_errands = 0  # other calls, which closing would cancel
         self._instance: int | None = None
         self._num_foreign = 0  # requests of other gateways
 
@@ -55,7 +56,7 @@ class Replica:
 
     @property
     def is_idle(self) -> bool:
-        return not self._calls
+        return not (self._calls or self._num_errands)
 
     @property
     def load(self) -> int:
@@ -110,7 +111,7 @@ class Replica:
 
     async def set_drafter(self, choice: DrafterChoice) -> None:
         message = verifier_pb2.DrafterChoice(**choice._asdict())
-        with _translating_errors():
+        with self._errand():
             await self._stub.SetDrafter(message, timeout=MAX_SWAP_SECONDS, metadata=self._metadata)
         await self.glance()
 
@@ -118,7 +119,7 @@ class Replica:
         await self._channel.close()
 
     async def _fetch_stats(self, seconds: float) -> verifier_pb2.GetStatsResponse:
-        with _translating_errors():
+        with self._errand():
             request = verifier_pb2.GetStatsRequest()
             return await self._stub.GetStats(request, timeout=seconds, metadata=self._metadata)
 
@@ -130,6 +131,15 @@ class Replica:
         if found.model != self._model:
             raise VerifierLostError(f"it runs {found.model}, not {self._model}")
         self.description, self._instance, self.prefixes = found, instance, Prefixes()
+
+    @contextmanager
+    def _errand(self) -> Iterator[None]:
+        self._num_errands += 1
+        try:
+            with _translating_errors():
+                yield
+        finally:
+            self._num_errands -= 1
 
     def _set_fault(self, fault: str) -> None:
         if fault and fault != self.fault:
@@ -143,6 +153,8 @@ class Replica:
 def _translating_errors() -> Iterator[None]:
     try:
         yield
+    except grpc.aio.UsageError as error:
+        raise VerifierLostError("it is no longer listed") from error
     except grpc.aio.AioRpcError as error:
         match error.code():
             case grpc.StatusCode.INVALID_ARGUMENT:

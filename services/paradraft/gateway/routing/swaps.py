@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
+from functools import partial
 
 from paradraft.deployment import DrafterChoice, Supervision
-from paradraft.errors import UserError
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.routing.fleet import CHECK_SECONDS, Fleet
 from paradraft.gateway.routing.replica import Replica, VerifierLostError
+from paradraft.threads import run_detached
 
 log = logging.getLogger(__name__)
 
@@ -53,20 +55,20 @@ class Swaps:
 
     async def _swap(self, choice: DrafterChoice) -> None:
         if self._supervision and choice.is_neural:
-            await asyncio.to_thread(self._supervision.provide_drafters, choice)
-        has_switched = False
-        for replica in self._fleet.ready:
-            try:
-                await replica.set_drafter(self._addressed(choice, replica))
-            except VerifierLostError:
-                continue  # it will catch up
-            except ApiError:
-                if has_switched:  # the old one again, under a version that prevails
-                    self._make_current(self.current._replace(version=choice.version + 1))
-                raise
-            has_switched = True
-        if not has_switched:
-            raise ApiError(503, "No replica with a running drafter worker could check it.")
+            await run_detached(partial(self._supervision.provide_drafters, choice))
+        has_switched = may_have_switched = False
+        try:
+            for replica in self._fleet.ready:
+                with suppress(VerifierLostError):  # it will catch up
+                    await replica.set_drafter(self._addressed(choice, replica))
+                    has_switched = True
+                may_have_switched = True
+            if not has_switched:
+                raise ApiError(503, "No replica with a running drafter worker could check it.")
+        except ApiError:
+            if may_have_switched and self.current.source:  # the old one, at a version that prevails
+                self._make_current(self.current._replace(version=choice.version + 1))
+            raise
         self._make_current(choice)
         log.info("The drafter is now %r, as version %d.", choice.source, choice.version)
 
@@ -82,7 +84,7 @@ class Swaps:
             return
         try:
             await replica.set_drafter(wanted)
-        except (ApiError, UserError, VerifierLostError) as error:
+        except (ApiError, VerifierLostError) as error:
             log.warning("Replica %d cannot take the current drafter: %s", replica.number, error)
             self._next_try[replica.number] = time.monotonic() + RETRY_SECONDS
 
