@@ -90,6 +90,9 @@ $(BIN)/python:
 $(TOOLS)/installed: tests/deployment/tools.txt | .venv/installed
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge --file $<
+	# conda-forge's Prometheus lacks promtool, and to install Debian's would start a server.
+	cd $(@D) && apt-get download prometheus && dpkg --extract prometheus_*.deb debian
+	ln -s ../debian/usr/bin/promtool $(@D)/bin/
 	touch $@
 
 # Some 9 GB, with a torch of its own. uv installs that several times faster than pip.

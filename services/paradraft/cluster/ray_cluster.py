@@ -8,10 +8,11 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from paradraft.cluster.sweeper import sweeping
 from paradraft.errors import UserError
 
 OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray takes. Nothing is put there
@@ -44,13 +45,16 @@ def local_cluster(num_cpus: int) -> Iterator[None]:
     """It contacts nothing outside this machine."""
     assert "ray" not in sys.modules, "Ray reads these settings as it is imported"
     os.environ.update(_ANYWHERE | _LOCAL | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
-    with tempfile.TemporaryDirectory(prefix="paradraft-", dir="/tmp") as folder:  # a short path
+    # Its sockets need a short path.
+    home = tempfile.TemporaryDirectory(prefix="paradraft-", dir="/tmp", ignore_cleanup_errors=True)
+    with home as folder, ExitStack() as afterwards:
         # Without this file in its home, Ray asks the clouds' metadata services where it is.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-        options = {"num_cpus": num_cpus, "object_store_memory": OBJECT_STORE_BYTES}
+        sizes = {"num_cpus": num_cpus, "object_store_memory": OBJECT_STORE_BYTES}
         with _connected(
-            folder, address="local", include_dashboard=False, _temp_dir=folder, **options
+            folder, address="local", include_dashboard=False, _temp_dir=folder, **sizes
         ):
+            afterwards.enter_context(sweeping(folder))
             yield
 
 
