@@ -14,8 +14,10 @@ from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.routing import fleet as fleets
 from paradraft.gateway.routing.discovery import ByName
 from paradraft.gateway.routing.failover import Failover
+from paradraft.gateway.routing.swaps import Swaps
 from paradraft.generation import Request, Rules
 from paradraft.sampling import Sampling
+from paradraft.speculation.switchboard import Switchboard
 from paradraft.verifier import worker
 from support.models import make_engine, random_tokens
 
@@ -39,11 +41,16 @@ class Verifier:
                 await worker.serve(str(self.model), self._make_engine(), settings, self._listening)
             self.num_crashes += 1
 
+    def restart_with(self, *, lookup):
+        """As far as its choice of drafter goes."""
+        self.engine.switchboard = Switchboard(None, lambda *_: None, "", lookup=lookup)
+
     def _listening(self, address):
         self.address = address
 
     def _make_engine(self):
-        engine = make_engine(self.model, max_num_batched_tokens=32)
+        engine = self.engine = make_engine(self.model, max_num_batched_tokens=32)
+        self.restart_with(lookup=True)
         engine.speculate(None, use_lookup=True, fixed_length=3)
         step, add = engine.step, engine.add
 
@@ -171,6 +178,24 @@ def test_a_stalled_verifier_is_not_ready_and_its_streams_move(tiny_model, monkey
             finally:
                 thaw.set()
             await until(lambda: len(fleet.ready) == 2)
+
+    asyncio.run(main())
+
+
+def test_a_swap_reaches_replicas_that_come_later_but_first_choices_may_differ(tiny_model):
+    async def main():
+        async with routed(tiny_model, 2) as ((first, second), fleet, _, _):
+
+            async def align(swaps):
+                await fleet.glance()
+                await swaps.align()
+                return [replica.stats.drafter.source for replica in fleet.replicas.values()]
+
+            second.restart_with(lookup=False)
+            assert await align(Swaps(fleet, None)) == ["lookup", "none"]
+            await Swaps(fleet, None).swap("none")
+            first.restart_with(lookup=True)
+            assert await align(Swaps(fleet, None)) == ["none", "none"]  # even by another gateway
 
     asyncio.run(main())
 

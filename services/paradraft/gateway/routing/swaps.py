@@ -18,7 +18,10 @@ RETRY_SECONDS = 10
 
 
 class Swaps:
-    """The highest version that any replica reports is current, so gateways need not talk."""
+    """The highest version that any replica reports is current, so gateways need not talk.
+
+    Version 0 is whatever a replica was started with, which a rollout may be changing.
+    """
 
     def __init__(self, fleet: Fleet, supervision: Supervision | None) -> None:
         self.current = DrafterChoice("")
@@ -43,15 +46,18 @@ class Swaps:
     def take_note(self) -> None:
         for replica in self._fleet.ready:
             found = _choice_of(replica)._replace(address="")
-            if found.source and (not self.current.source or found.version > self.current.version):
+            if found.source and (found.version > self.current.version or not self.current.version):
                 self._make_current(found)
 
     async def keep_in_step(self) -> None:
         while True:
-            async with self._lock:
-                self.take_note()
-                await asyncio.gather(*map(self._catch_up, self._fleet.ready))
+            await self.align()
             await asyncio.sleep(CHECK_SECONDS)
+
+    async def align(self) -> None:
+        async with self._lock:
+            self.take_note()
+            await asyncio.gather(*map(self._catch_up, self._fleet.ready))
 
     async def _swap(self, choice: DrafterChoice) -> None:
         if self._supervision and choice.is_neural:
@@ -74,11 +80,12 @@ class Swaps:
 
     async def _catch_up(self, replica: Replica) -> None:
         found, wanted = _choice_of(replica), self._addressed(self.current, replica)
-        if wanted.is_neural:
-            has_moved = wanted.address not in ("", found.address)
-            is_behind = has_moved or (bool(found.source) and found[:2] != wanted[:2])
-        else:
-            is_behind = found.source != wanted.source
+        has_moved = wanted.is_neural and wanted.address not in ("", found.address)
+        differs = found.source != wanted.source or (
+            wanted.is_neural and found.version != wanted.version
+        )
+        is_known = found.source or not wanted.is_neural  # not while its drafter worker is away
+        is_behind = has_moved or (wanted.version and is_known and differs)
         is_due = time.monotonic() > self._next_try.get(replica.number, 0)
         if not (wanted.source and is_behind and is_due):
             return
