@@ -3,7 +3,7 @@
 import argparse
 from statistics import median
 
-from paradraft.cli import options
+from paradraft.cli import options, values
 from paradraft.nn.hardware import open_backend
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 from paradraft.verifier.native.profile import time_step
@@ -16,7 +16,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     options.add_model(parser)
     options.add_hardware(parser)
-    parser.add_argument("--context", type=options.integer(1), default=200, help="tokens before")
+    parser.add_argument("--context", type=values.integer(1), default=200, help="tokens before")
     args = parser.parse_args()
     model = load_engine(args.model, EngineSettings(), open_backend(options.hardware(args))).model
     time_step(model, 0, args.context)

@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paradraft.cli import options, workers
+from paradraft.cli import options, values, workers
 from paradraft.cluster.child import Child
 from paradraft.deployment import WITHOUT_NETWORK
 from paradraft.errors import UserError
@@ -48,7 +48,7 @@ def define(parser: options.Parser) -> None:
     )
     parser.add_argument("--api-key", help="a bearer token, sent to every --url")
     parser.add_argument(
-        "--max-tokens", type=options.integer(1), default=256, metavar="N", help="(default: 256)"
+        "--max-tokens", type=values.integer(1), default=256, metavar="N", help="(default: 256)"
     )
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0)")
     parser.add_argument("--unseeded", action="store_true", help="send no seeds; texts then differ")
@@ -67,26 +67,26 @@ def _define_sweep(parser: options.Parser) -> None:
     group = parser.add_argument_group("load")
     group.add_argument(
         "--concurrency",
-        type=options.concurrency,
+        type=values.concurrency,
         nargs="+",
         metavar="N",
         help="sweep these numbers of users, in place of one request at a time",
     )
     group.add_argument(
         "--repeats",
-        type=options.integer(1),
+        type=values.integer(1),
         metavar="N",
         help=f"trials at each load (default: {DEFAULT_REPEATS})",
     )
     group.add_argument(
         "--requests-per-user",
-        type=options.integer(1),
+        type=values.integer(1),
         metavar="N",
         help=f"in a trial (default: {DEFAULT_REQUESTS_PER_USER})",
     )
     group.add_argument(
         "--fixed-lengths",
-        type=options.draft_length,
+        type=values.draft_length,
         nargs="+",
         default=[],
         metavar="N",

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from paradraft.cli import options
+from paradraft.cli import options, values
 from paradraft.errors import UserError
 from paradraft.prompt_files import read_numbered_prompts
 from paradraft.sampling import Sampling
@@ -21,24 +21,24 @@ def define(parser: options.Parser) -> None:
     parser.add_argument("--url", default=options.DEFAULT_URL, help="(default: %(default)s)")
     options.add_api_key(parser)
     parser.add_argument(
-        "--max-tokens", type=options.integer(2), default=64, metavar="N", help="(default: 64)"
+        "--max-tokens", type=values.integer(2), default=64, metavar="N", help="(default: 64)"
     )
     parser.add_argument(
         "--temperature",
-        type=options.positive_number,
+        type=values.positive_number,
         metavar="T",
         help=f"each prompt runs greedily, and with a seed at this (default: {DEFAULT_TEMPERATURE})",
     )
     parser.add_argument(
         "--concurrency",
-        type=options.concurrency,
+        type=values.concurrency,
         default=8,
         metavar="N",
         help="the load rises and falls between 1 and this (default: %(default)s)",
     )
     parser.add_argument(
         "--max-margin",
-        type=options.positive_number,
+        type=values.positive_number,
         metavar="LOGITS",
         help=f"of a near-tie, on a server that is not bit-exact (default: {DEFAULT_MAX_MARGIN})",
     )

@@ -1,16 +1,13 @@
 """Flags that several commands share."""
 
 import argparse
-import math
 import os
-import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+from paradraft.cli import values
 from paradraft.generation import (
     DEFAULT_DRAFT_TIMEOUT_MS,
-    MAX_DRAFT_TOKENS,
     MAX_OPEN_SEQUENCES,
     Transport,
 )
@@ -38,50 +35,6 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 API_KEY_VARIABLE, ADMIN_KEY_VARIABLE = "PARADRAFT_API_KEY", "PARADRAFT_ADMIN_KEY"
 
 
-def integer(low: int, high: float = math.inf) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not low <= int(text) <= high:
-            bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-            raise argparse.ArgumentTypeError(f"must be {bounds}")
-        return int(text)
-
-    return whole_number
-
-
-draft_length = integer(1, MAX_DRAFT_TOKENS)
-concurrency = integer(1, 1024)
-
-
-def byte_size(text: str) -> int:
-    if text == "0":
-        return 0
-    size = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?)B?|B)", text.upper())
-    if size is None:
-        raise argparse.ArgumentTypeError("must be a number and a unit, such as 500MB or 20GiB")
-    power = " KMGT".index(size[2] or " ")
-    return int(float(size[1]) * (1024 if size[3] else 1000) ** power)
-
-
-def positive_number(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError("must be above 0")
-    return float(text)
-
-
-def device(text: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", text):
-        raise argparse.ArgumentTypeError("must be cpu, cuda or cuda:N")
-    return text
-
-
-def addresses(text: str) -> list[str]:
-    found = [address.strip() for address in text.split(",")]
-    for address in found:
-        if not re.fullmatch(r".+:\d{1,5}", address) or int(address.rpartition(":")[2]) > 65535:
-            raise argparse.ArgumentTypeError(f"{address!r} is not HOST:PORT")
-    return found
-
-
 def add_model(parser: Parser) -> None:
     parser.add_argument(
         "model",
@@ -94,11 +47,14 @@ def add_model(parser: Parser) -> None:
 
 def add_address(parser: Parser, default_port: int) -> None:
     parser.add_argument(
-        "--host", type=_not_empty, default="127.0.0.1", help="to listen on (default: %(default)s)"
+        "--host",
+        type=values.not_empty,
+        default="127.0.0.1",
+        help="to listen on (default: %(default)s)",
     )
     parser.add_argument(
         "--port",
-        type=integer(0, 65535),
+        type=values.integer(0, 65535),
         default=default_port,
         help="0 takes a free one (default: %(default)s)",
     )
@@ -107,7 +63,7 @@ def add_address(parser: Parser, default_port: int) -> None:
 def add_api_key(parser: Parser) -> None:
     parser.add_argument(
         "--api-key",
-        type=_not_empty,
+        type=values.not_empty,
         default=os.environ.get(API_KEY_VARIABLE) or None,
         help="the API's bearer token (default: $PARADRAFT_API_KEY, or none)",
     )
@@ -117,14 +73,14 @@ def add_api(parser: Parser) -> None:
     add_api_key(parser)
     parser.add_argument(
         "--served-model-name",
-        type=_not_empty,
+        type=values.not_empty,
         action="append",
         metavar="NAME",
         help="what clients call the model; repeat it for more names (default: MODEL)",
     )
     parser.add_argument(
         "--chat-template",
-        type=_template_source,
+        type=values.template_source,
         metavar="FILE|TEMPLATE",
         help="in Jinja (default: the model's)",
     )
@@ -138,13 +94,13 @@ def add_api(parser: Parser) -> None:
 def add_admission(parser: Parser) -> None:
     parser.add_argument(
         "--admin-key",
-        type=_not_empty,
+        type=values.not_empty,
         default=os.environ.get(ADMIN_KEY_VARIABLE) or None,
         help=f"opens /admin to this bearer token (default: ${ADMIN_KEY_VARIABLE}, or closed)",
     )
     parser.add_argument(
         "--max-concurrent-requests",
-        type=integer(1, 4000),
+        type=values.integer(1, 4000),
         default=MAX_OPEN_SEQUENCES,
         metavar="N",
         help="choices that run or wait; more are refused at once (default: %(default)s)",
@@ -166,7 +122,9 @@ def add_stall(parser: Parser) -> None:
 
 def _add_seconds(parser: Parser, name: str, default: float, meaning: str) -> None:
     help_text = f"{meaning} (default: %(default)s)"
-    parser.add_argument(name, type=positive_number, default=default, metavar="S", help=help_text)
+    parser.add_argument(
+        name, type=values.positive_number, default=default, metavar="S", help=help_text
+    )
 
 
 def add_prompts(parser: Parser) -> None:
@@ -180,21 +138,21 @@ def add_prompts(parser: Parser) -> None:
         help="JSON Lines, JSON, CSV, or text with one prompt a line",
     )
     parser.add_argument(
-        "--max-prompts", type=integer(1), metavar="N", help="from each file (default: all)"
+        "--max-prompts", type=values.integer(1), metavar="N", help="from each file (default: all)"
     )
 
 
 def add_hardware(parser: Parser, usual_device: str = "cpu") -> None:
     group = parser.add_argument_group("hardware")
     group.add_argument(
-        "--device", type=device, metavar="cpu|cuda|cuda:N", help=f"(default: {usual_device})"
+        "--device", type=values.device, metavar="cpu|cuda|cuda:N", help=f"(default: {usual_device})"
     )
     group.add_argument(
         "--kernels",
         choices=["auto", "avx512", "avx2", "portable", "torch"],
         help="(default: auto, the fastest that runs here)",
     )
-    group.add_argument("--threads", type=integer(1, 1024), help="(default: one a core)")
+    group.add_argument("--threads", type=values.integer(1, 1024), help="(default: one a core)")
 
 
 def add_engine_choice(parser: Parser) -> None:
@@ -203,11 +161,11 @@ def add_engine_choice(parser: Parser) -> None:
     )
     group = parser.add_argument_group("with --engine vllm")
     group.add_argument(
-        "--tensor-parallel-size", type=integer(1, 64), metavar="N", help="GPUs (default: 1)"
+        "--tensor-parallel-size", type=values.integer(1, 64), metavar="N", help="GPUs (default: 1)"
     )
     group.add_argument(
         "--gpu-memory-utilization",
-        type=_share,
+        type=values.share,
         metavar="SHARE",
         help="vLLM's, of each GPU (default: 0.92, or what the drafter leaves)",
     )
@@ -228,14 +186,14 @@ def add_engine(parser: Parser) -> None:
         "--max-num-seqs": "most sequences in a step (default: 64)",
         "--max-num-batched-tokens": "most tokens in a step (default: 384)",
     }.items():
-        group.add_argument(flag, type=integer(1), metavar="N", help=help_text)
+        group.add_argument(flag, type=values.integer(1), metavar="N", help=help_text)
 
 
 def add_speculation(parser: Parser) -> None:
     group = parser.add_argument_group("speculation")
     group.add_argument(
         "--num-speculative-tokens",
-        type=draft_length,
+        type=values.draft_length,
         metavar="N",
         help="fix the draft length (default: whatever is fastest at the load)",
     )
@@ -244,7 +202,7 @@ def add_speculation(parser: Parser) -> None:
     )
     group.add_argument(
         "--draft-timeout-ms",
-        type=integer(1),
+        type=values.integer(1),
         metavar="N",
         help=f"the deadline of a draft round (default: {DEFAULT_DRAFT_TIMEOUT_MS})",
     )
@@ -281,27 +239,3 @@ def hardware(args: argparse.Namespace) -> "Hardware":
     from paradraft.nn.hardware import Hardware
 
     return Hardware(**given(args, HARDWARE_FLAGS))
-
-
-def _template_source(text: str) -> str:
-    if "{{" in text or "{%" in text:
-        return text
-    try:
-        source = Path(text).read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"cannot read {text}: {error}") from error
-    if "messages" not in source or source.lstrip().startswith('{"') or '"chat_template":' in source:
-        raise argparse.ArgumentTypeError(f"{text} is not a Jinja template that shows `messages`")
-    return source
-
-
-def _share(text: str) -> float:
-    if not 0 < float(text) <= 1:
-        raise argparse.ArgumentTypeError("must be above 0 and at most 1")
-    return float(text)
-
-
-def _not_empty(text: str) -> str:
-    if not text:
-        raise argparse.ArgumentTypeError("must not be empty")
-    return text

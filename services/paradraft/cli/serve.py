@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 from contextlib import ExitStack, closing
 
-from paradraft.cli import engines, options, services, workers
+from paradraft.cli import engines, options, services, values, workers
 from paradraft.cluster import child
 from paradraft.deployment import DrafterChoice
 from paradraft.errors import UserError
@@ -18,7 +18,7 @@ def define(parser: options.Parser) -> None:
     group = parser.add_argument_group("placement")
     group.add_argument(
         "--replicas",
-        type=options.integer(1, 256),
+        type=values.integer(1, 256),
         default=1,
         metavar="N",
         help="verifiers, each with a drafter (default: 1)",
@@ -33,7 +33,7 @@ def define(parser: options.Parser) -> None:
     )
     group.add_argument(
         "--gpu-memory",
-        type=options.byte_size,
+        type=values.byte_size,
         metavar="SIZE",
         help="of each GPU in a dry run, such as 40GiB (default: as found, or an 80 GB A100's)",
     )
@@ -98,7 +98,7 @@ def _define_workers(parser: options.Parser, port: int) -> None:
     options.add_drafter_placement(parser)
     parser.add_argument(
         "--drafter-device",
-        type=options.device,
+        type=values.device,
         metavar="cpu|cuda:N",
         help="(default: --device; with vLLM, the last of its GPUs)",
     )

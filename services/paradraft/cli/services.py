@@ -11,7 +11,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, get_args
 
 from paradraft import logs
-from paradraft.cli import engines, options
+from paradraft.cli import engines, options, values
 from paradraft.cluster import child
 from paradraft.deployment import Role
 from paradraft.errors import UserError
@@ -33,7 +33,7 @@ def define_gateway(parser: options.Parser) -> None:
     options.add_drain(parser)
     parser.add_argument(
         "--verifier-address",
-        type=options.addresses,
+        type=values.addresses,
         action="extend",
         metavar="HOST:PORT[,...]",
         help=f"a name stands for all its addresses (default: 127.0.0.1:{VERIFIER_PORT})",

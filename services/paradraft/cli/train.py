@@ -4,7 +4,7 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
-from paradraft.cli import engines, options, workers
+from paradraft.cli import engines, options, values, workers
 
 _SHAPE_FLAGS = ("algorithm", "num_speculative_tokens", "num_layers", "draft_vocab_size")
 
@@ -16,13 +16,13 @@ def define(parser: options.Parser) -> None:
     budget = parser.add_mutually_exclusive_group()
     budget.add_argument(
         "--minutes",
-        type=options.positive_number,
+        type=values.positive_number,
         default=30,
         metavar="N",
         help="the optimiser's time (default: %(default)s)",
     )
     budget.add_argument(
-        "--steps", type=options.integer(1), metavar="N", help="the same work on any machine"
+        "--steps", type=values.integer(1), metavar="N", help="the same work on any machine"
     )
     _define_drafter(parser)
     _define_data(parser)
@@ -80,16 +80,16 @@ def _define_drafter(parser: options.Parser) -> None:
     )
     group.add_argument(
         "--num-speculative-tokens",
-        type=options.draft_length,
+        type=values.draft_length,
         metavar="N",
         help="drafts a round (default: 4)",
     )
     group.add_argument(
-        "--num-layers", type=options.integer(1, 16), metavar="N", help="(default: 2; 1 for eagle3)"
+        "--num-layers", type=values.integer(1, 16), metavar="N", help="(default: 2; 1 for eagle3)"
     )
     group.add_argument(
         "--draft-vocab-size",
-        type=options.integer(2),
+        type=values.integer(2),
         metavar="N",
         help="how many of the commonest tokens it can draft (default: 4096)",
     )
@@ -105,14 +105,14 @@ def _define_data(parser: options.Parser) -> None:
     )
     group.add_argument(
         "--max-disk",
-        type=options.byte_size,
+        type=values.byte_size,
         metavar="SIZE",
         help="for hidden states, such as 20GB; the rest are recomputed (default: half of what is "
         "free)",
     )
     group.add_argument(
         "--max-tokens",
-        type=options.integer(2),
+        type=values.integer(2),
         default=256,
         metavar="N",
         help="in an answer (default: %(default)s)",
