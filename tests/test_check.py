@@ -71,7 +71,7 @@ def test_a_sampled_tokens_margin_is_what_would_overturn_the_draw():
     sampling, logprobs = Sampling(0.7, seed=4), torch.tensor([0.5, 0.2, 0.3]).log()
 
     def draw(logits):
-        return make_backend().sample(logits[None], [sampling.draw_at(9)])[0]
+        return make_backend().sample(logits[None], [sampling.draw_at(9)]).item()
 
     winner = draw(logprobs)
     loser = (winner + 1) % 3

@@ -81,7 +81,7 @@ def test_training_time_test_sends_gradients_through_the_fed_back_state(tiny_mode
 @pytest.mark.parametrize("progress", [0, 1])
 def test_dsparks_loss_has_its_three_parts(tiny_model, progress):
     network = random_network(tiny_model, "dspark")
-    batch, (gain, epsilon, head) = batch_of(network, {50: 1}), network.frozen.teacher
+    batch, (gain, epsilon, head, _) = batch_of(network, {50: 1}), network.frozen.teacher
     outputs = network(batch)
     teacher_logits = head @ functional.rms_norm(STATES[50, -1], gain.shape, gain, epsilon)
     target, draft = (

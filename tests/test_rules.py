@@ -89,7 +89,7 @@ def test_forced_tokens_are_free_drafts_and_forbidden_ones_are_not_verified(tiny_
 def test_text_that_is_forced_for_ever_is_not_followed_to_its_end(tiny_model):
     rules = Rules(grammar=lark('start: /[ab]/ loop\nloop: "again and " loop'))
     engine = make_engine(tiny_model)
-    engine.speculate(None, use_lookup=False, fixed_length=8)
+    engine.speculate(ScriptedDrafter(lambda *_: []), use_lookup=False, fixed_length=8)
     (tokens,) = generate(engine, [Request(prompt=PROMPT, max_tokens=401, rules=rules)])
     assert Tokenizer(tiny_model).codec.decode(tokens[1:]) == "again and " * 40
     assert 0 < engine.stats.accepted_by_source["grammar"] < 300
