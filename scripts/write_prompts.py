@@ -1,7 +1,7 @@
 """Writes the bundled drafter's extra training prompts: code.jsonl and chat.jsonl.
 
-Code prompts are functions of the running Python's standard library, cut off after their docstring.
-Chat prompts combine the model-written requests and topics in chat_prompts.toml.
+Most prompts combine the model-written requests, topics and tasks in prompts/. The rest are
+functions of the running Python's standard library, cut off after their docstring.
 """
 
 import argparse
@@ -11,19 +11,39 @@ import random
 import sysconfig
 import tomllib
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
-MAX_PROMPTS = 900
-CODE_REQUESTS = [
-    "Finish the implementation.",
-    "Write the body of the following Python function.",
-    "Implement this function so that it does what its docstring says.",
-    "Please complete the code below.",
-    "Here is a signature and a docstring. Fill in the function.",
-]
+SOURCES = Path(__file__).with_name("prompts")
+CHAT_PROMPTS = 5500
+LIBRARY_STUBS = 600
+STUBS_PER_TASK = 3
+CODE_PROMPTS = 2400
+SYSTEM_SHARE = 0.04
 
 
-def function_stubs() -> Iterator[str]:
+def load(pattern: str) -> list[dict[str, Any]]:
+    return [tomllib.loads(path.read_text()) for path in sorted(SOURCES.glob(pattern))]
+
+
+def topic_prompts(pattern: str, count: int, rng: random.Random) -> list[str]:
+    """Uses all topics about equally often: new topics vary the answers more than new requests."""
+    by_topic = [
+        # Not str.format: a request may hold other braces.
+        [request.replace("{}", topic) for request in group["requests"]]
+        for groups in load(pattern)
+        for group in groups.values()
+        for topic in group["topics"]
+    ]
+    rng.shuffle(by_topic)
+    for prompts in by_topic:
+        rng.shuffle(prompts)
+    in_turns = (prompt for turn in zip_longest(*by_topic) for prompt in turn if prompt)
+    return list(dict.fromkeys(in_turns))[:count]
+
+
+def library_stubs() -> Iterator[str]:
     library = Path(sysconfig.get_path("stdlib"))
     for path in sorted([*library.glob("*.py"), *library.glob("*/*.py")]):
         if path.parent.name in ("test", "site-packages"):
@@ -34,18 +54,30 @@ def function_stubs() -> Iterator[str]:
                 yield ast.unparse(node)
 
 
-def code_prompts(rng: random.Random) -> list[str]:
-    return [f"{rng.choice(CODE_REQUESTS)}\n```python\n{stub}\n```" for stub in function_stubs()]
+def task_stub(task: list[str], rng: random.Random) -> str:
+    signature, docstring, *example = task
+    name = signature.partition("(")[0]
+    if rng.random() < 0.4:  # untyped
+        parameters = signature.partition("(")[2].partition(")")[0].split(", ")
+        names = [parameter.partition(":")[0] for parameter in parameters if ":" in parameter]
+        signature = f"{name}({', '.join(names)})"
+    if example and rng.random() < 0.85:
+        layout = rng.choice([">>> {}({})\n    {}", "Example:\n    {}({}) == {}", "{}({}) -> {}"])
+        docstring += f"\n\n    {layout.format(name, *example)}\n    "
+    return f'def {signature}:\n    """{docstring}"""'
 
 
-def chat_prompts() -> list[str]:
-    groups = tomllib.loads(Path(__file__).with_name("chat_prompts.toml").read_text())
-    return [
-        request.format(topic)
-        for group in groups.values()
-        for request in group["requests"]
-        for topic in group["topics"]
+def code_prompts(requests: list[str], rng: random.Random) -> list[str]:
+    # Doctests say best what a function does; after those, short stubs cost the fewest tokens.
+    stubs = sorted(set(library_stubs()), key=lambda stub: (">>>" not in stub, len(stub), stub))
+    prompts = [rng.choice(requests).replace("{}", stub) for stub in stubs[:LIBRARY_STUBS]]
+    prompts += [
+        request.replace("{}", task_stub(task, rng))
+        for source in load("functions_*.toml")
+        for task in source["tasks"]
+        for request in rng.sample(requests, STUBS_PER_TASK)
     ]
+    return prompts + topic_prompts("code_*.toml", CODE_PROMPTS - len(prompts), rng)
 
 
 def main() -> None:
@@ -54,11 +86,18 @@ def main() -> None:
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
     rng = random.Random(0)
-    for name, prompts in {"code": code_prompts(rng), "chat": chat_prompts()}.items():
-        rows = [{"messages": [{"role": "user", "content": text}]} for text in prompts]
-        rng.shuffle(rows)
-        lines = [json.dumps(row) + "\n" for row in rows[:MAX_PROMPTS]]
-        (folder / f"{name}.jsonl").write_text("".join(lines))
+    [framing] = load("framing.toml")
+    chat = topic_prompts("chat_*.toml", CHAT_PROMPTS, rng)
+    code = code_prompts(framing["stub_requests"], rng)
+    for name, prompts in {"chat": chat, "code": code}.items():
+        rng.shuffle(prompts)
+        with (folder / f"{name}.jsonl").open("w") as file:
+            for text in prompts:
+                messages = [{"role": "user", "content": text}]
+                if name == "chat" and rng.random() < SYSTEM_SHARE:
+                    system = rng.choice(framing["system_messages"])
+                    messages.insert(0, {"role": "system", "content": system})
+                file.write(json.dumps({"messages": messages}) + "\n")
 
 
 if __name__ == "__main__":
