@@ -56,7 +56,7 @@ def check(server: Contender, cases: Sequence[Case], max_concurrency: int) -> Fin
         _ask(server, case, speculation=False)
         for case in tqdm(cases, "Plain", leave=False, disable=None)
     ]
-    _, accepted_before = server.read_counters()
+    before = server.read_counters()
     speculative: list[Answer] = []
     with (
         ThreadPoolExecutor(max_concurrency) as users,
@@ -65,7 +65,7 @@ def check(server: Contender, cases: Sequence[Case], max_concurrency: int) -> Fin
         for wave in _waves(cases, max_concurrency):
             speculative += users.map(lambda case: _ask(server, case, speculation=True), wave)
             bar.update(len(wave))
-    accepted = server.read_counters()[1] - accepted_before
+    accepted = server.read_counters().since(before).accepted_by_position
     differences = filter(None, map(find_difference, cases, plain, speculative))
     return Findings(sum(len(one.positions) for one in plain), accepted.total(), list(differences))
 

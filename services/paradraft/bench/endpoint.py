@@ -3,15 +3,14 @@
 import json
 import secrets
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
 
+from paradraft.bench.counters import Counters, parse_counters
 from paradraft.errors import UserError
 from paradraft.prompt_files import Messages
 
@@ -26,8 +25,8 @@ class Run(NamedTuple):
     num_tokens: int
     first_token_seconds: float
     total_seconds: float
-    num_drafts: int
-    accepted_by_position: Counter[int]
+    counters: Counters
+    floor_seconds: float | None = None  # measured straight after it
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,10 @@ class Contender:
     engine: str = "native"
     is_seeded: bool = True
 
+    @property
+    def is_local(self) -> bool:
+        return self.client.base_url.host in ("127.0.0.1", "::1", "localhost")
+
     def warm_up(self, settings: dict[str, Any]) -> None:
         self.stream(_WARM_UP, {**settings, "max_tokens": 16})
 
@@ -55,13 +58,10 @@ class Contender:
             check_status(response)
 
     def run(self, messages: Messages, settings: dict[str, Any]) -> Run:
-        """With its drafts, which are right only while the server has no other request."""
-        drafts_before, accepted_before = self.read_counters()
+        """With its counters, which are right only while the server has no other request."""
+        before = self.read_counters()
         run = self.stream(messages, settings)
-        drafts, accepted = self.read_counters()
-        return run._replace(
-            num_drafts=drafts - drafts_before, accepted_by_position=accepted - accepted_before
-        )
+        return run._replace(counters=self.read_counters().since(before))
 
     def stream(self, messages: Messages, settings: dict[str, Any]) -> Run:
         with explaining_failure(self.name):
@@ -97,21 +97,11 @@ class Contender:
         total = time.perf_counter() - began
         if num_tokens is None:
             raise UserError(f"{self.name} sent no usage, so its tokens cannot be counted.")
-        return Run(text, num_tokens, first_token or total, total, 0, Counter())
+        return Run(text, num_tokens, first_token or total, total, Counters())
 
-    def read_counters(self) -> tuple[int, Counter[int]]:
-        """vLLM's speculation counters, where the server has them."""
-        num_drafts, accepted = 0, Counter[int]()
+    def read_counters(self) -> Counters:
         with explaining_failure(self.name):
-            response = self.client.get("metrics")
-        lines = [line for line in response.text.split("\n") if line.startswith("vllm:spec_decode")]
-        for family in text_string_to_metric_families("\n".join(lines)):
-            for sample in family.samples:
-                if sample.name == "vllm:spec_decode_num_drafts_total":
-                    num_drafts += int(sample.value)
-                elif sample.name == "vllm:spec_decode_num_accepted_tokens_per_pos_total":
-                    accepted[int(sample.labels["position"])] += int(sample.value)
-        return num_drafts, accepted
+            return parse_counters(self.client.get("metrics").text)
 
 
 def find_contenders(url: str, model: str | None, api_key: str | None) -> list[Contender]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from paradraft.bench.comparison import Result
+from paradraft.bench.counters import GATEWAY
 from paradraft.bench.sweep import Point
 
 RoundTimes = dict[str, dict[int, float]]  # milliseconds, by drafter and number of drafts
@@ -16,11 +17,30 @@ _HEADINGS = [
     "Accepted length",
     "By position",
     "Equal texts",
+    "Without loops",
 ]
+_STAGES = {
+    "matmuls": "Matmuls",
+    "attention": "Attention",
+    "head": "Head",
+    "sampling": "Sampling",
+    "python": "Python",
+    "hop": "Hop",
+    "draft_pass": "Draft pass",
+}
+
+
+def title_of(name: str, results: Sequence[Result]) -> str:
+    first = results[0]
+    return f"{name}: {first.num_prompts} prompts, {first.num_prompts_without_loops} without loops"
 
 
 def format_table(results: Sequence[Result]) -> str:
-    return _align([_HEADINGS, *map(_cells, results)])
+    table = _align([_HEADINGS, *(_cells(result, results[0]) for result in results)])
+    if not (timed := [result for result in results if result.step_ms_by_stage]):
+        return table
+    headings = ["Milliseconds a step", *_STAGES.values(), "In all", "Gateway", "Floor"]
+    return f"{table}\n\n{_align([headings, *map(_step_cells, timed)])}"
 
 
 def format_sweep(points: Sequence[Point]) -> str:
@@ -50,7 +70,8 @@ def _align(rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
 
-def _cells(result: Result) -> list[str]:
+def _cells(result: Result, first: Result) -> list[str]:
+    calm, calm_first = (one.tokens_per_second_without_loops for one in (result, first))
     return [
         result.name,
         f"{result.tokens_per_second:.1f}",
@@ -60,4 +81,12 @@ def _cells(result: Result) -> list[str]:
         f"{result.accepted_length:.2f}" if result.accepted_length else "",
         " ".join(f"{share:.0%}" for share in result.acceptance_by_position),
         f"{result.num_equal_texts} of {result.num_prompts}",
+        f"{calm:.1f}, {calm / calm_first:.2f}x" if calm and calm_first else "",
     ]
+
+
+def _step_cells(result: Result) -> list[str]:
+    by_stage = result.step_ms_by_stage
+    stages = [by_stage.get(stage, 0) for stage in _STAGES]
+    figures = *stages, sum(stages), by_stage.get(GATEWAY), result.floor_ms
+    return [result.name, *("" if ms is None else f"{ms:.2f}" for ms in figures)]

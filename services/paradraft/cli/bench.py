@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from paradraft.cli import options, values, workers
 from paradraft.cluster.child import Child
+from paradraft.cores import count_cores
 from paradraft.deployment import WITHOUT_NETWORK
 from paradraft.errors import UserError
 from paradraft.model_files import DEFAULT_MODEL
@@ -141,15 +142,21 @@ def _try_likeliest_refusals(args: Namespace, contenders: list["Contender"], path
 
 
 def _compare(args: Namespace, contenders: list["Contender"], prompt_sets: PromptSets) -> "Tables":
-    from paradraft.bench.comparison import compare
-    from paradraft.bench.report import format_table
+    from paradraft.bench.comparison import summarize, take_turns
+    from paradraft.bench.floor import MemoryFloor
+    from paradraft.bench.report import format_table, title_of
 
-    tables = []
+    names, floor = [one.name for one in contenders], MemoryFloor(args.threads or count_cores())
+    tables, all_turns = [], []
     for path, prompts in prompt_sets:
-        results = compare(contenders, prompts, _settings(args), path.name)
-        tables.append((path.stem, results))
+        turns = take_turns(contenders, prompts, _settings(args), floor, path.name)
+        all_turns += turns
+        tables.append((path.stem, results := summarize(names, turns)))
         record = {"prompts": str(path), "results": list(map(asdict, results))}
-        _show(args, record, f"{path.name}: {len(prompts)} prompts", format_table(results))
+        _show(args, record, title_of(path.name, results), format_table(results))
+    if len(tables) > 1 and not args.json:
+        results = summarize(names, all_turns)
+        _show(args, {}, title_of("All together", results), format_table(results))
     return tables
 
 

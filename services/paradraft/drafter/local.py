@@ -1,6 +1,7 @@
 """A drafter in this process: a network, and the cache of its sequences' context."""
 
 import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -38,9 +39,13 @@ def count_cache_blocks(config: DrafterConfig, backend: Backend) -> int:
 
 
 class LocalDrafter:
-    is_available, num_misses = True, 0
+    is_available, num_misses, pass_seconds = True, 0, 0.0
 
-    def __init__(self, source: str | Checkpoint, model: str, backend: Backend) -> None:
+    def __init__(
+        self, source: str | Checkpoint, model: str, backend: Backend, *, is_exact: bool = False
+    ) -> None:
+        """Unless `is_exact`, the backend may quantise it, which changes no text."""
+        backend = backend if is_exact else backend.for_guessing()
         checkpoint = read_checkpoint(source, model) if isinstance(source, str) else source
         self.config = config = checkpoint.config
         self.source = source if isinstance(source, str) else ""
@@ -68,6 +73,7 @@ class LocalDrafter:
                 self.network.store_context(rows)
 
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
+        began = time.perf_counter()
         num_drafts = max([1, *(request.num_tokens for request in requests)])
         if num_drafts > MAX_DRAFT_TOKENS:
             raise UserError(f"A draft has at most {MAX_DRAFT_TOKENS} tokens.")
@@ -81,6 +87,7 @@ class LocalDrafter:
             confidences = self.network.draft(rows, drawing, num_drafts)
         for index, draft in zip(placed, drawing.finish(confidences), strict=True):
             drafts[index] = draft
+        self.pass_seconds = time.perf_counter() - began
         return drafts
 
     def release(self, sequence_id: int) -> None:

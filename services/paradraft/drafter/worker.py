@@ -140,8 +140,8 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
                 )
                 for context, sequence in zip(contexts, request.sequences, strict=True)
             ]
-            drafts = self._drafter.draft(requests)
-        reply = drafter_pb2.DraftResponse(round=request.round)
+            drafts, seconds = self._drafter.draft(requests), self._drafter.pass_seconds
+        reply = drafter_pb2.DraftResponse(round=request.round, pass_seconds=seconds)
         for draft in drafts:
             message = reply.drafts.add(tokens=draft.tokens, confidences=draft.confidences)
             for tokens, probabilities in draft.distributions:

@@ -63,7 +63,10 @@ class Metrics(Collector):
         )
         for role, count in self._supervision.restarts.items() if self._supervision else ():
             restarts.add_metric([*values, role], count)
-        yield from (ready, restarts, *describe_replicas(self._fleet, self._labels["model_name"]))
+        cpu = CounterMetricFamily("paradraft:gateway_cpu_seconds", "All threads'.", labels=names)
+        cpu.add_metric(values, time.process_time())
+        yield from (ready, restarts, cpu)
+        yield from describe_replicas(self._fleet, self._labels["model_name"])
 
     def _counter(self, name: str, help_text: str, label: str, values: Sequence[str]) -> Counter:
         counter = Counter(name, help_text, [*self._labels, label], registry=self._registry)

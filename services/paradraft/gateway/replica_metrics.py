@@ -27,7 +27,7 @@ class _Families:
         family = self._family(name, help_text, "counter")
         family.add_sample(f"{name}_total", self.labels | labels, value)
 
-    def counters(self, name: str, help_text: str, label: str, values: Mapping[str, int]) -> None:
+    def counters(self, name: str, help_text: str, label: str, values: Mapping[str, float]) -> None:
         for key, value in values.items():
             self.counter(name, help_text, value, **{label: key})
 
@@ -68,6 +68,11 @@ def _add_engine(add: _Families, stats: GetStatsResponse) -> None:
     add.counter("vllm:prefix_cache_queries", "Tokens looked up.", stats.prefix_cache_queries)
     add.counter("vllm:prefix_cache_hits", "Tokens found.", stats.prefix_cache_hits)
     add.histogram("paradraft:step_seconds", "A step, with its draft round.", stats.steps)
+    if stats.weight_bytes:
+        add.gauge("paradraft:weight_bytes", "Of the weights in a step.", stats.weight_bytes)
+    if stats.decode_steps:
+        add.counter("paradraft:decode_steps", "Steps without a prompt.", stats.decode_steps)
+        add.counters("paradraft:decode_seconds", "Their time.", "stage", stats.decode_seconds)
 
 
 def _add_speculation(add: _Families, stats: GetStatsResponse) -> None:

@@ -55,6 +55,24 @@ class Decoder(Protocol):
         """Caches in every layer the keys and values of the same rows, as block drafters do."""
 
 
+class Head(Protocol):
+    """From normed final states to the vocabulary."""
+
+    def logits(self, rows: Tensor) -> Tensor: ...
+
+    def draw(self, rows: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """The very tokens that `sample` draws from `logits`, but it may find them sooner."""
+
+
+class KernelSeconds(NamedTuple):
+    """Running totals."""
+
+    matmuls: float  # and the rest of the decoder, but for its attention
+    attention: float
+    head: float
+    sampling: float
+
+
 class Backend(Protocol):
     """Builds layers. They all belong to one thread at a time."""
 
@@ -63,7 +81,12 @@ class Backend(Protocol):
     dtype: torch.dtype  # of activations
     is_bit_exact: bool  # a row's results do not depend on its batch or on the threads
 
+    def for_guessing(self) -> "Backend":
+        """The same threads, for layers that may trade precision for speed, as a drafter's may."""
+
     def linear(self, projection: Projection) -> RowFunction: ...
+
+    def head(self, weight: Tensor) -> Head: ...
 
     def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction: ...
 
@@ -86,3 +109,6 @@ class Backend(Protocol):
 
     def working(self) -> AbstractContextManager[None]:
         """Keeps the threads ready for a burst of calls. Outside it they leave the cores alone."""
+
+    def seconds(self) -> KernelSeconds | None:
+        """None unless it times its kernels."""

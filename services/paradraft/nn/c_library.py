@@ -1,21 +1,36 @@
 """ctypes mirrors of csrc/kernels.h and csrc/pool.h. ctypes releases the GIL during each call."""
 
 import ctypes
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_float, c_int, c_int32, c_uint64, c_void_p
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int,
+    c_int32,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+)
 from functools import cache
 from importlib.util import find_spec
 
-INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # fastest first
+INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
+NUM_STREAMS = 4
+FP32, BF16, INT8 = range(3)
 
 
 class Matrix(ctypes.Structure):
     _fields_ = (
-        ("panels", c_void_p),
-        ("bias", c_void_p),
-        ("num_inputs", c_int32),
-        ("num_outputs", c_int32),
-        ("is_bf16", c_int32),
+        *((name, c_void_p) for name in ("weights", "bias", "input_scales", "output_scales")),
+        ("stream_bytes", c_size_t),
+        *((name, c_int32) for name in ("num_inputs", "num_outputs", "format")),
     )
+
+
+class Head(ctypes.Structure):
+    _fields_ = (("exact", Matrix), ("rough", Matrix), ("error_bounds", c_void_p))
 
 
 class Layer(ctypes.Structure):
@@ -58,6 +73,10 @@ class Draw(ctypes.Structure):
     )
 
 
+class Seconds(ctypes.Structure):
+    _fields_ = tuple((name, c_double) for name in ("decoder", "attention", "linear", "sampling"))
+
+
 _Pool = _Data = c_void_p
 _PASS = (_Pool, POINTER(Decoder), POINTER(Batch))
 
@@ -70,7 +89,9 @@ class Kernels(ctypes.Structure):
         ("forward", CFUNCTYPE(c_int, *_PASS, _Data, _Data, _Data, c_int, _Data)),
         ("store_context", CFUNCTYPE(c_int, *_PASS, _Data)),
         ("sample", CFUNCTYPE(c_int, _Pool, _Data, c_int, c_int, _Data, POINTER(Draw), _Data)),
+        ("draw", CFUNCTYPE(c_int, _Pool, POINTER(Head), _Data, c_int, POINTER(Draw), _Data)),
         ("probabilities", CFUNCTYPE(c_int, _Pool, _Data, c_int, c_int, POINTER(Draw), _Data)),
+        ("read_memory", CFUNCTYPE(None, _Pool, _Data, c_size_t)),
     )
 
 
@@ -83,6 +104,7 @@ def load_library() -> ctypes.CDLL | None:
     library = ctypes.CDLL(spec.origin)
     library.find_kernels.restype = POINTER(Kernels)
     library.pool_create.restype = _Pool
+    library.pool_seconds.argtypes, library.pool_seconds.restype = [_Pool], POINTER(Seconds)
     for function in (library.pool_destroy, library.pool_wake, library.pool_rest):
         function.argtypes, function.restype = [_Pool], None
     return library

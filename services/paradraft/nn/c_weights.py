@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from paradraft.nn import c_library
+from paradraft.nn.quantization import MAX_QUANTIZED_INPUTS, Quantized, bound_errors, quantize_rows
 from paradraft.nn.weights import Projection
 
 _SLAB_BYTES = 64 * 2**20
@@ -37,31 +38,50 @@ class Arena:
     def floats(self, tensor: Tensor | None) -> int | None:
         return None if tensor is None else self._keep(tensor.float())
 
-    def matrix(self, projection: Projection) -> c_library.Matrix:
-        return self._pack([projection])
-
-    def gated_matrix(self, gate: Projection, up: Projection) -> c_library.Matrix:
-        return self._pack([gate, up])
-
-    def _pack(self, parts: list[Projection]) -> c_library.Matrix:
-        """Lays out panels as csrc/tile.h reads them: one part fills both halves, or two share."""
+    def matrix(self, *parts: Projection, quantize: bool = False) -> c_library.Matrix:
+        """One part fills both halves of each panel. Two, a gate and its up, share them."""
         num_outputs, num_inputs = parts[0].weight.shape
-        halves = self._in_halves([part.weight for part in parts])  # [panel, half, lane, input]
-        biases = [part.bias[:, None] for part in parts if part.bias is not None]
+        matrix = c_library.Matrix(num_inputs=num_inputs, num_outputs=num_outputs)
+        if biases := [part.bias[:, None] for part in parts if part.bias is not None]:
+            matrix.bias = self.floats(self._in_halves(biases))
+        halves = self._in_halves([part.weight for part in parts])
+        if quantize and num_inputs <= MAX_QUANTIZED_INPUTS:
+            self._keep_quantized(matrix, quantize_rows(halves.flatten(0, 2)))
         # fp16 and fp32 weights stay wide, because rounding them would change the model.
-        is_bf16 = halves.dtype == torch.bfloat16 or bool((halves.bfloat16() == halves).all())
-        if is_bf16:
-            panels = halves.bfloat16().permute(0, 3, 2, 1)
+        elif halves.dtype == torch.bfloat16 or (halves.bfloat16() == halves).all():
+            self._keep_panels(matrix, halves.bfloat16().permute(0, 3, 2, 1), c_library.BF16)
         else:
-            panels = halves.float().permute(0, 3, 1, 2)
-        bias = self.floats(self._in_halves(biases) if biases else None)
-        return c_library.Matrix(self._keep(panels), bias, num_inputs, num_outputs, is_bf16)
+            self._keep_panels(matrix, halves.float().permute(0, 3, 1, 2), c_library.FP32)
+        return matrix
+
+    def head(self, weight: Tensor) -> c_library.Head:
+        padded = self._in_halves([weight]).flatten(0, 2)
+        rough = c_library.Matrix(num_inputs=weight.shape[1], num_outputs=len(weight))
+        self._keep_quantized(rough, quantized := quantize_rows(padded))
+        bounds = self.floats(bound_errors(padded, quantized))
+        return c_library.Head(self.matrix(Projection(weight)), rough, bounds)
 
     def _in_halves(self, parts: list[Tensor]) -> Tensor:
+        """[panel, half, lane, input]"""
         rows_per_panel = 2 * self._lanes // len(parts)
         padded = [pad(part, (0, 0, 0, -len(part) % rows_per_panel)) for part in parts]
         panels = torch.cat([part.unflatten(0, (-1, rows_per_panel)) for part in padded], dim=1)
         return panels.unflatten(1, (2, self._lanes))
+
+    def _keep_quantized(self, matrix: c_library.Matrix, quantized: Quantized) -> None:
+        matrix.input_scales = self.floats(quantized.input_scales)
+        matrix.output_scales = self.floats(quantized.output_scales)
+        pairs = pad(quantized.integers, (0, matrix.num_inputs % 2)).unflatten(1, (-1, 2))
+        panels = pairs.unflatten(0, (-1, 2, self._lanes)).permute(0, 3, 2, 4, 1)
+        self._keep_panels(matrix, panels.flatten(3), c_library.INT8)
+
+    def _keep_panels(self, matrix: c_library.Matrix, panels: Tensor, weight_format: int) -> None:
+        """Deals the inputs of `panels` [panel, input, ...] out to streams, as csrc/panel.h says."""
+        if num_missing := -panels.shape[1] % c_library.NUM_STREAMS:
+            panels = pad(panels, (0, 0, 0, 0, 0, num_missing))
+        streams = panels.unflatten(1, (-1, c_library.NUM_STREAMS)).movedim(2, 0)
+        matrix.weights, matrix.stream_bytes = self._keep(streams), streams[0].nbytes
+        matrix.format = weight_format
 
     def _keep(self, tensor: Tensor) -> int:
         copy = self.allocate(tensor.nbytes).view(tensor.dtype).view(tensor.shape)

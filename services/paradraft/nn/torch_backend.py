@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paradraft.nn.backend import BLOCK_SIZE, Decoder, RowFunction
+from paradraft.nn.backend import BLOCK_SIZE, Backend, Decoder, Head, RowFunction
 from paradraft.nn.config import DecoderConfig
 from paradraft.nn.torch_decoder import TorchDecoder
 from paradraft.nn.torch_sampling import row_probabilities, sample_rows, upload
@@ -23,6 +23,12 @@ class TorchBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+
+    def for_guessing(self) -> Backend:
+        return self
+
+    def head(self, weight: Tensor) -> Head:
+        return _TorchHead(self.linear(Projection(weight)))
 
     def linear(self, projection: Projection) -> RowFunction:
         bias = None if projection.bias is None else self._place(projection.bias)
@@ -56,5 +62,19 @@ class TorchBackend:
         # Each thread has a current GPU of its own, where graphs and Triton's kernels run.
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
+    def seconds(self) -> None:
+        return None
+
     def _place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype)
+
+
+class _TorchHead:
+    def __init__(self, project: RowFunction) -> None:
+        self._project = project
+
+    def logits(self, rows: Tensor) -> Tensor:
+        return self._project(rows)
+
+    def draw(self, rows: Tensor, draws: Sequence[Draw]) -> Tensor:
+        return sample_rows(self._project(rows), draws, None)

@@ -248,7 +248,10 @@ class DraftResponse(google.protobuf.message.Message):
 
     ROUND_FIELD_NUMBER: builtins.int
     DRAFTS_FIELD_NUMBER: builtins.int
+    PASS_SECONDS_FIELD_NUMBER: builtins.int
     round: builtins.int
+    pass_seconds: builtins.float
+    """that drafting took"""
     @property
     def drafts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DraftResponse.Draft]:
         """one a sequence, in order"""
@@ -258,8 +261,9 @@ class DraftResponse(google.protobuf.message.Message):
         *,
         round: builtins.int = ...,
         drafts: collections.abc.Iterable[global___DraftResponse.Draft] | None = ...,
+        pass_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "round", b"round"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "pass_seconds", b"pass_seconds", "round", b"round"]) -> None: ...
 
 global___DraftResponse = DraftResponse
 

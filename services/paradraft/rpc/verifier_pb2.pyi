@@ -367,6 +367,22 @@ class GetStatsResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class DecodeSecondsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NUM_RUNNING_FIELD_NUMBER: builtins.int
     NUM_WAITING_FIELD_NUMBER: builtins.int
     KV_CACHE_USAGE_FIELD_NUMBER: builtins.int
@@ -391,6 +407,9 @@ class GetStatsResponse(google.protobuf.message.Message):
     ACCEPTED_BY_SOURCE_FIELD_NUMBER: builtins.int
     DRAFTER_MISSES_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
+    DECODE_STEPS_FIELD_NUMBER: builtins.int
+    DECODE_SECONDS_FIELD_NUMBER: builtins.int
+    WEIGHT_BYTES_FIELD_NUMBER: builtins.int
     num_running: builtins.int
     num_waiting: builtins.int
     kv_cache_usage: builtins.float
@@ -413,6 +432,10 @@ class GetStatsResponse(google.protobuf.message.Message):
     prefix_cache_hits: builtins.int
     drafts: builtins.int
     drafter_misses: builtins.int
+    decode_steps: builtins.int
+    """Of the steps with no prompt in them, and only on the C kernels."""
+    weight_bytes: builtins.int
+    """that a step multiplies by, as the model stores them"""
     @property
     def drafter(self) -> global___DrafterChoice:
         """whose source is empty until its worker has answered"""
@@ -429,6 +452,10 @@ class GetStatsResponse(google.protobuf.message.Message):
     def accepted_by_source(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
     def steps(self) -> global___Durations: ...
+    @property
+    def decode_seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """by stage"""
+
     def __init__(
         self,
         *,
@@ -456,9 +483,12 @@ class GetStatsResponse(google.protobuf.message.Message):
         accepted_by_source: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         drafter_misses: builtins.int = ...,
         steps: global___Durations | None = ...,
+        decode_steps: builtins.int = ...,
+        decode_seconds: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        weight_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_speed_up", b"_speed_up", "drafter", b"drafter", "rounds", b"rounds", "speed_up", b"speed_up", "steps", b"steps"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_speed_up", b"_speed_up", "accepted_by_position", b"accepted_by_position", "accepted_by_source", b"accepted_by_source", "drafter", b"drafter", "drafter_available", b"drafter_available", "drafter_misses", b"drafter_misses", "drafter_node", b"drafter_node", "drafter_pid", b"drafter_pid", "drafts", b"drafts", "generation_tokens", b"generation_tokens", "instance", b"instance", "is_draining", b"is_draining", "is_stalled", b"is_stalled", "kv_cache_usage", b"kv_cache_usage", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefix_cache_hits", b"prefix_cache_hits", "prefix_cache_queries", b"prefix_cache_queries", "prompt_tokens", b"prompt_tokens", "rounds", b"rounds", "speculation_off_reason", b"speculation_off_reason", "speed_up", b"speed_up", "steps", b"steps", "verified_by_position", b"verified_by_position"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_speed_up", b"_speed_up", "accepted_by_position", b"accepted_by_position", "accepted_by_source", b"accepted_by_source", "decode_seconds", b"decode_seconds", "decode_steps", b"decode_steps", "drafter", b"drafter", "drafter_available", b"drafter_available", "drafter_misses", b"drafter_misses", "drafter_node", b"drafter_node", "drafter_pid", b"drafter_pid", "drafts", b"drafts", "generation_tokens", b"generation_tokens", "instance", b"instance", "is_draining", b"is_draining", "is_stalled", b"is_stalled", "kv_cache_usage", b"kv_cache_usage", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefix_cache_hits", b"prefix_cache_hits", "prefix_cache_queries", b"prefix_cache_queries", "prompt_tokens", b"prompt_tokens", "rounds", b"rounds", "speculation_off_reason", b"speculation_off_reason", "speed_up", b"speed_up", "steps", b"steps", "verified_by_position", b"verified_by_position", "weight_bytes", b"weight_bytes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_speed_up", b"_speed_up"]) -> typing.Literal["speed_up"] | None: ...
 
 global___GetStatsResponse = GetStatsResponse

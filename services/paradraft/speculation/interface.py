@@ -88,6 +88,10 @@ class Drafter(Protocol):
     def num_misses(self) -> int:
         """Times that it was late or gone."""
 
+    @property
+    def pass_seconds(self) -> float:
+        """What its latest draft took, without the hop."""
+
     def extend(self, contexts: Sequence[Context]) -> None:
         """Hands over states that are too many for a round, such as a prompt's."""
 

@@ -55,7 +55,7 @@ class RemoteDrafter:
         device: torch.device | None = None,
     ) -> None:
         """`layers` are those that can be tapped, and their states lie on `device`."""
-        self.num_misses = 0
+        self.num_misses, self.pass_seconds = 0, 0.0
         self.worker: drafter_pb2.HandshakeResponse | None = None  # as it last described itself
         self._address = address
         self._greeting = drafter_pb2.HandshakeRequest(model=model, model_fingerprint=fingerprint)
@@ -159,6 +159,7 @@ class RemoteDrafter:
         if reply.round != self._round or len(reply.drafts) != len(requests):
             self._lose("its reply does not match the round")
             return [NO_DRAFT] * len(requests)
+        self.pass_seconds = reply.pass_seconds
         return list(map(_decode, reply.drafts))
 
     def release(self, sequence_id: int) -> None:

@@ -22,9 +22,10 @@ from paradraft.speculation.interface import (
 class Round(NamedTuple):
     drafts: dict[int, Draft]  # by sequence
     seconds: float  # without handing over a backlog
+    pass_seconds: float  # of those, the drafter's own
 
 
-NO_ROUND = Round({}, 0)
+NO_ROUND = Round({}, 0, 0)
 
 
 class Rounds:
@@ -50,7 +51,10 @@ class Rounds:
         requests = [self._ask(by_id[context.sequence_id], context, length) for context in contexts]
         replies = zip(requests, self.drafter.draft(requests) if requests else (), strict=False)
         drafts = {asked.context.sequence_id: self._vet(draft, asked) for asked, draft in replies}
-        return Round(drafts, time.perf_counter() - began) if self.drafter.spec == spec else NO_ROUND
+        if self.drafter.spec != spec:
+            return NO_ROUND
+        seconds, claimed = time.perf_counter() - began, self.drafter.pass_seconds
+        return Round(drafts, seconds, claimed if 0 <= claimed <= seconds else 0)
 
     def release(self, sequence_id: int) -> None:
         self._feed.release(sequence_id)

@@ -54,6 +54,7 @@ class _Progress:
 class Speculator:
     def __init__(self, policy: LengthPolicy, rounds: Rounds | None, *, use_lookup: bool) -> None:
         self.policy = policy
+        self.last_round = NO_ROUND
         self._rounds = rounds
         self._use_lookup = use_lookup
         self._chances = Chances()
@@ -82,6 +83,7 @@ class Speculator:
 
     def propose(self, targets: Sequence[Target], load: Load) -> list[Draft]:
         began = time.perf_counter()
+        self.last_round = NO_ROUND
         plan = self.policy.plan(load, self._spec.block_size if self._spec else 0)
         self._chances.next_step()
         has_work = plan.round_length or (plan.lookup_length and self._use_lookup)
@@ -92,7 +94,7 @@ class Speculator:
         lookups = [self._look_up(target, plan) for target in targets]
         pairs = list(zip(targets, lookups, strict=True))
         unsure = [one for one, found in pairs if sum(found.confidences[:1]) < plan.sure_lookup]
-        round_ = self._run_round(unsure, plan)
+        self.last_round = round_ = self._run_round(unsure, plan)
         if round_.drafts:
             self._round_times.add(round_.seconds)
 

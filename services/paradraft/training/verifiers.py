@@ -17,6 +17,8 @@ from paradraft.training.shard import Answer
 from paradraft.verifier.native.engine import Engine
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 
+SEQUENCES_ON_A_CPU = 24  # enough to fill the cores. More would outgrow the cache, and be recomputed
+
 
 class Verifier(Protocol):
     max_model_len: int
@@ -83,7 +85,9 @@ class NativeVerifier:
         return [roll_out(engine, logged, prompts, max_tokens, one) for one in temperatures]
 
     def _load(self) -> Engine:
-        return load_engine(self._model, EngineSettings(), open_backend(self._hardware))
+        on_cpu = self._hardware.device == "cpu"
+        settings = EngineSettings(max_num_seqs=SEQUENCES_ON_A_CPU) if on_cpu else EngineSettings()
+        return load_engine(self._model, settings, open_backend(self._hardware))
 
 
 class _StoreRecorder:

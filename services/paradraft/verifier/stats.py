@@ -1,4 +1,4 @@
-"""An engine's running totals, in plain integers that another thread may read at any time."""
+"""An engine's running totals, in plain numbers that another thread may read at any time."""
 
 from dataclasses import dataclass, field
 from typing import get_args
@@ -20,6 +20,14 @@ class EngineStats:
     accepted_by_source: dict[str, int] = field(
         default_factory=lambda: dict.fromkeys(get_args(DraftSource), 0)
     )
+    decode_steps: int = 0
+    decode_seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    weight_bytes: int = 0
+
+    def count_step(self, stages: dict[str, float]) -> None:
+        self.decode_steps += 1
+        totals = self.decode_seconds
+        self.decode_seconds = {name: totals.get(name, 0) + stages[name] for name in stages}
 
     def count_draft(self, draft: Draft, num_accepted: int) -> None:
         self.drafts += 1

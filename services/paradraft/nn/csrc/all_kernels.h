@@ -1,5 +1,15 @@
-/* The kernels are written once. Each isa_*.c sets the vector width and includes them from here. */
+/* The kernels are written once. Each isa_*.c includes them from here, after it has defined:
+ *
+ *   LANES, TILE_ROWS       floats in a vector, and rows whose sums fit the registers
+ *   broadcast(x)           a vector of one float
+ *   multiply_add(a, b, c)  a * b + c
+ *   multiply_pairs(a, b)   in each lane, the sum of the products of its two 16-bit integers
+ *   all_lanes(mask)        whether a comparison held in every lane
+ */
+#include "bandwidth.h"
 #include "decoder.h"
+#include "head.h"
 #include "sample.h"
 
-const Kernels KERNELS = {LANES, linear, rms_norm, forward, store_context, sample, probabilities};
+const Kernels KERNELS = {LANES,  linear, rms_norm,      forward,    store_context,
+                         sample, draw,   probabilities, read_memory};

@@ -26,6 +26,34 @@ typedef struct {
     int first, end;
 } KeyRange;
 
+/* Keys or values of one block, a panel wide. */
+typedef struct {
+    const float *data;
+    const float *upcoming; /* prefetched at the pace at which data is read */
+    int stride, depth;
+} Slice;
+
+INLINE void accumulate_fixed(Tile tile, const float *input, size_t input_stride, Slice slice,
+                             const int num_rows) {
+    Tile sums;
+    copy_rows(sums, tile, num_rows);
+    for (size_t k = 0; k < (size_t)slice.depth; k++) {
+        for (int i = 0; i < PANEL_WIDTH; i += CACHE_LINE / sizeof(float))
+            __builtin_prefetch(slice.upcoming + k * slice.stride + i);
+        const char *weights = (const char *)(slice.data + k * slice.stride);
+        add_input(sums, input + k, input_stride, weights, num_rows, FP32);
+    }
+    copy_rows(tile, sums, num_rows);
+}
+
+/* tile += input x slice, for 1 to TILE_ROWS rows. */
+KERNEL void accumulate(Tile tile, const float *input, size_t input_stride, const Slice *slice,
+                       int num_rows) {
+#define ACCUMULATE(rows) accumulate_fixed(tile, input, input_stride, *slice, rows)
+    FIX_ROWS(ACCUMULATE)
+#undef ACCUMULATE
+}
+
 KERNEL void plan_tiles(Attention *attention, const Batch *batch) {
     const Decoder *decoder = attention->pass->decoder;
     int first = 0;
@@ -51,17 +79,17 @@ INLINE void score_keys(const Attention *attention, QueryTile tile, const int32_t
                        KeyRange keys, const float *queries, float *scores) {
     const Pass *pass = attention->pass;
     int head_dim = pass->decoder->head_dim, first_block = keys.first / BLOCK_SIZE;
-    Panel panel = {.stride = BLOCK_SIZE * sizeof(float), .depth = head_dim};
+    Slice slice = {.stride = BLOCK_SIZE, .depth = head_dim};
     for (int key = first_block * BLOCK_SIZE; key < keys.end; key += PANEL_WIDTH) {
         int block = key / BLOCK_SIZE, token = key % BLOCK_SIZE;
         const float *next = (block + 1) * BLOCK_SIZE < keys.end
                                 ? keys_of(pass, blocks[block + 1], tile.kv_head)
                                 : values_of(pass, blocks[first_block], tile.kv_head);
-        panel.data = (const char *)(keys_of(pass, blocks[block], tile.kv_head) + token);
-        panel.upcoming = (const char *)(next + token);
+        slice.data = keys_of(pass, blocks[block], tile.kv_head) + token;
+        slice.upcoming = next + token;
         Tile sums;
         clear(sums);
-        accumulate(sums, queries, head_dim, &panel, tile.num_queries);
+        accumulate(sums, queries, head_dim, &slice, tile.num_queries);
         for (int i = 0; i < tile.num_queries; i++)
             memcpy(scores + i * attention->score_stride + key, sums[i], sizeof sums[i]);
     }
@@ -88,16 +116,16 @@ INLINE void mix_values(const Attention *attention, QueryTile tile, const int32_t
                        KeyRange keys, const float *weights, Tile *sums) {
     const Pass *pass = attention->pass;
     int width = pass->decoder->padded_head_dim, last_block = (keys.end - 1) / BLOCK_SIZE;
-    Panel panel = {.stride = width * sizeof(float)};
-    for (int key = keys.first; key < keys.end; key += panel.depth) {
+    Slice slice = {.stride = width};
+    for (int key = keys.first; key < keys.end; key += slice.depth) {
         int block = key / BLOCK_SIZE, token = key % BLOCK_SIZE;
         const float *values = values_of(pass, blocks[block], tile.kv_head) + token * width;
         const float *next = values_of(pass, blocks[min(block + 1, last_block)], tile.kv_head);
-        panel.depth = min(BLOCK_SIZE - token, keys.end - key);
+        slice.depth = min(BLOCK_SIZE - token, keys.end - key);
         for (int column = 0; column < width; column += PANEL_WIDTH) {
-            panel.data = (const char *)(values + column);
-            panel.upcoming = (const char *)(next + column);
-            accumulate(sums[column / PANEL_WIDTH], weights + key, attention->score_stride, &panel,
+            slice.data = values + column;
+            slice.upcoming = next + column;
+            accumulate(sums[column / PANEL_WIDTH], weights + key, attention->score_stride, &slice,
                        tile.num_queries);
         }
     }

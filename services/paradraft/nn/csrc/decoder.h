@@ -58,8 +58,10 @@ INLINE void run_layer(Pool *pool, const Attention *attention, float *hidden, con
 
     if (!input) rms_norm(pool, hidden, layer->attention_norm, normed, num_rows, width, epsilon);
     multiply(pool, &layer->qkv, input ? input : normed, pass->qkv, num_rows, OVERWRITE);
+    double began = now();
     cache_keys_and_values(pool, pass);
     parallel_for(pool, attention->num_tiles, attend_tile, attention);
+    pool_seconds(pool)->attention += now() - began;
     multiply(pool, &layer->output, attention->output, hidden, num_rows, ADD_TO_OUTPUT);
 
     rms_norm(pool, hidden, layer->mlp_norm, normed, num_rows, width, epsilon);
@@ -70,6 +72,7 @@ INLINE void run_layer(Pool *pool, const Attention *attention, float *hidden, con
 KERNEL int forward(Pool *pool, const Decoder *decoder, const Batch *batch, float *hidden,
                    const float *first_input, const int32_t *tap_layers, int num_taps, float *taps) {
     size_t num_rows = batch->num_rows, width = decoder->hidden_size;
+    double began = now();
     Pass pass;
     Attention attention = {0};
     float *normed = allocate_floats(num_rows * width);
@@ -93,6 +96,7 @@ KERNEL int forward(Pool *pool, const Decoder *decoder, const Batch *batch, float
     end_pass(&pass);
     free(normed);
     free(gated);
+    pool_seconds(pool)->decoder += now() - began;
     return allocated ? 0 : -1;
 }
 

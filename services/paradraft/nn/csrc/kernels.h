@@ -12,13 +12,26 @@
 
 #define BLOCK_SIZE 32 /* tokens in a KV block */
 
-/* Weights in panels of 2 * lanes outputs, packed by ../c_weights.py. */
+#define NUM_STREAMS 4
+
+typedef enum { FP32, BF16, INT8 } Format;
+
+/* Weights in panels of 2 * lanes outputs, packed by ../c_weights.py as panel.h reads them. */
 typedef struct {
-    const void *panels;
+    const char *weights;
     const float *bias; /* padded to whole panels, or NULL */
+    const float *input_scales, *output_scales; /* an INT8 weight stands for its product with both */
+    size_t stream_bytes;
     int32_t num_inputs, num_outputs;
-    int32_t is_bf16; /* otherwise fp32 */
+    Format format;
 } Matrix;
+
+/* An output head, with a rough copy that can rule out nearly every token. */
+typedef struct {
+    Matrix exact, rough;
+    /* The most by which each output of the two can differ, over the length of the scaled input. */
+    const float *error_bounds;
+} Head;
 
 typedef struct {
     Matrix qkv, output, gate_up, down;
@@ -74,12 +87,17 @@ typedef struct {
     /* Gives each row's column. token_ids names the columns, or is NULL when they are the ids. */
     int (*sample)(Pool *, const float *logits, int num_rows, int width, const int32_t *token_ids,
                   const Draw *draws, int32_t *columns);
+    /* Gives what sample would from the exact head's logits. No draw may have top_k or top_p. */
+    int (*draw)(Pool *, const Head *, const float *input, int num_rows, const Draw *draws,
+                int32_t *columns);
     /* Gives what sample draws from, as [row][column]. */
     int (*probabilities)(Pool *, const float *logits, int num_rows, int width, const Draw *draws,
                          float *output);
+    /* Only reads, to show how fast memory can be read. */
+    void (*read_memory)(Pool *, const char *data, size_t num_bytes);
 } Kernels;
 
-extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;
+extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
 
 /* NULL when this CPU lacks the instruction set. */
 const Kernels *find_kernels(const char *instruction_set);

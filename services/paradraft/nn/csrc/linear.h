@@ -1,10 +1,10 @@
 /* Rows times a packed matrix, with the operation that follows fused in. */
 #pragma once
 
-#include "tile.h"
+#include "panel.h"
+#include "rounding.h"
 
 #define ROWS_PER_TASK 96 /* their inputs stay in the L2 cache from panel to panel */
-#define PREFETCH_BYTES 3072
 
 typedef enum {
     OVERWRITE,
@@ -18,23 +18,18 @@ typedef struct {
     float *output;
     int num_rows, first_panel, num_panels;
     Finish finish;
+    const float *steps; /* of each row, when the input has been rounded */
 } Product;
-
-/* Non-temporal prefetches are a measured gain on AMD. Other makers treat them differently. */
-INLINE int likes_streaming(void) {
-#ifdef __x86_64__
-    return __builtin_cpu_is("amd");
-#else
-    return 0;
-#endif
-}
 
 INLINE void finish_row(const Product *product, int row, int panel, const Vector sums[2]) {
     const Matrix *matrix = product->matrix;
     float *output = product->output + (size_t)row * matrix->num_outputs;
     Vector halves[2] = {sums[0], sums[1]};
-    for (int half = 0; matrix->bias && half < 2; half++)
-        halves[half] += load(matrix->bias + panel * PANEL_WIDTH + half * LANES);
+    for (int half = 0; half < 2; half++) {
+        int place = panel * PANEL_WIDTH + half * LANES;
+        if (product->steps) halves[half] *= load(matrix->output_scales + place) * product->steps[row];
+        if (matrix->bias) halves[half] += load(matrix->bias + place);
+    }
 
     if (product->finish == GATE) {
         int column = panel * LANES;
@@ -51,23 +46,41 @@ INLINE void finish_row(const Product *product, int row, int panel, const Vector 
 KERNEL void multiply_panel(const void *job, int task, int thread) {
     const Product *product = job;
     const Matrix *matrix = product->matrix;
-    int index = product->first_panel + task % product->num_panels;
+    int panel = product->first_panel + task % product->num_panels;
     int row = task / product->num_panels * ROWS_PER_TASK;
     int end_row = min(row + ROWS_PER_TASK, product->num_rows);
-
-    Panel panel = {.depth = matrix->num_inputs, .is_bf16 = matrix->is_bf16};
-    panel.stride = PANEL_WIDTH * (matrix->is_bf16 ? 2 : 4);
-    panel.data = (const char *)matrix->panels + index * panel.stride * panel.depth;
-    panel.upcoming = panel.data + PREFETCH_BYTES;
-    panel.read_once = product->num_rows <= TILE_ROWS && likes_streaming();
-
     while (row < end_row) {
         int num_rows = next_tile_rows(end_row - row);
         Tile tile;
-        clear(tile);
-        accumulate(tile, product->input + (size_t)row * panel.depth, panel.depth, &panel, num_rows);
-        for (int i = 0; i < num_rows; i++) finish_row(product, row + i, index, tile[i]);
+        sum_panel(tile, matrix, panel, product->input + (size_t)row * depth_of(matrix), num_rows);
+        for (int i = 0; i < num_rows; i++) finish_row(product, row + i, panel, tile[i]);
         row += num_rows;
+    }
+}
+
+INLINE void run_product(Pool *pool, const Product *product) {
+    int num_tasks = product->num_panels * divide_up(product->num_rows, ROWS_PER_TASK);
+    parallel_for(pool, num_tasks, multiply_panel, product);
+}
+
+/* Rounds as many rows at a time as the pool has room for. */
+KERNEL void run_rounded(Pool *pool, const Product *whole) {
+    const Matrix *matrix = whole->matrix;
+    size_t width = 2 * depth_of(matrix), room = SCRATCH_BYTES / sizeof(int16_t) - LANES;
+    int rows_at_once = min(ROWS_PER_TASK, room / width);
+    int16_t *rounded = pool_scratch(pool);
+    float steps[ROWS_PER_TASK];
+    for (size_t first = 0; first < (size_t)whole->num_rows; first += rows_at_once) {
+        Product part = *whole;
+        part.input = (const float *)rounded;
+        part.steps = steps;
+        part.output += first * matrix->num_outputs;
+        part.num_rows = min(rows_at_once, whole->num_rows - first);
+        for (int i = 0; i < part.num_rows; i++) {
+            const float *row = whole->input + (first + i) * matrix->num_inputs;
+            steps[i] = round_row(matrix, row, rounded + i * width);
+        }
+        run_product(pool, &part);
     }
 }
 
@@ -77,7 +90,8 @@ KERNEL void multiply_from(Pool *pool, const Matrix *matrix, const float *input, 
     int outputs_per_panel = finish == GATE ? LANES : PANEL_WIDTH;
     int num_panels = divide_up(matrix->num_outputs, outputs_per_panel) - first_panel;
     Product product = {matrix, input, output, num_rows, first_panel, num_panels, finish};
-    parallel_for(pool, num_panels * divide_up(num_rows, ROWS_PER_TASK), multiply_panel, &product);
+    if (matrix->format == INT8) run_rounded(pool, &product);
+    else run_product(pool, &product);
 }
 
 INLINE void multiply(Pool *pool, const Matrix *matrix, const float *input, float *output,
@@ -87,5 +101,7 @@ INLINE void multiply(Pool *pool, const Matrix *matrix, const float *input, float
 
 KERNEL void linear(Pool *pool, const Matrix *matrix, const float *input, float *output,
                    int num_rows) {
+    double began = now();
     multiply(pool, matrix, input, output, num_rows, OVERWRITE);
+    pool_seconds(pool)->linear += now() - began;
 }

@@ -6,8 +6,8 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
-#define CACHE_LINE 64
 #define SPINS_PER_YIELD 256
 
 /* Each thread starts on its own run of tasks, which keeps its reads sequential. */
@@ -28,14 +28,18 @@ struct Pool {
     int stopping, num_threads;
     pthread_mutex_t mutex;
     pthread_cond_t woken;
+    _Alignas(CACHE_LINE) Seconds seconds;
+    _Alignas(CACHE_LINE) char scratch[SCRATCH_BYTES];
     Worker workers[];
 };
 
 static void spin(unsigned *num_spins) {
     /* The thread that we wait for may need this very core. */
     if (++*num_spins % SPINS_PER_YIELD == 0) sched_yield();
-#ifdef __x86_64__
+#if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
 #endif
 }
 
@@ -109,6 +113,16 @@ void pool_destroy(Pool *pool) {
 }
 
 int pool_size(const Pool *pool) { return pool->num_threads; }
+
+void *pool_scratch(Pool *pool) { return pool->scratch; }
+
+Seconds *pool_seconds(Pool *pool) { return &pool->seconds; }
+
+double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
 
 void pool_wake(Pool *pool) {
     pthread_mutex_lock(&pool->mutex);

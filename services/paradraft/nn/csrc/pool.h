@@ -5,12 +5,23 @@
  */
 #pragma once
 
+#define CACHE_LINE 64
+#define SCRATCH_BYTES (512 * 1024)
+
+/* Running totals of the kernels' time. The decoder's includes its attention. */
+typedef struct {
+    double decoder, attention, linear, sampling;
+} Seconds;
+
 typedef struct Pool Pool;
 typedef void (*Task)(const void *job, int index, int thread);
 
 Pool *pool_create(int num_threads); /* counting the caller; NULL on failure */
 void pool_destroy(Pool *);
 int pool_size(const Pool *);
+void *pool_scratch(Pool *);
+Seconds *pool_seconds(Pool *);
+double now(void);
 
 /* These nest. While the pool rests, the caller runs every task itself. */
 void pool_wake(Pool *);

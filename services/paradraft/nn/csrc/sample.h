@@ -1,7 +1,7 @@
-/* Gumbel-max sampling with keyed noise. ../torch_sampling.py says the same in a few lines. */
+/* Drawing from whole rows of logits, with their cut-offs. ../torch_sampling.py is the reference. */
 #pragma once
 
-#include "vector.h"
+#include "gumbel.h"
 
 typedef struct {
     const float *logits;
@@ -12,38 +12,6 @@ typedef struct {
     int width, padded_width;
     float *scratch; /* [thread][2][padded_width] */
 } Sampling;
-
-/* The first of the largest values. */
-INLINE int argmax(const float *values, int count) {
-    Vector best = broadcast(-INFINITY);
-    Integers columns = {0};
-    for (int i = 0; i < count; i += LANES) {
-        Vector value = load_some(values + i, count - i, -INFINITY);
-        Integers better = value > best;
-        best = choose(better, value, best);
-        columns = (better & count_from(i)) | (~better & columns);
-    }
-    float peak = max_of_lanes(best);
-    int column = count - 1;
-    for (int lane = 0; lane < LANES; lane++)
-        if (best[lane] == peak) column = min(column, columns[lane]);
-    return column;
-}
-
-INLINE Bits scramble(Bits x) { /* MurmurHash3's finaliser */
-    x = (x ^ x >> 16) * 0x85ebca6b;
-    x = (x ^ x >> 13) * 0xc2b2ae35;
-    return x ^ x >> 16;
-}
-
-INLINE Vector gumbel_noise(Bits token_ids, uint64_t key) {
-    Bits hash = scramble(scramble(token_ids ^ (uint32_t)key) ^ (uint32_t)(key >> 32));
-    Vector uniform = (__builtin_convertvector((Integers)(hash >> 1), Vector) + 0.5f) * 0x1p-31f;
-    /* -ln(1 - u). Rare tokens win on tiny u, where 1 - u would round, so those take a series. */
-    Vector series = uniform * (1 + uniform * (0.5f + uniform * (1.f / 3)));
-    Vector direct = -logarithm(larger(1 - uniform, broadcast(0x1p-24f)));
-    return -logarithm(choose(uniform < 0x1p-7f, series, direct));
-}
 
 /* A gap is how far a scaled logit lies below the largest. Gaps order as their bits do. */
 INLINE float weight_within(const float *gaps, const float *weights, int count, int32_t gap_bits) {
@@ -74,7 +42,7 @@ INLINE int32_t measure_gaps(const Sampling *sampling, int row, int likeliest, fl
     for (int i = 0; i < count; i += LANES)
         store(gaps + i, (peak - load_some(logits + i, width - i, -INFINITY)) / draw.temperature);
 
-    int32_t cutoff = ((Integers)broadcast(draw.max_gap))[0];
+    int32_t cutoff = bits_of(draw.max_gap);
     if (draw.top_k > 0 && draw.top_k < width) {
         for (int i = 0; i < count; i++) weights[i] = 1;
         cutoff = find_cutoff(gaps, weights, count, draw.top_k, cutoff);
@@ -90,19 +58,16 @@ INLINE int32_t measure_gaps(const Sampling *sampling, int row, int likeliest, fl
 KERNEL void sample_row(const void *job, int row, int thread) {
     const Sampling *sampling = job;
     Draw draw = sampling->draws[row];
-    int width = sampling->width, count = sampling->padded_width;
-    sampling->columns[row] = argmax(sampling->logits + (size_t)row * width, width);
-    if (draw.temperature == 0) return;
-
-    float *gaps = sampling->scratch + (size_t)thread * 2 * count, *scores = gaps + count;
-    int32_t cutoff = measure_gaps(sampling, row, sampling->columns[row], gaps, scores);
-    for (int i = 0; i < count; i += LANES) {
-        Bits token_ids = (Bits)count_from(i);
-        if (sampling->token_ids) token_ids = (Bits)load_some(sampling->token_ids + i, width - i, 0);
-        Vector gap = load(gaps + i), score = gumbel_noise(token_ids, draw.noise_key) - gap;
-        store(scores + i, choose((Integers)gap <= cutoff, score, broadcast(-INFINITY)));
+    Logits logits = {(float *)sampling->logits + (size_t)row * sampling->width, sampling->width};
+    int column = argmax(logits.values, logits.width);
+    if (draw.temperature > 0) {
+        float *gaps = sampling->scratch + (size_t)thread * 2 * sampling->padded_width;
+        int32_t cutoff = bits_of(draw.max_gap);
+        if (draw.top_k > 0 || draw.top_p < 1)
+            cutoff = measure_gaps(sampling, row, column, gaps, gaps + sampling->padded_width);
+        column = race(&logits, sampling->token_ids, draw, column, cutoff);
     }
-    sampling->columns[row] = argmax(scores, width);
+    sampling->columns[row] = column;
 }
 
 KERNEL void weigh_row(const void *job, int row, int thread) {
@@ -129,7 +94,9 @@ INLINE int for_each_row(Pool *pool, int num_rows, Task task, Sampling sampling) 
     sampling.padded_width = round_up(sampling.width, LANES);
     sampling.scratch = allocate_floats((size_t)pool_size(pool) * 2 * sampling.padded_width);
     if (!sampling.scratch) return -1;
+    double began = now();
     parallel_for(pool, num_rows, task, &sampling);
+    pool_seconds(pool)->sampling += now() - began;
     free(sampling.scratch);
     return 0;
 }

@@ -9,10 +9,15 @@
 
 #define KERNEL static TARGET
 #define INLINE static inline __attribute__((always_inline)) TARGET
+#define UNROLLED _Pragma("GCC unroll 8")
+
+#define ROUNDER 0x1.8p23f /* adding it leaves the nearest integer in the low bits */
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t ShortBits __attribute__((vector_size(4 * LANES)));
 
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
@@ -42,6 +47,14 @@ INLINE void store_some(float *target, Vector value, int count) {
     else if (count > 0) memcpy(target, &value, count * sizeof(float));
 }
 
+INLINE Vector broadcast_word(const void *source) {
+    float word;
+    memcpy(&word, source, sizeof word);
+    return broadcast(word);
+}
+
+INLINE int32_t bits_of(float value) { return ((Integers)broadcast(value))[0]; }
+
 INLINE Integers count_from(int first) {
     Integers numbers = {0};
     for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
@@ -67,11 +80,22 @@ INLINE float max_of_lanes(Vector value) {
     return largest;
 }
 
+/* The first of the largest values. */
+INLINE int argmax(const float *values, int count) {
+    Vector best = broadcast(-INFINITY);
+    for (int i = 0; i < count; i += LANES)
+        best = larger(load_some(values + i, count - i, -INFINITY), best);
+    float peak = max_of_lanes(best);
+    int column = 0;
+    while (column + LANES < count && all_lanes(load(values + column) != peak)) column += LANES;
+    while (column + 1 < count && values[column] != peak) column++;
+    return column;
+}
+
 /* For x <= 0. Exactly zero below -60, which keeps slow denormals out of later products. */
 INLINE Vector exponential(Vector x) {
-    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
-    Vector shifted = multiply_add(x, broadcast(1.44269504f), broadcast(rounder));
-    Vector power = shifted - rounder;
+    Vector shifted = multiply_add(x, broadcast(1.44269504f), broadcast(ROUNDER));
+    Vector power = shifted - ROUNDER;
     Vector rest = multiply_add(power, broadcast(-0.693359375f), x); /* ln 2, in two parts */
     rest = multiply_add(power, broadcast(2.12194440e-4f), rest);
     static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};

@@ -1,6 +1,5 @@
 """One step: schedule, verify, commit, draft. Plain decoding is a step with empty drafts."""
 
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
@@ -17,7 +16,7 @@ from paradraft.speculation.costs import Load, StepCosts
 from paradraft.speculation.feed import Target
 from paradraft.speculation.interface import Drafter
 from paradraft.speculation.policy import FixedLength, LengthPolicy
-from paradraft.speculation.rounds import Rounds
+from paradraft.speculation.rounds import NO_ROUND, Round, Rounds
 from paradraft.speculation.speculator import SpeculationStatus, Speculator
 from paradraft.speculation.switchboard import BetweenSteps, Switchboard
 from paradraft.verifier.grammar import Grammar
@@ -30,9 +29,12 @@ from paradraft.verifier.native.scheduler import Chunk, Scheduler
 from paradraft.verifier.native.scoring import score, score_prompt
 from paradraft.verifier.native.sequence import SequenceState
 from paradraft.verifier.native.steering import Steering
+from paradraft.verifier.native.step_clock import StepClock
 from paradraft.verifier.native.step_report import describe_step
 from paradraft.verifier.native.tap_cache import TapCache
 from paradraft.verifier.stats import EngineStats
+
+_NO_LOGITS = Tensor()
 
 
 class Recorder(Protocol):
@@ -68,7 +70,7 @@ class Engine:
         self.model = model
         self.max_model_len = max_model_len
         self.vocab_size, self.is_bit_exact = model.config.vocab_size, model.backend.is_bit_exact
-        self.stats = EngineStats()
+        self.stats = EngineStats(weight_bytes=model.weight_bytes)
         self.pool = BlockPool(model.num_blocks)
         self.scheduler = Scheduler(
             self.pool, self.stats, max_sequences=max_sequences, max_rows=max_rows
@@ -143,24 +145,22 @@ class Engine:
                 self.speculator.release(sequence_id)
 
     def step(self, emit: Callable[[list[Output]], object]) -> None:
-        began = time.perf_counter()
+        clock = StepClock(self.model.backend)
         self._follow_subscribers()
         chunks = self.scheduler.schedule()
         if not chunks:
             return
         verdicts = self._verify(chunks)
-        verified = time.perf_counter()
+        clock.end_pass()
         outputs = list(map(self._commit, chunks, verdicts))
         emit([output for output in outputs if output.has_news])  # clients do not wait for drafts
+        round_ = NO_ROUND
         if self.speculator:
-            # Rules and logprobs cost the same for each token, whether or not it was drafted.
-            has_extras = any(c.sequence.steering for c in chunks) or any(
-                o.logprobs for o in outputs
-            )
-            ended = verified if has_extras else time.perf_counter()
-            if step := describe_step(chunks, outputs, ended - began):
+            if step := describe_step(chunks, outputs, clock):
                 self.speculator.policy.observe_step(step)
-            self._draft(self.speculator, [chunk.sequence for chunk in chunks])
+            round_ = self._draft(self.speculator, [chunk.sequence for chunk in chunks])
+        if all(chunk.is_decoding for chunk in chunks):
+            clock.record(self.stats, round_)
 
     def _verify(self, chunks: list[Chunk]) -> list[_Verdict]:
         """Runs every chunk in one pass, and draws the token after each anchor and draft token."""
@@ -181,8 +181,11 @@ class Engine:
             drawing = (
                 states[backend.indices(drawing_rows)] if 0 < len(draws) < len(tokens) else states
             )
-            logits = self.model.logits(drawing) if draws else drawing
-            drawn = backend.sample(logits, draws).tolist() if draws else []
+            if any(chunk.needs_logits for chunk in chunks):
+                logits = self.model.logits(drawing)
+                drawn = backend.sample(logits, draws).tolist()
+            else:
+                logits, drawn = _NO_LOGITS, self.model.draw(drawing, draws) if draws else []
         self._taps.write(spans, taps)
 
         verdicts, row, draw = [], 0, 0
@@ -234,11 +237,11 @@ class Engine:
             self.recorder.record(sequence.id, sequence.tokens, states)
         self.remove(sequence.id)
 
-    def _draft(self, speculator: Speculator, stepped: list[SequenceState]) -> None:
+    def _draft(self, speculator: Speculator, stepped: list[SequenceState]) -> Round:
         decoding = [s for s in stepped if s.id in self._sequences and s.num_uncomputed == 1]
         drafting = [s for s in decoding if s.request.speculation and s.num_remaining > 1]
         if not drafting:
-            return
+            return NO_ROUND
         targets = [
             Target(
                 sequence.id,
@@ -254,6 +257,7 @@ class Engine:
         load = Load(len(decoding), len(drafting), fmean(len(s.tokens) for s in decoding))
         for sequence, draft in zip(drafting, speculator.propose(targets, load), strict=True):
             sequence.draft = draft
+        return speculator.last_round
 
     def _follow_subscribers(self) -> None:
         """Taps what the drafter and the recorder read. An absent drafter's layers stay tapped."""

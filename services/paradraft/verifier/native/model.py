@@ -7,6 +7,7 @@ from torch import Tensor
 from paradraft.nn import weights
 from paradraft.nn.backend import Backend, Span
 from paradraft.nn.config import DecoderConfig
+from paradraft.sampling import GREEDY, Draw
 
 
 class LanguageModel:
@@ -18,16 +19,18 @@ class LanguageModel:
         self.num_blocks = num_blocks
         embedding = weights.read_embedding(files, config)
         self.fingerprint = weights.fingerprint(embedding)
+        self.num_weights = _count_weights(config)
+        self.weight_bytes = self.num_weights * embedding.itemsize
         self._embedding = embedding.to(backend.device)
         self._norm = backend.rms_norm(weights.read_final_norm(files, config), config.norm_epsilon)
         head = (
             self._embedding if config.tied_embeddings else weights.read_output_head(files, config)
         )
-        self._head = backend.linear(weights.Projection(head))
+        self._head = backend.head(head)
         layers = weights.read_layers(files, config)
         self._decoder = backend.decoder(config, layers, num_blocks)
         with backend.working():  # so that the first request does not pay for touching new memory
-            self.logits(self.forward([0], [Span([0], 0, 0, 1)])[0])
+            self.draw(self.forward([0], [Span([0], 0, 0, 1)])[0], [GREEDY])
 
     def forward(
         self, tokens: Sequence[int], spans: Sequence[Span], tap_layers: Sequence[int] = ()
@@ -38,4 +41,15 @@ class LanguageModel:
         return self._decoder.forward(embedded, spans, tap_layers)
 
     def logits(self, final_states: Tensor) -> Tensor:
-        return self._head(self._norm(final_states))
+        return self._head.logits(self._norm(final_states))
+
+    def draw(self, final_states: Tensor, draws: Sequence[Draw]) -> list[int]:
+        """What sampling from `logits` gives, sooner."""
+        return self._head.draw(self._norm(final_states), draws).tolist()
+
+
+def _count_weights(config: DecoderConfig) -> int:
+    """Those that a step multiplies by."""
+    attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
+    per_layer = attention + 3 * config.intermediate_size
+    return config.hidden_size * (config.num_layers * per_layer + config.vocab_size)

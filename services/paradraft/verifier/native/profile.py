@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 
 from paradraft.nn.backend import BLOCK_SIZE, Span, blocks_for
-from paradraft.nn.config import DecoderConfig
 from paradraft.sampling import GREEDY
 from paradraft.speculation.costs import StepCosts
 from paradraft.verifier.native.model import LanguageModel
@@ -36,7 +35,7 @@ def profile_steps(model: LanguageModel) -> StepCosts:
     by_rows = {size: measured.get(size, measured[last] + per_row * (size - last)) for size in SIZES}
 
     # Contexts long enough to time would take seconds to fill, so attention starts as a proportion.
-    config, num_weights = model.config, _count_weights(model.config)
+    config, num_weights = model.config, model.num_weights
     bytes_per_key = model.backend.bytes_per_block(config) / BLOCK_SIZE
     products_per_key = 2 * config.num_layers * config.num_heads * config.head_dim
     return StepCosts(
@@ -52,11 +51,5 @@ def time_step(model: LanguageModel, start: int, num_rows: int) -> float:
     began = time.perf_counter()
     with model.backend.working():
         states, _ = model.forward(tokens, [span])
-        model.backend.sample(model.logits(states), [GREEDY] * num_rows).tolist()
+        model.draw(states, [GREEDY] * num_rows)
     return time.perf_counter() - began
-
-
-def _count_weights(config: DecoderConfig) -> int:
-    attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
-    per_layer = attention + 3 * config.intermediate_size
-    return config.hidden_size * (config.num_layers * per_layer + config.vocab_size)

@@ -33,6 +33,15 @@ class Chunk(NamedTuple):
         is_due = self.end == len(self.sequence.tokens) and self.sequence.num_remaining
         return 1 + len(self.draft.tokens) if is_due else 0
 
+    @property
+    def needs_logits(self) -> bool:
+        """Besides its draws."""
+        sequence = self.sequence
+        has_logprobs = sequence.request.num_logprobs is not None
+        return bool(
+            self.num_draws and (has_logprobs or sequence.steering or self.draft.distributions)
+        )
+
 
 class Scheduler:
     """First come, first served. When blocks run out, the newest sequence waits and recomputes."""

@@ -6,9 +6,10 @@ from paradraft.generation import Output
 from paradraft.speculation.costs import Load
 from paradraft.speculation.policy import Step, Tally
 from paradraft.verifier.native.scheduler import Chunk
+from paradraft.verifier.native.step_clock import StepClock
 
 
-def describe_step(chunks: list[Chunk], outputs: list[Output], seconds: float) -> Step | None:
+def describe_step(chunks: list[Chunk], outputs: list[Output], clock: StepClock) -> Step | None:
     """None when no sequence decoded. A grammar's drafts need no round, and count as lookup's."""
     decoding = [pair for pair in zip(chunks, outputs, strict=True) if pair[0].is_decoding]
     if not decoding:
@@ -23,6 +24,9 @@ def describe_step(chunks: list[Chunk], outputs: list[Output], seconds: float) ->
             num_accepted=sum(len(output.tokens[1:]) for output in own),
         )
 
+    # Rules and logprobs cost the same for each token, whether or not it was drafted.
+    has_extras = any(chunk.sequence.steering or output.logprobs for chunk, output in decoding)
+    seconds = clock.until_verified if has_extras else clock.elapsed
     load = Load(len(decoding), len(decoding), fmean(chunk.end for chunk, _ in decoding))
     has_prompts = len(decoding) < len(chunks)
     tallies = tally(from_model=True), tally(from_model=False)

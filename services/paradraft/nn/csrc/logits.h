@@ -1,0 +1,30 @@
+/* A row of logits that may be only estimates, each within a known distance of the exact one. */
+#pragma once
+
+#include "linear.h"
+
+typedef struct {
+    float *values;
+    int width;
+    const Head *head; /* NULL when the values are exact, and are never written */
+    const float *input;
+    float input_length;
+} Logits;
+
+/* No exact logit of the vector from `first` on is larger. */
+INLINE Vector ceilings(const Logits *logits, int first) {
+    Vector values = load_some(logits->values + first, logits->width - first, -INFINITY);
+    if (!logits->head) return values;
+    return values + load(logits->head->error_bounds + first) * logits->input_length;
+}
+
+/* The very bits that a product with the whole head gives. They replace the estimates. */
+INLINE Vector exact_logits(const Logits *logits, int first) {
+    if (logits->head) {
+        Product product = {.matrix = &logits->head->exact, .input = logits->input,
+                           .output = logits->values, .num_rows = 1,
+                           .first_panel = first / PANEL_WIDTH, .num_panels = 1};
+        multiply_panel(&product, 0, 0);
+    }
+    return load_some(logits->values + first, logits->width - first, -INFINITY);
+}

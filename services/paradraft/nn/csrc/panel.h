@@ -1,0 +1,53 @@
+/* Reading one panel of a packed matrix.
+ *
+ * A core reads memory faster from several places at once than from one. So a matrix lies in
+ * NUM_STREAMS equal parts, and a panel's inputs are dealt out to them in turn.
+ */
+#pragma once
+
+#include "tile.h"
+
+#ifndef PREFETCH_BYTES
+#define PREFETCH_BYTES 768 /* in each stream */
+#endif
+#ifndef LOCALITY
+#define LOCALITY 3
+#endif
+
+/* Inputs as add_input counts them. */
+INLINE int depth_of(const Matrix *matrix) {
+    return matrix->format == INT8 ? divide_up(matrix->num_inputs, 2) : matrix->num_inputs;
+}
+
+INLINE void sum_panel_fixed(Tile tile, const Matrix *matrix, int panel, const float *input,
+                            const int num_rows, const Format format) {
+    const size_t input_bytes = sizeof(Vector) * (format == FP32 ? 2 : 1);
+    size_t depth = depth_of(matrix), stream_bytes = matrix->stream_bytes;
+    const char *first = matrix->weights + panel * input_bytes * divide_up(depth, NUM_STREAMS);
+    Tile sums = {0};
+    Integers integer_sums[TILE_ROWS][2] = {0};
+    for (size_t k = 0; k < depth; k++) {
+        const char *weights = first + k % NUM_STREAMS * stream_bytes + k / NUM_STREAMS * input_bytes;
+        for (size_t line = 0; line < input_bytes; line += CACHE_LINE)
+            __builtin_prefetch(weights + line + PREFETCH_BYTES, 0, LOCALITY);
+        if (format == INT8) add_pair(integer_sums, input + k, depth, weights, num_rows);
+        else add_input(sums, input + k, depth, weights, num_rows, format);
+    }
+    UNROLLED for (int row = 0; format == INT8 && row < num_rows; row++)
+        for (int half = 0; half < 2; half++)
+            sums[row][half] = __builtin_convertvector(integer_sums[row][half], Vector);
+    copy_rows(tile, sums, num_rows);
+}
+
+/* tile = input x panel, for 1 to TILE_ROWS rows. */
+KERNEL void sum_panel(Tile tile, const Matrix *matrix, int panel, const float *input,
+                      int num_rows) {
+#define SUM(rows)                                                                          \
+    switch (matrix->format) {                                                              \
+    case FP32: sum_panel_fixed(tile, matrix, panel, input, rows, FP32); break;             \
+    case BF16: sum_panel_fixed(tile, matrix, panel, input, rows, BF16); break;             \
+    case INT8: sum_panel_fixed(tile, matrix, panel, input, rows, INT8); break;             \
+    }
+    FIX_ROWS(SUM)
+#undef SUM
+}
