@@ -27,7 +27,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 ON_A_GPU := PYTHONPATH=$(CURDIR)/services $(GPU_PYTHON)
 
 .PHONY: install serve test test-clients test-vllm serve-vllm-cpu test-gpu bench-gpu
-.PHONY: test-deploy loadtest chaos lint protos check-protos
+.PHONY: test-arm test-deploy loadtest chaos lint protos check-protos
 
 install: .venv/installed
 
@@ -40,6 +40,11 @@ test: install $(ORACLES)/installed
 
 test-clients: install $(CLIENTS)/installed
 	$(BIN)/pytest tests/clients/check_clients.py $(ARGS)
+
+# Needs qemu-user and an aarch64 gcc. Only tiny models, since emulated arithmetic is slow.
+test-arm: install
+	PYTHONPATH=tests/arm $(BIN)/pytest -p emulation --numprocesses 2 -k "not smollm and not idle" \
+		$(addprefix tests/test_,kernels.py logits.py sampling.py quantization.py drafting.py) $(ARGS)
 
 test-vllm: $(VLLM)/installed
 	$(ON_A_CPU) $(VLLM)/bin/pytest tests/with_vllm tests/gpu -m "not gpu" $(ARGS)

@@ -14,7 +14,9 @@ import pytest
 
 from paradraft.bench import gpu
 from paradraft.bench.comparison import summarize
+from paradraft.bench.counters import Counters
 from paradraft.bench.endpoint import Run
+from paradraft.bench.loops import is_looping
 from support.models import TINY
 from support.processes import run_cli
 
@@ -59,19 +61,25 @@ def peer():
 
 
 def test_the_arithmetic():
-    plain = [Run("a", 11, 1.0, 3.0, 0, Counter()), Run("b", 9, 2.0, 5.0, 0, Counter())]
+    loop = "".join(f"Step {n}: take the next of the apples away. " for n in range(9))
+    plain = [Run("a", 11, 1.0, 3.0, Counters()), Run("b", 9, 2.0, 5.0, Counters())]
     fast = [
-        Run("a", 11, 1.0, 2.0, 4, Counter({0: 4, 1: 2})),
-        Run("c", 9, 2.0, 3.0, 4, Counter({0: 3})),
+        Run("a", 11, 1.0, 2.0, Counters(4, Counter({0: 4, 1: 2}), 4, {"head": 0.25}), 0.5),
+        Run(loop, 9, 2.0, 3.0, Counters(4, Counter({0: 3}), 6, {"head": 0.75}), 1.5),
     ]
-    result = summarize("fast", fast, plain)
-    assert (result.tokens_per_second, result.speed_up, result.decode_tokens_per_second) == (
-        4,
-        1.6,
-        9,
-    )
+    first, result = summarize(["plain", "fast"], list(zip(plain, fast, strict=True)))
+    assert (result.tokens_per_second, result.speed_up) == (4, 1.6)
+    assert (result.decode_tokens_per_second, result.median_first_token_ms) == (9, 1500)
     assert (result.accepted_length, result.acceptance_by_position) == (2, [7 / 8, 2 / 8])
-    assert (result.median_first_token_ms, result.num_equal_texts) == (1500, 1)
+    assert (result.num_equal_texts, result.num_prompts_without_loops) == (1, 1)
+    assert [one.tokens_per_second_without_loops for one in (first, result)] == [11 / 3, 11 / 2]
+    assert (result.step_ms_by_stage, result.floor_ms) == ({"head": 100}, 1000)
+
+
+def test_code_and_prose_are_no_loops():
+    source = Path(gpu.__file__).read_text()
+    assert not any(map(is_looping, ["", "Yes.", source]))
+    assert is_looping(source[:900] + 3 * source[900:1200])
 
 
 def test_it_compares_plain_speculative_and_a_peer(server, peer, prompts):
@@ -85,7 +93,20 @@ def test_it_compares_plain_speculative_and_a_peer(server, peer, prompts):
     assert (speculative["num_equal_texts"], speculative["num_tokens"]) == (2, plain["num_tokens"])
     assert (other["num_equal_texts"], other["num_tokens"]) == (0, 4)
     assert server.metric("vllm:prefix_cache_hits_total") == hits
-    assert run_cli(*arguments).stdout.count("2 of 2") == 2
+
+    for result, idle_stages in ((plain, {"hop", "draft_pass"}), (speculative, set())):
+        stages = result["step_ms_by_stage"]
+        assert len(stages) == 8
+        assert {stage for stage, ms in stages.items() if ms <= 0} == idle_stages
+        num_steps = (result["num_tokens"] - 2) / (result["accepted_length"] or 1)
+        all_ms = 1000 * result["num_tokens"] / result["tokens_per_second"]
+        assert num_steps * (sum(stages.values()) - stages["gateway"]) < all_ms
+        assert result["floor_ms"] > 0
+    assert (other["step_ms_by_stage"], other["floor_ms"]) == ({}, None)
+    assert server.metric("paradraft:weight_bytes") == pytest.approx(269e6, rel=0.001)
+
+    tables = run_cli(*arguments, "--prompts", prompts, prompts).stdout
+    assert (tables.count("2 of 2"), tables.count("4 of 4"), tables.count("| Floor")) == (4, 2, 3)
 
 
 def test_a_sweep_has_plain_adaptive_and_fixed_lengths_at_each_load(tiny_model, prompts, tmp_path):

@@ -31,6 +31,10 @@ TOKENS = random_tokens(random.Random(0), 151)
 STATES = torch.randn(150, 3, TINY["hidden_size"], generator=torch.manual_seed(0)).bfloat16()
 
 
+def exact_drafter(folder, model):
+    return LocalDrafter(str(folder), str(model), make_backend(), is_exact=True)
+
+
 def context(sequence_id, start, end):
     return Context(sequence_id, start, STATES[start:end, :2], TOKENS[start + 1 : end + 1])
 
@@ -59,7 +63,7 @@ def check_against_training(network, draft, positions, sampling):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_rounds_far_beyond_the_window_draw_what_training_computes(tmp_path, tiny_model, algorithm):
     network = random_network(tiny_model, algorithm, window=12)
-    drafter = LocalDrafter(str(save_network(tmp_path, network)), str(tiny_model), make_backend())
+    drafter = exact_drafter(save_network(tmp_path, network), tiny_model)
     rng, ends, samplings = random.Random(0), [5, 70], [Sampling(), Sampling(0.8, 0.9, 20, seed=5)]
     drafter.extend(
         [context(i, max(0, end - drafter.spec.max_context), end) for i, end in enumerate(ends)]
@@ -74,7 +78,7 @@ def test_rounds_far_beyond_the_window_draw_what_training_computes(tmp_path, tiny
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_it_drafts_from_a_context_that_starts_late_and_has_a_gap(tmp_path, tiny_model, algorithm):
     network = random_network(tiny_model, algorithm)
-    drafter = LocalDrafter(str(save_network(tmp_path, network)), str(tiny_model), make_backend())
+    drafter = exact_drafter(save_network(tmp_path, network), tiny_model)
     drafter.extend([context(0, 50, 60)])
     (draft,) = drafter.draft([DraftRequest(context(0, 80, 83), 4, Sampling())])
     check_against_training(network, draft, [*range(50, 60), *range(80, 83)], Sampling())
@@ -114,13 +118,17 @@ def test_a_drafters_position_limit_does_not_shorten_the_context(tmp_path, tiny_m
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_the_path_for_gpus_drafts_alike_in_bf16(tmp_path, tiny_model, algorithm):
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+def test_it_drafts_alike_in_the_precisions_that_are_served(
+    tmp_path, tiny_model, algorithm, precision
+):
     save_random_drafter(tmp_path, tiny_model, algorithm)
     requests = [DraftRequest(context(n, 0, 9 + n), 4, Sampling()) for n in range(20)]
-    exact, rounded = (
-        LocalDrafter(str(tmp_path), str(tiny_model), backend).draft(requests)
-        for backend in (make_backend(), TorchBackend(torch.device("cpu"), torch.bfloat16))
-    )
+    as_on_gpus = TorchBackend(torch.device("cpu"), torch.bfloat16)
+    backend = make_backend() if precision == "int8" else as_on_gpus
+    exact = exact_drafter(tmp_path, tiny_model).draft(requests)
+    rounded = LocalDrafter(str(tmp_path), str(tiny_model), backend).draft(requests)
+    assert rounded != exact
     assert sum(a.tokens == b.tokens for a, b in zip(exact, rounded, strict=True)) >= 12
 
 
@@ -143,7 +151,7 @@ def test_a_sampled_draft_follows_the_distributions_that_come_with_it(
 
 def test_calibration_follows_the_requests_temperature(tmp_path, tiny_drafter, tiny_model):
     def scores(folder, temperature):
-        drafter = LocalDrafter(str(folder), str(tiny_model), make_backend())
+        drafter = exact_drafter(folder, tiny_model)
         (draft,) = drafter.draft([DraftRequest(context(0, 0, 9), 3, Sampling(temperature))])
         return torch.tensor(draft.confidences, dtype=torch.float64).logit()
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 from paradraft.nn.outline import read_outline
 from paradraft.training import design, objective
 from paradraft.training.algorithms import dspark
+from paradraft.training.algorithms.network import Network
 from paradraft.training.batches import Batches, Example, pack
 from paradraft.training.calibration import fit_confidences
 from paradraft.training.design import Shape, design_config
@@ -127,3 +128,14 @@ def test_calibration_finds_what_distorted_the_confidences():
     torch.testing.assert_close(torch.tensor(fit.by_position), truth, atol=0.2, rtol=0.2)
     assert fit.error_after < 0.02 < 0.08 < fit.error_before
     assert fit_confidences([rounds[:9], rounds[9:]], num_drafts=3) is None
+
+
+def test_dropping_chains_after_a_miss_gives_the_weighed_loss_for_less_work(tiny_model):
+    network = random_network(tiny_model, "eagle3")
+    batch = batch_of(network, *[dict.fromkeys(range(5, 119), 4)] * 8)
+    weighed, rows = Network.score(network, batch, 0), []
+    network.norm.register_forward_hook(lambda _, inputs, outputs: rows.append(len(outputs)))
+    dropped = network.score(batch, 0)
+    assert dropped.loss.item() == pytest.approx(weighed.loss.item(), rel=0.02)
+    assert dropped.first_draft_accuracy == weighed.first_draft_accuracy
+    assert rows[1] / rows[0] == pytest.approx(objective.WEIGHT_AFTER_MISS, abs=0.06)

@@ -80,7 +80,7 @@ def verifier_states(root):
 def serve_rounds(root, name, kernels, verifier_states, num_drafts=NUM_DRAFTS):
     """Both sequences together, with the drafter made to draw each round's drafts."""
     backend = make_backend(kernels)
-    drafter = LocalDrafter(str(root / name), str(root / "verifier"), backend)
+    drafter = LocalDrafter(str(root / name), str(root / "verifier"), backend, is_exact=True)
     forced, logits_by_draw = {}, {}
 
     def sample(logits, draws, token_ids):

@@ -29,10 +29,8 @@ class ShortcutServer:
         self.name = (name or secrets.token_hex(16)) if sys.platform == "linux" else ""
         self._answer = answer
         self._vacancies = threading.Semaphore(MAX_CONNECTIONS)
-        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener = listen_at(self.name) if self.name else socket.socket(socket.AF_UNIX)
         if self.name:
-            self._listener.bind(_PREFIX + self.name)
-            self._listener.listen()
             threading.Thread(target=self._accept, name="shortcut", daemon=True).start()
 
     def close(self) -> None:
@@ -63,13 +61,7 @@ class Shortcut:
     """Every failure is an OSError, after which it is closed: a late reply must not be read."""
 
     def __init__(self, name: str) -> None:
-        self._connection = socket.socket(socket.AF_UNIX)
-        self._connection.setblocking(False)
-        try:
-            self._connection.connect(_PREFIX + name)
-        except OSError:
-            self.close()
-            raise
+        self._connection = connect_to(name)
 
     def call(self, request: bytes, seconds: float) -> bytes:
         deadline = time.monotonic() + seconds
@@ -83,6 +75,25 @@ class Shortcut:
 
     def close(self) -> None:
         self._connection.close()
+
+
+def listen_at(name: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(_PREFIX + name)
+    listener.listen()
+    return listener
+
+
+def connect_to(name: str) -> socket.socket:
+    """Never waits: it fails if the listener's queue is full."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.setblocking(False)
+    try:
+        connection.connect(_PREFIX + name)
+    except OSError:
+        connection.close()
+        raise
+    return connection
 
 
 def _send(connection: socket.socket, message: bytes, *, is_error: bool = False) -> None:

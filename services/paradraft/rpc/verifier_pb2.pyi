@@ -62,6 +62,7 @@ class DescribeResponse(google.protobuf.message.Message):
     ENGINE_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
+    SHORTCUT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """the hub id or folder, as it was given"""
     max_model_len: builtins.int
@@ -72,6 +73,8 @@ class DescribeResponse(google.protobuf.message.Message):
     """native or vllm"""
     pid: builtins.int
     node: builtins.str
+    @property
+    def shortcut(self) -> global___Shortcut: ...
     def __init__(
         self,
         *,
@@ -82,10 +85,32 @@ class DescribeResponse(google.protobuf.message.Message):
         engine: builtins.str = ...,
         pid: builtins.int = ...,
         node: builtins.str = ...,
+        shortcut: global___Shortcut | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine", b"engine", "is_bit_exact", b"is_bit_exact", "max_model_len", b"max_model_len", "model", b"model", "node", b"node", "pid", b"pid", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["shortcut", b"shortcut"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["engine", b"engine", "is_bit_exact", b"is_bit_exact", "max_model_len", b"max_model_len", "model", b"model", "node", b"node", "pid", b"pid", "shortcut", b"shortcut", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
+
+@typing.final
+class Shortcut(google.protobuf.message.Message):
+    """A Unix socket that also takes Generate calls, from the same machine. Its name may be empty."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    key: builtins.bytes
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        key: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "name", b"name"]) -> None: ...
+
+global___Shortcut = Shortcut
 
 @typing.final
 class GenerateRequest(google.protobuf.message.Message):

@@ -16,13 +16,14 @@ class Lesson(NamedTuple):
 
     probabilities: Tensor  # the verifier's, over the draft vocabulary, at TEMPERATURE
     columns: Tensor  # of the answer's tokens in that vocabulary, or -1
-    kept: Tensor  # [anchors, drafts]
+
+    def select(self, rows: Tensor) -> "Lesson":
+        return Lesson(self.probabilities[rows], self.columns[rows])
 
     def hits(self, logits: Tensor) -> Tensor:
-        """[anchors, drafts]: whether the likeliest draft is the answer's token."""
+        """Whether each row's likeliest draft is the answer's token."""
         chosen = logits.detach().gather(1, self.columns.clamp(min=0)[:, None])[:, 0]
-        is_hit = (chosen == logits.detach().amax(1)) & (self.columns >= 0)
-        return torch.zeros_like(self.kept).masked_scatter(self.kept, is_hit)
+        return (chosen == logits.detach().amax(1)) & (self.columns >= 0)
 
     def cross_entropy(self, log_probabilities: Tensor) -> Tensor:
         return -(log_probabilities * self.probabilities).sum(1) * (self.columns >= 0)
@@ -40,6 +41,7 @@ def sharpen(logits: Tensor) -> Tensor:
 
 def weigh(losses: Tensor, hits: Tensor, kept: Tensor) -> Score:
     """A draft is worth something only when those before it hold."""
+    hits = torch.zeros_like(kept).masked_scatter(kept, hits)
     discounts = torch.where(hits, 1.0, WEIGHT_AFTER_MISS).cumprod(1)
     weights = functional.pad(discounts[:, :-1], (1, 0), value=1.0)[kept]
     return Score((losses * weights).sum() / weights.sum(), hits[:, 0].float().mean())

@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from paradraft.model_files import find_model
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.messages import decode_request, encode_output
 from paradraft.rpc.security import AsyncTokenCheck, listen
+from paradraft.rpc.stream_shortcut import StreamServer, status_of
 from paradraft.rpc.transport import SERVER_OPTIONS
 from paradraft.threads import run_detached
 from paradraft.verifier.engine_thread import EngineThread
@@ -45,6 +46,7 @@ class ServiceSettings(NamedTuple):
 
 class VerifierService(verifier_pb2_grpc.VerifierServicer):
     def __init__(self, model: str, thread: EngineThread, stall_seconds: float) -> None:
+        self.streams = StreamServer(self._generate)
         self._model = model
         self._thread = thread
         self._stall_seconds = stall_seconds
@@ -72,19 +74,25 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             engine=engine.name,
             pid=os.getpid(),
             node=socket.gethostname(),
+            shortcut=self.streams.shortcut,
         )
 
     async def Generate(
         self, request: verifier_pb2.GenerateRequest, context: Call
     ) -> AsyncIterator[verifier_pb2.GenerateResponse]:
         try:
-            async with aclosing(self._thread.generate(decode_request(request))) as outputs:
-                async for output in outputs:
-                    yield encode_output(output)
-        except UserError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except OverloadedError as error:
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+            async with aclosing(self._generate(request)) as responses:
+                async for response in responses:
+                    yield response
+        except (UserError, OverloadedError) as error:
+            await context.abort(status_of(error), str(error))
+
+    async def _generate(
+        self, request: verifier_pb2.GenerateRequest
+    ) -> AsyncGenerator[verifier_pb2.GenerateResponse]:
+        async with aclosing(self._thread.generate(decode_request(request))) as outputs:
+            async for output in outputs:
+                yield encode_output(output)
 
     async def SetDrafter(
         self, request: verifier_pb2.DrafterChoice, context: Call
@@ -136,6 +144,7 @@ async def serve(
     thread = EngineThread(engine, compiler)
     service = VerifierService(model, thread, settings.stall_seconds)
     verifier_pb2_grpc.add_VerifierServicer_to_server(service, server)
+    await service.streams.start()
     await server.start()
     if threading.current_thread() is threading.main_thread():
         drain = partial(service.begin_drain, settings.drain_seconds)
@@ -153,5 +162,6 @@ async def serve(
         if ended.done():
             ended.result()
     finally:
+        service.streams.close()
         await server.stop(grace=None)
         thread.stop()

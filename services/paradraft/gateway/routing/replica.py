@@ -15,6 +15,7 @@ from paradraft.generation import Output, Request
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.messages import decode_output, encode_request
 from paradraft.rpc.security import call_metadata, open_async_channel
+from paradraft.rpc.stream_shortcut import MAX_STREAMS, StreamCall, is_reachable
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Replica:
         stub = verifier_pb2_grpc.VerifierStub(self._channel)
         self._stub = cast("verifier_pb2_grpc.VerifierAsyncStub", stub)
         self._calls: set[Any] = set()
+        self._has_shortcut = False
         self._num_errands = 0  # other calls, which closing would cancel
         self._instance: int | None = None
         self._num_foreign = 0  # requests of other gateways
@@ -85,7 +87,7 @@ class Replica:
                 self.stats = await self._fetch_stats(GLANCE_SECONDS)
 
     async def generate(self, request: Request) -> AsyncGenerator[Output]:
-        call = self._stub.Generate(encode_request(request), metadata=self._metadata)
+        call = self._start_call(encode_request(request))
         self._calls.add(call)
         try:
             with _translating_errors():
@@ -118,6 +120,11 @@ class Replica:
     async def close(self) -> None:
         await self._channel.close()
 
+    def _start_call(self, request: verifier_pb2.GenerateRequest) -> Any:
+        if self._has_shortcut and len(self._calls) < MAX_STREAMS:
+            return StreamCall(self.description.shortcut, request)
+        return self._stub.Generate(request, metadata=self._metadata)
+
     async def _fetch_stats(self, seconds: float) -> verifier_pb2.GetStatsResponse:
         with self._errand():
             request = verifier_pb2.GetStatsRequest()
@@ -131,6 +138,7 @@ class Replica:
         if found.model != self._model:
             raise VerifierLostError(f"it runs {found.model}, not {self._model}")
         self.description, self._instance, self.prefixes = found, instance, Prefixes()
+        self._has_shortcut = is_reachable(found.shortcut)
 
     @contextmanager
     def _errand(self) -> Iterator[None]:

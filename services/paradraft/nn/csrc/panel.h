@@ -7,12 +7,7 @@
 
 #include "tile.h"
 
-#ifndef PREFETCH_BYTES
 #define PREFETCH_BYTES 768 /* in each stream */
-#endif
-#ifndef LOCALITY
-#define LOCALITY 3
-#endif
 
 /* Inputs as add_input counts them. */
 INLINE int depth_of(const Matrix *matrix) {
@@ -29,7 +24,7 @@ INLINE void sum_panel_fixed(Tile tile, const Matrix *matrix, int panel, const fl
     for (size_t k = 0; k < depth; k++) {
         const char *weights = first + k % NUM_STREAMS * stream_bytes + k / NUM_STREAMS * input_bytes;
         for (size_t line = 0; line < input_bytes; line += CACHE_LINE)
-            __builtin_prefetch(weights + line + PREFETCH_BYTES, 0, LOCALITY);
+            __builtin_prefetch(weights + line + PREFETCH_BYTES);
         if (format == INT8) add_pair(integer_sums, input + k, depth, weights, num_rows);
         else add_input(sums, input + k, depth, weights, num_rows, format);
     }

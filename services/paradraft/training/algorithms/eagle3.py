@@ -1,12 +1,16 @@
 """EAGLE-3, by training-time test: each step of a chain reads the network's own last output."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
 from paradraft.drafter.config import DrafterConfig
+from paradraft.training import objective
 from paradraft.training.algorithms.network import Frozen, Network
 from paradraft.training.batches import Batch, Rows
 from paradraft.training.layers import Memory, RMSNorm
+from paradraft.training.objective import WEIGHT_AFTER_MISS, Score
 
 Cache = list[list[list[Memory]]]  # by layer, then by the pass that made it, then by answer
 
@@ -23,13 +27,39 @@ class Eagle3(Network):
         )
 
     def forward(self, batch: Batch) -> Tensor:
+        outputs = torch.cat(list(self._unroll(batch, batch.kept)))
+        return outputs[_number(batch.kept.T).T[batch.kept]]
+
+    def score(self, batch: Batch, progress: float) -> Score:
+        """After a miss it drops chains at random, in place of weighing them all down.
+
+        The loss is the same on average, and takes a third less work.
+        """
+        lesson, kept = self._teach(batch), batch.kept.clone()
+        rows = _number(kept)
+        chance = torch.Generator().manual_seed(int(batch.last_rows.sum()))  # so that runs resume
+        is_spared = torch.rand(kept.shape, generator=chance).to(kept.device) < WEIGHT_AFTER_MISS
+        losses, hits = [], torch.zeros_like(kept)
+        for step, outputs in enumerate(self._unroll(batch, kept)):
+            own = lesson.select(rows[kept[:, step], step])
+            logits = self.logits(outputs, batch)
+            losses.append(own.cross_entropy(objective.sharpen(logits)))
+            hits[kept[:, step], step] = own.hits(logits)
+            kept[:, step + 1 :] &= (hits | is_spared)[:, step, None]
+        return Score(torch.cat(losses).mean(), hits[:, 0].float().mean())
+
+    def _unroll(self, batch: Batch, kept: Tensor) -> Iterator[Tensor]:
+        """Each step's normed outputs, for the chains that are `kept` when it is its turn."""
         states, cache = self._run_context(batch)
-        outputs = [self.norm(states)]
-        for step, tokens in enumerate(batch.previous_tokens.unbind(1)[1:]):
-            fed_back = outputs[-1] if self.config.norm_output else states
-            states = self._run_chains(fed_back, tokens, batch.chain_rows([step]), cache)
-            outputs.append(self.norm(states))
-        return torch.stack(outputs, dim=1)[batch.kept]
+        yield (outputs := self.norm(states))
+        for step in range(1, self.config.num_drafts):
+            going, went = kept[:, step].clone(), kept[:, step - 1]
+            if not going.any():
+                return
+            fed_back = (outputs if self.config.norm_output else states)[going[went]]
+            rows = batch.chain_rows([step - 1], going[:, None])
+            states = self._run_chains(fed_back, batch.previous_tokens[going, step], rows, cache)
+            yield (outputs := self.norm(states))
 
     def _run_context(self, batch: Batch) -> tuple[Tensor, Cache]:
         """Also returns the output of the row before each anchor, which is its first draft's."""
@@ -68,3 +98,8 @@ class Eagle3(Network):
         normed = first.get_submodule("hidden_norm")(states)
         pairs = torch.cat([first.input_layernorm(self.frozen.embedding[tokens]), normed], dim=1)
         return (normed if self.config.norm_before_residual else states), pairs
+
+
+def _number(kept: Tensor) -> Tensor:
+    """Each kept entry's place among the kept ones, row by row."""
+    return kept.flatten().cumsum(0).view(kept.shape) - 1

@@ -116,6 +116,4 @@ class Network(nn.Module, ABC):
         if cap:
             logits = cap * (logits / cap).tanh()
         probabilities = logits.div_(objective.TEMPERATURE).softmax(1).index_select(0, row_of_draft)
-        return Lesson(
-            probabilities, self._column_of_token[batch.next_tokens[draft_rows]], batch.kept
-        )
+        return Lesson(probabilities, self._column_of_token[batch.next_tokens[draft_rows]])

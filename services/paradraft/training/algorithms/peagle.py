@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from paradraft.drafter.config import DrafterConfig
 from paradraft.training.algorithms.eagle3 import Eagle3
-from paradraft.training.algorithms.network import Frozen
+from paradraft.training.algorithms.network import Frozen, Network
 from paradraft.training.batches import Batch, Chains
+from paradraft.training.objective import Score
 
 
 class PEagle(Eagle3):
@@ -20,6 +21,9 @@ class PEagle(Eagle3):
         super().__init__(config, frozen)
         self.mask_hidden = nn.Parameter(torch.randn(1, 1, config.feature_width))
         self._scales["mask_hidden"] = 1 / frozen.feature_scales
+
+    def score(self, batch: Batch, progress: float) -> Score:
+        return Network.score(self, batch, progress)  # one pass cannot wait to see what misses
 
     def choose_chains(self, anchors: range, rng: random.Random) -> Chains:
         """A draft is kept only if the one before it is, so a chain has no gaps."""

@@ -1,0 +1,143 @@
+"""Generate calls between two processes of one machine, each on a Unix socket of its own.
+
+Through gRPC, each step's tokens would wake several threads at each end. A message is its length,
+a gRPC status code, and its bytes: a response, or the details of an error. The request starts with a
+key that only gRPC gives out, so the socket admits nobody whom gRPC would not.
+"""
+
+import asyncio
+import secrets
+import struct
+import sys
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, closing, suppress
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from paradraft.errors import OverloadedError, UserError
+from paradraft.rpc.shortcut import connect_to, listen_at
+from paradraft.rpc.transport import MAX_DETAILS, MAX_MESSAGE_BYTES
+from paradraft.rpc.verifier_pb2 import GenerateRequest, GenerateResponse, Shortcut
+
+MAX_STREAMS = 64  # of one caller, since each takes a file descriptor. The rest go by gRPC
+BACKLOG = 1024
+REQUEST_SECONDS = 10.0
+
+_HEADER = struct.Struct("<IB")
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+Generate = Callable[[GenerateRequest], AsyncGenerator[GenerateResponse]]
+
+
+class StreamServer:
+    def __init__(self, generate: Generate) -> None:
+        self.shortcut = Shortcut()  # which stays empty on systems without abstract sockets
+        self._generate = generate
+        self._server: asyncio.Server | None = None
+        self._connections: set[asyncio.StreamWriter] = set()
+
+    async def start(self) -> None:
+        if sys.platform == "linux":
+            self.shortcut = Shortcut(name=secrets.token_hex(16), key=secrets.token_bytes(16))
+            listener = listen_at(self.shortcut.name)
+            self._server = await asyncio.start_unix_server(
+                self._serve, sock=listener, backlog=BACKLOG
+            )
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+        for connection in self._connections:
+            connection.close()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._connections.add(writer)
+        try:
+            with closing(writer), suppress(OSError, EOFError, DecodeError, asyncio.CancelledError):
+                async with asyncio.timeout(REQUEST_SECONDS):
+                    key = await reader.readexactly(len(self.shortcut.key))
+                    if not secrets.compare_digest(key, self.shortcut.key):
+                        return
+                    request = GenerateRequest.FromString(await _receive(reader))
+                answer = asyncio.create_task(self._answer(request, writer))
+                try:
+                    await reader.read(1)  # until either end hangs up
+                finally:
+                    answer.cancel()
+        finally:
+            self._connections.remove(writer)
+
+    async def _answer(self, request: GenerateRequest, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError):
+            try:
+                async with aclosing(self._generate(request)) as responses:
+                    async for response in responses:
+                        writer.write(_frame(response.SerializeToString()))
+                        await writer.drain()
+            except (UserError, OverloadedError) as error:
+                writer.write(_frame(str(error)[:MAX_DETAILS].encode(), status_of(error)))
+
+
+class StreamCall:
+    """It reads, fails and is cancelled as gRPC's own call is."""
+
+    def __init__(self, shortcut: Shortcut, request: GenerateRequest) -> None:
+        self._shortcut, self._request = shortcut, request
+        self._writer: asyncio.StreamWriter | None = None
+        self._is_cancelled = False
+
+    async def __aiter__(self) -> AsyncGenerator[GenerateResponse]:
+        try:
+            connection = connect_to(self._shortcut.name)
+            reader, self._writer = await asyncio.open_unix_connection(sock=connection)
+            if self._is_cancelled:
+                self.cancel()
+            else:
+                self._writer.write(self._shortcut.key + _frame(self._request.SerializeToString()))
+            response = GenerateResponse()
+            while not response.finish_reason:
+                yield (response := GenerateResponse.FromString(await _receive(reader)))
+        except (OSError, EOFError) as error:
+            if self._is_cancelled:
+                raise asyncio.CancelledError from None
+            raise _failure(grpc.StatusCode.UNAVAILABLE, str(error)) from error
+
+    async def code(self) -> grpc.StatusCode:
+        """After the last response."""
+        return grpc.StatusCode.OK
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if self._writer:
+            self._writer.transport.abort()
+
+
+def is_reachable(shortcut: Shortcut) -> bool:
+    """It is not from another machine, or from another network namespace."""
+    with suppress(OSError), connect_to(shortcut.name):
+        return True
+    return False
+
+
+def status_of(error: UserError | OverloadedError) -> grpc.StatusCode:
+    is_full = isinstance(error, OverloadedError)
+    return grpc.StatusCode.RESOURCE_EXHAUSTED if is_full else grpc.StatusCode.INVALID_ARGUMENT
+
+
+def _frame(content: bytes, code: grpc.StatusCode = grpc.StatusCode.OK) -> bytes:
+    return _HEADER.pack(len(content), code.value[0]) + content
+
+
+async def _receive(reader: asyncio.StreamReader) -> bytes:
+    length, code = _HEADER.unpack(await reader.readexactly(_HEADER.size))
+    if length > MAX_MESSAGE_BYTES:
+        raise ConnectionError(f"a message is larger than {MAX_MESSAGE_BYTES} bytes")
+    content = await reader.readexactly(length)
+    if code:
+        raise _failure(_CODES.get(code, grpc.StatusCode.UNKNOWN), content.decode(errors="replace"))
+    return content
+
+
+def _failure(code: grpc.StatusCode, details: str) -> grpc.aio.AioRpcError:
+    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details)

@@ -1,0 +1,100 @@
+"""Generate calls over a Unix socket."""
+
+import asyncio
+from contextlib import asynccontextmanager, closing
+
+import grpc
+import pytest
+
+from paradraft.errors import OverloadedError, UserError
+from paradraft.rpc.stream_shortcut import StreamCall, StreamServer, is_reachable
+from paradraft.rpc.verifier_pb2 import (
+    FINISH_REASON_LENGTH,
+    GenerateRequest,
+    GenerateResponse,
+    Shortcut,
+)
+
+REQUEST = GenerateRequest(prompt=range(3000))
+
+
+@asynccontextmanager
+async def listening(generate):
+    with closing(StreamServer(generate)) as server:
+        await server.start()
+        async with asyncio.timeout(20):
+            yield server
+
+
+async def echo(request):
+    for token in request.prompt:
+        yield GenerateResponse(tokens=[token])
+    yield GenerateResponse(finish_reason=FINISH_REASON_LENGTH)
+
+
+async def read_tokens(shortcut):
+    with closing_call(shortcut) as call:
+        return [token async for response in call for token in response.tokens]
+
+
+def closing_call(shortcut):
+    call = StreamCall(shortcut, REQUEST)
+    call.close = call.cancel
+    return closing(call)
+
+
+def test_many_streams_arrive_whole_and_only_with_the_key():
+    async def scenario():
+        async with listening(echo) as server:
+            assert is_reachable(server.shortcut)
+            streams = await asyncio.gather(*(read_tokens(server.shortcut) for _ in range(9)))
+            assert streams == [REQUEST.prompt] * 9
+            with pytest.raises(grpc.aio.AioRpcError, match="UNAVAILABLE"):
+                await read_tokens(Shortcut(name=server.shortcut.name, key=bytes(16)))
+        assert not is_reachable(server.shortcut)
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("error", "code"), [(UserError, "INVALID_ARGUMENT"), (OverloadedError, "RESOURCE_EXHAUSTED")]
+)
+def test_a_refusal_has_grpcs_code_and_its_reason(error, code):
+    async def refuse(_):
+        yield GenerateResponse(tokens=[1])
+        raise error("Not today.")
+
+    async def scenario():
+        async with listening(refuse) as server:
+            with pytest.raises(grpc.aio.AioRpcError) as failure:
+                await read_tokens(server.shortcut)
+            assert (failure.value.code().name, failure.value.details()) == (code, "Not today.")
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("who_leaves", ["caller", "server"])
+def test_when_either_end_leaves_the_other_learns_of_it_at_once(who_leaves):
+    async def scenario():
+        ended = asyncio.Event()
+
+        async def stall(_):
+            try:
+                yield GenerateResponse(tokens=[1])
+                await asyncio.Event().wait()
+            finally:
+                ended.set()
+
+        async with listening(stall) as server:
+            with closing_call(server.shortcut) as call:
+                await anext(responses := aiter(call))
+                leave, error = {
+                    "caller": (call.cancel, asyncio.CancelledError),
+                    "server": (server.close, grpc.aio.AioRpcError),
+                }[who_leaves]
+                asyncio.get_running_loop().call_soon(leave)
+                with pytest.raises(error):
+                    await anext(responses)
+                await ended.wait()
+
+    asyncio.run(scenario())
