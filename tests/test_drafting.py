@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -25,7 +26,14 @@ from support.drafters import (
     save_network,
     save_random_drafter,
 )
-from support.models import TINY, generate, make_backend, make_engine, random_tokens
+from support.models import (
+    INSTRUCTION_SETS,
+    TINY,
+    generate,
+    make_backend,
+    make_engine,
+    random_tokens,
+)
 
 TOKENS = random_tokens(random.Random(0), 151)
 STATES = torch.randn(150, 3, TINY["hidden_size"], generator=torch.manual_seed(0)).bfloat16()
@@ -89,7 +97,7 @@ def test_it_drafts_from_a_context_that_starts_late_and_has_a_gap(tmp_path, tiny_
 )
 def test_a_batch_takes_one_pass_unless_it_is_eagle3s(tmp_path, tiny_model, algorithm, num_passes):
     save_random_drafter(tmp_path, tiny_model, algorithm)
-    drafter = LocalDrafter(str(tmp_path), str(tiny_model), make_backend())
+    drafter = exact_drafter(tmp_path, tiny_model)
     decoder = drafter.network._decoder
     with patch.object(decoder, "forward", wraps=decoder.forward) as forward:
         drafts = drafter.draft(
@@ -217,3 +225,30 @@ def test_a_full_context_cache_never_takes_from_the_same_round():
     cache = ContextCache(2, max_context=64)
     assert cache.append(0, 0, 40, scratch=4, busy={0, 1})
     assert cache.append(1, 0, 10, scratch=4, busy={0, 1}) is None
+
+
+@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+@pytest.mark.parametrize("variant", [False, True])
+def test_a_chain_in_one_call_is_the_chain_of_its_passes(tmp_path, tiny_model, kernels, variant):
+    network = random_network(tiny_model, "eagle3", window=12)
+    network.config = replace(network.config, norm_before_residual=variant, norm_output=not variant)
+    fused, stepwise = (
+        LocalDrafter(str(save_network(tmp_path, network)), str(tiny_model), make_backend(kernels))
+        for _ in range(2)
+    )
+    assert fused.network._fused
+    stepwise.network._fused = None
+    rng, ends = random.Random(0), [0, 20, 40]
+    samplings = [Sampling(), Sampling(0.8, 0.9, 20, seed=5), Sampling(1.5, seed=6)]
+    for _ in range(12):
+        starts, ends = ends, [end + rng.randint(1, 7) for end in ends]
+        requests = [
+            DraftRequest(context(i, starts[i], ends[i]), rng.randint(1, 9), samplings[i])
+            for i in rng.sample(range(3), 3)
+        ]
+        drafts = (drafter.draft(requests) for drafter in (fused, stepwise))
+        for request, actual, expected in zip(requests, *drafts, strict=True):
+            assert actual.tokens == expected.tokens
+            assert all(0 < chance <= 1 for chance in actual.confidences)
+            if request.sampling.is_greedy:
+                assert actual.confidences == pytest.approx(expected.confidences, abs=1e-4)

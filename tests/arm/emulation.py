@@ -21,7 +21,7 @@ from paradraft.nn import c_backend, c_library, hardware
 from paradraft.nn.c_weights import Arena
 
 ROOT = Path(__file__).parents[2]
-LANES = 4
+LANES, VOCAB_SIZE = 4, 261  # of the tiny models
 REGION_BYTES = 2**30  # the second half is for one call's arguments
 
 _folder = tempfile.TemporaryDirectory()
@@ -103,6 +103,22 @@ class EmulatedMachine(nullcontext):
         logits = self._send(logits, rows * width)
         output = self._send(output, rows * width, is_result=True)
         return self._call("probabilities", logits, rows, width, self._send_bytes(draws), output)
+
+    def draft_chain(self, _, chain, batch, states, tokens, num_drafts, draws, guesses):
+        width, chain = chain.decoder[0].hidden_size, c_library.Chain.from_buffer_copy(chain)
+        chain.embedding = self._send(chain.embedding, VOCAB_SIZE * width // 2)
+        chain.token_ids = self._send(chain.token_ids, chain.head.num_outputs)
+        decoder, context = self._send_pass(chain.decoder[0], batch)
+        return self._call(
+            "draft_chain",
+            self._send_bytes(struct.pack("q", decoder) + bytes(chain)[8:]),
+            context,
+            self._send(states, batch.num_rows * width),
+            self._send_bytes(tokens),
+            num_drafts,
+            self._send_bytes(draws),
+            self._send(ctypes.addressof(guesses), 2 * len(guesses), is_result=True),
+        )
 
     def _send_pass(self, decoder, batch):
         layers = b"".join(map(bytes, decoder.layers[: decoder.num_layers]))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from paradraft.nn.backend import Backend
+from paradraft.nn.backend import Backend, FusedChain, Span
 from paradraft.sampling import Draw, Sampling
 from paradraft.speculation.interface import Distribution, Draft, DraftRequest
 
@@ -24,6 +24,30 @@ class Drawing:
         self._token_ids = token_ids
         self._tokens: list[Tensor] = []  # [sequences, count] from each draw
         self._distributions: list[list[Distribution]] = [[] for _ in requests]
+
+    @property
+    def wants_distributions(self) -> bool:
+        return any(request.wants_distributions for request in self._requests)
+
+    def draw_chains(
+        self,
+        chain: FusedChain,
+        states: Tensor,
+        tokens: Sequence[int],
+        spans: Sequence[Span],
+        num_drafts: int,
+    ) -> list[Draft]:
+        """In place of `draw` and `finish`."""
+        draws = [
+            request.sampling.draw_at(request.context.anchor + 1 + step)
+            for step in range(num_drafts)
+            for request in self._requests
+        ]
+        guesses, drafts = chain(states, tokens, spans, draws), []
+        for index, request in enumerate(self._requests):
+            own = guesses[index * num_drafts : index * num_drafts + request.num_tokens]
+            drafts.append(Draft([token for token, _ in own], [chance for _, chance in own]))
+        return drafts
 
     def draw(self, logits: Tensor) -> Tensor:
         """The next tokens of each sequence in turn, for which `logits` has equally many rows."""

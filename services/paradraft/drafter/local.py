@@ -84,8 +84,8 @@ class LocalDrafter:
             return drafts
         drawing = Drawing([requests[i] for i in placed], self.network.backend, self._token_ids)
         with self.network.backend.working():
-            confidences = self.network.draft(rows, drawing, num_drafts)
-        for index, draft in zip(placed, drawing.finish(confidences), strict=True):
+            made = self.network.draft(rows, drawing, num_drafts)
+        for index, draft in zip(placed, made, strict=True):
             drafts[index] = draft
         self.pass_seconds = time.perf_counter() - began
         return drafts

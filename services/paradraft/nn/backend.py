@@ -64,6 +64,27 @@ class Head(Protocol):
         """The very tokens that `sample` draws from `logits`, but it may find them sooner."""
 
 
+class ChainParts(NamedTuple):
+    """An EAGLE drafter, from its fused states on."""
+
+    embedding: Tensor
+    token_norm: RowFunction
+    state_norm: RowFunction
+    decoder: Decoder
+    final_norm: RowFunction
+    head: RowFunction
+    token_ids: Tensor  # of the head's outputs
+    norm_before_residual: bool
+    norm_output: bool
+
+
+class FusedChain(Protocol):
+    def __call__(
+        self, states: Tensor, tokens: Sequence[int], spans: Sequence[Span], draws: Sequence[Draw]
+    ) -> list[tuple[int, float]]:
+        """Tokens with their chances, span by span. `draws` go draft by draft."""
+
+
 class KernelSeconds(NamedTuple):
     """Running totals."""
 
@@ -93,6 +114,9 @@ class Backend(Protocol):
     def decoder(
         self, config: DecoderConfig, layers: Iterable[LayerWeights], num_blocks: int
     ) -> Decoder: ...
+
+    def fuse_chain(self, parts: ChainParts) -> FusedChain | None:
+        """A quicker way than to call the parts in turn, if it has one."""
 
     def bytes_per_block(self, config: DecoderConfig) -> int: ...
 

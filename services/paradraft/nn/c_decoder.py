@@ -30,17 +30,17 @@ class CDecoder:
         self._machine = machine
         self._hidden_size = config.hidden_size
         self._num_blocks = num_blocks
-        described = [
+        stack = [
             _describe_layer(machine.arena, weights, mask, quantize=quantize)
             for weights, mask in zip(layers, config.masks, strict=True)
         ]
-        self._first_width = described[0].qkv.num_inputs
+        self._first_width = stack[0].qkv.num_inputs
         # Allocated last, so that the weights lie in one run of memory.
         cache = machine.arena.allocate(num_blocks * bytes_per_block(config))
-        for layer, share in zip(described, cache.chunk(config.num_layers), strict=True):
+        for layer, share in zip(stack, cache.chunk(config.num_layers), strict=True):
             layer.cache = share.data_ptr()
-        self._decoder = c_library.Decoder(
-            layers=(c_library.Layer * config.num_layers)(*described),
+        self.described = c_library.Decoder(
+            layers=(c_library.Layer * config.num_layers)(*stack),
             inverse_frequencies=machine.arena.floats(config.rope.inverse_frequencies),
             num_layers=config.num_layers,
             hidden_size=config.hidden_size,
@@ -60,13 +60,13 @@ class CDecoder:
         tap_layers: Sequence[int] = (),
         first_input: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        batch, num_taps = self._describe_batch(spans), len(tap_layers)
+        batch, num_taps = self.describe_batch(spans), len(tap_layers)
         taps = torch.empty(batch.num_rows, num_taps, self._hidden_size)
         source = hidden if first_input is None else first_input
         source_address = address_of(source, batch.num_rows, self._first_width)
         status = self._machine.kernels.forward(
             self._machine.pool,
-            self._decoder,
+            self.described,
             batch,
             address_of(hidden, batch.num_rows, self._hidden_size),
             None if first_input is None else source_address,
@@ -78,14 +78,15 @@ class CDecoder:
         return hidden, taps
 
     def store_context(self, context: Tensor, spans: Sequence[Span]) -> None:
-        machine, batch = self._machine, self._describe_batch(spans)
+        machine, batch = self._machine, self.describe_batch(spans)
         rows = address_of(context, batch.num_rows, self._first_width)
-        check_memory(machine.kernels.store_context(machine.pool, self._decoder, batch, rows))
+        check_memory(machine.kernels.store_context(machine.pool, self.described, batch, rows))
 
-    def _describe_batch(self, spans: Sequence[Span]) -> c_library.Batch:
+    def describe_batch(self, spans: Sequence[Span], num_later_rows: int = 0) -> c_library.Batch:
         fields, blocks, num_rows = array("i"), array("i"), 0
         for span in spans:
-            if not 0 <= span.start < span.start + span.num_rows <= len(span.blocks) * BLOCK_SIZE:
+            room = len(span.blocks) * BLOCK_SIZE - num_later_rows
+            if not 0 <= span.start < span.start + span.num_rows <= room:
                 raise ValueError(f"{span} does not fit its blocks")
             fields.extend((span.num_rows, span.start, span.position, len(blocks)))
             blocks.extend(span.blocks)

@@ -73,12 +73,27 @@ class Draw(ctypes.Structure):
     )
 
 
+class Chain(ctypes.Structure):
+    _fields_ = (
+        ("decoder", POINTER(Decoder)),
+        ("head", Matrix),
+        *((name, c_void_p) for name in ("embedding", "token_ids")),
+        *((name, c_void_p) for name in ("token_norm", "state_norm", "final_norm")),
+        *((name, c_int32) for name in ("norm_before_residual", "norm_output")),
+    )
+
+
+class Guess(ctypes.Structure):
+    _fields_ = (("token", c_int32), ("chance", c_float))
+
+
 class Seconds(ctypes.Structure):
     _fields_ = tuple((name, c_double) for name in ("decoder", "attention", "linear", "sampling"))
 
 
 _Pool = _Data = c_void_p
 _PASS = (_Pool, POINTER(Decoder), POINTER(Batch))
+_CHAIN = (_Pool, POINTER(Chain), POINTER(Batch))
 
 
 class Kernels(ctypes.Structure):
@@ -91,6 +106,7 @@ class Kernels(ctypes.Structure):
         ("sample", CFUNCTYPE(c_int, _Pool, _Data, c_int, c_int, _Data, POINTER(Draw), _Data)),
         ("draw", CFUNCTYPE(c_int, _Pool, POINTER(Head), _Data, c_int, POINTER(Draw), _Data)),
         ("probabilities", CFUNCTYPE(c_int, _Pool, _Data, c_int, c_int, POINTER(Draw), _Data)),
+        ("draft_chain", CFUNCTYPE(c_int, *_CHAIN, _Data, _Data, c_int, POINTER(Draw), _Data)),
         ("read_memory", CFUNCTYPE(None, _Pool, _Data, c_size_t)),
     )
 

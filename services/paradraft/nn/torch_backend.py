@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paradraft.nn.backend import BLOCK_SIZE, Backend, Decoder, Head, RowFunction
+from paradraft.nn.backend import BLOCK_SIZE, Backend, ChainParts, Decoder, Head, RowFunction
 from paradraft.nn.config import DecoderConfig
 from paradraft.nn.torch_decoder import TorchDecoder
 from paradraft.nn.torch_sampling import row_probabilities, sample_rows, upload
@@ -42,6 +42,9 @@ class TorchBackend:
         self, config: DecoderConfig, layers: Iterable[LayerWeights], num_blocks: int
     ) -> Decoder:
         return TorchDecoder(self, config, layers, num_blocks)
+
+    def fuse_chain(self, parts: ChainParts) -> None:
+        return None
 
     def bytes_per_block(self, config: DecoderConfig) -> int:
         values_per_token = 2 * config.num_layers * config.num_kv_heads * config.head_dim

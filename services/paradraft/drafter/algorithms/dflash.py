@@ -10,6 +10,7 @@ from paradraft.drafter.algorithms.network import Network, NewRows
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.drawing import Drawing
 from paradraft.nn.backend import Backend
+from paradraft.speculation.interface import Draft
 
 
 class DFlash(Network):
@@ -26,7 +27,7 @@ class DFlash(Network):
     def store_context(self, rows: NewRows) -> None:
         self._decoder.store_context(self._context_norm(self._fc(rows.features)), rows.spans)
 
-    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> Tensor:
+    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> list[Draft]:
         logits = self._head(self._run_blocks(rows, num_drafts))
         return self._draft_independently(logits, drawing, num_drafts)
 

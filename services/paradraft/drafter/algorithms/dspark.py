@@ -16,6 +16,7 @@ from paradraft.drafter.drawing import Drawing
 from paradraft.nn.backend import Backend
 from paradraft.nn.torch_sampling import upload
 from paradraft.sampling import Sampling
+from paradraft.speculation.interface import Draft
 
 
 class DSpark(DFlash):
@@ -28,7 +29,7 @@ class DSpark(DFlash):
         if self.config.enable_confidence_head:
             self._confidence = self._load_linear(checkpoint, "confidence_head.proj")
 
-    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> Tensor:
+    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> list[Draft]:
         slots = self._run_blocks(rows, num_drafts)
         logits = self._head(slots).unflatten(0, (-1, num_drafts))
 
@@ -41,11 +42,11 @@ class DSpark(DFlash):
             tokens = drawing.draw(step_logits.contiguous())
 
         if not self.config.enable_confidence_head:
-            return peak_probabilities(logits)
+            return drawing.finish(peak_probabilities(logits))
         if self.config.confidence_head_with_markov:
             slots = torch.cat([slots, torch.stack(markov_states, dim=1).flatten(0, 1)], dim=1)
         scores = self._confidence(slots).float().view(-1, num_drafts)
-        return self._calibrate(scores, drawing.samplings).sigmoid()
+        return drawing.finish(self._calibrate(scores, drawing.samplings).sigmoid())
 
     def _calibrate(self, scores: Tensor, samplings: Sequence[Sampling]) -> Tensor:
         if (calibration := self.config.calibration) is None:

@@ -12,7 +12,8 @@ from torch import Tensor
 from paradraft.drafter.algorithms.network import Indices, Network, NewRows, peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.drawing import Drawing
-from paradraft.nn.backend import Backend, Span
+from paradraft.nn.backend import Backend, ChainParts, Span
+from paradraft.speculation.interface import Draft
 
 
 class Eagle3(Network):
@@ -24,6 +25,18 @@ class Eagle3(Network):
         if self.config.fc_norm:
             names = [f"fc_norm.{tap}" for tap in range(len(self.config.tap_layers))]
         self._feature_norms = [self._load_norm(checkpoint, name) for name in names]
+        parts = ChainParts(
+            self._embedding,
+            self._token_norm,
+            self._state_norm,
+            self._decoder,
+            self._norm,
+            self._head,
+            checkpoint.token_ids,
+            self.config.norm_before_residual,
+            self.config.norm_output,
+        )
+        self._fused = backend.fuse_chain(parts)
 
     def num_scratch_rows(self, num_drafts: int) -> int:
         return num_drafts - 1
@@ -31,9 +44,11 @@ class Eagle3(Network):
     def store_context(self, rows: NewRows) -> None:
         self._run(self._fuse(rows.features), rows.next_tokens, rows.spans)
 
-    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> Tensor:
-        outputs = self._run(self._fuse(rows.features), rows.next_tokens, rows.spans)
-        states = self._look_up(outputs, rows.last_rows)
+    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> list[Draft]:
+        context = self._fuse(rows.features), rows.next_tokens, rows.spans
+        if self._fused and not drawing.wants_distributions:
+            return drawing.draw_chains(self._fused, *context, num_drafts)
+        states = self._look_up(self._run(*context), rows.last_rows)
         tokens: Indices = []
         chances = []
         for step in range(num_drafts):
@@ -45,7 +60,7 @@ class Eagle3(Network):
             chances.append(peak_probabilities(logits))
             if self.config.norm_output:
                 states = normed
-        return torch.stack(chances, dim=1)
+        return drawing.finish(torch.stack(chances, dim=1))
 
     def _fuse(self, features: Tensor) -> Tensor:
         if norms := self._feature_norms:

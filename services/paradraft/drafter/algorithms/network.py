@@ -11,6 +11,7 @@ from paradraft.drafter.checkpoint import EMBEDDING, Checkpoint
 from paradraft.drafter.drawing import Drawing
 from paradraft.nn.backend import Backend, RowFunction, Span
 from paradraft.nn.weights import Projection, assemble_layer
+from paradraft.speculation.interface import Draft
 
 Indices = list[int] | Tensor
 
@@ -57,12 +58,14 @@ class Network(ABC):
     def store_context(self, rows: NewRows) -> None: ...
 
     @abstractmethod
-    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> Tensor:
-        """Stores the rows, and draws the tokens after each anchor. Returns their confidences."""
+    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> list[Draft]:
+        """Stores the rows, and draws the tokens after each anchor."""
 
-    def _draft_independently(self, logits: Tensor, drawing: Drawing, num_drafts: int) -> Tensor:
+    def _draft_independently(
+        self, logits: Tensor, drawing: Drawing, num_drafts: int
+    ) -> list[Draft]:
         drawing.draw(logits)
-        return peak_probabilities(logits).view(-1, num_drafts)
+        return drawing.finish(peak_probabilities(logits).view(-1, num_drafts))
 
     def _look_up(self, table: Tensor, indices: Indices) -> Tensor:
         indices = indices if isinstance(indices, Tensor) else self.backend.indices(indices)

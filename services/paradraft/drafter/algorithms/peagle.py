@@ -4,13 +4,13 @@ Rows beyond the context take a learned mask state and the mask token, and so wai
 """
 
 import torch
-from torch import Tensor
 
 from paradraft.drafter.algorithms.eagle3 import Eagle3
 from paradraft.drafter.algorithms.network import NewRows
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.drawing import Drawing
 from paradraft.nn.backend import Backend
+from paradraft.speculation.interface import Draft
 
 
 class PEagle(Eagle3):
@@ -20,7 +20,7 @@ class PEagle(Eagle3):
         with backend.working():
             self._mask_state = self._fuse(mask_features)
 
-    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> Tensor:
+    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> list[Draft]:
         assert self.config.mask_token is not None
         known_states = torch.cat([self._fuse(rows.features), self._mask_state])
         known_tokens = [*rows.next_tokens, self.config.mask_token]

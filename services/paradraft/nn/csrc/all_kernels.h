@@ -7,9 +7,8 @@
  *   all_lanes(mask)        whether a comparison held in every lane
  */
 #include "bandwidth.h"
-#include "decoder.h"
+#include "chain.h"
 #include "head.h"
-#include "sample.h"
 
-const Kernels KERNELS = {LANES,  linear, rms_norm,      forward,    store_context,
-                         sample, draw,   probabilities, read_memory};
+const Kernels KERNELS = {LANES,  linear, rms_norm,      forward,     store_context,
+                         sample, draw,   probabilities, draft_chain, read_memory};

@@ -29,7 +29,7 @@ typedef struct {
 /* Keys or values of one block, a panel wide. */
 typedef struct {
     const float *data;
-    const float *upcoming; /* prefetched at the pace at which data is read */
+    const float *upcoming[2]; /* prefetched in order and side by side, for panel.h's reason */
     int stride, depth;
 } Slice;
 
@@ -39,7 +39,8 @@ INLINE void accumulate_fixed(Tile tile, const float *input, size_t input_stride,
     copy_rows(sums, tile, num_rows);
     for (size_t k = 0; k < (size_t)slice.depth; k++) {
         for (int i = 0; i < PANEL_WIDTH; i += CACHE_LINE / sizeof(float))
-            __builtin_prefetch(slice.upcoming + k * slice.stride + i);
+            for (int stream = 0; stream < 2; stream++)
+                __builtin_prefetch(slice.upcoming[stream] + k * PANEL_WIDTH + i);
         const char *weights = (const char *)(slice.data + k * slice.stride);
         add_input(sums, input + k, input_stride, weights, num_rows, FP32);
     }
@@ -79,14 +80,14 @@ INLINE void score_keys(const Attention *attention, QueryTile tile, const int32_t
                        KeyRange keys, const float *queries, float *scores) {
     const Pass *pass = attention->pass;
     int head_dim = pass->decoder->head_dim, first_block = keys.first / BLOCK_SIZE;
+    int last_block = (keys.end - 1) / BLOCK_SIZE;
     Slice slice = {.stride = BLOCK_SIZE, .depth = head_dim};
     for (int key = first_block * BLOCK_SIZE; key < keys.end; key += PANEL_WIDTH) {
         int block = key / BLOCK_SIZE, token = key % BLOCK_SIZE;
-        const float *next = (block + 1) * BLOCK_SIZE < keys.end
-                                ? keys_of(pass, blocks[block + 1], tile.kv_head)
-                                : values_of(pass, blocks[first_block], tile.kv_head);
+        const float *next = keys_of(pass, blocks[min(block + 1, last_block)], tile.kv_head);
         slice.data = keys_of(pass, blocks[block], tile.kv_head) + token;
-        slice.upcoming = next + token;
+        slice.upcoming[0] = next + token * head_dim;
+        slice.upcoming[1] = values_of(pass, blocks[block], tile.kv_head) + token * head_dim;
         Tile sums;
         clear(sums);
         accumulate(sums, queries, head_dim, &slice, tile.num_queries);
@@ -124,7 +125,7 @@ INLINE void mix_values(const Attention *attention, QueryTile tile, const int32_t
         slice.depth = min(BLOCK_SIZE - token, keys.end - key);
         for (int column = 0; column < width; column += PANEL_WIDTH) {
             slice.data = values + column;
-            slice.upcoming = next + column;
+            slice.upcoming[0] = slice.upcoming[1] = next + column * BLOCK_SIZE;
             accumulate(sums[column / PANEL_WIDTH], weights + key, attention->score_stride, &slice,
                        tile.num_queries);
         }

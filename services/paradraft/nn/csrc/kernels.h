@@ -72,6 +72,21 @@ typedef struct {
     float max_gap; /* of a scaled logit below the largest; finite */
 } Draw;
 
+/* An EAGLE drafter, from its fused states on. */
+typedef struct {
+    const Decoder *decoder;
+    Matrix head;
+    const uint16_t *embedding; /* bf16 */
+    const int32_t *token_ids;  /* of the head's outputs */
+    const float *token_norm, *state_norm, *final_norm;
+    int32_t norm_before_residual, norm_output;
+} Chain;
+
+typedef struct {
+    int32_t token;
+    float chance;
+} Guess;
+
 /* One instruction set's kernels. Those that return int give 0, or -1 when out of memory. */
 typedef struct {
     int32_t lanes;
@@ -93,6 +108,10 @@ typedef struct {
     /* Gives what sample draws from, as [row][column]. */
     int (*probabilities)(Pool *, const float *logits, int num_rows, int width, const Draw *draws,
                          float *output);
+    /* Runs the context's rows, and drafts on from each span. draws is [draft][span], and guesses
+     * [span][draft]. Overwrites states. */
+    int (*draft_chain)(Pool *, const Chain *, const Batch *context, float *states,
+                       const int32_t *tokens, int num_drafts, const Draw *draws, Guess *guesses);
     /* Only reads, to show how fast memory can be read. */
     void (*read_memory)(Pool *, const char *data, size_t num_bytes);
 } Kernels;
