@@ -96,12 +96,12 @@ def test_it_compares_plain_speculative_and_a_peer(server, peer, prompts):
 
     for result, idle_stages in ((plain, {"hop", "draft_pass"}), (speculative, set())):
         stages = result["step_ms_by_stage"]
-        assert len(stages) == 8
+        assert len(stages) == 7
         assert {stage for stage, ms in stages.items() if ms <= 0} == idle_stages
         num_steps = (result["num_tokens"] - 2) / (result["accepted_length"] or 1)
         all_ms = 1000 * result["num_tokens"] / result["tokens_per_second"]
-        assert num_steps * (sum(stages.values()) - stages["gateway"]) < all_ms
-        assert result["floor_ms"] > 0
+        assert num_steps * sum(stages.values()) < all_ms
+        assert min(result["floor_ms"], result["gateway_ms"]) > 0
     assert (other["step_ms_by_stage"], other["floor_ms"]) == ({}, None)
     assert server.metric("paradraft:weight_bytes") == pytest.approx(269e6, rel=0.001)
 

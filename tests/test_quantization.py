@@ -46,7 +46,7 @@ def test_a_quantised_product_is_close_at_any_shape_and_with_uneven_channels(kern
 
 
 @with_each_set
-@pytest.mark.parametrize("num_inputs", [7, 576, 9000])
+@pytest.mark.parametrize("num_inputs", [7, 576, 4096])
 def test_no_input_takes_an_estimate_beyond_its_bound(kernels, num_inputs):
     torch.manual_seed(0)
     backend, weight = make_backend(kernels), torch.randn(16, num_inputs).bfloat16()

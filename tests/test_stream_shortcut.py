@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from paradraft.errors import OverloadedError, UserError
-from paradraft.rpc.stream_shortcut import StreamCall, StreamServer, is_reachable
+from paradraft.rpc.stream_shortcut import StreamCall, StreamServer
 from paradraft.rpc.verifier_pb2 import (
     FINISH_REASON_LENGTH,
     GenerateRequest,
@@ -46,12 +46,13 @@ def closing_call(shortcut):
 def test_many_streams_arrive_whole_and_only_with_the_key():
     async def scenario():
         async with listening(echo) as server:
-            assert is_reachable(server.shortcut)
             streams = await asyncio.gather(*(read_tokens(server.shortcut) for _ in range(9)))
             assert streams == [REQUEST.prompt] * 9
             with pytest.raises(grpc.aio.AioRpcError, match="UNAVAILABLE"):
                 await read_tokens(Shortcut(name=server.shortcut.name, key=bytes(16)))
-        assert not is_reachable(server.shortcut)
+        for gone in (server.shortcut, Shortcut()):
+            with pytest.raises(ConnectionError):
+                StreamCall(gone, REQUEST)
 
     asyncio.run(scenario())
 
@@ -71,6 +72,19 @@ def test_a_refusal_has_grpcs_code_and_its_reason(error, code):
             assert (failure.value.code().name, failure.value.details()) == (code, "Not today.")
 
     asyncio.run(scenario())
+
+
+def test_a_bug_is_logged(caplog):
+    async def break_down(_):
+        yield {}["a bug"]
+
+    async def scenario():
+        async with listening(break_down) as server:
+            with pytest.raises(grpc.aio.AioRpcError, match="UNKNOWN"):
+                await read_tokens(server.shortcut)
+
+    asyncio.run(scenario())
+    assert "KeyError: 'a bug'" in caplog.text
 
 
 @pytest.mark.parametrize("who_leaves", ["caller", "server"])

@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from paradraft.bench.counters import GATEWAY
 from paradraft.bench.endpoint import Contender, Run
 from paradraft.bench.floor import MemoryFloor
 from paradraft.bench.loops import is_looping
@@ -31,6 +32,7 @@ class Result:
     num_prompts_without_loops: int  # in any contender's answer
     tokens_per_second_without_loops: float | None
     step_ms_by_stage: dict[str, float]
+    gateway_ms: float | None  # of CPU time a step
     floor_ms: float | None  # to read the weights once
 
 
@@ -73,6 +75,7 @@ def _summarize_one(name: str, runs: list[Run], calm: list[Run], baseline: list[R
     accepted = sum((run.counters.accepted_by_position for run in runs), Counter[int]())
     num_steps = num_decoded - accepted.total()
     floors = [run.floor_seconds for run in runs if run.floor_seconds]
+    step_ms = _mean_step(runs)
     return Result(
         name=name,
         num_tokens=num_tokens,
@@ -87,7 +90,8 @@ def _summarize_one(name: str, runs: list[Run], calm: list[Run], baseline: list[R
         num_prompts=len(runs),
         num_prompts_without_loops=len(calm),
         tokens_per_second_without_loops=_speed(calm) if calm else None,
-        step_ms_by_stage=_mean_step(runs),
+        gateway_ms=step_ms.pop(GATEWAY, None),
+        step_ms_by_stage=step_ms,
         floor_ms=1000 * median(floors) if floors else None,
     )
 

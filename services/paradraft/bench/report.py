@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from paradraft.bench.comparison import Result
-from paradraft.bench.counters import GATEWAY
 from paradraft.bench.sweep import Point
 
 RoundTimes = dict[str, dict[int, float]]  # milliseconds, by drafter and number of drafts
@@ -86,7 +85,6 @@ def _cells(result: Result, first: Result) -> list[str]:
 
 
 def _step_cells(result: Result) -> list[str]:
-    by_stage = result.step_ms_by_stage
-    stages = [by_stage.get(stage, 0) for stage in _STAGES]
-    figures = *stages, sum(stages), by_stage.get(GATEWAY), result.floor_ms
+    stages = [result.step_ms_by_stage.get(stage, 0) for stage in _STAGES]
+    figures = *stages, sum(stages), result.gateway_ms, result.floor_ms
     return [result.name, *("" if ms is None else f"{ms:.2f}" for ms in figures)]

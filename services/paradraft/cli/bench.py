@@ -193,7 +193,10 @@ def _show(args: Namespace, record: dict[str, Any], title: str, table: str) -> No
 
 
 def _check(args: Namespace) -> None:
-    if not args.drafter and (given := options.given(args, (*workers.FLAGS, "fixed_lengths"))):
+    given = options.given(args, (*workers.FLAGS, "fixed_lengths"))
+    if not args.concurrency:
+        given.pop("threads", None)  # it also measures the floor
+    if given and not args.drafter:
         raise UserError(f"{options.flag(min(given))} is for the servers that --drafter starts.")
     if args.drafter and args.api_key and not args.url:
         raise UserError("--api-key is for the servers at --url.")

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from paradraft.nn import c_library
 from paradraft.nn.c_machine import Machine, address_of, check_memory
+from paradraft.nn.weights import Projection
 from paradraft.sampling import Draw
+
+MAX_SCREENED_WIDTH = 4096  # beyond it, the error bounds are too loose to rule out enough tokens
 
 
 class CLinear:
@@ -41,15 +44,18 @@ class CHead:
     """csrc/head.h says how it draws."""
 
     def __init__(self, machine: Machine, weight: Tensor) -> None:
-        self._machine, self._head = machine, machine.arena.head(weight)
-        self._exact = CLinear(machine, self._head.exact)
+        exact = machine.arena.matrix(Projection(weight))
+        self._machine, self._exact = machine, CLinear(machine, exact)
+        is_narrow = exact.num_inputs <= MAX_SCREENED_WIDTH
+        self._head = machine.arena.head(exact, weight) if is_narrow else None
 
     def logits(self, rows: Tensor) -> Tensor:
         return self._exact(rows)
 
     def draw(self, rows: Tensor, draws: Sequence[Draw]) -> Tensor:
         machine, num_rows = self._machine, len(draws)
-        if any(draw.top_k or draw.top_p < 1 for draw in draws):  # these depend on the other logits
+        # These two cut-offs depend on the other logits.
+        if self._head is None or any(draw.top_k or draw.top_p < 1 for draw in draws):
             return sample(machine, self.logits(rows), draws)
         source = address_of(rows, num_rows, self._exact.matrix.num_inputs)
         columns = (ctypes.c_int32 * num_rows)()

@@ -54,31 +54,31 @@ class Arena:
             self._keep_panels(matrix, halves.float().permute(0, 3, 1, 2), c_library.FP32)
         return matrix
 
-    def head(self, weight: Tensor) -> c_library.Head:
+    def head(self, exact: c_library.Matrix, weight: Tensor) -> c_library.Head:
         padded = self._in_halves([weight]).flatten(0, 2)
-        rough = c_library.Matrix(num_inputs=weight.shape[1], num_outputs=len(weight))
+        rough = c_library.Matrix(num_inputs=exact.num_inputs, num_outputs=exact.num_outputs)
         self._keep_quantized(rough, quantized := quantize_rows(padded))
-        bounds = self.floats(bound_errors(padded, quantized))
-        return c_library.Head(self.matrix(Projection(weight)), rough, bounds)
+        return c_library.Head(exact, rough, self.floats(bound_errors(padded, quantized)))
 
     def _in_halves(self, parts: list[Tensor]) -> Tensor:
         """[panel, half, lane, input]"""
         rows_per_panel = 2 * self._lanes // len(parts)
-        padded = [pad(part, (0, 0, 0, -len(part) % rows_per_panel)) for part in parts]
-        panels = torch.cat([part.unflatten(0, (-1, rows_per_panel)) for part in padded], dim=1)
+        shares = [
+            _pad_to(part, 0, rows_per_panel).unflatten(0, (-1, rows_per_panel)) for part in parts
+        ]
+        panels = torch.cat(shares, dim=1) if len(shares) > 1 else shares[0]
         return panels.unflatten(1, (2, self._lanes))
 
     def _keep_quantized(self, matrix: c_library.Matrix, quantized: Quantized) -> None:
         matrix.input_scales = self.floats(quantized.input_scales)
         matrix.output_scales = self.floats(quantized.output_scales)
-        pairs = pad(quantized.integers, (0, matrix.num_inputs % 2)).unflatten(1, (-1, 2))
+        pairs = _pad_to(quantized.integers, 1, 2).unflatten(1, (-1, 2))
         panels = pairs.unflatten(0, (-1, 2, self._lanes)).permute(0, 3, 2, 4, 1)
         self._keep_panels(matrix, panels.flatten(3), c_library.INT8)
 
     def _keep_panels(self, matrix: c_library.Matrix, panels: Tensor, weight_format: int) -> None:
         """Deals the inputs of `panels` [panel, input, ...] out to streams, as csrc/panel.h says."""
-        if num_missing := -panels.shape[1] % c_library.NUM_STREAMS:
-            panels = pad(panels, (0, 0, 0, 0, 0, num_missing))
+        panels = _pad_to(panels, 1, c_library.NUM_STREAMS)
         streams = panels.unflatten(1, (-1, c_library.NUM_STREAMS)).movedim(2, 0)
         matrix.weights, matrix.stream_bytes = self._keep(streams), streams[0].nbytes
         matrix.format = weight_format
@@ -86,3 +86,11 @@ class Arena:
     def _keep(self, tensor: Tensor) -> int:
         copy = self.allocate(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
         return copy.copy_(tensor).data_ptr()
+
+
+def _pad_to(tensor: Tensor, dim: int, multiple: int) -> Tensor:
+    """With zeros. It makes no copy where none are needed."""
+    num_missing = -tensor.shape[dim] % multiple
+    return (
+        pad(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [0, num_missing]) if num_missing else tensor
+    )

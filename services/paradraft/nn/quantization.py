@@ -49,4 +49,4 @@ def bound_errors(weight: Tensor, quantized: Quantized) -> Tensor:
         levelled = part.float() / quantized.input_scales
         error = (levelled - integers * scales).norm(dim=1)
         bounds.append(1.01 * (error + share_of_weights * (levelled.norm(dim=1) + error)))
-    return torch.cat(bounds)
+    return torch.cat(bounds) + 2**-50  # the squares of smaller weights may have vanished

@@ -6,7 +6,9 @@ key that only gRPC gives out, so the socket admits nobody whom gRPC would not.
 """
 
 import asyncio
+import logging
 import secrets
+import socket
 import struct
 import sys
 from collections.abc import AsyncGenerator, Callable
@@ -17,8 +19,10 @@ from google.protobuf.message import DecodeError
 
 from paradraft.errors import OverloadedError, UserError
 from paradraft.rpc.shortcut import connect_to, listen_at
-from paradraft.rpc.transport import MAX_DETAILS, MAX_MESSAGE_BYTES
+from paradraft.rpc.transport import MAX_MESSAGE_BYTES
 from paradraft.rpc.verifier_pb2 import GenerateRequest, GenerateResponse, Shortcut
+
+log = logging.getLogger(__name__)
 
 MAX_STREAMS = 64  # of one caller, since each takes a file descriptor. The rest go by gRPC
 BACKLOG = 1024
@@ -69,35 +73,39 @@ class StreamServer:
             self._connections.remove(writer)
 
     async def _answer(self, request: GenerateRequest, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(OSError):
+        with closing(writer):
             try:
                 async with aclosing(self._generate(request)) as responses:
                     async for response in responses:
                         writer.write(_frame(response.SerializeToString()))
-                        await writer.drain()
+                        with suppress(OSError):  # the caller has left, and a cancellation follows
+                            await writer.drain()
             except (UserError, OverloadedError) as error:
-                writer.write(_frame(str(error)[:MAX_DETAILS].encode(), status_of(error)))
+                writer.write(_frame(str(error).encode(), status_of(error)))
+            except Exception:
+                log.exception("A Generate call failed.")
+                writer.write(_frame(b"", grpc.StatusCode.UNKNOWN))
 
 
 class StreamCall:
-    """It reads, fails and is cancelled as gRPC's own call is."""
+    """Stands in for gRPC's own call."""
 
     def __init__(self, shortcut: Shortcut, request: GenerateRequest) -> None:
-        self._shortcut, self._request = shortcut, request
-        self._writer: asyncio.StreamWriter | None = None
+        """An OSError means that gRPC must do, as from another machine or network namespace."""
+        if not shortcut.name:
+            raise ConnectionError("the verifier offers no shortcut")
+        self._connection = connect_to(shortcut.name)
+        self._opening = shortcut.key + _frame(request.SerializeToString())
         self._is_cancelled = False
 
     async def __aiter__(self) -> AsyncGenerator[GenerateResponse]:
         try:
-            connection = connect_to(self._shortcut.name)
-            reader, self._writer = await asyncio.open_unix_connection(sock=connection)
-            if self._is_cancelled:
-                self.cancel()
-            else:
-                self._writer.write(self._shortcut.key + _frame(self._request.SerializeToString()))
-            response = GenerateResponse()
-            while not response.finish_reason:
-                yield (response := GenerateResponse.FromString(await _receive(reader)))
+            reader, writer = await asyncio.open_unix_connection(sock=self._connection)
+            with closing(writer):
+                writer.write(self._opening)
+                response = GenerateResponse()
+                while not response.finish_reason:
+                    yield (response := GenerateResponse.FromString(await _receive(reader)))
         except (OSError, EOFError) as error:
             if self._is_cancelled:
                 raise asyncio.CancelledError from None
@@ -109,15 +117,8 @@ class StreamCall:
 
     def cancel(self) -> None:
         self._is_cancelled = True
-        if self._writer:
-            self._writer.transport.abort()
-
-
-def is_reachable(shortcut: Shortcut) -> bool:
-    """It is not from another machine, or from another network namespace."""
-    with suppress(OSError), connect_to(shortcut.name):
-        return True
-    return False
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)  # which both ends' readers notice
 
 
 def status_of(error: UserError | OverloadedError) -> grpc.StatusCode:

@@ -25,6 +25,13 @@ class Round(NamedTuple):
     pass_seconds: float  # of those, the drafter's own
 
 
+class RoundCost(NamedTuple):
+    """In seconds. The hop has any backlog and missed deadline in it."""
+
+    hop: float = 0
+    draft_pass: float = 0
+
+
 NO_ROUND = Round({}, 0, 0)
 
 

@@ -20,7 +20,7 @@ from paradraft.speculation.grammar_drafts import cut_to_grammar, with_forced_tok
 from paradraft.speculation.interface import NO_DRAFT, Draft, DrafterSpec
 from paradraft.speculation.lookup import Lookup
 from paradraft.speculation.policy import Drafting, LengthPolicy, Plan
-from paradraft.speculation.rounds import NO_ROUND, Round, Rounds
+from paradraft.speculation.rounds import NO_ROUND, Round, RoundCost, Rounds
 
 _NO_GUESS = Guess(NO_DRAFT, ())
 
@@ -54,7 +54,7 @@ class _Progress:
 class Speculator:
     def __init__(self, policy: LengthPolicy, rounds: Rounds | None, *, use_lookup: bool) -> None:
         self.policy = policy
-        self.last_round = NO_ROUND
+        self.round_cost = RoundCost()
         self._rounds = rounds
         self._use_lookup = use_lookup
         self._chances = Chances()
@@ -83,7 +83,7 @@ class Speculator:
 
     def propose(self, targets: Sequence[Target], load: Load) -> list[Draft]:
         began = time.perf_counter()
-        self.last_round = NO_ROUND
+        self.round_cost = RoundCost()
         plan = self.policy.plan(load, self._spec.block_size if self._spec else 0)
         self._chances.next_step()
         has_work = plan.round_length or (plan.lookup_length and self._use_lookup)
@@ -94,7 +94,7 @@ class Speculator:
         lookups = [self._look_up(target, plan) for target in targets]
         pairs = list(zip(targets, lookups, strict=True))
         unsure = [one for one, found in pairs if sum(found.confidences[:1]) < plan.sure_lookup]
-        self.last_round = round_ = self._run_round(unsure, plan)
+        round_ = self._run_round(unsure, plan)
         if round_.drafts:
             self._round_times.add(round_.seconds)
 
@@ -129,7 +129,11 @@ class Speculator:
             return NO_ROUND
         if plan.is_probe:
             targets = [self._rng.choice(targets)]
-        return self._rounds.run(targets, self._spec, plan.round_length)
+        began = time.perf_counter()
+        round_ = self._rounds.run(targets, self._spec, plan.round_length)
+        hop = time.perf_counter() - began - round_.pass_seconds
+        self.round_cost = RoundCost(hop, round_.pass_seconds)
+        return round_
 
     def _guess(self, target: Target, by_model: Draft, by_lookup: Draft, plan: Plan) -> _Progress:
         """Judges the sequence's last two guesses, and makes the next."""

@@ -15,7 +15,7 @@ from paradraft.generation import Output, Request
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.messages import decode_output, encode_request
 from paradraft.rpc.security import call_metadata, open_async_channel
-from paradraft.rpc.stream_shortcut import MAX_STREAMS, StreamCall, is_reachable
+from paradraft.rpc.stream_shortcut import MAX_STREAMS, StreamCall
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,6 @@ class Replica:
         stub = verifier_pb2_grpc.VerifierStub(self._channel)
         self._stub = cast("verifier_pb2_grpc.VerifierAsyncStub", stub)
         self._calls: set[Any] = set()
-        self._has_shortcut = False
         self._num_errands = 0  # other calls, which closing would cancel
         self._instance: int | None = None
         self._num_foreign = 0  # requests of other gateways
@@ -118,11 +117,13 @@ class Replica:
         await self.glance()
 
     async def close(self) -> None:
+        self.evict()
         await self._channel.close()
 
     def _start_call(self, request: verifier_pb2.GenerateRequest) -> Any:
-        if self._has_shortcut and len(self._calls) < MAX_STREAMS:
-            return StreamCall(self.description.shortcut, request)
+        if len(self._calls) < MAX_STREAMS:
+            with suppress(OSError):
+                return StreamCall(self.description.shortcut, request)
         return self._stub.Generate(request, metadata=self._metadata)
 
     async def _fetch_stats(self, seconds: float) -> verifier_pb2.GetStatsResponse:
@@ -138,7 +139,6 @@ class Replica:
         if found.model != self._model:
             raise VerifierLostError(f"it runs {found.model}, not {self._model}")
         self.description, self._instance, self.prefixes = found, instance, Prefixes()
-        self._has_shortcut = is_reachable(found.shortcut)
 
     @contextmanager
     def _errand(self) -> Iterator[None]:

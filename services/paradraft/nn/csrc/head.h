@@ -33,8 +33,10 @@ KERNEL void screen_row(const void *job, int row, int thread) {
     const Head *head = screening->head;
     int width = head->exact.num_outputs;
     const float *input = screening->input + (size_t)row * head->exact.num_inputs;
+    char is_exact[divide_up(width, PANEL_WIDTH)];
+    memset(is_exact, 0, sizeof is_exact);
     Logits logits = {screening->estimates + (size_t)row * width, width, head, input,
-                     scaled_length(&head->rough, input)};
+                     scaled_length(&head->rough, input), is_exact};
     Draw draw = screening->draws[row];
     int column = find_likeliest(&logits);
     if (draw.temperature > 0) column = race(&logits, NULL, draw, column, bits_of(draw.max_gap));

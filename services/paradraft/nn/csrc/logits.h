@@ -9,6 +9,7 @@ typedef struct {
     const Head *head; /* NULL when the values are exact, and are never written */
     const float *input;
     float input_length;
+    char *is_exact; /* for each panel */
 } Logits;
 
 /* No exact logit of the vector from `first` on is larger. */
@@ -20,10 +21,12 @@ INLINE Vector ceilings(const Logits *logits, int first) {
 
 /* The very bits that a product with the whole head gives. They replace the estimates. */
 INLINE Vector exact_logits(const Logits *logits, int first) {
-    if (logits->head) {
+    int panel = first / PANEL_WIDTH;
+    if (logits->head && !logits->is_exact[panel]) {
+        logits->is_exact[panel] = 1;
         Product product = {.matrix = &logits->head->exact, .input = logits->input,
                            .output = logits->values, .num_rows = 1,
-                           .first_panel = first / PANEL_WIDTH, .num_panels = 1};
+                           .first_panel = panel, .num_panels = 1};
         multiply_panel(&product, 0, 0);
     }
     return load_some(logits->values + first, logits->width - first, -INFINITY);

@@ -3,7 +3,7 @@
 
 #include "vector.h"
 
-/* The largest magnitude with which no sum overflows. ../c_weights.py allows for its steps. */
+/* The largest magnitude with which no sum overflows. ../quantization.py allows for its steps. */
 INLINE int largest_input(const Matrix *matrix) {
     return min(INT16_MAX, INT32_MAX / INT8_MAX / matrix->num_inputs);
 }

@@ -88,8 +88,8 @@ INLINE int argmax(const float *values, int count) {
     float peak = max_of_lanes(best);
     int column = 0;
     while (column + LANES < count && all_lanes(load(values + column) != peak)) column += LANES;
-    while (column + 1 < count && values[column] != peak) column++;
-    return column;
+    while (column < count && values[column] != peak) column++;
+    return column < count ? column : 0; /* when none is a number */
 }
 
 /* For x <= 0. Exactly zero below -60, which keeps slow denormals out of later products. */

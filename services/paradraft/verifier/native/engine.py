@@ -16,7 +16,7 @@ from paradraft.speculation.costs import Load, StepCosts
 from paradraft.speculation.feed import Target
 from paradraft.speculation.interface import Drafter
 from paradraft.speculation.policy import FixedLength, LengthPolicy
-from paradraft.speculation.rounds import NO_ROUND, Round, Rounds
+from paradraft.speculation.rounds import RoundCost, Rounds
 from paradraft.speculation.speculator import SpeculationStatus, Speculator
 from paradraft.speculation.switchboard import BetweenSteps, Switchboard
 from paradraft.verifier.grammar import Grammar
@@ -154,13 +154,13 @@ class Engine:
         clock.end_pass()
         outputs = list(map(self._commit, chunks, verdicts))
         emit([output for output in outputs if output.has_news])  # clients do not wait for drafts
-        round_ = NO_ROUND
+        round_cost = RoundCost()
         if self.speculator:
             if step := describe_step(chunks, outputs, clock):
                 self.speculator.policy.observe_step(step)
-            round_ = self._draft(self.speculator, [chunk.sequence for chunk in chunks])
+            round_cost = self._draft(self.speculator, [chunk.sequence for chunk in chunks])
         if all(chunk.is_decoding for chunk in chunks):
-            clock.record(self.stats, round_)
+            clock.record(self.stats, round_cost)
 
     def _verify(self, chunks: list[Chunk]) -> list[_Verdict]:
         """Runs every chunk in one pass, and draws the token after each anchor and draft token."""
@@ -237,11 +237,11 @@ class Engine:
             self.recorder.record(sequence.id, sequence.tokens, states)
         self.remove(sequence.id)
 
-    def _draft(self, speculator: Speculator, stepped: list[SequenceState]) -> Round:
+    def _draft(self, speculator: Speculator, stepped: list[SequenceState]) -> RoundCost:
         decoding = [s for s in stepped if s.id in self._sequences and s.num_uncomputed == 1]
         drafting = [s for s in decoding if s.request.speculation and s.num_remaining > 1]
         if not drafting:
-            return NO_ROUND
+            return RoundCost()
         targets = [
             Target(
                 sequence.id,
@@ -257,7 +257,7 @@ class Engine:
         load = Load(len(decoding), len(drafting), fmean(len(s.tokens) for s in decoding))
         for sequence, draft in zip(drafting, speculator.propose(targets, load), strict=True):
             sequence.draft = draft
-        return speculator.last_round
+        return speculator.round_cost
 
     def _follow_subscribers(self) -> None:
         """Taps what the drafter and the recorder read. An absent drafter's layers stay tapped."""

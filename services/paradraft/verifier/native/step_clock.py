@@ -3,7 +3,7 @@
 import time
 
 from paradraft.nn.backend import Backend, KernelSeconds
-from paradraft.speculation.rounds import Round
+from paradraft.speculation.rounds import RoundCost
 from paradraft.verifier.stats import EngineStats
 
 
@@ -28,10 +28,7 @@ class StepClock:
             spent = map(float.__sub__, after, before)
             self._stages = dict(zip(KernelSeconds._fields, spent, strict=True))
 
-    def record(self, stats: EngineStats, round_: Round) -> None:
-        if stages := self._stages:
-            stages |= {
-                "hop": round_.seconds - round_.pass_seconds,
-                "draft_pass": round_.pass_seconds,
-            }
+    def record(self, stats: EngineStats, round_cost: RoundCost) -> None:
+        if self._stages:
+            stages = self._stages | round_cost._asdict()
             stats.count_step(stages | {"python": self.elapsed - sum(stages.values())})
