@@ -105,7 +105,7 @@ def test_it_compares_plain_speculative_and_a_peer(server, peer, prompts):
     assert (other["step_ms_by_stage"], other["floor_ms"]) == ({}, None)
     assert server.metric("paradraft:weight_bytes") == pytest.approx(269e6, rel=0.001)
 
-    tables = run_cli(*arguments, "--prompts", prompts, prompts).stdout
+    tables = run_cli(*arguments, "--prompts", prompts).stdout
     assert (tables.count("2 of 2"), tables.count("4 of 4"), tables.count("| Floor")) == (4, 2, 3)
 
 

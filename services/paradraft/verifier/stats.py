@@ -21,7 +21,7 @@ class EngineStats:
         default_factory=lambda: dict.fromkeys(get_args(DraftSource), 0)
     )
     decode_steps: int = 0
-    decode_seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    decode_seconds: dict[str, float] = field(default_factory=dict, compare=False)  # by stage
     weight_bytes: int = 0
 
     def count_step(self, stages: dict[str, float]) -> None:
