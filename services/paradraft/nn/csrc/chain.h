@@ -1,4 +1,4 @@
-/* EAGLE's passes, one a token, in one call. paradraft/drafter/algorithms/eagle3.py is the reference.
+/* EAGLE's passes, one a token, in one call. ../../drafter/algorithms/eagle3.py is the reference.
  *
  * A pass is so short that Python between its parts would take longer than they do.
  */
@@ -66,8 +66,8 @@ KERNEL int draft_chain(Pool *pool, const Chain *chain, const Batch *context, flo
         if ((failed = forward(pool, chain->decoder, &batch, states, inputs, NULL, 0, NULL))) break;
         advance(chain, spans, count, states, inputs);
         linear(pool, &chain->head, inputs, logits, count);
-        if ((failed = sample(pool, logits, count, vocabulary, chain->token_ids, draws, drawn))) break;
-        for (size_t i = 0; i < count; i++) {
+        failed = sample(pool, logits, count, vocabulary, chain->token_ids, draws, drawn);
+        for (size_t i = 0; !failed && i < count; i++) {
             float chance = confidence(chain, logits + i * vocabulary, draws[i], drawn[i]);
             drawn[i] = chain->token_ids[drawn[i]];
             guesses[i * num_drafts + step] = (Guess){drawn[i], chance};

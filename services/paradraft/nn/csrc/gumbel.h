@@ -39,8 +39,8 @@ KERNEL int race(const Logits *logits, const int32_t *token_ids, Draw draw, int l
         if (token_ids) ids = (Bits)load_some(token_ids + i, logits->width - i, 0);
         Vector uniform = keyed_uniform(ids, draw.noise_key);
         Vector least_gaps = (peak - ceilings(logits, i)) / draw.temperature;
-        Integers are_out = (noise_ceiling(uniform) - least_gaps < best) | (least_gaps > draw.max_gap);
-        if (all_lanes(are_out)) continue;
+        Integers cannot_win = noise_ceiling(uniform) - least_gaps < best;
+        if (all_lanes(cannot_win | (least_gaps > draw.max_gap))) continue;
 
         Vector gaps = (peak - exact_logits(logits, i)) / draw.temperature;
         Vector scores = gumbel_noise(uniform) - gaps;

@@ -27,7 +27,8 @@ INLINE void finish_row(const Product *product, int row, int panel, const Vector 
     Vector halves[2] = {sums[0], sums[1]};
     for (int half = 0; half < 2; half++) {
         int place = panel * PANEL_WIDTH + half * LANES;
-        if (product->steps) halves[half] *= load(matrix->output_scales + place) * product->steps[row];
+        if (product->steps)
+            halves[half] *= load(matrix->output_scales + place) * product->steps[row];
         if (matrix->bias) halves[half] += load(matrix->bias + place);
     }
 

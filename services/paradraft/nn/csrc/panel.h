@@ -22,7 +22,8 @@ INLINE void sum_panel_fixed(Tile tile, const Matrix *matrix, int panel, const fl
     Tile sums = {0};
     Integers integer_sums[TILE_ROWS][2] = {0};
     for (size_t k = 0; k < depth; k++) {
-        const char *weights = first + k % NUM_STREAMS * stream_bytes + k / NUM_STREAMS * input_bytes;
+        size_t stream = k % NUM_STREAMS, turn = k / NUM_STREAMS;
+        const char *weights = first + stream * stream_bytes + turn * input_bytes;
         for (size_t line = 0; line < input_bytes; line += CACHE_LINE)
             __builtin_prefetch(weights + line + PREFETCH_BYTES);
         if (format == INT8) add_pair(integer_sums, input + k, depth, weights, num_rows);
