@@ -1,13 +1,11 @@
 """Memory that the C kernels read: packed matrices, gains and KV caches."""
 
-import mmap
-from contextlib import suppress
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from paradraft.nn import c_library
+from paradraft.nn.c_resources import map_huge_pages
 from paradraft.nn.quantization import MAX_QUANTIZED_INPUTS, Quantized, bound_errors, quantize_rows
 from paradraft.nn.weights import Projection
 
@@ -26,9 +24,7 @@ class Arena:
     def allocate(self, num_bytes: int) -> Tensor:
         """Zeroed bytes, which take up memory only once they are written."""
         if num_bytes > len(self._free):
-            slab = mmap.mmap(-1, max(num_bytes, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):  # not every system has huge pages
-                slab.madvise(mmap.MADV_HUGEPAGE)
+            slab = map_huge_pages(max(num_bytes, _SLAB_BYTES))
             self._free = torch.frombuffer(slab, dtype=torch.uint8)
             self._slabs.append(self._free)
         taken = self._free[:num_bytes]
