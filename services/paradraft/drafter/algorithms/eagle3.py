@@ -12,7 +12,7 @@ from torch import Tensor
 from paradraft.drafter.algorithms.network import Indices, Network, NewRows, peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.drawing import Drawing
-from paradraft.nn.backend import Backend, ChainParts, Span
+from paradraft.nn.backend import Backend, ChainParts, FusedChain, Span
 from paradraft.speculation.interface import Draft
 
 
@@ -25,6 +25,9 @@ class Eagle3(Network):
         if self.config.fc_norm:
             names = [f"fc_norm.{tap}" for tap in range(len(self.config.tap_layers))]
         self._feature_norms = [self._load_norm(checkpoint, name) for name in names]
+        self._fused = self._fuse_chain(checkpoint, backend)
+
+    def _fuse_chain(self, checkpoint: Checkpoint, backend: Backend) -> FusedChain | None:
         parts = ChainParts(
             self._embedding,
             self._token_norm,
@@ -36,7 +39,7 @@ class Eagle3(Network):
             self.config.norm_before_residual,
             self.config.norm_output,
         )
-        self._fused = backend.fuse_chain(parts)
+        return backend.fuse_chain(parts)
 
     def num_scratch_rows(self, num_drafts: int) -> int:
         return num_drafts - 1

@@ -20,6 +20,9 @@ class PEagle(Eagle3):
         with backend.working():
             self._mask_state = self._fuse(mask_features)
 
+    def _fuse_chain(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        """It drafts no chain."""
+
     def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> list[Draft]:
         assert self.config.mask_token is not None
         known_states = torch.cat([self._fuse(rows.features), self._mask_state])
