@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from paradraft.cli.main import build_parser
 from paradraft.errors import UserError
 from paradraft.training.answer_store import AnswerStore, Manifest
+from paradraft.training.saved_run import SavedRun
 from support.drafters import ALGORITHMS
 from support.models import load_reference, save_tiny_model
 from support.processes import PARADRAFT, run_cli, wait_until
@@ -173,6 +174,15 @@ def test_init_goes_on_from_a_drafter(folder, command, trained, tmp_path, capsys,
     assert accepted_length(capsys.readouterr().out) == pytest.approx(expected, rel=0.1)
     with pytest.raises(AssertionError):
         assert_same_weights(tmp_path, folder / algorithm)
+
+
+@pytest.mark.parametrize("changed", [{"fc": torch.ones(3)}, {"other": torch.ones(2)}])
+def test_the_state_of_another_network_is_refused_and_kept(tmp_path, changed):
+    SavedRun(tmp_path, {}).save({"fc": torch.arange(2.0)})
+    with pytest.raises(UserError, match="the drafter at --init has changed"):
+        SavedRun(tmp_path, {}).restore(changed)
+    SavedRun(tmp_path, {}).restore(tensors := {"fc": torch.zeros(2)})
+    assert tensors["fc"].tolist() == [0, 1]
 
 
 def test_a_fine_tune_cannot_take_its_base_models_answers(folder, command, trained, tmp_path):

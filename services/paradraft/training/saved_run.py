@@ -46,6 +46,13 @@ class SavedRun:
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         with safe_open(self._path, "pt") as file:
+            names = file.keys()
+            stored = {name: file.get_slice(name).get_shape() for name in names}
+            if stored != {name: [*tensor.shape] for name, tensor in tensors.items()}:
+                raise UserError(
+                    f"{self._path.parent} holds an unfinished run of another network, so the "
+                    "drafter at --init has changed. Put the old one back, or choose another --out."
+                )
             for name, tensor in tensors.items():
                 tensor.copy_(file.get_tensor(name))
 
