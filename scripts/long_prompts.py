@@ -1,0 +1,40 @@
+"""Joins short prompts into long ones that share no text, to measure prefill and long contexts.
+
+Each ends by asking for an answer to its last part, and has about --tokens tokens in all.
+"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.model_files import DEFAULT_MODEL, find_model
+from paradraft.prompt_files import Messages, read_prompts
+
+
+def ask_last(parts: list[str]) -> Messages:
+    *earlier, last = parts
+    text = "\n\n".join(["Earlier questions:", *earlier, "Now answer this one, step by step.", last])
+    return [{"role": "user", "content": text}]
+
+
+def join(prompts: list[Messages], tokenizer: Tokenizer, num_tokens: int) -> Iterator[Messages]:
+    parts = []
+    for messages in prompts:
+        parts.append(messages[-1]["content"])
+        if len(tokenizer.encode_chat(joined := ask_last(parts))) >= num_tokens:
+            yield joined
+            parts = []
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("prompts", type=Path)
+parser.add_argument("--tokens", type=int, required=True)
+parser.add_argument("--count", type=int, default=8, help="at most")
+parser.add_argument("--model", default=DEFAULT_MODEL)
+args = parser.parse_args()
+tokenizer = Tokenizer(find_model(args.model))
+for messages in islice(join(read_prompts(args.prompts, None), tokenizer, args.tokens), args.count):
+    print(json.dumps({"messages": messages}))
