@@ -149,7 +149,7 @@ def add_hardware(parser: Parser, usual_device: str = "cpu") -> None:
     )
     group.add_argument(
         "--kernels",
-        choices=["auto", "avx512", "avx2", "neon", "portable", "torch"],
+        choices=["auto", "avx512-vnni", "avx512", "avx2", "neon", "portable", "torch"],
         help="(default: auto, the fastest that runs here)",
     )
     group.add_argument("--threads", type=values.integer(1, 1024), help="(default: one a core)")

@@ -3,7 +3,7 @@
  *   LANES, TILE_ROWS       floats in a vector, and rows whose sums fit the registers
  *   broadcast(x)           a vector of one float
  *   multiply_add(a, b, c)  a * b + c
- *   multiply_pairs(a, b)   in each lane, the sum of the products of its two 16-bit integers
+ *   add_pairs(a, b, c)     in each lane, c plus the products of its two 16-bit integers
  *   all_lanes(mask)        whether a comparison held in every lane
  */
 #include "bandwidth.h"

@@ -4,6 +4,9 @@
 
 const Kernels *find_kernels(const char *instruction_set) {
 #ifdef __x86_64__
+    if (!strcmp(instruction_set, "avx512-vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vnni"))
+        return &avx512_vnni_kernels;
     if (!strcmp(instruction_set, "avx512") && __builtin_cpu_supports("avx512bw"))
         return &avx512_kernels;
     if (!strcmp(instruction_set, "avx2") && __builtin_cpu_supports("avx2") &&

@@ -7,7 +7,7 @@
 #define TILE_ROWS 8
 #define multiply_add(a, b, c) vfmaq_f32(c, a, b)
 #define broadcast vdupq_n_f32
-#define multiply_pairs(a, b) sum_of_products((int16x8_t)(a), (int16x8_t)(b))
+#define add_pairs(a, b, c) (sum_of_products((int16x8_t)(a), (int16x8_t)(b)) + (c))
 #define all_lanes(mask) vminvq_u32((uint32x4_t)(mask))
 
 static inline int32x4_t sum_of_products(int16x8_t a, int16x8_t b) {

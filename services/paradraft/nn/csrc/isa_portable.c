@@ -8,11 +8,11 @@
 
 #ifdef __SSE2__ /* which has no multiplication of 32-bit lanes */
 #include <emmintrin.h>
-#define multiply_pairs(a, b) (Integers) _mm_madd_epi16((__m128i)(a), (__m128i)(b))
+#define add_pairs(a, b, c) ((Integers)_mm_madd_epi16((__m128i)(a), (__m128i)(b)) + (c))
 #else
 #define LOW(x) ((Integers)((Bits)(x) << 16) >> 16)
 #define HIGH(x) ((Integers)(x) >> 16)
-#define multiply_pairs(a, b) (LOW(a) * LOW(b) + HIGH(a) * HIGH(b))
+#define add_pairs(a, b, c) (LOW(a) * LOW(b) + HIGH(a) * HIGH(b) + (c))
 #endif
 
 #include "all_kernels.h"

@@ -116,7 +116,8 @@ typedef struct {
     void (*read_memory)(Pool *, const char *data, size_t num_bytes);
 } Kernels;
 
-extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
+extern const Kernels avx512_vnni_kernels, avx512_kernels, avx2_kernels, neon_kernels,
+    portable_kernels;
 
 /* NULL when this CPU lacks the instruction set. */
 const Kernels *find_kernels(const char *instruction_set);

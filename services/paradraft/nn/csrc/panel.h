@@ -26,7 +26,7 @@ INLINE void sum_panel_fixed(Tile tile, const Matrix *matrix, int panel, const fl
         const char *weights = first + stream * stream_bytes + turn * input_bytes;
         for (size_t line = 0; line < input_bytes; line += CACHE_LINE)
             __builtin_prefetch(weights + line + PREFETCH_BYTES);
-        if (format == INT8) add_pair(integer_sums, input + k, depth, weights, num_rows);
+        if (format == INT8) add_two_inputs(integer_sums, input + k, depth, weights, num_rows);
         else add_input(sums, input + k, depth, weights, num_rows, format);
     }
     UNROLLED for (int row = 0; format == INT8 && row < num_rows; row++)

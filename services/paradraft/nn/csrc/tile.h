@@ -44,14 +44,14 @@ INLINE void add_input(Tile sums, const float *input, size_t input_stride, const 
 }
 
 /* The same for two 16-bit inputs at once. A lane holds their four 8-bit weights. */
-INLINE void add_pair(Integers sums[][2], const float *pair, size_t pair_stride, const char *weights,
-                     const int num_rows) {
+INLINE void add_two_inputs(Integers sums[][2], const float *pair, size_t pair_stride,
+                           const char *weights, const int num_rows) {
     Shorts both = (Shorts)load(weights);
     Shorts left = (Shorts)((ShortBits)both << 8) >> 8, right = both >> 8;
     UNROLLED for (int row = 0; row < num_rows; row++) {
         Vector x = broadcast_word(pair + row * pair_stride);
-        sums[row][0] += multiply_pairs(left, x);
-        sums[row][1] += multiply_pairs(right, x);
+        sums[row][0] = add_pairs(left, x, sums[row][0]);
+        sums[row][1] = add_pairs(right, x, sums[row][1]);
     }
 }
 
