@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from paradraft.nn.outline import read_outline
 from paradraft.training import design, objective
@@ -50,10 +51,10 @@ def test_drop_token_sampling_thins_out_geometrically_down_to_a_floor(tiny_model)
     assert chains != network.choose_chains(range(10, 110), random.Random(1))
 
 
-@pytest.mark.parametrize("algorithm", ["eagle3", "dflash", "dspark"])
-def test_a_long_answer_gets_no_more_anchors_than_a_short_one(tiny_model, algorithm):
+@pytest.mark.parametrize(("algorithm", "most"), [("eagle3", 128), ("dflash", 64), ("dspark", 64)])
+def test_a_long_answer_gets_no_more_anchors_than_a_short_one(tiny_model, algorithm, most):
     choose = random_network(tiny_model, algorithm).choose_chains
-    assert [len(choose(range(n), random.Random(0))) for n in (9, 100, 9999)] == [9, 64, 64]
+    assert [len(choose(range(n), random.Random(0))) for n in (9, 200, 9999)] == [9, most, most]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -70,6 +71,32 @@ def test_a_chain_is_the_same_whatever_is_packed_with_it_or_dropped_from_it(tiny_
     torch.testing.assert_close(
         network(batch_of(network, *chains)), torch.cat(alone), atol=1e-3, rtol=0
     )
+
+
+class NarrowProducts(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if "mm" in function.__name__ and args[0].dtype == torch.bfloat16:
+            self.shapes.add((args[-2].shape, args[-1].shape))
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_like_batches_give_a_cpu_no_new_bf16_product_to_compile(tiny_model, algorithm):
+    network, seen = random_network(tiny_model, algorithm), []
+    for chains in ({40: 4, 50: 4}, {35: 4, 41: 4, 47: 4}):
+        batch = batch_of(network, chains)
+        with NarrowProducts() as products:
+            with torch.autocast("cpu", torch.bfloat16):
+                logits = network.logits(network(batch), batch)
+            logits.sum().backward()
+        seen.append(products.shapes)
+        exact = network.logits(network(batch), batch)
+        assert (logits - exact).norm() < 0.1 * exact.norm()
+    assert seen[0] == seen[1] != set()
 
 
 def test_training_time_test_sends_gradients_through_the_fed_back_state(tiny_model):

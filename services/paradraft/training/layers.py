@@ -10,6 +10,8 @@ from torch.nn import functional
 from paradraft.nn.config import AttentionMask, DecoderConfig
 from paradraft.training.batches import Rows
 
+ROWS_AT_A_TIME = 32
+
 
 class Memory(NamedTuple):
     """The keys and values of some rows of one answer."""
@@ -18,6 +20,21 @@ class Memory(NamedTuple):
     values: Tensor
     positions: Tensor
     anchors: Tensor
+
+
+def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Keeps to few shapes on a CPU, where torch compiles a bf16 product anew for each."""
+    num_missing = -len(rows) % ROWS_AT_A_TIME
+    if not (num_missing and torch.is_autocast_enabled("cpu")):
+        return functional.linear(rows, weight, bias)
+    return functional.linear(functional.pad(rows, (0, 0, 0, num_missing)), weight, bias)[
+        : len(rows)
+    ]
+
+
+class Linear(nn.Linear):
+    def forward(self, rows: Tensor) -> Tensor:
+        return project(rows, self.weight, self.bias)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -33,10 +50,10 @@ class Attention(nn.Module):
         self._config = config
         self._mask = mask
         head_dim, bias = config.head_dim, "q_proj" in config.biased_projections
-        self.q_proj = nn.Linear(width, config.num_heads * head_dim, bias)
-        self.k_proj = nn.Linear(width, config.num_kv_heads * head_dim, bias)
-        self.v_proj = nn.Linear(width, config.num_kv_heads * head_dim, bias)
-        self.o_proj = nn.Linear(config.num_heads * head_dim, config.hidden_size, bias)
+        self.q_proj = Linear(width, config.num_heads * head_dim, bias)
+        self.k_proj = Linear(width, config.num_kv_heads * head_dim, bias)
+        self.v_proj = Linear(width, config.num_kv_heads * head_dim, bias)
+        self.o_proj = Linear(config.num_heads * head_dim, config.hidden_size, bias)
         self.q_norm, self.k_norm = (
             RMSNorm(head_dim, config.norm_epsilon) if config.has_qk_norms else nn.Identity()
             for _ in range(2)
@@ -44,19 +61,19 @@ class Attention(nn.Module):
 
     def remember(self, inputs: Tensor, rows: Rows) -> list[Memory]:
         """One memory an answer."""
-        keys = self._config.rope.rotate(
-            self.k_norm(self._heads(self.k_proj(inputs))), rows.positions
-        )
-        fields = (keys, self._heads(self.v_proj(inputs)), rows.positions, rows.anchors)
+        keys = self.k_norm(self._heads(self.k_proj(inputs)))
+        keys, values = self._config.rope.rotate(keys, rows.positions), self.v_proj(inputs)
+        fields = (_widen(keys), _widen(self._heads(values)), rows.positions, rows.anchors)
         return list(map(Memory, *(field.split(rows.sizes) for field in fields)))
 
     def forward(self, inputs: Tensor, rows: Rows, memories: Sequence[list[Memory]]) -> Tensor:
         """The first of `memories` is the context's, and the others are of chains."""
         queries = self.q_norm(self._heads(self.q_proj(inputs)))
-        fields = (self._config.rope.rotate(queries, rows.positions), rows.positions, rows.anchors)
-        by_answer = (field.split(rows.sizes) for field in fields)
-        attended = map(self._attend, *by_answer, zip(*memories, strict=True))
-        return self.o_proj(torch.cat(list(attended)))
+        queries = _widen(self._config.rope.rotate(queries, rows.positions))
+        by_answer = (field.split(rows.sizes) for field in (queries, rows.positions, rows.anchors))
+        with torch.autocast("cpu", enabled=False):
+            attended = list(map(self._attend, *by_answer, zip(*memories, strict=True)))
+        return self.o_proj(torch.cat(attended))
 
     def _heads(self, rows: Tensor) -> Tensor:
         return rows.unflatten(1, (-1, self._config.head_dim))
@@ -92,13 +109,18 @@ class Attention(nn.Module):
         return visible
 
 
+def _widen(heads: Tensor) -> Tensor:
+    """Attention's shapes never repeat, so on a CPU it is quicker in fp32. See `project`."""
+    return heads.float() if heads.is_cpu else heads
+
+
 class MLP(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         bias = "up_proj" in config.biased_projections
-        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias)
-        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias)
+        self.gate_proj = Linear(config.hidden_size, config.intermediate_size, bias)
+        self.up_proj = Linear(config.hidden_size, config.intermediate_size, bias)
+        self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))

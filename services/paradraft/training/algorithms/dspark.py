@@ -13,6 +13,7 @@ from paradraft.training import objective
 from paradraft.training.algorithms.dflash import DFlash
 from paradraft.training.algorithms.network import Frozen
 from paradraft.training.batches import Batch
+from paradraft.training.layers import Linear
 from paradraft.training.objective import Score
 
 # The weight of the distance; cross-entropy has the rest. The distance is what acceptance depends
@@ -29,12 +30,12 @@ class DSpark(DFlash):
         hidden, rank = config.decoder.hidden_size, config.markov_rank
         self.markov_head, self.confidence_head = nn.ModuleDict(), nn.ModuleDict()
         if rank:
-            self.markov_projection = nn.Linear(hidden, rank, bias=False)
+            self.markov_projection = Linear(hidden, rank, bias=False)
             self.markov_head["markov_w1"] = nn.Embedding(config.decoder.vocab_size, rank)
-            self.markov_head["markov_w2"] = nn.Linear(rank, config.draft_vocab_size, bias=False)
+            self.markov_head["markov_w2"] = Linear(rank, config.draft_vocab_size, bias=False)
         if config.enable_confidence_head:
             num_inputs = hidden + rank * config.confidence_head_with_markov
-            self.confidence_head["proj"] = nn.Linear(num_inputs, 1)
+            self.confidence_head["proj"] = Linear(num_inputs, 1)
         for parameter in [*self.markov_head.parameters(), *self.confidence_head.parameters()]:
             nn.init.zeros_(parameter)
 
@@ -42,7 +43,7 @@ class DSpark(DFlash):
         if not self.markov_head:
             return super().logits(outputs, batch)
         bias = self.markov_head["markov_w2"](self._markov_states(batch.previous_tokens[batch.kept]))
-        return torch.addmm(bias, outputs, self.frozen.head.T)
+        return super().logits(outputs, batch) + bias
 
     def confidence_logits(self, outputs: Tensor, batch: Batch) -> Tensor:
         if self.config.confidence_head_with_markov:

@@ -16,6 +16,8 @@ Cache = list[list[list[Memory]]]  # by layer, then by the pass that made it, the
 
 
 class Eagle3(Network):
+    max_anchors = 128  # its context passes through the layers, so there is more cost to share
+
     def __init__(self, config: DrafterConfig, frozen: Frozen) -> None:
         super().__init__(config, frozen)
         epsilon = config.decoder.norm_epsilon

@@ -16,7 +16,7 @@ from torch.nn import functional
 from paradraft.drafter.config import DrafterConfig
 from paradraft.training import objective
 from paradraft.training.batches import Batch, Chains
-from paradraft.training.layers import Layer, RMSNorm
+from paradraft.training.layers import Layer, RMSNorm, project
 from paradraft.training.objective import Lesson, Score
 
 
@@ -85,7 +85,7 @@ class Network(nn.Module, ABC):
         return dict.fromkeys(chosen, self.config.num_drafts)
 
     def logits(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return functional.linear(outputs, self.frozen.head)
+        return project(outputs, self.frozen.head)
 
     def score(self, batch: Batch, progress: float) -> Score:
         """`progress` is the share of the run that is done."""
@@ -104,7 +104,7 @@ class Network(nn.Module, ABC):
             value.copy_(tensors[name].to(value) / self._scales.get(name, 1))
 
     def _project_features(self, features: Tensor) -> Tensor:
-        return functional.linear(features, self.fc.weight * self.frozen.feature_scales)
+        return project(features, self.fc.weight * self.frozen.feature_scales)
 
     @torch.no_grad()
     def _teach(self, batch: Batch) -> Lesson:
@@ -112,7 +112,7 @@ class Network(nn.Module, ABC):
         draft_rows = batch.draft_rows[batch.kept]
         rows, row_of_draft = draft_rows.unique(return_inverse=True)
         normed = functional.rms_norm(batch.final_states[rows].float(), [len(gain)], gain, epsilon)
-        logits = functional.linear(normed.to(head.dtype), head)
+        logits = project(normed.to(head.dtype), head)
         if cap:
             logits = cap * (logits / cap).tanh()
         probabilities = logits.div_(objective.TEMPERATURE).softmax(1).index_select(0, row_of_draft)

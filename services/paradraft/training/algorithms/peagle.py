@@ -13,7 +13,6 @@ from paradraft.training.objective import Score
 
 
 class PEagle(Eagle3):
-    max_anchors = 128  # its context passes through the layers, so there is more cost to share
     keep_ratio = 0.7
     least_share = 0.2
 
