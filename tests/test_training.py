@@ -82,6 +82,13 @@ def open_store(folder, taps):
     return AnswerStore(folder, Manifest(*map(manifest.get, Manifest._fields)), taps, None)
 
 
+def reference_states(folder, answer):
+    reference = load_reference(folder / "model").model
+    reference.norm = torch.nn.Identity()  # the final state is stored without it
+    states = reference(answer.tokens[None, :-1], output_hidden_states=True).hidden_states
+    return torch.stack([states[layer][0] for layer in (1, 2, 3, 4)], dim=1)
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_trained_drafter_is_accepted_on_new_prompts(folder, trained, algorithm):
     assert accepted_length(trained[algorithm]) > 1.5
@@ -125,10 +132,7 @@ def test_only_dspark_is_calibrated(folder, trained):
 def test_recorded_states_are_those_of_transformers(folder, trained):
     store = open_store(folder / "data", (1, 2, 3, 4))
     answer = next(iter(store.answers.values()))
-    reference = load_reference(folder / "model").model
-    reference.norm = torch.nn.Identity()  # the final state is stored without it
-    states = reference(answer.tokens[None, :-1], output_hidden_states=True).hidden_states
-    expected = torch.stack([states[layer][0] for layer in (1, 2, 3, 4)], dim=1)
+    expected = reference_states(folder, answer)
     torch.testing.assert_close(store.read_states(answer).float(), expected, atol=1e-4, rtol=0.01)
 
 
@@ -144,6 +148,23 @@ def test_recomputed_states_train_the_same_drafter(
     shards = map(load_file, data.glob("answers-*"))
     assert 0.9e6 < sum(shard["states"].nbytes for shard in shards if "states" in shard) <= 1e6
     assert_same_weights(tmp_path / "b", folder / "dflash")
+
+
+def test_quantised_answers_have_nearly_the_models_states(folder, command, tmp_path, capsys):
+    flags = ["--algorithm", "eagle3", "--steps", STEPS, "--quantize-answers"]
+    train(command(tmp_path / "out", *flags, data=tmp_path / "data"))
+    assert accepted_length(capsys.readouterr().out) > 1.5
+    store = open_store(tmp_path / "data", (1, 2, 3, 4))
+    answer = next(iter(store.answers.values()))
+    expected = reference_states(folder, answer)
+    error = (store.read_states(answer) - expected).norm() / expected.norm()
+    rounding_alone = (expected.bfloat16() - expected).norm() / expected.norm()
+    assert 1.5 * rounding_alone < error < 0.02
+
+
+def test_only_the_c_kernels_quantise_answers(command, tmp_path):
+    with pytest.raises(UserError, match="--quantize-answers needs the C kernels"):
+        train(command(tmp_path, "--quantize-answers", "--kernels", "torch"))
 
 
 def test_a_killed_run_resumes_to_the_same_drafter(folder, command, trained, tmp_path):
@@ -209,6 +230,7 @@ def test_mistakes_are_refused_before_any_work(folder, command, trained, tmp_path
         (["--init", folder / "dflash", "--algorithm", "eagle3"], "whose algorithm is dflash"),
         (["--init", folder / "dflash", "--num-layers", 3], "--num-layers 3 cannot go with --init"),
         (["--draft-vocab-size", 300], "exceeds the model's 261"),
+        (["--quantize-answers", "--engine", "vllm"], "--quantize-answers needs --engine native"),
     ]:
         with pytest.raises(UserError, match=named):
             train(command(tmp_path / "out", *flags, data=tmp_path / "data"))

@@ -37,7 +37,7 @@ def run(args: Namespace) -> None:
     from paradraft.training.loop import Budget
     from paradraft.training.pipeline import TrainingJob, train
 
-    engines.check_flags(args)
+    engines.check_flags(args, native_only=("quantize_answers",))
     if not args.device and args.kernels in (None, "auto", "torch") and torch.cuda.is_available():
         args.device = "cuda"
     job = TrainingJob(
@@ -51,6 +51,7 @@ def run(args: Namespace) -> None:
         max_disk_bytes=args.max_disk,
         max_prompts=args.max_prompts,
         max_tokens=args.max_tokens,
+        quantize_answers=args.quantize_answers,
         hardware=options.hardware(args),
         vllm=engines.vllm_settings(args) if args.engine == "vllm" else None,
     )
@@ -116,4 +117,9 @@ def _define_data(parser: options.Parser) -> None:
         default=256,
         metavar="N",
         help="in an answer (default: %(default)s)",
+    )
+    group.add_argument(
+        "--quantize-answers",
+        action="store_true",
+        help="answer sooner on a CPU, with the model's layers rounded to 8 bits",
     )

@@ -53,6 +53,7 @@ class TrainingJob:
     max_prompts: int | None  # from each file
     max_tokens: int
     hardware: Hardware
+    quantize_answers: bool = False
     vllm: VllmSettings | None = None  # None is the native engine
 
 
@@ -122,7 +123,7 @@ def _digest(texts: Iterable[Sequence[int]]) -> str:
 
 def _open_verifier(job: TrainingJob, prompts: list[Prompt]) -> Verifier:
     if job.vllm is None:
-        return NativeVerifier(job.model, job.hardware)
+        return NativeVerifier(job.model, job.hardware, quantize=job.quantize_answers)
     return VllmVerifier(job.model, job.vllm, job.hardware, max(map(len, prompts)) + job.max_tokens)
 
 

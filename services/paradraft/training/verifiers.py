@@ -6,8 +6,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from paradraft.errors import UserError
 from paradraft.generation import Request
 from paradraft.nn.backend import Span, blocks_for
+from paradraft.nn.c_backend import CBackend
 from paradraft.nn.hardware import Hardware, open_backend
 from paradraft.speculation.interface import STATE_DTYPE
 from paradraft.training.answer_store import AnswerStore
@@ -45,9 +47,10 @@ class Verifier(Protocol):
 class NativeVerifier:
     stays_loaded = True
 
-    def __init__(self, model: str, hardware: Hardware) -> None:
+    def __init__(self, model: str, hardware: Hardware, *, quantize: bool = False) -> None:
+        """To `quantize` changes the answers and their states, and never the evaluation."""
         self._model, self._hardware = model, hardware
-        self._engine = self._load()
+        self._engine = self._load(quantize=quantize)
         self.max_model_len = self._engine.max_model_len
 
     def answer(self, questions: Sequence[Question], store: AnswerStore, max_tokens: int) -> None:
@@ -84,10 +87,13 @@ class NativeVerifier:
         engine.speculate(logged, use_lookup=False, fixed_length=logged.spec.block_size)
         return [roll_out(engine, logged, prompts, max_tokens, one) for one in temperatures]
 
-    def _load(self) -> Engine:
+    def _load(self, *, quantize: bool = False) -> Engine:
+        backend = open_backend(self._hardware)
+        if quantize and not isinstance(backend, CBackend):
+            raise UserError("--quantize-answers needs the C kernels, on --device cpu.")
         on_cpu = self._hardware.device == "cpu"
         settings = EngineSettings(max_num_seqs=SEQUENCES_ON_A_CPU) if on_cpu else EngineSettings()
-        return load_engine(self._model, settings, open_backend(self._hardware))
+        return load_engine(self._model, settings, backend.for_guessing() if quantize else backend)
 
 
 class _StoreRecorder:
