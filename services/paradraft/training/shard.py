@@ -1,6 +1,8 @@
 """One file of the answer store: some answers, and the hidden states of the first few or of all."""
 
+import json
 import math
+import os
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -48,13 +50,23 @@ class Shard:
 
     def read_states(self, key: int, tap_layers: Sequence[int]) -> Tensor | None:
         """None when another run has deleted them since."""
-        start, end = self._rows[key]
         try:
-            with safe_open(self.path, "pt") as file:
-                states: Tensor = file.get_slice("states")[start:end]
-        except (SafetensorError, OSError):
+            states = _read_rows(self.path, *self._rows[key])
+        except (OSError, KeyError, ValueError):
             return None
         return states.index_select(1, torch.tensor([*map(self._taps.index, tap_layers)]))
+
+
+def _read_rows(path: Path, start: int, end: int) -> Tensor:
+    """In one read. safetensors maps the file, which from a cold disk takes five times as long."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        row_shape, offset = header["states"]["shape"][1:], header["states"]["data_offsets"][0]
+        states = torch.empty(end - start, *row_shape, dtype=STATE_DTYPE)
+        file.seek(offset + start * math.prod(row_shape) * STATE_DTYPE.itemsize, os.SEEK_CUR)
+        if file.readinto(states.view(torch.uint8).numpy()) < states.nbytes:
+            raise ValueError(f"{path} is cut short.")
+    return states
 
 
 def write_shard(
