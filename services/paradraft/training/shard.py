@@ -64,7 +64,7 @@ def _read_rows(path: Path, start: int, end: int) -> Tensor:
         row_shape, offset = header["states"]["shape"][1:], header["states"]["data_offsets"][0]
         states = torch.empty(end - start, *row_shape, dtype=STATE_DTYPE)
         file.seek(offset + start * math.prod(row_shape) * STATE_DTYPE.itemsize, os.SEEK_CUR)
-        if file.readinto(states.view(torch.uint8).numpy()) < states.nbytes:
+        if file.readinto(states.view(torch.uint8).numpy().data) < states.nbytes:
             raise ValueError(f"{path} is cut short.")
     return states
 
