@@ -16,10 +16,9 @@ def test_the_bundled_drafter_is_small_and_standard():
     names = {re.sub(r"\.\d+\.", ".N.", n) for n in load_file(BUNDLED_FOLDER / "model.safetensors")}
     layer = [f"self_attn.{part}_proj" for part in "qkvo"] + ["self_attn.q_norm", "self_attn.k_norm"]
     layer += ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
-    layer += ["input_layernorm", "post_attention_layernorm"]
-    modules = ["fc", "hidden_norm", "norm", "lm_head", "confidence_head.proj"]
-    modules += ["markov_head.markov_w1", "markov_head.markov_w2", *(f"layers.N.{m}" for m in layer)]
-    assert names == {"d2t", "t2d", "confidence_head.proj.bias", *(f"{m}.weight" for m in modules)}
+    layer += ["input_layernorm", "hidden_norm", "post_attention_layernorm"]
+    modules = ["fc", "norm", "lm_head", *(f"layers.N.{module}" for module in layer)]
+    assert names == {"d2t", "t2d", *(f"{module}.weight" for module in modules)}
 
 
 @pytest.mark.parametrize("preamble", ["", "The weather was mild that week. " * 90], ids=len)

@@ -202,8 +202,8 @@ def test_exporting_the_bundled_drafter_loses_nothing_and_overwrites_nothing(tmp_
     result = run_cli("export", "bundled", "--out", tmp_path)
     assert json.loads(shlex.split(result.stdout)[-1]) == {
         "model": str(tmp_path),
-        "method": "dspark",
-        "num_speculative_tokens": 4,
+        "method": "eagle3",
+        "num_speculative_tokens": 5,
     }
     torch.testing.assert_close(
         *(load_file(f / "model.safetensors") for f in (tmp_path, BUNDLED_FOLDER)), atol=0, rtol=0
