@@ -205,8 +205,10 @@ def test_exporting_the_bundled_drafter_loses_nothing_and_overwrites_nothing(tmp_
         "method": "eagle3",
         "num_speculative_tokens": 5,
     }
-    torch.testing.assert_close(
-        *(load_file(f / "model.safetensors") for f in (tmp_path, BUNDLED_FOLDER)), atol=0, rtol=0
+    exported, bundled, model = (
+        load_file(folder / "model.safetensors") for folder in (tmp_path, BUNDLED_FOLDER, smollm)
     )
+    bundled["embed_tokens.weight"] = model["model.embed_tokens.weight"]  # as Speculators saves it
+    torch.testing.assert_close(exported, bundled, atol=0, rtol=0)
     assert (tmp_path / "config.json").read_text() == (BUNDLED_FOLDER / "config.json").read_text()
     assert "already holds a model" in run_cli("export", "bundled", "--out", tmp_path).stderr

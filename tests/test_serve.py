@@ -88,7 +88,7 @@ def test_swaps_free_the_drafters_that_they_replace(smollm):
 
     with serving("--admin-key", ADMIN_KEY) as server:
         before = swap_and_measure(4)
-        assert swap_and_measure(12) - before < 100e6  # each holds over 10 MB
+        assert swap_and_measure(24) - before < 100e6  # each has 7 million weights
 
 
 def test_another_model_gets_lookup_and_its_flags_are_honoured(server, smollm):
