@@ -21,6 +21,7 @@ SETTINGS = {
     "ngram-3-4": NGRAM.format(3, 4),
     "ngram-4-8": NGRAM.format(4, 8),
     "q8_0": "",
+    "q8_0-ngram-3-4": NGRAM.format(3, 4),
 }
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
@@ -30,8 +31,9 @@ parser.add_argument("--gguf-q8", metavar="FILE", help="the model in q8_0")
 parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=[*SETTINGS])
 parser.add_argument("--llama-flags", default="-c 8192 -np 1", help="(default: %(default)s)")
 args, bench_args = parser.parse_known_args()
-if "q8_0" in args.settings and not args.gguf_q8:
-    parser.error("the setting q8_0 needs --gguf-q8")
+quantized = [setting for setting in args.settings if setting.startswith("q8_0")]
+if quantized and not args.gguf_q8:
+    parser.error(f"the setting {quantized[0]} needs --gguf-q8")
 
 
 def free_port() -> int:
@@ -41,7 +43,7 @@ def free_port() -> int:
 
 def start(stack: ExitStack, setting: str) -> str:
     """Returns its URL once it is ready."""
-    port, model = free_port(), args.gguf_q8 if setting == "q8_0" else args.gguf
+    port, model = free_port(), args.gguf_q8 if setting in quantized else args.gguf
     flags = f"--offline --host 127.0.0.1 --port {port} -t {count_cores()} --verbosity 1"
     flags += f" {SETTINGS[setting]} {args.llama_flags}"
     command = [args.llama_server, "-m", model, *shlex.split(flags)]
