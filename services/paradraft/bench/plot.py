@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from math import nan
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -46,7 +47,8 @@ def draw(path: Path, tables: Tables, round_times: RoundTimes) -> None:
         (speed, length), (position, cost) = figure.subplots(2, 2)
         _draw_bars(speed, tables, lambda result: result.speed_up)
         speed.set(title=f"Speed over {names[0]}")
-        _draw_bars(length, tables, lambda result: result.accepted_length or 1)
+        # Another server may speculate without saying so, and then has no bar.
+        _draw_bars(length, tables, lambda result: result.accepted_length or nan)
         length.set(title="Accepted length", ylabel="Tokens a step")
 
         shares = {
@@ -99,7 +101,9 @@ def _draw_bars(axes: "Axes", tables: Tables, figure_of: Callable[[Result], float
             group + (index - (len(by_contender) - 1) / 2) * width for group in range(len(tables))
         ]
         bars = axes.bar(places, list(map(figure_of, results)), width, color=_colour(index))
-        axes.bar_label(bars, fmt="%.2f", fontsize=7)
+        axes.bar_label(bars, fmt="%.2f", fontsize=7, rotation=90, padding=2)
+    axes.margins(y=0.12)
+    axes.set_xlim(-0.5, len(tables) - 0.5)
     axes.set_xticks(range(len(tables)), [name for name, _ in tables])
 
 
