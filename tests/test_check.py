@@ -21,6 +21,14 @@ def accept(chunk, logits, drawn, backend):
 engine.accept = accept
 main()
 """
+# One whose screened head misses the winner.
+BROKEN_SCREEN = """
+from paradraft.cli.main import main
+from paradraft.verifier.native.model import LanguageModel
+draw = LanguageModel.draw
+LanguageModel.draw = lambda *args: [token ^ 1 for token in draw(*args)]
+main()
+"""
 
 
 @pytest.fixture
@@ -48,14 +56,24 @@ def test_rounding_on_the_torch_path_passes_and_is_named(tiny_model, prompts):
         assert "FAULT" in check(prompts, server, "--max-margin", 1e-12).stdout
 
 
-@pytest.mark.parametrize("kernels", ["auto", "torch"])
-def test_a_bug_fails_with_its_margin(tiny_model, prompts, kernels):
-    flags = [tiny_model, "--port=0", "--kernels", kernels, "--num-speculative-tokens=2"]
+def check_broken(prompts, model, program, kernels="auto"):
+    flags = [model, "--port=0", "--kernels", kernels, "--num-speculative-tokens=2"]
     with (
-        running("verifier", *flags, program=[sys.executable, "-c", BROKEN]) as verifier,
+        running("verifier", *flags, program=[sys.executable, "-c", program]) as verifier,
         running("gateway", *flags[:2], "--verifier-address", verifier.address) as gateway,
     ):
-        result = check(prompts, Server(gateway))
+        return check(prompts, Server(gateway))
+
+
+def test_a_bug_that_spares_requests_with_logprobs_fails(tiny_model, prompts):
+    result = check_broken(prompts, tiny_model, BROKEN_SCREEN)
+    assert (result.returncode, "0 in any bit" in result.stdout) == (1, True)
+    assert "line 1, greedy: the text changes when no logprobs" in result.stdout
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_a_bug_fails_with_its_margin(tiny_model, prompts, kernels):
+    result = check_broken(prompts, tiny_model, BROKEN, kernels)
     assert result.returncode == 1
     margins = re.findall(r"FAULT: .*sums.txt, line \d, .* margin of ([\d.]+)\.", result.stdout)
     assert max(map(float, margins)) > 0.5

@@ -1,10 +1,11 @@
 """Shows that a server's speculation and load leave its tokens and their logprobs alone."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import cycle
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
@@ -13,6 +14,9 @@ from paradraft.prompt_files import Messages
 from paradraft.sampling import Sampling
 
 NUM_ALTERNATIVES = 5
+
+Reply = TypeVar("Reply")
+Message = dict[str, Any]
 
 
 class Case(NamedTuple):
@@ -31,6 +35,7 @@ class Position(NamedTuple):
 class Answer(NamedTuple):
     num_prompt_tokens: int
     positions: list[Position]
+    message: Message | None = None
 
 
 class Difference(NamedTuple):
@@ -48,6 +53,7 @@ class Findings(NamedTuple):
     num_tokens: int
     num_accepted: int
     differences: list[Difference]
+    changed_without_logprobs: list[str]  # the cases' labels
 
 
 def check(server: Contender, cases: Sequence[Case], max_concurrency: int) -> Findings:
@@ -57,17 +63,18 @@ def check(server: Contender, cases: Sequence[Case], max_concurrency: int) -> Fin
         for case in tqdm(cases, "Plain", leave=False, disable=None)
     ]
     before = server.read_counters()
-    speculative: list[Answer] = []
-    with (
-        ThreadPoolExecutor(max_concurrency) as users,
-        tqdm(desc="Speculating", total=len(cases), leave=False, disable=None) as bar,
-    ):
-        for wave in _waves(cases, max_concurrency):
-            speculative += users.map(lambda case: _ask(server, case, speculation=True), wave)
-            bar.update(len(wave))
+    ask = partial(_ask, server, speculation=True)
+    speculative = _under_load(ask, cases, max_concurrency, "Speculating")
     accepted = server.read_counters().since(before).accepted_by_position
-    differences = filter(None, map(find_difference, cases, plain, speculative))
-    return Findings(sum(len(one.positions) for one in plain), accepted.total(), list(differences))
+    differences = list(filter(None, map(find_difference, cases, plain, speculative)))
+    changed = []
+    if server.is_bit_exact:  # only a request without logprobs takes the screened head
+        ask_briefly = partial(_ask_without_logprobs, server)
+        messages = _under_load(ask_briefly, cases, max_concurrency, "Without logprobs")
+        compared = zip(cases, plain, messages, strict=True)
+        changed = [case.label for case, answer, message in compared if answer.message != message]
+    num_tokens = sum(len(one.positions) for one in plain)
+    return Findings(num_tokens, accepted.total(), differences, changed)
 
 
 def find_difference(case: Case, plain: Answer, speculative: Answer) -> Difference | None:
@@ -106,6 +113,20 @@ def _margin(sampling: Sampling, position: int, ours: Position, theirs: Position)
     return abs(margin)
 
 
+def _under_load(
+    ask: Callable[[Case], Reply], cases: Sequence[Case], max_concurrency: int, description: str
+) -> list[Reply]:
+    replies: list[Reply] = []
+    with (
+        ThreadPoolExecutor(max_concurrency) as users,
+        tqdm(desc=description, total=len(cases), leave=False, disable=None) as bar,
+    ):
+        for wave in _waves(cases, max_concurrency):
+            replies += users.map(ask, wave)
+            bar.update(len(wave))
+    return replies
+
+
 def _waves(cases: Sequence[Case], max_concurrency: int) -> Iterator[Sequence[Case]]:
     """Single requests come between the crowds, since under load few drafts are verified."""
     crowds = [
@@ -118,6 +139,35 @@ def _waves(cases: Sequence[Case], max_concurrency: int) -> Iterator[Sequence[Cas
 
 
 def _ask(server: Contender, case: Case, *, speculation: bool) -> Answer:
+    with explaining_failure(f"{server.client.base_url} ({case.label})"):
+        reply = _post(
+            server,
+            case,
+            speculation=speculation,
+            logprobs=True,
+            top_logprobs=NUM_ALTERNATIVES,
+            return_tokens_as_token_ids=True,
+            # The reference is computed from cold. The others may share cached prefixes.
+            cache_salt="" if speculation else secrets.token_hex(8),
+        )
+        choice = reply["choices"][0]
+        positions = [
+            Position(
+                _id_of(entry["token"]),
+                bytes(entry["bytes"]).decode(errors="replace"),
+                {_id_of(one["token"]): one["logprob"] for one in [*entry["top_logprobs"], entry]},
+            )
+            for entry in choice["logprobs"]["content"]
+        ]
+        return Answer(reply["usage"]["prompt_tokens"], positions, choice["message"])
+
+
+def _ask_without_logprobs(server: Contender, case: Case) -> Message:
+    with explaining_failure(f"{server.client.base_url} ({case.label})"):
+        return dict(_post(server, case, speculation=True)["choices"][0]["message"])
+
+
+def _post(server: Contender, case: Case, **fields: Any) -> Any:
     body = {
         "model": server.model,
         "messages": case.messages,
@@ -125,24 +175,8 @@ def _ask(server: Contender, case: Case, *, speculation: bool) -> Answer:
         "temperature": case.sampling.temperature,
         "seed": case.sampling.seed,
         "repetition_penalty": 1,  # a model's own default would hide the margins
-        "speculation": speculation,
-        "logprobs": True,
-        "top_logprobs": NUM_ALTERNATIVES,
-        "return_tokens_as_token_ids": True,
-        # The reference is computed from cold. The others may share cached prefixes.
-        "cache_salt": "" if speculation else secrets.token_hex(8),
     }
-    with explaining_failure(f"{server.client.base_url} ({case.label})"):
-        reply = check_status(server.client.post("v1/chat/completions", json=body)).json()
-        positions = [
-            Position(
-                _id_of(entry["token"]),
-                bytes(entry["bytes"]).decode(errors="replace"),
-                {_id_of(one["token"]): one["logprob"] for one in [*entry["top_logprobs"], entry]},
-            )
-            for entry in reply["choices"][0]["logprobs"]["content"]
-        ]
-        return Answer(reply["usage"]["prompt_tokens"], positions)
+    return check_status(server.client.post("v1/chat/completions", json=body | fields)).json()
 
 
 def _id_of(name: str) -> int:

@@ -66,16 +66,20 @@ def run(args: Namespace) -> None:
         raise UserError("--max-margin is for servers that are not bit-exact, and this one is.")
     tolerance = None if server.is_bit_exact else args.max_margin or DEFAULT_MAX_MARGIN
 
-    num_tokens, num_accepted, differences = check(server, cases, args.concurrency)
+    num_tokens, num_accepted, differences, changed = check(server, cases, args.concurrency)
     faults = [one for one in differences if not _is_rounding(one, tolerance)]
     for one in differences:
         if one.margin is not None or one in faults:
             print("FAULT" if one in faults else "Near-tie", _describe(one), sep=": ")
+    for label in changed:
+        print(f"FAULT: {label}: the text changes when no logprobs are asked for.")
     num_texts = sum(one.margin is not None for one in differences)
     print(f"{len(cases)} requests, {num_tokens} tokens, {num_accepted} draft tokens accepted.")
     print(f"{num_texts} differ from plain decoding in their tokens, {len(differences)} in any bit.")
     if faults:
         sys.exit(f"Failed: rounding cannot explain {len(faults)} of them.")
+    if changed:
+        sys.exit(f"Failed: {len(changed)} of them have another text without logprobs.")
     if not num_accepted:
         sys.exit("Not shown: no draft was accepted, so speculation was not put to the test.")
     if differences:
