@@ -30,7 +30,10 @@ parser.add_argument("--gguf", required=True, metavar="FILE", help="the model in 
 parser.add_argument("--gguf-q8", metavar="FILE", help="the model in q8_0")
 parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=[*SETTINGS])
 parser.add_argument("--llama-flags", default="-c 8192 -np 1", help="(default: %(default)s)")
+parser.add_argument("--threads", type=int, metavar="N", help="for every server")
 args, bench_args = parser.parse_known_args()
+if args.threads:
+    bench_args += ["--threads", str(args.threads)]
 quantized = [setting for setting in args.settings if setting.startswith("q8_0")]
 if quantized and not args.gguf_q8:
     parser.error(f"the setting {quantized[0]} needs --gguf-q8")
@@ -44,8 +47,8 @@ def free_port() -> int:
 def start(stack: ExitStack, setting: str) -> str:
     """Returns its URL once it is ready."""
     port, model = free_port(), args.gguf_q8 if setting in quantized else args.gguf
-    flags = f"--offline --host 127.0.0.1 --port {port} -t {count_cores()} --verbosity 1"
-    flags += f" {SETTINGS[setting]} {args.llama_flags}"
+    flags = f"--offline --host 127.0.0.1 --port {port} --verbosity 1"
+    flags += f" -t {args.threads or count_cores()} {SETTINGS[setting]} {args.llama_flags}"
     command = [args.llama_server, "-m", model, *shlex.split(flags)]
     server = stack.enter_context(subprocess.Popen(command, stdout=sys.stderr))
     stack.callback(server.terminate)

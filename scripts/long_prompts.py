@@ -5,6 +5,7 @@ Each ends by asking for an answer to its last part, and has about --tokens token
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -36,5 +37,8 @@ parser.add_argument("--count", type=int, default=8, help="at most")
 parser.add_argument("--model", default=DEFAULT_MODEL)
 args = parser.parse_args()
 tokenizer = Tokenizer(find_model(args.model))
-for messages in islice(join(read_prompts(args.prompts, None), tokenizer, args.tokens), args.count):
+joined = [*islice(join(read_prompts(args.prompts, None), tokenizer, args.tokens), args.count)]
+if not joined:
+    sys.exit(f"{args.prompts} has fewer than {args.tokens} tokens in all.")
+for messages in joined:
     print(json.dumps({"messages": messages}))

@@ -154,9 +154,10 @@ def _compare(args: Namespace, contenders: list["Contender"], prompt_sets: Prompt
         tables.append((path.stem, results := summarize(names, turns)))
         record = {"prompts": str(path), "results": list(map(asdict, results))}
         _show(args, record, title_of(path.name, results), format_table(results))
-    if len(tables) > 1 and not args.json:
-        results = summarize(names, all_turns)
-        _show(args, {}, title_of("All together", results), format_table(results))
+    if len(tables) > 1:
+        tables.append(("all", results := summarize(names, all_turns)))
+        if not args.json:
+            _show(args, {}, title_of("All together", results), format_table(results))
     return tables
 
 
