@@ -51,7 +51,8 @@ class SavedRun:
             if stored != {name: [*tensor.shape] for name, tensor in tensors.items()}:
                 raise UserError(
                     f"{self._path.parent} holds an unfinished run of another network, so the "
-                    "drafter at --init has changed. Put the old one back, or choose another --out."
+                    "drafter at --init has changed. Finish it with the old one, which for the "
+                    "bundled drafter means the old release, or choose another --out."
                 )
             for name, tensor in tensors.items():
                 tensor.copy_(file.get_tensor(name))
