@@ -45,7 +45,9 @@ class Swapper:
                 is_new = after.source == source and after.version > before.version
                 is_right = response.status_code == 200 and is_new and self._is_in_use(after)
             else:
-                is_right = response.status_code == 400 and after == before
+                # If a replica was away, the gateway gives the old drafter a version that prevails.
+                is_kept = after.source == before.source and after.version >= before.version
+                is_right = response.status_code == 400 and is_kept
             problem = f"{response.status_code} {response.text[:300]}, from {before} to {after}"
             self.swaps.append(Swap(kind, None if is_right else problem))
             self._expected = after
@@ -55,7 +57,7 @@ class Swapper:
         corrupt = [swap for swap in self.swaps if swap.kind != "good"]
         return [
             _check(good, "good swaps took effect"),
-            _check(corrupt, "corrupt swaps were refused and changed nothing"),
+            _check(corrupt, "corrupt swaps were refused and left the drafter in place"),
         ]
 
     def check_replicas(self) -> Check:
