@@ -16,7 +16,7 @@ from paradraft.speculation.controller import LengthController
 from paradraft.speculation.costs import Load, StepCosts
 from paradraft.speculation.feed import Target
 from paradraft.speculation.interface import Distribution, Draft
-from paradraft.speculation.policy import FixedLength
+from paradraft.speculation.policy import FixedLength, Step, Tally
 from paradraft.speculation.rounds import Rounds
 from paradraft.speculation.speculator import Speculator
 from paradraft.verifier.native.acceptance import draw_by_rejection
@@ -63,6 +63,21 @@ def test_a_long_match_spares_the_round():
 
     assert is_asked([*range(50), *range(4)])
     assert not is_asked([*range(50), *range(5)])
+
+
+@pytest.mark.parametrize(("num_users", "goes_on"), [(1, True), (16, False)])
+def test_a_run_of_misses_stops_lookup_only_when_the_cores_are_full(num_users, goes_on):
+    controller = adaptive({1: 1.0, 64: 5.0})
+    load = Load(num_users, num_users, 0)
+
+    def looks_up_after(num_misses):
+        for _ in range(num_misses):
+            controller.plan(load, 0)
+            controller.observe_step(Step(load, Tally(), Tally(3 * num_users, 0), None))
+        return controller.plan(load, 0).lookup_length > 0
+
+    assert looks_up_after(20) == goes_on
+    assert not looks_up_after(200)
 
 
 def test_a_fixed_length_holds_however_unlikely_the_draft():

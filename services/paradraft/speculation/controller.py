@@ -27,7 +27,7 @@ class LengthController:
         self._step_costs = step_costs
         self._round_costs = RoundCosts(step_costs.predict(Load(1, 1, 0)))
         self._forecast = Forecast(step_costs, self._round_costs, self._rows)
-        self._lookups = Account(max_savings=2, stake=0.2)
+        self._lookups = Account(max_savings=2, stake=0.2, reserve=16)
         self._rounds = Account(max_savings=25, stake=2)
         self._probes = Account(max_savings=0, stake=0)
         self._load, self._block_size = Load(0, 0, 0), 0
