@@ -18,6 +18,7 @@ from paradraft.cores import count_cores
 NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
 SETTINGS = {
     "16-bit": "",
+    "ngram-2-3": NGRAM.format(2, 3),
     "ngram-3-4": NGRAM.format(3, 4),
     "ngram-4-8": NGRAM.format(4, 8),
     "q8_0": "",
