@@ -1,15 +1,13 @@
 """One user's speed with workers as Ray actors and as plain processes, request by request."""
 
 import argparse
-import re
-import subprocess
-import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import quantiles
 
 import psutil
+from servers import start_server
 
 from paradraft.bench.endpoint import Contender, find_contenders
 from paradraft.prompt_files import Messages, read_prompts
@@ -23,10 +21,8 @@ args = parser.parse_args()
 
 
 def start(stack: ExitStack, *flags: str) -> tuple[psutil.Popen, Contender]:
-    command, began = [sys.executable, "-m", "paradraft", "serve", "--port=0", *flags], time.time()
-    process = stack.enter_context(psutil.Popen(command, stdout=subprocess.PIPE, text=True))
-    stack.callback(process.terminate)
-    (url,) = re.findall(r"http://[\d.:]+", process.stdout.readline())
+    began = time.time()
+    process, url = start_server(stack, *flags)
     print(f"Ready {' '.join(flags) or 'with Ray'}: {time.time() - began:.0f} s")
     server = find_contenders(url, None, None)[-1]
     server.warm_up(SETTINGS)

@@ -2,6 +2,9 @@
 
 Most prompts combine the model-written requests, topics and tasks in prompts/. The rest are
 functions of the running Python's standard library, cut off after their docstring.
+
+It also writes NAME.jsonl and NAME-unseen.jsonl, which share no topic, for each domain in domains/.
+Those are for domain_change.py, and the bundled drafter has seen neither.
 """
 
 import argparse
@@ -21,6 +24,7 @@ LIBRARY_STUBS = 600
 STUBS_PER_TASK = 3
 CODE_PROMPTS = 2400
 SYSTEM_SHARE = 0.04
+UNSEEN_TOPICS = 15
 
 
 def load(pattern: str) -> list[dict[str, Any]]:
@@ -80,11 +84,23 @@ def code_prompts(requests: list[str], rng: random.Random) -> list[str]:
     return prompts + topic_prompts("code_*.toml", CODE_PROMPTS - len(prompts), rng)
 
 
+def write_domain(source: Path, folder: Path) -> None:
+    domain = tomllib.loads(source.read_text())
+    seen, unseen = domain["topics"][:-UNSEEN_TOPICS], domain["topics"][-UNSEEN_TOPICS:]
+    for name, topics in {source.stem: seen, f"{source.stem}-unseen": unseen}.items():
+        texts = [request.replace("{}", topic) for topic in topics for request in domain["requests"]]
+        random.Random(0).shuffle(texts)
+        rows = (json.dumps({"messages": [{"role": "user", "content": text}]}) for text in texts)
+        (folder / f"{name}.jsonl").write_text("\n".join(rows) + "\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
+    for source in SOURCES.with_name("domains").glob("*.toml"):
+        write_domain(source, folder)
     rng = random.Random(0)
     [framing] = load("framing.toml")
     chat = topic_prompts("chat_*.toml", CHAT_PROMPTS, rng)

@@ -18,7 +18,8 @@ from paradraft.errors import UserError
 from paradraft.training.answer_store import AnswerStore, Manifest
 from paradraft.training.saved_run import SavedRun
 from support.drafters import ALGORITHMS
-from support.models import load_reference, save_tiny_model
+from support.learning import save_learnable_model
+from support.models import load_reference
 from support.processes import PARADRAFT, run_cli, wait_until
 
 STEPS = 60
@@ -27,9 +28,7 @@ STEPS = 60
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("training")
-    model = load_reference(save_tiny_model(folder / "model", "llama", initializer_range=0.02))
-    model.model.norm.weight *= 40  # or its choices would be nearly even, and teach little
-    model.bfloat16().save_pretrained(folder / "model")
+    save_learnable_model(folder / "model")
     (folder / "prompts.txt").write_text("\n".join(f"Count to {n**3}" for n in range(400)))
     return folder
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Protocol
 
-Role = Literal["verifier", "drafter"]
+Role = Literal["verifier", "drafter", "trainer"]
 
 WITHOUT_NETWORK = ("lookup", "none")
 MAX_SWAP_SECONDS = 600.0  # with a download

@@ -16,6 +16,8 @@ MIN_REPETITION_PENALTY, MAX_REPETITION_PENALTY = 0.01, 100
 
 Transport = Literal["auto", "grpc", "nccl"]
 FinishReason = Literal["stop", "length"]
+# Where a learning verifier keeps a request. "general" is the trainer's own, and counts as no load.
+Recording = Literal["traffic", "none", "general"]
 OffReason = Literal[  # why no draft rounds run
     "load", "low_acceptance", "lookup_suffices", "slow_drafter", "drafter_unavailable", "no_drafter"
 ]
@@ -54,6 +56,7 @@ class Request:
     stop_tokens: Sequence[int] = ()  # besides the model's
     ignore_eos: bool = False
     speculation: bool = True
+    recording: Recording = "traffic"
     counts_drafts: bool = False  # otherwise its outputs need not
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
 

@@ -46,8 +46,9 @@ class Prometheus:
 
 
 @pytest.fixture(scope="module")
-def server(tiny_model, tiny_drafter):
+def server(tiny_model, tiny_drafter, tmp_path_factory):
     flags = ("--no-ray", "--admin-key", "admin", "--draft-timeout-ms", 5000, "--threads", 1)
+    flags += ("--learn", tmp_path_factory.mktemp("learned"))
     with serving(tiny_model, "--drafter", tiny_drafter, *flags) as running:
         yield running
 

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from support.learning import learning_of, save_learnable_model, send_traffic
 from support.processes import CHAT, ask, num_accepted, serving, wait_until
 
 KEY = "key"
@@ -51,7 +52,7 @@ def page(browser, server):
         page.get_by_label("API key").fill(KEY)
         page.get_by_label("Max tokens").fill("32")
         yield page
-    assert urls <= {f"{server.url}/", server.url + CHAT}
+    assert urls <= {f"{server.url}/", f"{server.url}/learning", server.url + CHAT}
     assert [text for text in complaints if "responded with a status of" not in text] == []
 
 
@@ -180,3 +181,25 @@ def test_the_policy_blocks_any_other_script(page):
             return "ran" in window
         }"""
         assert other.evaluate(script) is False
+
+
+def test_it_shows_what_a_server_has_learned_and_only_then(page, browser, tmp_path):
+    compare(page)
+    expect(page.get_by_role("region", name="Learning")).to_be_hidden()
+
+    flags = ("--learn", tmp_path / "learned", "--num-speculative-tokens", 4, "--threads", 1)
+    with (
+        serving(save_learnable_model(tmp_path / "model"), *flags) as learner,
+        browser.new_page() as page,
+    ):
+        page.goto(learner.url)
+        panel = page.get_by_role("region", name="Learning")
+        expect(panel).to_contain_text("has learned from no request")
+        send_traffic(learner, range(100))
+        expect(panel.get_by_role("heading")).to_have_text("Learned version 1")
+        send_traffic(learner, range(100, 200), learn=False)
+        expect(panel).to_contain_text(
+            f"From {learning_of(learner)['learned_from']['requests']} req"
+        )
+        expect(panel.locator("line.change")).to_have_count(1)
+        expect(panel.locator("circle")).to_have_count(len(learning_of(learner)["history"]))

@@ -45,6 +45,8 @@ def run(args: Namespace, source: str) -> None:
         print(f"GPUs of {sizes[0] / GIB:.1f} GiB are assumed. --gpu-memory sets their size.")
     if args.engine_arg:
         print("These figures leave out any --engine-arg.")
+    if args.learn:
+        print("These figures leave out what --learn records and trains.")
     budget.check()
     print("It fits.")
 

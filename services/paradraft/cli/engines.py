@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from paradraft.cli import options
+from paradraft.cli import learning, options
 from paradraft.errors import UserError
 from paradraft.generation import DEFAULT_DRAFT_TIMEOUT_MS
 
@@ -37,23 +37,32 @@ def vllm_settings(args: Namespace) -> "VllmSettings":
 
 @contextmanager
 def open_engine(args: Namespace) -> Iterator["Engine"]:
+    from paradraft.learning.recorder import TrafficRecorder, prepare_recording
+
+    recording = None
+    if args.learn:
+        recording = prepare_recording(args.learn, args.model, learning.limits(args))
     if args.engine != "vllm":
-        yield _load_native(args)
+        native = _load_native(args)
+        if recording:
+            native.recorder = recorder = TrafficRecorder(recording)
+            native.stats.recording = recorder.stats
+        yield native
         return
     from paradraft.verifier.vllm.loading import load_engine
     from paradraft.verifier.vllm.options import PluginOptions
 
     plugin = None
-    if args.drafter_address or not args.no_lookup:
+    if args.drafter_address or recording or not args.no_lookup:
         given = options.given(args, ("drafter_address", "draft_timeout_ms", "transport"))
-        plugin = PluginOptions(lookup=not args.no_lookup, **given)
+        plugin = PluginOptions(lookup=not args.no_lookup, recording=recording, **given)
     settings = vllm_settings(args)
     with closing(load_engine(args.model, settings, plugin, args.num_speculative_tokens)) as engine:
         log.info("%s runs on vLLM, up to %d tokens.", args.model, engine.max_model_len)
         yield engine
 
 
-def _load_native(args: Namespace) -> "Engine":
+def _load_native(args: Namespace) -> "NativeEngine":
     from paradraft.nn.hardware import open_backend
     from paradraft.verifier.native.loading import EngineSettings, load_engine
 

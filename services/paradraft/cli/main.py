@@ -5,13 +5,13 @@ import signal
 import sys
 
 from paradraft import __version__, logs
-from paradraft.cli import bench, check, export, serve, services, train
+from paradraft.cli import bench, check, export, learning, serve, services, train
 from paradraft.cluster import child
 from paradraft.errors import UserError
 
 EXIT_USER_ERROR = 2
 
-_JOBS = ("train", "export", "bench", "check")
+_JOBS = ("train", "export", "bench", "check", "learn")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -24,12 +24,14 @@ def build_parser() -> argparse.ArgumentParser:
     for name, define, summary in [
         ("serve", serve.define, "serve a model: the gateway, a verifier and a drafter"),
         ("train", train.define, "train a drafter for a model"),
+        ("learn", learning.define, "inspect, pin, restore or purge what --learn has made"),
         ("export", export.define, "write a drafter as a Speculators checkpoint"),
         ("bench", bench.define, "measure running servers, or compare drafters"),
         ("check", check.define, "show that a server's speculation does not change its text"),
         ("gateway", services.define_gateway, "run only the HTTP gateway"),
         ("verifier", services.define_verifier, "run only the verifier worker"),
         ("drafter", services.define_drafter, "run only the drafter worker"),
+        ("trainer", services.define_trainer, "run only the trainer of --learn"),
         ("replica", serve.define_replica, "run a verifier with its drafter, and no gateway"),
         ("probe", services.define_probe, "exit with 0 if a worker answers"),
     ]:

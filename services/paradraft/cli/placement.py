@@ -51,11 +51,13 @@ def open_sites(args: Namespace, commands: Commands) -> Iterator[tuple[Sequence[L
             threads = max(1, int(min(node["CPU"] for node in nodes) // per_node))
         num_gpus = sum(node.get("GPU", 0) for node in nodes)
         commands = replace(commands, threads=threads, has_gpus=bool(num_gpus))
-        if not args.ray_address and num_gpus < (needed := commands.num_gpus * args.replicas):
+        gpus = [commands.num_gpus_with_trainer, *[commands.num_gpus] * (args.replicas - 1)]
+        if not args.ray_address and num_gpus < (needed := sum(gpus)):
             raise UserError(
                 f"These replicas and devices need {needed} GPUs, and there are {num_gpus:g}."
             )
-        resources: dict[str, float] = {"CPU": threads}
-        resources |= {"GPU": commands.num_gpus} if commands.num_gpus else {}
-        sites = actors.reserved_sites(args.replicas, services.run_worker, resources, environment)
+        shares: list[dict[str, float]] = [
+            {"CPU": threads, "GPU": count} if count else {"CPU": threads} for count in gpus
+        ]
+        sites = actors.reserved_sites(services.run_worker, shares, environment)
         yield stack.enter_context(sites), commands

@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 from contextlib import ExitStack, closing
 
-from paradraft.cli import engines, options, services, values, workers
+from paradraft.cli import engines, learning, options, services, values, workers
 from paradraft.cluster import child
 from paradraft.deployment import DrafterChoice
 from paradraft.errors import UserError
@@ -15,6 +15,8 @@ def define(parser: options.Parser) -> None:
     _define_workers(parser, services.GATEWAY_PORT)
     options.add_api(parser)
     options.add_admission(parser)
+    learning.add_recording(parser, "record requests there, and learn better drafters from them")
+    learning.add_trainer(parser)
     group = parser.add_argument_group("placement")
     group.add_argument(
         "--replicas",
@@ -42,11 +44,17 @@ def define(parser: options.Parser) -> None:
 
 def define_replica(parser: options.Parser) -> None:
     _define_workers(parser, services.VERIFIER_PORT)
+    learning.add_recording(parser)
     parser.set_defaults(run=run_replica)
 
 
 def run(args: Namespace) -> None:
-    source = _checked_source(args)
+    source = _checked_source(args, will_learn=bool(args.learn))
+    if args.learn_algorithm and DrafterChoice(source).is_neural:
+        raise UserError(
+            f"--learn-algorithm is for a model without a drafter, and {source} keeps its own. "
+            "Add --drafter lookup to start from nothing."
+        )
     if args.gpu_memory is not None and not (args.dry_run and args.gpu_memory):
         raise UserError("--gpu-memory is a size above 0, for --dry-run.")
     if args.dry_run:
@@ -59,7 +67,7 @@ def run(args: Namespace) -> None:
     from paradraft.gateway.routing.discovery import supervised
 
     def announce(url: str) -> None:
-        print(f"Serving {args.model} at {url}/v1 (drafter: {source})", flush=True)
+        print(f"Serving {args.model} at {url}/v1 (drafter: {supervisor.source})", flush=True)
 
     gateway = services.open_gateway(args)
     with (
@@ -111,14 +119,20 @@ def _define_workers(parser: options.Parser, port: int) -> None:
 
 
 def _commands(args: Namespace) -> workers.Commands:
-    flags = options.given(args, (*workers.SERVE_FLAGS, "stall_seconds"))
+    of_learning = (
+        name for name in learning.RECORDING_FLAGS + learning.TRAINER_FLAGS if name in args
+    )
+    flags = options.given(args, (*workers.SERVE_FLAGS, "stall_seconds", *of_learning))
     return workers.Commands.for_this_machine(args.model, flags)
 
 
-def _checked_source(args: Namespace) -> str:
+def _checked_source(args: Namespace, *, will_learn: bool = False) -> str:
     source = args.drafter or (BUNDLED if args.model == DEFAULT_MODEL else "lookup")
-    workers.check_source(args, source)
-    has_worker = DrafterChoice(source).is_neural and not args.drafter_in_process
+    learning.check_flags(args)
+    if args.learn and args.drafter_in_process:
+        raise UserError("--learn swaps drafters, which --drafter-in-process rules out.")
+    workers.check_source(args, source, will_learn=will_learn)
+    has_worker = (DrafterChoice(source).is_neural or will_learn) and not args.drafter_in_process
     native_only = ("drafter_in_process", "device", *(() if has_worker else options.HARDWARE_FLAGS))
     engines.check_flags(args, native_only=native_only)
     if args.drafter_device and not has_worker:

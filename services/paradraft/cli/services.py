@@ -1,4 +1,4 @@
-"""`paradraft gateway`, `verifier` and `drafter`: one service in this process."""
+"""`paradraft gateway`, `verifier`, `drafter` and `trainer`: one service in this process."""
 
 import argparse
 import asyncio
@@ -11,16 +11,17 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, get_args
 
 from paradraft import logs
-from paradraft.cli import engines, options, values
+from paradraft.cli import engines, learning, options, values
 from paradraft.cluster import child
 from paradraft.deployment import Role
 from paradraft.errors import UserError
+from paradraft.gpus import list_gpus
 from paradraft.model_files import BUNDLED
 
 if TYPE_CHECKING:
     from paradraft.gateway.server import GatewayServer
 
-GATEWAY_PORT, VERIFIER_PORT, DRAFTER_PORT = 8000, 50051, 50052
+GATEWAY_PORT, VERIFIER_PORT, DRAFTER_PORT, TRAINER_PORT = 8000, 50051, 50052, 50053
 # The two workers take turns on the same cores. torch reads this when it is imported.
 WORKER_ENVIRONMENT = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
 
@@ -38,6 +39,7 @@ def define_gateway(parser: options.Parser) -> None:
         metavar="HOST:PORT[,...]",
         help=f"a name stands for all its addresses (default: 127.0.0.1:{VERIFIER_PORT})",
     )
+    learning.add_folder(parser, "swap in the drafters that a trainer makes there")
     parser.set_defaults(run=run_gateway)
 
 
@@ -52,6 +54,7 @@ def define_verifier(parser: options.Parser) -> None:
     options.add_hardware(parser)
     options.add_drain(parser)
     options.add_stall(parser)
+    learning.add_recording(parser)
     # By `serve`, whose flags for a neural drafter also hold for one that is swapped in later.
     parser.add_argument("--checked", action="store_true", help=argparse.SUPPRESS)
     parser.set_defaults(run=run_verifier, announce=child.announce)
@@ -68,6 +71,25 @@ def define_drafter(parser: options.Parser) -> None:
     parser.set_defaults(run=run_drafter, announce=child.announce)
 
 
+def define_trainer(parser: options.Parser) -> None:
+    options.add_model(parser)
+    options.add_address(parser, TRAINER_PORT)
+    learning.add_folder(parser, "that the verifiers record into", required=True)
+    learning.add_trainer(parser)
+    parser.add_argument("--threads", type=values.integer(1, 1024), help="(default: one a core)")
+    parser.add_argument(
+        "--verifier-address",
+        type=values.addresses,
+        action="extend",
+        metavar="HOST:PORT[,...]",
+        help=f"of each verifier that it gives way to (default: 127.0.0.1:{VERIFIER_PORT})",
+    )
+    parser.add_argument(
+        "--dedicated", action="store_true", help="train all the time: its device is its own"
+    )
+    parser.set_defaults(run=run_trainer, announce=child.announce)
+
+
 def define_probe(parser: options.Parser) -> None:
     parser.add_argument("role", choices=get_args(Role))
     parser.add_argument("address", metavar="HOST:PORT")
@@ -78,7 +100,9 @@ def run_worker(command: Sequence[str], announce: Callable[[str], None]) -> None:
     """In this process, from any thread."""
     (role, *arguments), parser = command, argparse.ArgumentParser()
     logs.set_up(role)
-    (define_verifier if role == "verifier" else define_drafter)(parser)
+    {"verifier": define_verifier, "drafter": define_drafter, "trainer": define_trainer}[role](
+        parser
+    )
     args = parser.parse_args(arguments)
     args.announce = announce
     args.run(args)
@@ -117,6 +141,7 @@ def run_verifier(args: Namespace) -> None:
             args, has_drafter=has_drafter, is_remote=is_remote, has_lookup=not args.no_lookup
         )
     engines.check_flags(args, native_only=("drafter", *options.HARDWARE_FLAGS))
+    learning.check_flags(args)
     _prepare_worker(args.host)
     from paradraft.verifier.worker import ServiceSettings, serve
 
@@ -140,6 +165,26 @@ def run_drafter(args: Namespace) -> None:
         args.announce(address)
         while True:
             time.sleep(0.1)  # a signal that another thread took is handled only on waking
+
+
+def run_trainer(args: Namespace) -> None:
+    _prepare_worker(args.host)
+    from paradraft.trainer.attempt import Attempt
+    from paradraft.trainer.worker import TrainerSettings, serve
+
+    device = args.learn_device or "cpu"
+    if device != "cpu" and int(device.partition(":")[2] or 0) >= (count := len(list_gpus())):
+        raise UserError(f"--learn-device {device} needs a GPU, and there are {count}.")
+    template = Attempt(
+        model=args.model,
+        folder=args.learn,
+        algorithm=args.learn_algorithm or learning.ALGORITHMS[0],
+        device=device,
+        threads=args.threads,
+    )
+    verifiers = args.verifier_address or [f"127.0.0.1:{VERIFIER_PORT}"]
+    settings = TrainerSettings(args.host, args.port, verifiers, args.dedicated)
+    asyncio.run(serve(template, settings, args.announce))
 
 
 def check_speculation(

@@ -1,11 +1,12 @@
-"""The command lines of a verifier and its drafter, from the flags of `serve` or `bench`."""
+"""The command lines of the workers, from the flags of `serve` or `bench`."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
-from paradraft.cli import options, services
+from paradraft.cli import learning, options, services
 from paradraft.cluster.child import Child
 from paradraft.deployment import WITHOUT_NETWORK, DrafterChoice
 from paradraft.errors import UserError
@@ -31,13 +32,26 @@ class Commands:
         return not self.flags.get("drafter_in_process")
 
     @property
+    def has_trainer(self) -> bool:
+        return "learn" in self.flags
+
+    @property
     def num_gpus(self) -> int:
         """Up to the last that a replica names."""
-        devices = [self.flags.get("device", "cpu"), self._drafter_device]
-        counts = [int(one.partition(":")[2] or 0) + 1 for one in devices if one != "cpu"]
-        if self.flags.get("engine") == "vllm" and self.has_gpus:
-            counts.append(self.flags.get("tensor_parallel_size", 1))
-        return max(counts, default=0)
+        return max(map(_count_gpus_up_to, self._serving_devices))
+
+    @property
+    def num_gpus_with_trainer(self) -> int:
+        return max(self.num_gpus, _count_gpus_up_to(self._trainer_device))
+
+    def for_trainer(self, verifiers: Sequence[str]) -> list[str]:
+        names = ("learn", "threads", *learning.TRAINER_FLAGS)
+        flags = {name: value for name, value in self._flags.items() if name in names}
+        flags["verifier_address"] = list(verifiers)
+        taken = set(map(_count_gpus_up_to, self._serving_devices))
+        if _count_gpus_up_to(self._trainer_device) not in taken:
+            flags["dedicated"] = True
+        return [*spell(flags), self.model]
 
     def for_drafter(self, choice: DrafterChoice) -> list[str]:
         flags = {
@@ -47,7 +61,7 @@ class Commands:
         return [*spell(flags), f"--drafter-version={choice.version}", self.model]
 
     def for_verifier(self, choice: DrafterChoice) -> list[str]:
-        not_its_own = {"drafter_in_process", "drafter_device"}
+        not_its_own = {"drafter_in_process", "drafter_device", *learning.TRAINER_FLAGS}
         if self.flags.get("engine") == "vllm":
             not_its_own.update(options.HARDWARE_FLAGS)
         flags = {name: value for name, value in self._flags.items() if name not in not_its_own}
@@ -64,8 +78,23 @@ class Commands:
         return ({"threads": self.threads} if self.threads else {}) | self.flags
 
     @property
+    def _serving_devices(self) -> list[str]:
+        if self.flags.get("engine") == "vllm" and self.has_gpus:
+            ranks = range(self.flags.get("tensor_parallel_size", 1))
+            return [*(f"cuda:{rank}" for rank in ranks), self._drafter_device]
+        return [self.flags.get("device", "cpu"), self._drafter_device]
+
+    @property
+    def _trainer_device(self) -> str:
+        return self.flags.get("learn_device", "cpu")
+
+    @property
     def _drafter_device(self) -> str:
         return place_drafter(self.flags, has_gpus=self.has_gpus)
+
+
+def _count_gpus_up_to(device: str) -> int:
+    return 0 if device == "cpu" else int(device.partition(":")[2] or 0) + 1
 
 
 def start_verifier(children: ExitStack, model: str, source: str, flags: dict[str, Any]) -> Child:
@@ -86,7 +115,7 @@ def place_drafter(flags: dict[str, Any], *, has_gpus: bool) -> str:
     return "cpu"
 
 
-def check_source(args: Namespace, source: str) -> None:
+def check_source(args: Namespace, source: str, *, will_learn: bool = False) -> None:
     if source == "lookup" and args.no_lookup:
         raise UserError("--no-lookup leaves nothing to draft with. Did you mean --drafter none?")
     has_drafter = source not in WITHOUT_NETWORK
@@ -94,8 +123,8 @@ def check_source(args: Namespace, source: str) -> None:
         raise UserError("--drafter-in-process needs a neural drafter.")
     services.check_speculation(
         args,
-        has_drafter=has_drafter,
-        is_remote=has_drafter and not args.drafter_in_process,
+        has_drafter=has_drafter or will_learn,
+        is_remote=(has_drafter or will_learn) and not args.drafter_in_process,
         has_lookup=source != "none" and not args.no_lookup,
     )
 

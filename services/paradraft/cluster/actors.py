@@ -67,7 +67,7 @@ class WorkerActor:
 
 
 class Site:
-    """One replica's share of one node. The verifier holds it, and the drafter uses it in turn."""
+    """One replica's share of one node. The verifier holds it, and the others use it in turn."""
 
     def __init__(
         self, run: Run, resources: dict[str, float], environment: Mapping[str, str]
@@ -94,7 +94,7 @@ class Site:
         actor.preload.remote()  # while the drafter starts
 
     def gpus_for(self, role: str, place: Place) -> Mapping[str, str]:
-        """Both workers see the GPUs that Ray gave the verifier, which `cuda:N` then counts."""
+        """All workers see the GPUs that Ray gave the verifier, which `cuda:N` then counts."""
         if role == "verifier":
             self._gpus = place.gpus
         elif self._gpus is None:
@@ -148,9 +148,9 @@ class ActorWorker:
 
 @contextmanager
 def reserved_sites(
-    count: int, run: Run, resources: dict[str, float], environment: Mapping[str, str]
+    run: Run, shares: Sequence[dict[str, float]], environment: Mapping[str, str]
 ) -> Iterator[list[Site]]:
-    sites = [Site(run, resources, environment) for _ in range(count)]
+    sites = [Site(run, resources, environment) for resources in shares]
     try:
         for site in sites:
             site.wait_for_room()

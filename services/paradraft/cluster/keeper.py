@@ -53,6 +53,7 @@ class Keeper:
         self._name = f"{role} of replica {replica}"
         self._launch, self._arguments, self._on_restart = launch, arguments, on_restart
         self._worker: Worker | None = None
+        self._launched_with: Sequence[str] = ()
         self._closed = threading.Event()
         self._lock = threading.Lock()  # so that none is launched after closing
 
@@ -74,7 +75,8 @@ class Keeper:
         with self._lock:
             if self._closed.is_set():
                 raise UserError("The server is stopping.")
-            arguments = [f"--port={port}", *self._arguments()]
+            self._launched_with = self._arguments()
+            arguments = [f"--port={port}", *self._launched_with]
             worker = self._worker = self._launch(self.state.role, arguments)
         deadline = threading.Timer(seconds, worker.kill)
         deadline.daemon = True
@@ -118,6 +120,8 @@ class Keeper:
     def _watch(self, worker: Worker, address: str) -> str:
         with closing(Probe(self.state.role, address)) as probe:
             while not worker.has_died(PROBE_SECONDS):
+                if self.state.role == "trainer" and self._arguments() != self._launched_with:
+                    return "its verifiers have moved"
                 if fault := probe.find_fault():
                     return "it died" if worker.has_died(0.1) else f"it does not answer ({fault})"
         return "it died"

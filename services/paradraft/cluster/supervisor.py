@@ -1,4 +1,4 @@
-"""Starts each replica's verifier and drafter, and restarts them with the current drafter."""
+"""Starts the replicas' workers and any trainer, and restarts them with the current drafter."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -17,6 +17,11 @@ class Commands(Protocol):
     @property
     def has_drafter_worker(self) -> bool: ...
 
+    @property
+    def has_trainer(self) -> bool: ...
+
+    def for_trainer(self, verifiers: Sequence[str]) -> list[str]: ...
+
     def for_drafter(self, choice: DrafterChoice) -> list[str]: ...
 
     def for_verifier(self, choice: DrafterChoice) -> list[str]: ...
@@ -34,8 +39,15 @@ class Supervisor:
         self._lock = threading.Lock()
         self._is_closed = False
 
+    @property
+    def source(self) -> str:
+        return self._choice.source
+
     def start(self) -> None:
         self._for_each_replica(self._start_replica)
+        if self._commands.has_trainer:
+            self.restarts["trainer"] = 0
+            self._start(0, "trainer", self._trainer_arguments, threading.TIMEOUT_MAX)
 
     def close(self) -> None:
         with self._lock:
@@ -64,6 +76,12 @@ class Supervisor:
 
         self._start_drafter(self._choice, threading.TIMEOUT_MAX, replica)
         self._start(replica, "verifier", arguments, threading.TIMEOUT_MAX)
+
+    def _trainer_arguments(self) -> list[str]:
+        """It runs beside the first replica, and gives way to all on that node."""
+        verifiers = [one for one in self.workers() if one.role == "verifier"]
+        near = [one.address for one in verifiers if one.address and one.node == verifiers[0].node]
+        return self._commands.for_trainer(near)
 
     def _start_drafter(self, first: DrafterChoice, seconds: float, replica: int) -> None:
         def arguments() -> list[str]:

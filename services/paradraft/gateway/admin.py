@@ -10,6 +10,8 @@ from paradraft.deployment import Supervision, WorkerState
 from paradraft.errors import UserError
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.bodies.schema import Json, Schema, read_body
+from paradraft.gateway.learning.promoter import Promoter
+from paradraft.gateway.learning.report import describe_learning
 from paradraft.gateway.metrics import Metrics
 from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.routing.replica import Replica
@@ -21,8 +23,16 @@ class _SwapBody(Schema):
 
 
 class Admin:
-    def __init__(self, fleet: Fleet, supervision: Supervision | None, metrics: Metrics) -> None:
-        self.swaps = Swaps(fleet, supervision)
+    def __init__(
+        self,
+        fleet: Fleet,
+        supervision: Supervision | None,
+        swaps: Swaps,
+        promoter: Promoter | None,
+        metrics: Metrics,
+    ) -> None:
+        self._swaps = swaps
+        self._promoter = promoter
         self._fleet = fleet
         self._supervision = supervision
         self._metrics = metrics
@@ -34,7 +44,9 @@ class Admin:
             useful = {(one.role, one.replica, one.pid) for one in seen if one.state == "ready"}
             seen = [
                 one._replace(state="unavailable")
-                if one.state == "ready" and (one.role, one.replica, one.pid) not in useful
+                if one.state == "ready"
+                and one.role != "trainer"
+                and (one.role, one.replica, one.pid) not in useful
                 else one
                 for one in self._supervision.workers()
             ]
@@ -42,21 +54,32 @@ class Admin:
 
     async def drafter(self) -> Json:
         await self._fleet.glance()
-        if not self.swaps.current.source:
-            self.swaps.take_note()
-        source, version, _ = self.swaps.current
+        if not self._swaps.current.source:
+            self._swaps.take_note()
+        source, version, _ = self._swaps.current
         replicas = [_figures_of(replica) for replica in self._fleet.replicas.values()]
-        return {"source": source or None, "version": version, "replicas": replicas}
+        found = {"source": source or None, "version": version, "replicas": replicas}
+        return found | self._describe_learning()
+
+    async def learning(self) -> Json:
+        """For the playground, so it needs only the API's key."""
+        await self._fleet.glance()
+        return self._describe_learning()
 
     async def swap_drafter(self, request: Request) -> Json:
         source = _SwapBody.parse(await read_body(request)).source
         try:
-            await self.swaps.swap(source)
+            await self._swaps.swap(source)
         except (ApiError, UserError):
             self._metrics.count_swap("refused")
             raise
         self._metrics.count_swap("done")
+        if self._promoter:
+            await self._promoter.note_swap(source)
         return await self.drafter()
+
+    def _describe_learning(self) -> Json:
+        return {"learning": self._promoter and describe_learning(self._promoter, self._fleet)}
 
 
 def _workers_of(replica: Replica) -> Iterator[WorkerState]:

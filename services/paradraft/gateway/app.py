@@ -120,6 +120,7 @@ def create_app(
     api.post("/tokenize")(gateway.tokenize)
     api.post("/detokenize")(gateway.detokenize)
     api.get("/tokenizer_info")(gateway.tokenizer_info)
+    api.get("/learning")(admin.learning)
 
     app = FastAPI(title="Paradraft", openapi_url=None)
     app.include_router(api)

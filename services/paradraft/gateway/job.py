@@ -144,6 +144,7 @@ def _make_request(
         stop_tokens=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
         speculation=body.speculation,
+        recording="traffic" if body.learn and body.store is None else "none",
         counts_drafts=body.return_metrics,
         cache_salt=body.cache_salt,
     )

@@ -10,6 +10,8 @@ from prometheus_client.registry import Collector
 
 from paradraft.deployment import Supervision
 from paradraft.durations import BUCKET_SECONDS
+from paradraft.gateway.learning.promoter import Promoter
+from paradraft.gateway.learning.report import collect_learning
 from paradraft.gateway.replica_metrics import describe_replicas
 from paradraft.gateway.routing.fleet import Fleet
 
@@ -17,10 +19,12 @@ _FAILURES = ("overloaded", "draining", "unavailable", "kills_verifiers")
 
 
 class Metrics(Collector):
-    def __init__(self, model: str, fleet: Fleet, supervision: Supervision | None) -> None:
+    def __init__(
+        self, model: str, fleet: Fleet, supervision: Supervision | None, promoter: Promoter | None
+    ) -> None:
         self._registry = CollectorRegistry()
         self._labels = {"model_name": model, "engine": "0"}
-        self._fleet, self._supervision = fleet, supervision
+        self._fleet, self._supervision, self._promoter = fleet, supervision, promoter
         self.first_token = self._histogram("time_to_first_token", "Until the first token.")
         self.between_steps = self._histogram("inter_token_latency", "Between a stream's steps.")
         self.per_token = self._histogram("request_time_per_output_token", "After the first.")
@@ -66,6 +70,8 @@ class Metrics(Collector):
         cpu = CounterMetricFamily("paradraft:gateway_cpu_seconds", "All threads'.", labels=names)
         cpu.add_metric(values, time.process_time())
         yield from (ready, restarts, cpu)
+        if self._promoter:
+            yield from collect_learning(self._promoter, self._labels)
         yield from describe_replicas(self._fleet, self._labels["model_name"])
 
     def _counter(self, name: str, help_text: str, label: str, values: Sequence[str]) -> Counter:

@@ -10,7 +10,7 @@ from prometheus_client.utils import floatToGoString
 from paradraft.durations import BUCKET_SECONDS
 from paradraft.gateway.routing.fleet import Fleet
 from paradraft.generation import OffReason
-from paradraft.rpc.verifier_pb2 import Durations, GetStatsResponse
+from paradraft.rpc.verifier_pb2 import Durations, GetStatsResponse, RecorderStats
 
 _BOUNDS = [*map(floatToGoString, BUCKET_SECONDS), "+Inf"]
 
@@ -56,6 +56,8 @@ def describe_replicas(fleet: Fleet, model: str) -> Iterator[Metric]:
         if stats:
             _add_engine(add, stats)
             _add_speculation(add, stats)
+        if stats and stats.HasField("recording"):
+            _add_recording(add, stats.recording)
     yield from add.by_name.values()
 
 
@@ -94,3 +96,11 @@ def _add_speculation(add: _Families, stats: GetStatsResponse) -> None:
         by_position = {str(at): count for at, count in enumerate(counts) if verified[at]}
         name = f"vllm:spec_decode_num_{kind}_tokens_per_pos"
         add.counters(name, f"Draft tokens {kind}, by position.", "position", by_position)
+
+
+def _add_recording(add: _Families, stats: RecorderStats) -> None:
+    add.counter("paradraft:recorded_requests", "To learn from.", stats.requests)
+    add.counter("paradraft:recorded_tokens", "Generated in those.", stats.tokens)
+    add.counters("paradraft:dropped_records", "Requests not recorded.", "reason", stats.dropped)
+    add.gauge("paradraft:store_requests", "In the store, of all replicas.", stats.stored_requests)
+    add.gauge("paradraft:store_bytes", "Of the store.", stats.stored_bytes)

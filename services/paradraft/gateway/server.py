@@ -17,11 +17,14 @@ from paradraft.deployment import Supervision
 from paradraft.errors import UserError
 from paradraft.gateway.admin import Admin
 from paradraft.gateway.app import Gateway, create_app
+from paradraft.gateway.learning.promoter import Promoter
 from paradraft.gateway.metrics import Metrics
 from paradraft.gateway.routing.discovery import Discovery
 from paradraft.gateway.routing.fleet import Fleet
+from paradraft.gateway.routing.swaps import Swaps
 from paradraft.gateway.runner import Runner
 from paradraft.gateway.served_model import ServedModel
+from paradraft.learning.folder import Folder
 from paradraft.rpc.security import check_client
 from paradraft.rpc.transport import join_address
 
@@ -38,6 +41,7 @@ class GatewaySettings:
     max_concurrent_requests: int
     failover_seconds: float
     drain_seconds: float
+    learn: str | None
 
 
 class _DrainingServer(uvicorn.Server):
@@ -67,6 +71,7 @@ class GatewayServer:
         self._model, self._settings = model, settings
         self._host, self._port = host, port = settings.host, settings.port
         check_client()
+        self._learning = Folder.prepare(settings.learn) if settings.learn else None
         with self._explaining_failure():
             family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             self._socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -88,9 +93,12 @@ class GatewayServer:
     ) -> None:
         model, settings = self._model, self._settings
         fleet = Fleet(model.source, discover, settings.failover_seconds)
-        metrics = Metrics(model.names[0], fleet, supervision)
+        swaps = Swaps(fleet, supervision)
+        promoter = Promoter(self._learning, fleet, swaps) if self._learning else None
+        metrics = Metrics(model.names[0], fleet, supervision, promoter)
         runner = Runner(fleet, model.tokenizer, metrics, settings.max_concurrent_requests)
-        gateway, admin = Gateway(model, fleet, runner, metrics), Admin(fleet, supervision, metrics)
+        gateway = Gateway(model, fleet, runner, metrics)
+        admin = Admin(fleet, supervision, swaps, promoter, metrics)
         config = uvicorn.Config(
             create_app(gateway, admin, settings.api_key, settings.admin_key),
             lifespan="off",
@@ -100,13 +108,17 @@ class GatewayServer:
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         await fleet.start()
-        catching_up = asyncio.create_task(admin.swaps.keep_in_step())
+        chores = [asyncio.create_task(swaps.keep_in_step())]
+        if promoter:
+            await promoter.check()  # so that the first request meets the last promoted drafter
+            chores.append(asyncio.create_task(promoter.run()))
         gc.freeze()
         announce(f"http://{join_address(self._host, self._socket.getsockname()[1])}")
         try:
             await _DrainingServer(config, runner, settings.drain_seconds).serve([self._socket])
         finally:
-            catching_up.cancel()
+            for chore in chores:
+                chore.cancel()
             await fleet.close()
 
     @contextmanager

@@ -4,7 +4,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from paradraft.generation import FinishReason, Logprobs, Output, Request, Rules
+from paradraft.generation import FinishReason, Logprobs, Output, Recording, Request, Rules
 from paradraft.rpc import sampling_pb2, verifier_pb2
 from paradraft.sampling import Sampling
 
@@ -14,6 +14,12 @@ FINISH_CODES: dict[FinishReason | None, verifier_pb2.FinishReason.ValueType] = {
     "length": verifier_pb2.FINISH_REASON_LENGTH,
 }
 FINISH_REASONS = {code: reason for reason, code in FINISH_CODES.items()}
+RECORDING_CODES: dict[Recording, verifier_pb2.Recording.ValueType] = {
+    "traffic": verifier_pb2.RECORDING_UNSPECIFIED,
+    "none": verifier_pb2.RECORDING_NONE,
+    "general": verifier_pb2.RECORDING_GENERAL,
+}
+RECORDINGS = {code: recording for recording, code in RECORDING_CODES.items()}
 
 
 def encode_sampling(sampling: Sampling) -> sampling_pb2.Sampling:
@@ -33,6 +39,7 @@ def encode_request(request: Request) -> verifier_pb2.GenerateRequest:
         sampling=encode_sampling(request.sampling),
         ignore_eos=request.ignore_eos,
         disable_speculation=not request.speculation,
+        recording=RECORDING_CODES[request.recording],
         counts_drafts=request.counts_drafts,
         cache_salt=request.cache_salt,
         is_unseeded=not request.is_seeded,
@@ -51,6 +58,7 @@ def decode_request(message: verifier_pb2.GenerateRequest) -> Request:
         sampling=decode_sampling(message.sampling),
         ignore_eos=message.ignore_eos,
         speculation=not message.disable_speculation,
+        recording=RECORDINGS.get(message.recording, "none"),
         counts_drafts=message.counts_drafts,
         cache_salt=message.cache_salt,
         is_seeded=not message.is_unseeded,

@@ -3,7 +3,14 @@
 import grpc
 
 from paradraft.deployment import Role
-from paradraft.rpc import drafter_pb2, drafter_pb2_grpc, verifier_pb2, verifier_pb2_grpc
+from paradraft.rpc import (
+    drafter_pb2,
+    drafter_pb2_grpc,
+    trainer_pb2,
+    trainer_pb2_grpc,
+    verifier_pb2,
+    verifier_pb2_grpc,
+)
 from paradraft.rpc.security import call_metadata, open_channel
 
 PATIENCE_SECONDS = 15.0
@@ -20,6 +27,9 @@ class Probe:
             if self._role == "verifier":
                 describe = verifier_pb2_grpc.VerifierStub(self._channel).Describe
                 describe(verifier_pb2.DescribeRequest(), PATIENCE_SECONDS, call_metadata())
+            elif self._role == "trainer":
+                greet = trainer_pb2_grpc.TrainerStub(self._channel).Ping
+                greet(trainer_pb2.PingRequest(), PATIENCE_SECONDS, call_metadata())
             else:
                 ping = drafter_pb2_grpc.DrafterStub(self._channel).Ping
                 ping(drafter_pb2.PingRequest(), PATIENCE_SECONDS, call_metadata())

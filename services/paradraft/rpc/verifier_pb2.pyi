@@ -20,6 +20,28 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Recording:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RecordingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Recording.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    RECORDING_UNSPECIFIED: _Recording.ValueType  # 0
+    """with users' traffic"""
+    RECORDING_NONE: _Recording.ValueType  # 1
+    RECORDING_GENERAL: _Recording.ValueType  # 2
+    """with the trainer's own prompts. It is not a user's request"""
+
+class Recording(_Recording, metaclass=_RecordingEnumTypeWrapper):
+    """Where a verifier with --learn keeps a request."""
+
+RECORDING_UNSPECIFIED: Recording.ValueType  # 0
+"""with users' traffic"""
+RECORDING_NONE: Recording.ValueType  # 1
+RECORDING_GENERAL: Recording.ValueType  # 2
+"""with the trainer's own prompts. It is not a user's request"""
+global___Recording = Recording
+
 class _FinishReason:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -129,6 +151,7 @@ class GenerateRequest(google.protobuf.message.Message):
     STOP_TOKENS_FIELD_NUMBER: builtins.int
     RULES_FIELD_NUMBER: builtins.int
     COUNTS_DRAFTS_FIELD_NUMBER: builtins.int
+    RECORDING_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     """0 only runs the prompt"""
     ignore_eos: builtins.bool
@@ -142,6 +165,7 @@ class GenerateRequest(google.protobuf.message.Message):
     """the same, from the prompt's second token on"""
     counts_drafts: builtins.bool
     """otherwise num_draft_tokens may stay 0"""
+    recording: global___Recording.ValueType
     @property
     def prompt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -174,9 +198,10 @@ class GenerateRequest(google.protobuf.message.Message):
         stop_tokens: collections.abc.Iterable[builtins.int] | None = ...,
         rules: global___Rules | None = ...,
         counts_drafts: builtins.bool = ...,
+        recording: global___Recording.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "rules", b"rules", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "cache_salt", b"cache_salt", "counts_drafts", b"counts_drafts", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "is_unseeded", b"is_unseeded", "max_tokens", b"max_tokens", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "prompt", b"prompt", "rules", b"rules", "sampling", b"sampling", "stop_tokens", b"stop_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "cache_salt", b"cache_salt", "counts_drafts", b"counts_drafts", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "is_unseeded", b"is_unseeded", "max_tokens", b"max_tokens", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "prompt", b"prompt", "recording", b"recording", "rules", b"rules", "sampling", b"sampling", "stop_tokens", b"stop_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_num_logprobs", b"_num_logprobs"]) -> typing.Literal["num_logprobs"] | None: ...
     @typing.overload
@@ -341,6 +366,79 @@ class SetDrafterResponse(google.protobuf.message.Message):
 global___SetDrafterResponse = SetDrafterResponse
 
 @typing.final
+class WatchTrafficRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___WatchTrafficRequest = WatchTrafficRequest
+
+@typing.final
+class WatchTrafficResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IS_BUSY_FIELD_NUMBER: builtins.int
+    is_busy: builtins.bool
+    def __init__(
+        self,
+        *,
+        is_busy: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_busy", b"is_busy"]) -> None: ...
+
+global___WatchTrafficResponse = WatchTrafficResponse
+
+@typing.final
+class RecorderStats(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class DroppedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    REQUESTS_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    DROPPED_FIELD_NUMBER: builtins.int
+    STORED_REQUESTS_FIELD_NUMBER: builtins.int
+    STORED_BYTES_FIELD_NUMBER: builtins.int
+    requests: builtins.int
+    tokens: builtins.int
+    """generated in those"""
+    stored_requests: builtins.int
+    """now, by all replicas"""
+    stored_bytes: builtins.int
+    @property
+    def dropped(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """requests, by reason"""
+
+    def __init__(
+        self,
+        *,
+        requests: builtins.int = ...,
+        tokens: builtins.int = ...,
+        dropped: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        stored_requests: builtins.int = ...,
+        stored_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dropped", b"dropped", "requests", b"requests", "stored_bytes", b"stored_bytes", "stored_requests", b"stored_requests", "tokens", b"tokens"]) -> None: ...
+
+global___RecorderStats = RecorderStats
+
+@typing.final
 class Durations(google.protobuf.message.Message):
     """Counts up to 1, 2.5 and 5 times each power of ten from 1 ms to 100 s, and beyond."""
 
@@ -421,6 +519,9 @@ class GetStatsResponse(google.protobuf.message.Message):
     DRAFTER_PID_FIELD_NUMBER: builtins.int
     DRAFTER_NODE_FIELD_NUMBER: builtins.int
     ROUNDS_FIELD_NUMBER: builtins.int
+    GUESSES_FIELD_NUMBER: builtins.int
+    RIGHT_GUESSES_FIELD_NUMBER: builtins.int
+    RECORDING_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     GENERATION_TOKENS_FIELD_NUMBER: builtins.int
     PREEMPTIONS_FIELD_NUMBER: builtins.int
@@ -449,6 +550,9 @@ class GetStatsResponse(google.protobuf.message.Message):
     is_stalled: builtins.bool
     drafter_pid: builtins.int
     drafter_node: builtins.str
+    guesses: builtins.int
+    """its first draft tokens since then, verified or not"""
+    right_guesses: builtins.int
     prompt_tokens: builtins.int
     """Totals since the verifier started."""
     generation_tokens: builtins.int
@@ -468,6 +572,10 @@ class GetStatsResponse(google.protobuf.message.Message):
     @property
     def rounds(self) -> global___Durations:
         """since the drafter was chosen"""
+
+    @property
+    def recording(self) -> global___RecorderStats:
+        """with --learn"""
 
     @property
     def verified_by_position(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -497,6 +605,9 @@ class GetStatsResponse(google.protobuf.message.Message):
         drafter_pid: builtins.int = ...,
         drafter_node: builtins.str = ...,
         rounds: global___Durations | None = ...,
+        guesses: builtins.int = ...,
+        right_guesses: builtins.int = ...,
+        recording: global___RecorderStats | None = ...,
         prompt_tokens: builtins.int = ...,
         generation_tokens: builtins.int = ...,
         preemptions: builtins.int = ...,
@@ -512,8 +623,8 @@ class GetStatsResponse(google.protobuf.message.Message):
         decode_seconds: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         weight_bytes: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_speed_up", b"_speed_up", "drafter", b"drafter", "rounds", b"rounds", "speed_up", b"speed_up", "steps", b"steps"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_speed_up", b"_speed_up", "accepted_by_position", b"accepted_by_position", "accepted_by_source", b"accepted_by_source", "decode_seconds", b"decode_seconds", "decode_steps", b"decode_steps", "drafter", b"drafter", "drafter_available", b"drafter_available", "drafter_misses", b"drafter_misses", "drafter_node", b"drafter_node", "drafter_pid", b"drafter_pid", "drafts", b"drafts", "generation_tokens", b"generation_tokens", "instance", b"instance", "is_draining", b"is_draining", "is_stalled", b"is_stalled", "kv_cache_usage", b"kv_cache_usage", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefix_cache_hits", b"prefix_cache_hits", "prefix_cache_queries", b"prefix_cache_queries", "prompt_tokens", b"prompt_tokens", "rounds", b"rounds", "speculation_off_reason", b"speculation_off_reason", "speed_up", b"speed_up", "steps", b"steps", "verified_by_position", b"verified_by_position", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_speed_up", b"_speed_up", "drafter", b"drafter", "recording", b"recording", "rounds", b"rounds", "speed_up", b"speed_up", "steps", b"steps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_speed_up", b"_speed_up", "accepted_by_position", b"accepted_by_position", "accepted_by_source", b"accepted_by_source", "decode_seconds", b"decode_seconds", "decode_steps", b"decode_steps", "drafter", b"drafter", "drafter_available", b"drafter_available", "drafter_misses", b"drafter_misses", "drafter_node", b"drafter_node", "drafter_pid", b"drafter_pid", "drafts", b"drafts", "generation_tokens", b"generation_tokens", "guesses", b"guesses", "instance", b"instance", "is_draining", b"is_draining", "is_stalled", b"is_stalled", "kv_cache_usage", b"kv_cache_usage", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prefix_cache_hits", b"prefix_cache_hits", "prefix_cache_queries", b"prefix_cache_queries", "prompt_tokens", b"prompt_tokens", "recording", b"recording", "right_guesses", b"right_guesses", "rounds", b"rounds", "speculation_off_reason", b"speculation_off_reason", "speed_up", b"speed_up", "steps", b"steps", "verified_by_position", b"verified_by_position", "weight_bytes", b"weight_bytes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_speed_up", b"_speed_up"]) -> typing.Literal["speed_up"] | None: ...
 
 global___GetStatsResponse = GetStatsResponse

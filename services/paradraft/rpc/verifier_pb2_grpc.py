@@ -55,6 +55,11 @@ class VerifierStub(object):
                 request_serializer=paradraft_dot_rpc_dot_verifier__pb2.DrafterChoice.SerializeToString,
                 response_deserializer=paradraft_dot_rpc_dot_verifier__pb2.SetDrafterResponse.FromString,
                 _registered_method=True)
+        self.WatchTraffic = channel.unary_stream(
+                '/paradraft.verifier.v1.Verifier/WatchTraffic',
+                request_serializer=paradraft_dot_rpc_dot_verifier__pb2.WatchTrafficRequest.SerializeToString,
+                response_deserializer=paradraft_dot_rpc_dot_verifier__pb2.WatchTrafficResponse.FromString,
+                _registered_method=True)
 
 
 class VerifierServicer(object):
@@ -90,6 +95,13 @@ class VerifierServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchTraffic(self, request, context):
+        """Answers at once, and again whenever the verifier goes from no user's request to some, or back.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_VerifierServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -112,6 +124,11 @@ def add_VerifierServicer_to_server(servicer, server):
                     servicer.SetDrafter,
                     request_deserializer=paradraft_dot_rpc_dot_verifier__pb2.DrafterChoice.FromString,
                     response_serializer=paradraft_dot_rpc_dot_verifier__pb2.SetDrafterResponse.SerializeToString,
+            ),
+            'WatchTraffic': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchTraffic,
+                    request_deserializer=paradraft_dot_rpc_dot_verifier__pb2.WatchTrafficRequest.FromString,
+                    response_serializer=paradraft_dot_rpc_dot_verifier__pb2.WatchTrafficResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -223,6 +240,33 @@ class Verifier(object):
             '/paradraft.verifier.v1.Verifier/SetDrafter',
             paradraft_dot_rpc_dot_verifier__pb2.DrafterChoice.SerializeToString,
             paradraft_dot_rpc_dot_verifier__pb2.SetDrafterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchTraffic(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/paradraft.verifier.v1.Verifier/WatchTraffic',
+            paradraft_dot_rpc_dot_verifier__pb2.WatchTrafficRequest.SerializeToString,
+            paradraft_dot_rpc_dot_verifier__pb2.WatchTrafficResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -48,6 +48,12 @@ class VerifierStub:
     worker is away (UNAVAILABLE), nothing changes.
     """
 
+    WatchTraffic: grpc.UnaryStreamMultiCallable[
+        paradraft.rpc.verifier_pb2.WatchTrafficRequest,
+        paradraft.rpc.verifier_pb2.WatchTrafficResponse,
+    ]
+    """Answers at once, and again whenever the verifier goes from no user's request to some, or back."""
+
 class VerifierAsyncStub:
     """What the gateway asks of a verifier. Only token ids cross; text stays in the gateway."""
 
@@ -77,6 +83,12 @@ class VerifierAsyncStub:
     """Switches under live streams. If the drafter is corrupt or unfit (INVALID_ARGUMENT), or its
     worker is away (UNAVAILABLE), nothing changes.
     """
+
+    WatchTraffic: grpc.aio.UnaryStreamMultiCallable[
+        paradraft.rpc.verifier_pb2.WatchTrafficRequest,
+        paradraft.rpc.verifier_pb2.WatchTrafficResponse,
+    ]
+    """Answers at once, and again whenever the verifier goes from no user's request to some, or back."""
 
 class VerifierServicer(metaclass=abc.ABCMeta):
     """What the gateway asks of a verifier. Only token ids cross; text stays in the gateway."""
@@ -115,5 +127,13 @@ class VerifierServicer(metaclass=abc.ABCMeta):
         """Switches under live streams. If the drafter is corrupt or unfit (INVALID_ARGUMENT), or its
         worker is away (UNAVAILABLE), nothing changes.
         """
+
+    @abc.abstractmethod
+    def WatchTraffic(
+        self,
+        request: paradraft.rpc.verifier_pb2.WatchTrafficRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[paradraft.rpc.verifier_pb2.WatchTrafficResponse], collections.abc.AsyncIterator[paradraft.rpc.verifier_pb2.WatchTrafficResponse]]:
+        """Answers at once, and again whenever the verifier goes from no user's request to some, or back."""
 
 def add_VerifierServicer_to_server(servicer: VerifierServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -13,6 +13,7 @@ from paradraft.errors import UserError
 from paradraft.sampling import Sampling
 
 STATE_DTYPE = torch.bfloat16  # of hidden states that leave the verifier
+NUM_TAPS = 4
 
 DraftSource = Literal["model", "lookup", "grammar"]
 
@@ -99,6 +100,14 @@ class Drafter(Protocol):
         """One draft a request, possibly empty. Nothing in it can be trusted."""
 
     def release(self, sequence_id: int) -> None: ...
+
+
+def usual_taps(num_layers: int) -> tuple[int, ...]:
+    """For a new drafter. Engines disagree on the state after the last layer, so not that."""
+    last = num_layers - 1
+    first = min(2, last // 2)
+    spacing = (last - first) / (NUM_TAPS - 1)
+    return tuple(sorted({round(first + tap * spacing) for tap in range(NUM_TAPS)}))
 
 
 def check_taps(taps: Sequence[int], layers: Collection[int]) -> None:

@@ -34,6 +34,8 @@ class SpeculationStatus(NamedTuple):
     choice: DrafterChoice = DrafterChoice("")
     drafter_pid: int = 0
     drafter_node: str = ""
+    guesses: int = 0  # first draft tokens, verified or not
+    right_guesses: int = 0
 
 
 @dataclass
@@ -73,7 +75,9 @@ class Speculator:
         is_available = drafter.is_available
         reason: OffReason | None = policy.pause_reason if is_available else "drafter_unavailable"
         return SpeculationStatus(
-            is_available, drafter.num_misses, policy.speed_up, reason, self._round_times
+            *(is_available, drafter.num_misses, policy.speed_up, reason, self._round_times),
+            guesses=self._watch.guesses,
+            right_guesses=self._watch.right_guesses,
         )
 
     def begin_step(self) -> tuple[int, ...] | None:

@@ -14,11 +14,11 @@ from paradraft.errors import UserError
 from paradraft.model_files import find_model
 from paradraft.nn import weights
 from paradraft.nn.outline import Outline, read_outline
+from paradraft.speculation.interface import usual_taps
 from paradraft.training.algorithms import NETWORKS
 from paradraft.training.algorithms.network import Frozen, Network, Teacher
 from paradraft.training.shard import Answer
 
-NUM_TAPS = 4
 DRAFT_VOCAB_SIZE = 4096
 MLP_RATIO = 1.75
 # With a window, long prompts neither cost the drafter more nor show it distances it never saw.
@@ -55,7 +55,7 @@ def design_config(shape: Shape, verifier: Outline) -> DrafterConfig:
         algorithm=shape.algorithm,
         layers=_describe_layers(verifier, num_layers),
         origin=Origin(),
-        tap_layers=_choose_taps(verifier.num_layers),
+        tap_layers=usual_taps(verifier.num_layers),
         num_drafts=shape.num_speculative_tokens,
         draft_vocab_size=shape.draft_vocab_size or min(DRAFT_VOCAB_SIZE, verifier.vocab_size),
         mask_token=0,
@@ -102,19 +102,18 @@ def build_network(
     return network
 
 
+def tensors_to_store(network: Network, design: DrafterConfig | Checkpoint) -> dict[str, Tensor]:
+    tensors = network.standard_tensors() | {HEAD: network.frozen.head}
+    if isinstance(design, Checkpoint) and EMBEDDING not in design.borrowed:
+        tensors[EMBEDDING] = network.frozen.embedding
+    return {name: tensor.bfloat16() for name, tensor in tensors.items()}
+
+
 def fastest_dtype(device: torch.device) -> torch.dtype:
     """bf16 is several times faster than fp32 where the hardware has it, and slower where not."""
     capabilities = torch.cpu.get_capabilities()
     has_bf16 = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return torch.bfloat16 if device.type == "cuda" or has_bf16 else torch.float32
-
-
-def _choose_taps(num_layers: int) -> tuple[int, ...]:
-    """Evenly spread. Engines disagree on what the state after the last layer is, so not that."""
-    last = num_layers - 1
-    first = min(2, last // 2)
-    spacing = (last - first) / (NUM_TAPS - 1)
-    return tuple(sorted({round(first + tap * spacing) for tap in range(NUM_TAPS)}))
 
 
 def _describe_layers(verifier: Outline, num_layers: int) -> dict[str, Any]:

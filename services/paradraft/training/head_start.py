@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from paradraft.training.algorithms.network import Network
 from paradraft.training.batches import Batch
 
+BATCHES_FOR_HEAD_START = 4
 QUERY_STRENGTHS = (3.0, 1.5, 0.7)  # for each head in turn, so that some look further back
 KEY_STRENGTH = 2.0
 NORM_GAIN = 1.5

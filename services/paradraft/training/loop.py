@@ -4,6 +4,7 @@ import ctypes
 import logging
 import math
 import time
+from collections.abc import Callable
 from typing import Literal, NamedTuple, Never
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from paradraft.training.algorithms.network import Network
-from paradraft.training.batches import Batches
+from paradraft.training.batches import Batch, Batches
 from paradraft.training.optimizer import Optimizer
 from paradraft.training.ranks import Ranks
 from paradraft.training.saved_run import Progress, SavedRun
@@ -25,6 +26,8 @@ DECAY_SHARE = 0.85  # of the budget, at its end
 STEPS_PER_ADDED_BATCH = 150
 MAX_BATCHES_PER_STEP = 6
 
+BatchSource = Callable[[int], Batch]  # by index
+
 
 class Budget(NamedTuple):
     amount: float
@@ -35,28 +38,40 @@ class Budget(NamedTuple):
         return min(1, spent / self.amount)
 
 
+class Loop:
+    def __init__(
+        self, network: Network, batches: BatchSource, ranks: Ranks, *, rate_share: float
+    ) -> None:
+        _keep_freed_memory()
+        self.optimizer = Optimizer(network)
+        self._network, self._batches, self._ranks = network, batches, ranks
+        width = network.config.decoder.hidden_size
+        self._peak_rate = rate_share * LEARNING_RATE * min(1, TUNED_WIDTH / width)
+
+    def step(self, progress: Progress, spent: float) -> list[float]:
+        """Returns the mean of each figure in its batches' scores."""
+        indices = _take_batches(progress, self._ranks)
+        figures = _compute_gradients(self._network, self._batches, indices, spent, self._ranks)
+        progress.steps += 1
+        share = min(1, progress.steps / WARM_UP_STEPS, (1 - spent) / DECAY_SHARE)
+        self.optimizer.step(self._peak_rate * share)
+        return figures
+
+
 def optimize(
     network: Network, batches: Batches, budget: Budget, run: SavedRun, ranks: Ranks, *, is_new: bool
 ) -> None:
-    _keep_freed_memory()
-    optimizer, progress = Optimizer(network), run.progress
+    loop = Loop(network, batches.__getitem__, ranks, rate_share=1 if is_new else FINE_TUNING_SHARE)
+    optimizer, progress = loop.optimizer, run.progress
     if progress.steps and ranks.is_first:
         log.info("Resuming after step %d.", progress.steps)
         run.restore(optimizer.live_tensors())
     ranks.copy_from_first(list(optimizer.live_tensors().values()))
-    peak_rate = LEARNING_RATE * min(1, TUNED_WIDTH / network.config.decoder.hidden_size)
-    peak_rate *= 1 if is_new else FINE_TUNING_SHARE
 
     with _progress_bar(budget.share_spent(progress), ranks) as bar:
         while (spent := budget.share_spent(progress)) < 1:
             began = time.monotonic()
-            loss, accuracy = _compute_gradients(
-                network, batches, _take_batches(progress, ranks), spent, ranks
-            )
-            progress.steps += 1
-            optimizer.step(
-                peak_rate * min(1, progress.steps / WARM_UP_STEPS, (1 - spent) / DECAY_SHARE)
-            )
+            loss, accuracy = loop.step(progress, spent)
 
             seconds = torch.tensor(time.monotonic() - began, device=ranks.device)
             ranks.copy_from_first([seconds])  # so that all stop at the same step
@@ -78,13 +93,12 @@ def _take_batches(progress: Progress, ranks: Ranks) -> range:
 
 
 def _compute_gradients(
-    network: Network, batches: Batches, indices: range, spent: float, ranks: Ranks
+    network: Network, batches: BatchSource, indices: range, spent: float, ranks: Ranks
 ) -> list[float]:
-    """Returns the mean of each figure in the batches' scores."""
     network.zero_grad()
     scores: list[Tensor] = []
     for index in indices:
-        batch = batches[index]
+        batch = batches(index)
         with network.autocast():
             score = network.score(batch, spent)
         (score.loss / len(indices)).backward()

@@ -23,8 +23,8 @@ from paradraft.training.algorithms.network import Network
 from paradraft.training.answer_store import AnswerStore, Manifest
 from paradraft.training.batches import Batches, possible_anchors
 from paradraft.training.calibration import Fit, fit_confidences
-from paradraft.training.design import Shape, build_network, design_config
-from paradraft.training.head_start import attend_to_recent_context
+from paradraft.training.design import Shape, build_network, design_config, tensors_to_store
+from paradraft.training.head_start import BATCHES_FOR_HEAD_START, attend_to_recent_context
 from paradraft.training.loop import Budget, optimize
 from paradraft.training.questions import Prompt, Question, encode_prompts, plan_questions
 from paradraft.training.ranks import Ranks, count_ranks, join_ranks
@@ -36,8 +36,6 @@ from paradraft.training.vllm_verifier import VllmVerifier
 from paradraft.verifier.vllm.loading import VllmSettings
 
 log = logging.getLogger(__name__)
-
-BATCHES_FOR_HEAD_START = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,10 +199,7 @@ def _save_and_evaluate(
     verifier: Verifier,
     held_out: list[Prompt],
 ) -> Report:
-    tensors = network.standard_tensors() | {checkpoint.HEAD: network.frozen.head}
-    if isinstance(design, Checkpoint) and checkpoint.EMBEDDING not in design.borrowed:
-        tensors[checkpoint.EMBEDDING] = network.frozen.embedding
-    tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
+    tensors = tensors_to_store(network, design)
     config, token_ids = network.config, network.frozen.token_ids
     checkpoint.write_checkpoint(job.out, config, tensors, token_ids)
 

@@ -12,6 +12,7 @@ from paradraft.nn.backend import Span, blocks_for
 from paradraft.nn.c_backend import CBackend
 from paradraft.nn.hardware import Hardware, open_backend
 from paradraft.speculation.interface import STATE_DTYPE
+from paradraft.speculation.recording import Ended
 from paradraft.training.answer_store import AnswerStore
 from paradraft.training.evaluation import LoggedDrafter, Rollouts, roll_out, run_to_completion
 from paradraft.training.questions import Prompt, Question
@@ -55,7 +56,7 @@ class NativeVerifier:
 
     def answer(self, questions: Sequence[Question], store: AnswerStore, max_tokens: int) -> None:
         engine = self._engine
-        engine.recorder = _StoreRecorder(store, questions)
+        engine.recorder = _StoreRecorder(store)
         for key, prompt, sampling in questions:
             engine.add(key, Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling))
         run_to_completion(engine, "Answering")
@@ -97,11 +98,12 @@ class NativeVerifier:
 
 
 class _StoreRecorder:
-    def __init__(self, store: AnswerStore, questions: Sequence[Question]) -> None:
-        self.tap_layers = store.tap_layers
+    def __init__(self, store: AnswerStore) -> None:
         self._store = store
-        self._prompt_lengths = {question.key: len(question.prompt) for question in questions}
 
-    def record(self, sequence_id: int, tokens: Sequence[int], states: Tensor) -> None:
-        answer = Answer(sequence_id, self._prompt_lengths[sequence_id], torch.tensor(tokens))
-        self._store.add(answer, states.cpu())
+    def layers_beside(self, drafter_layers: tuple[int, ...]) -> tuple[int, ...]:
+        return self._store.tap_layers
+
+    def record(self, ended: Ended) -> None:
+        answer = Answer(ended.sequence_id, ended.num_prompt_tokens, torch.tensor(ended.tokens))
+        self._store.add(answer, ended.read_states(0, len(ended.tokens) - 1).cpu())

@@ -31,12 +31,18 @@ class EngineThread:
         self._ids = itertools.count()
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # two a request
         self._streams: dict[int, asyncio.Queue[Output]] = {}  # each bounded by its max_tokens
+        self._num_of_users = 0  # open requests, without a trainer's
+        self._traffic_changed = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     @property
     def num_open(self) -> int:
         return len(self._streams)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._num_of_users > 0
 
     @property
     def seconds_in_step(self) -> float:
@@ -55,6 +61,7 @@ class EngineThread:
             raise OverloadedError(f"The verifier already has {MAX_OPEN_SEQUENCES} requests.")
         sequence_id = next(self._ids)
         stream = self._streams[sequence_id] = asyncio.Queue()
+        self._count_users(request, 1)
         try:
             grammar = await self._compile(request.rules.grammar)
             self._commands.put(partial(self.engine.add, sequence_id, request, grammar))
@@ -68,11 +75,26 @@ class EngineThread:
                     return
         finally:
             del self._streams[sequence_id]
+            self._count_users(request, -1)
             self._commands.put(partial(self.engine.remove, sequence_id))
+
+    async def watch_traffic(self) -> AsyncGenerator[bool]:
+        """`is_busy`, now and after each change."""
+        while True:
+            changed = self._traffic_changed
+            yield self.is_busy
+            await changed.wait()
 
     def stop(self) -> None:
         self._commands.put(None)
         self._thread.join()
+
+    def _count_users(self, request: Request, change: int) -> None:
+        was_busy = self.is_busy
+        self._num_of_users += 0 if request.recording == "general" else change
+        if self.is_busy != was_busy:
+            self._traffic_changed.set()
+            self._traffic_changed = asyncio.Event()
 
     async def _compile(self, definition: str) -> Grammar | None:
         if not definition:

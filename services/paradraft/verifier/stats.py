@@ -5,6 +5,7 @@ from typing import get_args
 
 from paradraft.generation import MAX_DRAFT_TOKENS
 from paradraft.speculation.interface import Draft, DraftSource
+from paradraft.speculation.recording import RecorderStats
 
 
 @dataclass
@@ -23,6 +24,7 @@ class EngineStats:
     decode_steps: int = 0
     decode_seconds: dict[str, float] = field(default_factory=dict, compare=False)  # by stage
     weight_bytes: int = 0
+    recording: RecorderStats | None = None
 
     def count_step(self, stages: dict[str, float]) -> None:
         self.decode_steps += 1

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
+from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
 
     @property
     def has_drained(self) -> bool:
-        return bool(self._drain and time.monotonic() > self._drain[bool(self._thread.num_open)])
+        return bool(self._drain and time.monotonic() > self._drain[self._thread.is_busy])
 
     async def Describe(
         self, request: verifier_pb2.DescribeRequest, context: Call
@@ -109,6 +110,12 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         return verifier_pb2.SetDrafterResponse()
 
+    async def WatchTraffic(
+        self, request: verifier_pb2.WatchTrafficRequest, context: Call
+    ) -> AsyncIterator[verifier_pb2.WatchTrafficResponse]:
+        async for is_busy in self._thread.watch_traffic():
+            yield verifier_pb2.WatchTrafficResponse(is_busy=is_busy)
+
     async def GetStats(
         self, request: verifier_pb2.GetStatsRequest, context: Call
     ) -> verifier_pb2.GetStatsResponse:
@@ -130,7 +137,9 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             drafter_node=speculation.drafter_node,
             rounds=verifier_pb2.Durations(**vars(speculation.rounds or Durations())),
             steps=verifier_pb2.Durations(**vars(self._thread.step_times)),
-            **vars(stats),
+            guesses=speculation.guesses,
+            right_guesses=speculation.right_guesses,
+            **asdict(stats),
         )
 
 

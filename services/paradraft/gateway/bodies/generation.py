@@ -60,7 +60,6 @@ class GenerationBody(ModelBody, SamplingFields):
         "use_beam_search": [False],
         "bad_words": [[]],
         "priority": [0],
-        "store": [False],
         "metadata": [{}],
         "service_tier": ["auto", "default"],
     }
@@ -92,6 +91,8 @@ class GenerationBody(ModelBody, SamplingFields):
     stream_options: StreamOptions = StreamOptions()
 
     speculation: bool = True
+    learn: bool = True
+    store: bool | None = None  # only false, which asks as `"learn": false` does
     cache_salt: str = Field("", max_length=256)
     # These only label a request.
     user: str | None = None
@@ -106,6 +107,8 @@ class GenerationBody(ModelBody, SamplingFields):
         return by_format or self.structured_outputs
 
     def check_combinations(self) -> None:
+        if self.store:
+            raise invalid("store", "completions cannot be stored for later retrieval")
         if not self.stream and self.stream_options.model_fields_set:
             raise invalid("stream_options", "it needs 'stream': true")
         if self.stream and self.prompt_logprobs is not None:

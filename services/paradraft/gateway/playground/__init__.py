@@ -22,10 +22,11 @@ def page() -> Response:
 @cache
 def _assemble() -> tuple[str, str]:
     """The page with its style and script inside, and a policy that allows only those."""
-    html, style, script = (
+    html, style, *scripts = (
         files(__name__).joinpath(f"page.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
+        for kind in ("html", "css", "js", "learning.js")
     )
+    script = "\n".join(scripts)
     html = html.replace("</style>", f"{style}</style>").replace("</script>", f"{script}</script>")
     directives = [
         "default-src 'none'",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from paradraft.speculation.costs import Load, StepCosts
 from paradraft.speculation.feed import Target
 from paradraft.speculation.interface import Drafter
 from paradraft.speculation.policy import FixedLength, LengthPolicy
+from paradraft.speculation.recording import Ended, Recorder
 from paradraft.speculation.rounds import RoundCost, Rounds
 from paradraft.speculation.speculator import SpeculationStatus, Speculator
 from paradraft.speculation.switchboard import BetweenSteps, Switchboard
@@ -35,16 +36,6 @@ from paradraft.verifier.native.tap_cache import TapCache
 from paradraft.verifier.stats import EngineStats
 
 _NO_LOGITS = Tensor()
-
-
-class Recorder(Protocol):
-    """Subscribes to the hidden states of finished sequences."""
-
-    @property
-    def tap_layers(self) -> tuple[int, ...]: ...
-
-    def record(self, sequence_id: int, tokens: Sequence[int], states: Tensor) -> None:
-        """`states` is [tokens - 1, taps, hidden_size]: the last token was never run."""
 
 
 class _Verdict(NamedTuple):
@@ -140,6 +131,8 @@ class Engine:
 
     def remove(self, sequence_id: int) -> None:
         if sequence := self._sequences.pop(sequence_id, None):
+            if self.recorder:
+                self.recorder.record(self._describe_end(sequence))
             self.scheduler.remove(sequence)
             if self.speculator:
                 self.speculator.release(sequence_id)
@@ -219,7 +212,7 @@ class Engine:
         if draft.tokens and committed:
             self.stats.count_draft(draft, num_accepted=len(committed) - 1)
         if sequence.finish_reason or error:
-            self._finish(sequence)
+            self.remove(sequence.id)
         return Output(
             sequence.id,
             committed,
@@ -231,11 +224,11 @@ class Engine:
             error,
         )
 
-    def _finish(self, sequence: SequenceState) -> None:
-        if self.recorder:
-            states = self._read_states(sequence, self.recorder.tap_layers, 0, sequence.num_computed)
-            self.recorder.record(sequence.id, sequence.tokens, states)
-        self.remove(sequence.id)
+    def _describe_end(self, sequence: SequenceState) -> Ended:
+        request, layers = sequence.request, self._taps.layers
+        tokens = sequence.tokens[: sequence.num_computed + 1]
+        read = partial(self._read_states, sequence, layers)
+        return Ended(sequence.id, tokens, len(request.prompt), request.recording, layers, read)
 
     def _draft(self, speculator: Speculator, stepped: list[SequenceState]) -> RoundCost:
         decoding = [s for s in stepped if s.id in self._sequences and s.num_uncomputed == 1]
@@ -263,7 +256,7 @@ class Engine:
         """Taps what the drafter and the recorder read. An absent drafter's layers stay tapped."""
         if self.speculator:
             self._drafter_layers = self.speculator.begin_step() or self._drafter_layers
-        recorded_layers = self.recorder.tap_layers if self.recorder else ()
+        recorded_layers = self.recorder.layers_beside(self._drafter_layers) if self.recorder else ()
         layers = tuple(sorted({*self._drafter_layers, *recorded_layers}))
         if layers != self._taps.layers:
             self._taps = self._make_tap_cache(layers)

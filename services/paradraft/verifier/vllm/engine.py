@@ -88,6 +88,7 @@ class VllmEngine:
             verified_by_position=drafts.verified_by_position,
             accepted_by_position=drafts.accepted_by_position,
             accepted_by_source=drafts.accepted_by_source,
+            recording=drafts.recording,
         )
         if not self._open:  # vLLM's latest figures come only with the next step
             return Status(0, 0, stats, speculation)

@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
@@ -13,12 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from paradraft.generation import Recording
 from paradraft.nn.torch_sampling import upload
 from paradraft.sampling import Sampling
 from paradraft.speculation.costs import Load
 from paradraft.speculation.feed import Target
 from paradraft.speculation.interface import NO_DRAFT, Draft
 from paradraft.speculation.policy import Step, Tally
+from paradraft.speculation.recording import Ended, Recorder
 from paradraft.speculation.speculator import Speculator
 from paradraft.verifier.stats import EngineStats
 from paradraft.verifier.vllm.state_cache import StateCache, extend_keys
@@ -33,6 +35,9 @@ class Settings(NamedTuple):
     max_length: int  # with the prompt
     speculation: bool
     count_drafts_as: int | None  # its number in the engine, if that asks for its drafts' lengths
+    num_prompt_tokens: int
+    stop_tokens: Collection[int]
+    recording: Recording
 
 
 class Stepped(NamedTuple):
@@ -67,6 +72,7 @@ class Follower:
         states: StateCache | None,
     ) -> None:
         self.stats = EngineStats()
+        self.recorder: Recorder | None = None
         self.draft_counts: OrderedDict[tuple[int, int], int] = OrderedDict()  # by request, position
         self._widths = widths
         self._tap_layers = tuple(tap_layers)
@@ -89,6 +95,11 @@ class Follower:
         if self._states and num_cached:
             extend_keys(sequence.keys, tokens[:num_cached])
             self._states.renew(sequence.keys)
+
+    def finish(self, request_id: str) -> None:
+        if self.recorder and (sequence := self._sequences.get(request_id)):
+            self.recorder.record(self._describe_end(sequence))
+        self.remove(request_id)
 
     def remove(self, request_id: str) -> None:
         if sequence := self._sequences.pop(request_id, None):
@@ -117,6 +128,15 @@ class Follower:
             self._draft(decoding, max_width)
         self._drafted_at = time.perf_counter()
         return {one.request_id: self._sequences[one.request_id].draft.tokens for one in batch}
+
+    def _describe_end(self, sequence: _Sequence) -> Ended:
+        """vLLM's scheduler drops what a step accepted past the end, after we have seen it."""
+        settings, layers = sequence.settings, self._tap_layers
+        tokens, first = sequence.tokens[: settings.max_length], settings.num_prompt_tokens
+        stops = (at for at in range(first, len(tokens)) if tokens[at] in settings.stop_tokens)
+        tokens = tokens[: next(stops, len(tokens)) + 1]
+        read = partial(self._read_states, sequence, layers)
+        return Ended(sequence.id, tokens, first, settings.recording, layers, read)
 
     def _observe(self, batch: Sequence[Stepped], seconds: float) -> None:
         decoding = [(one, self._sequences[one.request_id]) for one in batch if one.is_decoding]

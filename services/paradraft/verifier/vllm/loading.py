@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from paradraft.errors import UserError
 from paradraft.gpus import list_gpus, share_for_vllm
+from paradraft.learning.recorder import layers_to_record
 from paradraft.model_files import find_model, read_eos_tokens
+from paradraft.nn.weights import read_fingerprint
 from paradraft.verifier.vllm.handshake import learn_taps
 from paradraft.verifier.vllm.options import METHOD, WORKER_CLASS, PluginOptions, draft_widths
 from paradraft.verifier.vllm.side_channel import SideChannel
@@ -70,6 +72,10 @@ def load_engine(
     arguments.structured_outputs_config.backend = "guidance"
     if plugin:
         plugin, drafter = learn_taps(plugin, model)
+        if plugin.recording:
+            layers = layers_to_record(tuple(plugin.tap_layers), plugin.recording.num_layers)
+            fingerprint = read_fingerprint(find_model(model, weights=True))  # for a later drafter
+            plugin = replace(plugin, tap_layers=list(layers), fingerprint=fingerprint)
         plugin = replace(
             plugin, side_channel=secrets.token_hex(16), fixed_length=bool(draft_length)
         )

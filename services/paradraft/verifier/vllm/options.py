@@ -7,6 +7,7 @@ import pydantic
 
 from paradraft.errors import UserError
 from paradraft.generation import DEFAULT_DRAFT_TIMEOUT_MS, Transport
+from paradraft.learning.store import RecordingSettings
 
 METHOD = "paradraft"
 WORKER_CLASS = "paradraft.verifier.vllm.worker.Worker"
@@ -14,6 +15,7 @@ STATE_CACHE_BYTES = 2**30
 
 # Keys of a request's `extra_args`, which `vllm serve` calls `vllm_xargs`.
 SPECULATION, COUNT_DRAFTS_AS = "speculation", "paradraft_count_drafts_as"
+RECORDING = "paradraft_recording"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,7 @@ class PluginOptions:
     fingerprint: str = ""
     side_channel: str = ""
     shares_states: bool = False
+    recording: RecordingSettings | None = None
 
     @classmethod
     def parse(cls, given: dict[str, Any] | None) -> Self:

@@ -13,6 +13,7 @@ from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from paradraft import logs
+from paradraft.learning.recorder import TrafficRecorder
 from paradraft.nn.torch_sampling import upload
 from paradraft.speculation.budget import ByWidth
 from paradraft.speculation.controller import LengthController
@@ -27,6 +28,7 @@ from paradraft.verifier.vllm import side_channel
 from paradraft.verifier.vllm.follower import Follower, Settings, Stepped
 from paradraft.verifier.vllm.options import (
     COUNT_DRAFTS_AS,
+    RECORDING,
     SPECULATION,
     WORKER_CLASS,
     PluginOptions,
@@ -76,6 +78,9 @@ class ParadraftSpeculator(BaseSpeculator):
             min(request.prompt_len + params.max_tokens, self._model.max_model_len),
             bool(extras.get(SPECULATION, True)),
             number if isinstance(number, int) else None,
+            request.prompt_len,
+            params.stop_token_ids or (),
+            extras.get(RECORDING, "none"),
         )
         tokens, num_cached = request.prefill_token_ids, request.num_computed_tokens
         self.follower.add(request.req_id, tokens, num_cached, settings)
@@ -83,7 +88,7 @@ class ParadraftSpeculator(BaseSpeculator):
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         if self.follower:
             for request_id in finished_req_ids:
-                self.follower.remove(request_id)
+                self.follower.finish(request_id)
 
     def propose(
         self,
@@ -120,6 +125,9 @@ class ParadraftSpeculator(BaseSpeculator):
             num_rows = max(num_rows, config.scheduler_config.max_num_batched_tokens)
             states = StateCache(num_rows, len(taps), width, self._device)
         follower, costs = Follower(widths, taps, states), _guess_step_costs()
+        if options.recording:
+            recorder = self._parts.enter_context(closing(TrafficRecorder(options.recording)))
+            follower.recorder, follower.stats.recording = recorder, recorder.stats
         is_adaptive = not options.fixed_length and self._can_follow_load(config)
 
         def install(drafter: RemoteDrafter | None, use_lookup: bool) -> None:

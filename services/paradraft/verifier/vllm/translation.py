@@ -12,7 +12,7 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from paradraft.errors import UserError
 from paradraft.generation import Logprobs, Request
 from paradraft.verifier.grammar import NO_FORCING
-from paradraft.verifier.vllm.options import COUNT_DRAFTS_AS, SPECULATION
+from paradraft.verifier.vllm.options import COUNT_DRAFTS_AS, RECORDING, SPECULATION
 
 MIN_TOP_P = 1e-9
 MAX_GRAMMAR_PARTS = 1000  # a longer chain of them could overflow the stack of vLLM's compiler
@@ -58,6 +58,7 @@ def as_params(request: Request, sequence_id: int, eos_tokens: frozenset[int]) ->
         output_kind=RequestOutputKind.DELTA,
         extra_args={
             SPECULATION: request.speculation,
+            RECORDING: request.recording,
             COUNT_DRAFTS_AS: sequence_id if request.counts_drafts else None,
         },
     )

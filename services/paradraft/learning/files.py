@@ -1,0 +1,39 @@
+"""Files that only their owner can read, and that several processes change in turn."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+UNFINISHED = ".unfinished"
+
+
+def make_private_folder(path: Path) -> None:
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def open_private(path: str | Path, flags: int) -> int:
+    """An opener, for `open`."""
+    return os.open(path, flags | os.O_CREAT, 0o600)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """It appears whole or not at all. A folder takes one writer at a time."""
+    unfinished = path.with_name(UNFINISHED)
+    try:
+        with open(unfinished, "wb", opener=open_private) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """The system frees the lock of a process that is killed."""
+    with open(path, "ab", opener=open_private) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,102 @@
+"""The layout of the folder, and changes to its ledger."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Self
+
+import pydantic
+
+from paradraft.errors import UserError
+from paradraft.learning.files import locked, make_private_folder, write_whole
+from paradraft.learning.ledger import FORMAT_VERSION, Choice, Ledger
+from paradraft.learning.store import Store
+from paradraft.model_files import read_json
+
+_LEDGER = pydantic.TypeAdapter(Ledger)
+
+
+class Folder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.store = Store(self.path)
+        self.versions = self.path / "versions"
+        self.candidate = self.path / "candidate"
+        self._ledger, self._lock = self.path / "ledger.json", self.path / ".ledger.lock"
+
+    @classmethod
+    def prepare(cls, path: str | Path) -> Self:
+        """Makes it if it is missing or empty."""
+        folder = cls(path)
+        try:
+            folder._create()
+        except OSError as error:
+            raise UserError(f"Cannot learn in {folder.path}: {error}") from error
+        folder.read()
+        return folder
+
+    def read(self) -> Ledger:
+        if not self._ledger.is_file():
+            raise UserError(f"{self.path} is not a folder of --learn: it has no ledger.json.")
+        content = read_json(self._ledger)
+        if (found := content.get("format_version")) != FORMAT_VERSION:
+            raise UserError(
+                f"{self._ledger} has format_version {found!r}, and this release reads "
+                f"{FORMAT_VERSION}. Upgrade Paradraft, or choose another --learn folder."
+            )
+        try:
+            return _LEDGER.validate_python(content)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            place = ".".join(map(str, problem["loc"]))
+            raise UserError(f"Cannot read {self._ledger}: {place}: {problem['msg']}.") from error
+
+    @contextmanager
+    def edit(self) -> Iterator[Ledger]:
+        """After an error nothing is changed."""
+        with locked(self._lock):
+            ledger = self.read()
+            before = asdict(ledger)
+            yield ledger
+            if asdict(ledger) != before:
+                self._write(ledger)
+            self._delete_unlisted_versions(ledger)
+
+    def source_of(self, choice: Choice) -> str:
+        return choice if isinstance(choice, str) else str(self.versions / str(choice))
+
+    def choice_of(self, source: str) -> Choice:
+        path = Path(source).resolve()
+        return int(path.name) if path.parent == self.versions and path.name.isdecimal() else source
+
+    def purge(self, *, versions: bool) -> int:
+        """Returns the number of records that it deleted."""
+        num_records = self.store.clear()  # first, since the disk may be full
+        with self.edit() as ledger:
+            ledger.num_purges += 1  # which ends any training
+            shutil.rmtree(self.candidate, ignore_errors=True)
+            if versions:
+                ledger.serving = ledger.started_with if ledger.current else ledger.serving
+                ledger.versions = []
+        return num_records
+
+    def _create(self) -> None:
+        make_private_folder(self.path)
+        names = {path.name for path in self.path.glob("[!.]*")} - {"lost+found"}
+        if names and not self._ledger.exists():
+            raise UserError(f"{self.path} holds other files. Give --learn a folder of its own.")
+        with locked(self._lock):
+            if not self._ledger.exists():
+                self._write(Ledger())
+        make_private_folder(self.versions)
+
+    def _write(self, ledger: Ledger) -> None:
+        write_whole(self._ledger, json.dumps(asdict(ledger), indent=2).encode() + b"\n")
+
+    def _delete_unlisted_versions(self, ledger: Ledger) -> None:
+        for path in self.versions.glob("[0-9]*"):
+            if path.name.isdecimal() and not ledger.find(int(path.name)):
+                shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""The trainer worker, which turns recorded requests into better drafters."""

@@ -1,0 +1,23 @@
+"""What the trainer asks of the process that makes a candidate, and what that answers."""
+
+from dataclasses import dataclass
+
+from paradraft.learning.ledger import Evidence
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    model: str
+    folder: str
+    algorithm: str  # for a new drafter
+    device: str
+    threads: int | None
+    source: str = "none"  # of the current drafter
+    learned_until: int = 0  # by that drafter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    evidence: Evidence
+    is_better: bool
+    learned_until: int
