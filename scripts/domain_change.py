@@ -169,8 +169,7 @@ for version in learned["versions"]:
 for name in before:
     ratio = accepted_length(after[name]) / accepted_length(before[name])
     print(f"Accepted length after over before, {name}: {ratio:.3f}")
-print(
-    f"Prompts with one text throughout: {sum(len({*one}) == 1 for one in texts.values())} of {len(texts)}"
-)
+num_same = sum(len({*given}) == 1 for given in texts.values())
+print(f"Prompts with one text throughout: {num_same} of {len(texts)}")
 if args.plot:
     draw(args.plot)

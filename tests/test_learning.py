@@ -25,6 +25,7 @@ from support.processes import (
 )
 
 FLAGS = ("--threads", 1, "--num-speculative-tokens", 4, "--draft-timeout-ms", 5000)
+FLAGS += ("--max-model-len", 128)  # which leaves room for only some of the general prompts
 UNSEEN = range(1000, 1008)
 PATIENCE = 120
 
@@ -138,7 +139,7 @@ def test_the_admin_route_and_the_metrics_say_what_it_learned_from(learned):
     assert version["after"]["accepted_length"] > 1.3 * version["before"]["accepted_length"]
     assert report["history"][-1]["accepted_length"] > 1.3
     assert [*seen["metrics"].values()] == [1, 60 * version["requests"], 100]
-    assert len({entry.prompt_key for entry in store.entries("general")}) > 100
+    assert len({entry.prompt_key for entry in store.entries("general")}) > 40
 
 
 def test_its_files_are_private(learned):
@@ -165,8 +166,8 @@ def test_a_restart_resumes_and_versions_can_be_restored_pinned_and_purged(model,
         learn("unpin", copy)
         assert server.admin("drafter", source="lookup").json()["learning"]["pinned"]
         assert "Drafter: lookup, pinned" in learn("status", copy)
-        learn("restore", copy, 1)
-        wait_for(server, version=1)
+        swapped = server.admin("drafter", source=str(copy / "versions/1")).json()["learning"]
+        assert (swapped["version"], swapped["pinned"]) == (1, False)
 
         assert "1 remain" in learn("purge", copy)
         assert [path.parent.name for path in copy.rglob("*.safetensors")] == ["1"]
@@ -198,6 +199,10 @@ def test_a_worse_version_is_rolled_back_and_a_damaged_one_refused(model, copy, l
         assert all(pair == learned[1]["plain"][:2] for pair in texts)
         assert accepted_on_unseen(server) == learned[1]["accepted after"]
         assert server.metric("paradraft:candidates_total", outcome="rolled_back") == 1
+
+        (copy / "ledger.json").write_text("damaged")
+        server.worker("verifier").kill()
+        assert send_traffic(server, UNSEEN) == learned[1]["plain"]
 
 
 def test_a_version_is_an_ordinary_checkpoint(copy, tmp_path):

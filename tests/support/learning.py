@@ -38,10 +38,21 @@ def learning_of(server):
     return server.http.get("/learning").json()["learning"]
 
 
-def made_up_record(key=1, num_generated=20, kind="traffic", age_hours=0, layers=(1, 3, 4)):
+def made_up_record(
+    key=1, num_generated=20, kind="traffic", age_hours=0, layers=(1, 3, 4), width=60
+):
     """An entry and its content."""
     tokens = torch.arange(5 + num_generated)
-    states = torch.ones(len(tokens) - 1, len(layers), 60, dtype=torch.bfloat16)
+    states = torch.ones(len(tokens) - 1, len(layers), width, dtype=torch.bfloat16)
     content, moment = encode_record(Record(5, tokens, states)), time.time_ns()
     moment -= int(age_hours * 3600e9)
     return Entry(moment, key, num_generated, len(content), layers, kind), content
+
+
+def assert_states_are_the_models(record, layers, model_folder, tolerance=0.01):
+    """Against Transformers, whose last state is normed."""
+    reference = load_reference(model_folder).model
+    reference.norm = torch.nn.Identity()
+    states = reference(record.tokens[None, :-1], output_hidden_states=True).hidden_states
+    expected = torch.stack([states[layer][0] for layer in layers], dim=1)
+    assert ((record.states - expected).norm(dim=2) / expected.norm(dim=2)).max() < tolerance

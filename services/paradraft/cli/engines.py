@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from paradraft.cli import learning, options
 from paradraft.errors import UserError
 from paradraft.generation import DEFAULT_DRAFT_TIMEOUT_MS
+from paradraft.learning.store import RecordingSettings
 
 if TYPE_CHECKING:
     from paradraft.speculation.interface import Drafter
@@ -37,11 +38,9 @@ def vllm_settings(args: Namespace) -> "VllmSettings":
 
 @contextmanager
 def open_engine(args: Namespace) -> Iterator["Engine"]:
-    from paradraft.learning.recorder import TrafficRecorder, prepare_recording
+    from paradraft.learning.recorder import TrafficRecorder
 
-    recording = None
-    if args.learn:
-        recording = prepare_recording(args.learn, args.model, learning.limits(args))
+    recording = _prepare_recording(args) if args.learn else None
     if args.engine != "vllm":
         native = _load_native(args)
         if recording:
@@ -60,6 +59,20 @@ def open_engine(args: Namespace) -> Iterator["Engine"]:
     with closing(load_engine(args.model, settings, plugin, args.num_speculative_tokens)) as engine:
         log.info("%s runs on vLLM, up to %d tokens.", args.model, engine.max_model_len)
         yield engine
+
+
+def _prepare_recording(args: Namespace) -> RecordingSettings | None:
+    """`serve` has made the folder. If it is damaged or out of reach now, requests come first."""
+    from paradraft.learning.folder import Folder
+    from paradraft.learning.recorder import prepare_recording
+
+    folder = Folder(args.learn) if args.checked else Folder.prepare(args.learn)
+    try:
+        folder.read()
+    except UserError as error:
+        log.error("This verifier records nothing: %s", error)
+        return None
+    return prepare_recording(folder, args.model, learning.limits(args))
 
 
 def _load_native(args: Namespace) -> "NativeEngine":

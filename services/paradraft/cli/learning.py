@@ -141,17 +141,17 @@ def _restore(args: Namespace) -> None:
 
 def _pin(args: Namespace) -> None:
     with (folder := _open(args)).edit() as ledger:
-        if args.version is not None:
+        if args.version is None:
+            ledger.choose(ledger.serving)
+        else:
             ledger.restore(args.version)
-        elif ledger.current:
-            ledger.current.standing = "kept"
-        ledger.is_pinned = True
+        ledger.pinned_by = "command"
     _show_choice(folder)
 
 
 def _unpin(args: Namespace) -> None:
     with (folder := _open(args)).edit() as ledger:
-        ledger.is_pinned = False
+        ledger.pinned_by = None
     _show_choice(folder)
 
 

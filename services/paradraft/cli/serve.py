@@ -80,11 +80,14 @@ def run(args: Namespace) -> None:
 
 def run_replica(args: Namespace) -> None:
     from paradraft.cluster.keeper import Keeper
+    from paradraft.learning.folder import Folder
     from paradraft.rpc.security import check_host
 
     choice = DrafterChoice(_checked_source(args))
     commands = _commands(args)
     check_host(args.host)
+    if args.learn:
+        Folder.prepare(args.learn)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with ExitStack() as stack:
         if choice.is_neural and commands.has_drafter_worker:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from paradraft.gateway.server import GatewayServer
 
 GATEWAY_PORT, VERIFIER_PORT, DRAFTER_PORT, TRAINER_PORT = 8000, 50051, 50052, 50053
+USUAL_VERIFIER = f"127.0.0.1:{VERIFIER_PORT}"
 # The two workers take turns on the same cores. torch reads this when it is imported.
 WORKER_ENVIRONMENT = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
 
@@ -32,13 +33,7 @@ def define_gateway(parser: options.Parser) -> None:
     options.add_api(parser)
     options.add_admission(parser)
     options.add_drain(parser)
-    parser.add_argument(
-        "--verifier-address",
-        type=values.addresses,
-        action="extend",
-        metavar="HOST:PORT[,...]",
-        help=f"a name stands for all its addresses (default: 127.0.0.1:{VERIFIER_PORT})",
-    )
+    _add_verifiers(parser, "a name stands for all its addresses")
     learning.add_folder(parser, "swap in the drafters that a trainer makes there")
     parser.set_defaults(run=run_gateway)
 
@@ -77,13 +72,7 @@ def define_trainer(parser: options.Parser) -> None:
     learning.add_folder(parser, "that the verifiers record into", required=True)
     learning.add_trainer(parser)
     parser.add_argument("--threads", type=values.integer(1, 1024), help="(default: one a core)")
-    parser.add_argument(
-        "--verifier-address",
-        type=values.addresses,
-        action="extend",
-        metavar="HOST:PORT[,...]",
-        help=f"of each verifier that it gives way to (default: 127.0.0.1:{VERIFIER_PORT})",
-    )
+    _add_verifiers(parser, "of each verifier that it gives way to")
     parser.add_argument(
         "--dedicated", action="store_true", help="train all the time: its device is its own"
     )
@@ -119,7 +108,7 @@ def run_gateway(args: Namespace) -> None:
     from paradraft.gateway.routing.discovery import ByName
 
     child.follow_parent()
-    verifiers = ByName(args.verifier_address or [f"127.0.0.1:{VERIFIER_PORT}"])
+    verifiers = ByName(args.verifier_address or [USUAL_VERIFIER])
     open_gateway(args).run(verifiers, None, child.announce)
 
 
@@ -182,7 +171,7 @@ def run_trainer(args: Namespace) -> None:
         device=device,
         threads=args.threads,
     )
-    verifiers = args.verifier_address or [f"127.0.0.1:{VERIFIER_PORT}"]
+    verifiers = args.verifier_address or [USUAL_VERIFIER]
     settings = TrainerSettings(args.host, args.port, verifiers, args.dedicated)
     asyncio.run(serve(template, settings, args.announce))
 
@@ -199,6 +188,16 @@ def check_speculation(
     if (args.draft_timeout_ms or args.transport) and not is_remote:
         flag = "--transport" if args.transport else "--draft-timeout-ms"
         raise UserError(f"{flag} needs a neural drafter in a process of its own.")
+
+
+def _add_verifiers(parser: options.Parser, meaning: str) -> None:
+    parser.add_argument(
+        "--verifier-address",
+        type=values.addresses,
+        action="extend",
+        metavar="HOST:PORT[,...]",
+        help=f"{meaning} (default: {USUAL_VERIFIER})",
+    )
 
 
 def _prepare_worker(host: str) -> None:

@@ -51,6 +51,8 @@ class Commands:
         taken = set(map(_count_gpus_up_to, self._serving_devices))
         if _count_gpus_up_to(self._trainer_device) not in taken:
             flags["dedicated"] = True
+            if self._trainer_device == "cpu" and "threads" in flags:  # the gateway needs some too
+                flags["threads"] = max(1, flags["threads"] // 2)
         return [*spell(flags), self.model]
 
     def for_drafter(self, choice: DrafterChoice) -> list[str]:

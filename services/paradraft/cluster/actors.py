@@ -123,7 +123,7 @@ class ActorWorker:
         try:
             place = ray.get(self._actor.place.remote())
             self.pid, self.node = place.pid, place.node
-            command = [*self._command, *([f"--host={place.node}"] if role == "verifier" else [])]
+            command = [*self._command, f"--host={place.node}"]  # the gateway's node probes it
             start = self._actor.start.remote(
                 self._site.run, command, self._site.gpus_for(role, place)
             )

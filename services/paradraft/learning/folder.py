@@ -10,11 +10,12 @@ from typing import Self
 
 import pydantic
 
+from paradraft.deployment import WITHOUT_NETWORK
 from paradraft.errors import UserError
 from paradraft.learning.files import locked, make_private_folder, write_whole
 from paradraft.learning.ledger import FORMAT_VERSION, Choice, Ledger
 from paradraft.learning.store import Store
-from paradraft.model_files import read_json
+from paradraft.model_files import BUNDLED, read_json
 
 _LEDGER = pydantic.TypeAdapter(Ledger)
 
@@ -69,18 +70,23 @@ class Folder:
         return choice if isinstance(choice, str) else str(self.versions / str(choice))
 
     def choice_of(self, source: str) -> Choice:
+        """The same for every spelling of a folder."""
+        if source in ("", BUNDLED, *WITHOUT_NETWORK):
+            return source
         path = Path(source).resolve()
-        return int(path.name) if path.parent == self.versions and path.name.isdecimal() else source
+        if path.parent == self.versions and path.name.isdecimal():
+            return int(path.name)
+        return str(path) if path.is_dir() else source
 
     def purge(self, *, versions: bool) -> int:
-        """Returns the number of records that it deleted."""
-        num_records = self.store.clear()  # first, since the disk may be full
+        """Returns the number of records. It deletes first, since the disk may be full."""
+        num_records = self.store.clear()
         with self.edit() as ledger:
             ledger.num_purges += 1  # which ends any training
             shutil.rmtree(self.candidate, ignore_errors=True)
             if versions:
-                ledger.serving = ledger.started_with if ledger.current else ledger.serving
-                ledger.versions = []
+                ledger.forget_all_versions()
+                self._delete_unlisted_versions(ledger)
         return num_records
 
     def _create(self) -> None:
@@ -99,4 +105,4 @@ class Folder:
     def _delete_unlisted_versions(self, ledger: Ledger) -> None:
         for path in self.versions.glob("[0-9]*"):
             if path.name.isdecimal() and not ledger.find(int(path.name)):
-                shutil.rmtree(path, ignore_errors=True)
+                shutil.rmtree(path)

@@ -44,9 +44,9 @@ class Version:
 class Ledger:
     format_version: int = FORMAT_VERSION
     model_fingerprint: str = ""
-    started_with: str = ""  # the server's --drafter
+    started_with: Choice = ""  # the server's --drafter
     serving: Choice = ""
-    is_pinned: bool = False
+    pinned_by: Literal["command", "swap"] | None = None
     tried_until: int = 0  # the time of the newest record that any candidate saw
     num_promoted: int = 0
     num_rejected: int = 0
@@ -58,18 +58,27 @@ class Ledger:
     def current(self) -> Version | None:
         return self.find(self.serving)
 
+    @property
+    def is_pinned(self) -> bool:
+        return self.pinned_by is not None
+
     def find(self, choice: Choice) -> Version | None:
         return next((version for version in self.versions if version.number == choice), None)
 
+    def choose(self, choice: Choice) -> None:
+        """As the operator does. That ends a probation, and the pin of an earlier swap."""
+        self.serving = choice
+        if version := self.current:
+            version.standing = "kept"
+        if self.pinned_by == "swap":
+            self.pinned_by = None
+
     def restore(self, number: int) -> None:
         """0 is the drafter that the server started with."""
-        if version := self.find(number):
-            self.serving, version.standing = number, "kept"
-        elif number == 0:
-            self.serving = self.started_with
-        else:
+        if number and not self.find(number):
             known = ", ".join(str(n) for n in [0, *(one.number for one in self.versions)])
             raise UserError(f"There is no version {number}. Choose from {known}.")
+        self.choose(number or self.started_with)
 
     def promote(self, evidence: Evidence, learned_until: int, now: float) -> Version:
         self.num_promoted += 1
@@ -95,6 +104,15 @@ class Ledger:
         is_gone = isinstance(version.parent, int) and not self.find(version.parent)
         self.serving = self.started_with if is_gone else version.parent
 
-    def forget_old_versions(self, but: set[Choice]) -> None:
+    def forget_old_versions(self) -> None:
+        """But for those that a rollback, or the next start, would need."""
+        needed = {self.started_with, self.serving, self.current and self.current.parent}
         old = self.versions[:-KEPT_VERSIONS]
-        self.versions = [one for one in self.versions if one not in old or one.number in but]
+        self.versions = [one for one in self.versions if one not in old or one.number in needed]
+
+    def forget_all_versions(self) -> None:
+        if isinstance(self.started_with, int):
+            self.started_with = "lookup"
+        if isinstance(self.serving, int):
+            self.serving = self.started_with
+        self.versions = []

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 MAX_ROWS, MAX_PROMPT_ROWS = 1024, 256  # the last of a request
 MIN_GENERATED = 4
 MAX_QUEUED_BYTES = 256 * 2**20
-PAUSE_SECONDS = 0.5  # between writes, each of which lists the store
+# Between writes. Each lists the store, which takes the interpreter's lock from the engine.
+PAUSE_SECONDS, PAUSE_SECONDS_PER_RECORD = 0.5, 0.0003
 EXPIRY_SECONDS = 5.0
 
 
@@ -35,9 +36,9 @@ class _Queued(NamedTuple):
     record: Record
 
 
-def prepare_recording(path: str, model: str, limits: Limits) -> RecordingSettings:
+def prepare_recording(folder: Folder, model: str, limits: Limits) -> RecordingSettings:
     """Refuses a folder whose states came from other weights."""
-    folder, files = Folder.prepare(path), find_model(model, weights=True)
+    files = find_model(model, weights=True)
     outline = read_outline(files)
     fingerprint = read_fingerprint(files) + layers_fingerprint(WeightFiles(files), outline)
     with folder.edit() as ledger:
@@ -85,7 +86,11 @@ class TrafficRecorder:
             self.stats.dropped["behind"] += 1
             return
         end = len(tokens) - 1
-        states = ended.read_states(max(0, end - MAX_ROWS, num_prompt_tokens - MAX_PROMPT_ROWS), end)
+        start = max(0, end - MAX_ROWS, num_prompt_tokens - MAX_PROMPT_ROWS)
+        try:
+            states = ended.read_states(start, end)
+        except torch.OutOfMemoryError:
+            states = torch.empty(0)
         if len(states) < MIN_GENERATED:
             self.stats.dropped["no_states"] += 1
             return
@@ -101,7 +106,9 @@ class TrafficRecorder:
             self._write(queued)
             self._bytes_out += sum(one.record.states.nbytes for one in queued)
             queued.clear()
-            if self._closed.wait(PAUSE_SECONDS):
+            if self._closed.wait(
+                PAUSE_SECONDS + PAUSE_SECONDS_PER_RECORD * self.stats.stored_requests
+            ):
                 return
             try:
                 queued.append(self._queue.get(timeout=EXPIRY_SECONDS))
@@ -118,7 +125,7 @@ class TrafficRecorder:
             stats.stored_requests = sum(entry.kind == "traffic" for entry in held)
             stats.stored_bytes = sum(entry.num_bytes for entry in held)
             cause = "--learn-max-disk or the disk has no room, or it cannot be written to"
-        except (OSError, RuntimeError, MemoryError) as error:
+        except Exception as error:  # this thread also enforces the age limit, so it must go on
             cause = str(error)
         traffic = [entry for entry in written if entry.kind == "traffic"]
         stats.requests += len(traffic)

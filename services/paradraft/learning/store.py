@@ -1,11 +1,13 @@
 """Recorded requests, a file each, within a size and an age. A file's name says what it holds."""
 
 import errno
+import os
 import re
 import shutil
 import time
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import blake2b
@@ -56,6 +58,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._lock = folder / ".store.lock"
+        self._purged = folder / ".purged"  # its time says when
 
     def path_of(self, entry: Entry) -> Path:
         return self._folder / entry.kind / entry.name
@@ -63,15 +66,16 @@ class Store:
     def entries(self, kind: Kind) -> list[Entry]:
         """The oldest first."""
         try:
-            names = [path.name for path in (self._folder / kind).iterdir()]
+            names = os.listdir(self._folder / kind)  # noqa: PTH208 (paths are slow to make)
         except FileNotFoundError:
             return []
         return sorted(filter(None, (_parse(name, kind) for name in names)))
 
     def add(self, records: Sequence[tuple[Entry, bytes]], limits: Limits) -> list[Entry]:
         """Makes room first. Returns all that it then holds, which lacks what found no room."""
-        contents = dict(records)
         with locked(self._lock):
+            purged = self._purged.stat().st_mtime_ns if self._purged.exists() else 0
+            contents = {entry: content for entry, content in records if entry.time > purged}
             known = [entry for kind in get_args(Kind) for entry in self.entries(kind)]
             fitting = _select([*known, *contents], limits)
             self._delete([entry for entry in known if entry not in fitting])
@@ -86,6 +90,8 @@ class Store:
         with locked(self._lock):
             known = [entry for kind in get_args(Kind) for entry in self.entries(kind)]
             self._delete(known)
+            with suppress(OSError):
+                self._purged.touch(0o600)
         return len(known)
 
     def _delete(self, entries: Sequence[Entry]) -> None:

@@ -24,7 +24,7 @@ from paradraft.trainer.traffic_watch import TrafficWatch
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 1.0
-FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 5.0, 1800.0
+FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 5.0, 600.0
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Learner:
         while True:
             ledger = self.folder.read()
             self.presence.tell("pinned" if ledger.is_pinned else "waiting")
-            may_learn = ledger.serving and not ledger.is_pinned
+            may_learn = ledger.serving and not ledger.is_pinned and self.traffic.quiet.is_set()
             if may_learn and select(self.folder.store).is_due(ledger.tried_until):
                 return ledger
             await asyncio.sleep(CHECK_SECONDS)
@@ -106,9 +106,7 @@ class Learner:
             ledger.tried_until, verdict = outcome.learned_until, "Rejected a candidate"
             if outcome.is_better:
                 version = ledger.promote(evidence, outcome.learned_until, time.time())
-                ledger.forget_old_versions(
-                    but={version.parent, folder.choice_of(ledger.started_with)}
-                )
+                ledger.forget_old_versions()
                 shutil.rmtree(folder.source_of(version.number), ignore_errors=True)  # after a kill
                 folder.candidate.rename(folder.source_of(version.number))
                 verdict = f"Promoted version {version.number}"

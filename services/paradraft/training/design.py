@@ -149,8 +149,10 @@ def _measure_feature_scales(
     squares, num_rows = torch.zeros(config.feature_width), 0
     for answer in answers:
         states = read_states(answer)[answer.num_prompt_tokens :, : len(config.tap_layers)]
+        if not len(states):  # a store may have lost them since
+            continue
         squares += states.flatten(1).float().square().sum(0)
         num_rows += len(states)
         if num_rows >= ROWS_FOR_SCALES:
             break
-    return (squares / num_rows + 1e-8).rsqrt()
+    return (squares / max(1, num_rows) + 1e-8).rsqrt()

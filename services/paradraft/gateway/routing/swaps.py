@@ -28,19 +28,19 @@ class Swaps:
         self._fleet = fleet
         self._supervision = supervision
         self._lock = asyncio.Lock()
-        self._is_swapping = False
+        self.is_swapping = False
         self._next_try: dict[int, float] = {}
 
     async def swap(self, source: str) -> None:
-        if self._is_swapping:
+        if self.is_swapping:
             raise ApiError(409, "Another swap is under way.")
-        self._is_swapping = True
+        self.is_swapping = True
         try:
             async with self._lock:
                 self.take_note()
                 await self._swap(DrafterChoice(source, self.current.version + 1))
         finally:
-            self._is_swapping = False
+            self.is_swapping = False
             self._make_current(self.current)
 
     def take_note(self) -> None:
