@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 RECORDING_FLAGS = ("learn", "learn_max_disk", "learn_max_age")
 TRAINER_FLAGS = ("learn_device", "learn_algorithm")
-ALGORITHMS = ("eagle3", "peagle", "dflash", "dspark")
+USUAL_ALGORITHM = "eagle3"
 MIN_DISK_BYTES = 10**6
 
 
@@ -47,8 +47,8 @@ def add_trainer(parser: options.Parser) -> None:
     )
     parser.add_argument(
         "--learn-algorithm",
-        choices=ALGORITHMS,
-        help=f"for a model without a drafter (default: {ALGORITHMS[0]})",
+        choices=options.ALGORITHMS,
+        help=f"for a model without a drafter (default: {USUAL_ALGORITHM})",
     )
 
 

@@ -31,6 +31,7 @@ SPECULATION_FLAGS = (
 
 API_FLAGS = ("served_model_name", "chat_template", "tool_call_parser")
 
+ALGORITHMS = ("eagle3", "peagle", "dflash", "dspark")
 DEFAULT_URL = "http://127.0.0.1:8000"
 API_KEY_VARIABLE, ADMIN_KEY_VARIABLE = "PARADRAFT_API_KEY", "PARADRAFT_ADMIN_KEY"
 

@@ -167,7 +167,7 @@ def run_trainer(args: Namespace) -> None:
     template = Attempt(
         model=args.model,
         folder=args.learn,
-        algorithm=args.learn_algorithm or learning.ALGORITHMS[0],
+        algorithm=args.learn_algorithm or learning.USUAL_ALGORITHM,
         device=device,
         threads=args.threads,
     )

@@ -73,9 +73,7 @@ def run(args: Namespace) -> None:
 
 def _define_drafter(parser: options.Parser) -> None:
     group = parser.add_argument_group("drafter")
-    group.add_argument(
-        "--algorithm", choices=["eagle3", "peagle", "dflash", "dspark"], help="(default: dspark)"
-    )
+    group.add_argument("--algorithm", choices=options.ALGORITHMS, help="(default: dspark)")
     group.add_argument(
         "--init", metavar="DIR|HUB_ID|bundled", help="a drafter to go on from, whose shape is kept"
     )
