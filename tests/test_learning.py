@@ -97,9 +97,7 @@ def learned(model, tmp_path_factory):
         wait_for(server, version=1)
         seen["accepted after"] = accepted_on_unseen(server)
         seen["after"] = send_traffic(server, UNSEEN, learn=False)
-        wait_until(
-            lambda: learning_of(server)["history"][-1]["version"] or not accepted_on_unseen(server)
-        )
+        wait_until(lambda: accepted_on_unseen(server) and learning_of(server)["history"])
         seen["admin"] = server.admin("drafter").json()
         seen["restarts"] = server.metric("paradraft:worker_restarts_total", role="trainer")
         seen["metrics"] = {
