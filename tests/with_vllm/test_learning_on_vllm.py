@@ -22,8 +22,10 @@ FLAGS = [
 ]
 
 
-def test_it_records_the_models_states_and_swaps_in_what_it_learns(tmp_path):
+def test_it_records_the_models_states_and_swaps_in_what_it_learns(tmp_path, monkeypatch):
     """vLLM's kernels are interpreted here, so the native engine records most of the requests."""
+    # As users run it. In one process, vLLM tells of a request's end only with the next request.
+    monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
     model = save_learnable_model(tmp_path / "model", **ALIGNED["qwen3"])
     folder = Folder.prepare(tmp_path / "learned")
     with folder.edit() as ledger:
