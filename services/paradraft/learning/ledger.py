@@ -1,7 +1,9 @@
 """Which drafters were learned, and which one should serve. docs/learning.md gives the format."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from paradraft.errors import UserError
 
@@ -34,7 +36,7 @@ class Evidence:
 class Version:
     number: int
     parent: Choice
-    created: float
+    created: Annotated[float, Field(ge=0, lt=2**37)]  # a date that can be printed
     learned_until: int  # the time of the newest record that it saw
     evidence: Evidence
     standing: Standing = "on_probation"
