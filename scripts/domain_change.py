@@ -21,8 +21,6 @@ from paradraft.bench.loops import is_looping
 from paradraft.bench.plot import check_target
 from paradraft.prompt_files import Messages, read_prompts
 
-TRAFFIC = {"max_tokens": 256, "temperature": 0}
-MEASURING = TRAFFIC | {"learn": False}
 PROBE_SECONDS = 45
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
@@ -34,9 +32,13 @@ parser.add_argument("--users", type=int, default=16, help="that send it")
 parser.add_argument("--pause", type=float, default=0, help="seconds after each request")
 parser.add_argument("--minutes", type=float, default=25, help="after which learning is ended")
 parser.add_argument("--max-prompts", type=int, default=30, help="to measure, from each file")
+parser.add_argument("--stop", help="a string that ends an answer, for a base model")
 parser.add_argument("--learn", help="a new folder, to keep what is learned")
 parser.add_argument("--plot", type=Path)
 args, serve_flags = parser.parse_known_args()
+
+TRAFFIC = {"max_tokens": 256, "temperature": 0, "stop": args.stop}
+MEASURING = TRAFFIC | {"learn": False}
 
 
 class Sample(NamedTuple):
