@@ -30,6 +30,7 @@ class Simulation:
         self.step_seconds = MACHINES[machine]
         self.round_seconds = lambda size, length: 0.002 + 0.00005 * size * length
         self.chance = lambda: self.rng.betavariate(2, 1)
+        self.claim = lambda chance: chance
         self.rng = random.Random(0)
         sizes = [*range(1, 18), 24, 25, 32, 33, 48, 64, 128, 256]
         first_figures = {rows: (profile or self.step_seconds)(rows) for rows in sizes}
@@ -52,12 +53,13 @@ class Simulation:
         size = 0 if not plan.round_length else 1 if plan.is_probe else load.num_drafting
         chances = [[self.chance() for _ in range(plan.round_length)] for _ in range(size)]
         survivals = [list(accumulate(row, mul)) for row in chances]
-        lengths = self.policy.choose_lengths(survivals, may_look_ahead=True)
+        claims = [list(accumulate(map(self.claim, row), mul)) for row in chances]
+        lengths = self.policy.choose_lengths(claims, may_look_ahead=True)
         round_ = self.round_seconds(size, plan.round_length) if size else 0
         futile_lookups = 0.00002 * load.num_drafting if plan.lookup_length else 0
         drafting = futile_lookups + round_ + 0.00003 * size * self.backlog
         self.backlog = 0 if size == load.num_drafting else min(256, self.backlog + 1)
-        self.policy.observe_drafting(Drafting(drafting, round_, [Offer(s, []) for s in survivals]))
+        self.policy.observe_drafting(Drafting(drafting, round_, [Offer(s, []) for s in claims]))
         self.num_drafted += size
 
         accepted = 0
@@ -104,6 +106,15 @@ def test_a_useless_drafter_is_only_probed(num_users):
     assert simulation.policy.pause_reason == "low_acceptance"
     simulation.run(num_users)
     assert 0 < simulation.num_drafted < 300
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_modest_drafter_is_not_paused_before_its_confidences_are_calibrated(seed):
+    simulation = Simulation()
+    simulation.rng.seed(seed)
+    simulation.chance = lambda: simulation.rng.uniform(0.25, 0.55)
+    simulation.claim = lambda chance: chance * min(1, 0.4 + simulation.num_drafted / 150)
+    assert simulation.speed_up(1, seconds=10) > 1.15
 
 
 def test_drafting_stops_under_a_burst_and_is_back_within_two_seconds():

@@ -131,6 +131,7 @@ class LengthController:
         rates = {n: forecast.tokens_per_second(load, n) for n in (0, *lengths, block_size)}
         to_resume = min(MIN_GAIN * load.num_drafting, MAX_GAIN_TO_RESUME)
         rates[0] *= 1 + (MIN_GAIN if self._round_length else to_resume)
+        rates[0] *= 1 - forecast.doubt  # probes are too rare to undo a hasty pause
         self._round_length = max(rates, key=lambda length: rates[length])
         if not self._round_length:
             self._why_no_length = forecast.explain_pause(load, block_size)

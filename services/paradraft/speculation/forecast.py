@@ -14,6 +14,7 @@ from paradraft.speculation.costs import Load, RoundCosts, StepCosts
 MIN_OFFERS, MAX_OFFERS = 12, 96
 MAX_AGE = 300  # in steps. Probes are rare, and must not have to outnumber old offers
 POOR_GAIN = 0.3  # tokens a draft
+FIRST_DOUBT, OFFERS_IN_DOUBT = 0.12, 2 * MAX_OFFERS
 
 
 class Offer(NamedTuple):
@@ -32,12 +33,19 @@ class Forecast:
         self._step_costs = step_costs
         self._round_costs = round_costs
         self._offers: deque[tuple[int, Offer]] = deque(maxlen=MAX_OFFERS)
+        self._num_seen = 0
 
     @property
     def has_evidence(self) -> bool:
         return len(self._offers) >= MIN_OFFERS
 
+    @property
+    def doubt(self) -> float:
+        """By what share rounds may be better than they look, until drafts have been calibrated."""
+        return FIRST_DOUBT * max(0, 1 - self._num_seen / OFFERS_IN_DOUBT)
+
     def remember(self, step: int, offers: Sequence[Offer], block_size: int) -> None:
+        self._num_seen += len(offers)
         for model, lookup in offers:
             self._offers.append((step, Offer(_extrapolate(model, block_size), lookup)))
         while len(self._offers) > MIN_OFFERS and self._offers[0][0] < step - MAX_AGE:
