@@ -9,8 +9,10 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
+from tokenizers import Tokenizer
 
 from paradraft.learning.folder import Folder
+from paradraft.learning.records import read_record
 from support.drafters import save_random_drafter
 from support.learning import SOME_EVIDENCE, learning_of, save_learnable_model, send_traffic
 from support.processes import (
@@ -28,6 +30,7 @@ FLAGS = ("--threads", 1, "--num-speculative-tokens", 4, "--draft-timeout-ms", 50
 FLAGS += ("--max-model-len", 128)  # which leaves room for only some of the general prompts
 UNSEEN = range(1000, 1008)
 PATIENCE = 120
+TEMPLATE = "Given\n{{ messages[0].content }}\nsay"
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +85,7 @@ def kept_busy(server):
 def learned(model, tmp_path_factory):
     """Two replicas under Ray learn a first drafter, though their first trainer is killed."""
     folder, seen = tmp_path_factory.mktemp("learning") / "new", {}
-    with learning(model, folder, "--replicas", 2, ray=True) as server:
+    with learning(model, folder, "--replicas", 2, "--chat-template", TEMPLATE, ray=True) as server:
         seen["plain"] = send_traffic(server, UNSEEN, learn=False, speculation=False)
         seen["accepted before"] = accepted_on_unseen(server)
         send_traffic(server, range(100))
@@ -138,6 +141,14 @@ def test_the_admin_route_and_the_metrics_say_what_it_learned_from(learned):
     assert report["history"][-1]["accepted_length"] > 1.3
     assert [*seen["metrics"].values()] == [1, 60 * version["requests"], 100]
     assert len({entry.prompt_key for entry in store.entries("general")}) > 40
+
+
+def test_the_general_prompts_are_asked_in_the_servers_chat_template(model, learned):
+    store, codec = Folder(learned[0]).store, Tokenizer.from_file(str(model / "tokenizer.json"))
+    records = [read_record(store.path_of(entry)) for entry in store.entries("general")]
+    prompts = [codec.decode(one.tokens[: one.num_prompt_tokens].tolist()) for one in records]
+    assert prompts
+    assert all(prompt.startswith("Given\n") and prompt.endswith("\nsay") for prompt in prompts)
 
 
 def test_its_files_are_private(learned):

@@ -79,16 +79,20 @@ def add_api(parser: Parser) -> None:
         metavar="NAME",
         help="what clients call the model; repeat it for more names (default: MODEL)",
     )
+    add_chat_template(parser)
+    parser.add_argument(
+        "--tool-call-parser",
+        choices=["hermes", "llama3_json"],
+        help="how the model writes tool calls (default: as its chat template shows)",
+    )
+
+
+def add_chat_template(parser: Parser) -> None:
     parser.add_argument(
         "--chat-template",
         type=values.template_source,
         metavar="FILE|TEMPLATE",
         help="in Jinja (default: the model's)",
-    )
-    parser.add_argument(
-        "--tool-call-parser",
-        choices=["hermes", "llama3_json"],
-        help="how the model writes tool calls (default: as its chat template shows)",
     )
 
 

@@ -122,9 +122,7 @@ def _define_workers(parser: options.Parser, port: int) -> None:
 
 
 def _commands(args: Namespace) -> workers.Commands:
-    of_learning = (
-        name for name in learning.RECORDING_FLAGS + learning.TRAINER_FLAGS if name in args
-    )
+    of_learning = (name for name in learning.RECORDING_FLAGS + workers.FOR_TRAINER if name in args)
     flags = options.given(args, (*workers.SERVE_FLAGS, "stall_seconds", *of_learning))
     return workers.Commands.for_this_machine(args.model, flags)
 

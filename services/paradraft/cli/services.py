@@ -71,6 +71,7 @@ def define_trainer(parser: options.Parser) -> None:
     options.add_address(parser, TRAINER_PORT)
     learning.add_folder(parser, "that the verifiers record into", required=True)
     learning.add_trainer(parser)
+    options.add_chat_template(parser)
     parser.add_argument("--threads", type=values.integer(1, 1024), help="(default: one a core)")
     _add_verifiers(parser, "of each verifier that it gives way to")
     parser.add_argument(
@@ -172,7 +173,7 @@ def run_trainer(args: Namespace) -> None:
         threads=args.threads,
     )
     verifiers = args.verifier_address or [USUAL_VERIFIER]
-    settings = TrainerSettings(args.host, args.port, verifiers, args.dedicated)
+    settings = TrainerSettings(args.host, args.port, verifiers, args.dedicated, args.chat_template)
     asyncio.run(serve(template, settings, args.announce))
 
 

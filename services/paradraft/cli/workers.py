@@ -14,6 +14,7 @@ from paradraft.gpus import list_gpus
 
 FLAGS = (*options.HARDWARE_FLAGS, *options.SPECULATION_FLAGS, "drafter_in_process")
 SERVE_FLAGS = (*FLAGS, *options.ENGINE_FLAGS, *options.VLLM_FLAGS, "engine", "drafter_device")
+FOR_TRAINER = (*learning.TRAINER_FLAGS, "chat_template")
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Commands:
         return max(self.num_gpus, _count_gpus_up_to(self._trainer_device))
 
     def for_trainer(self, verifiers: Sequence[str]) -> list[str]:
-        names = ("learn", "threads", *learning.TRAINER_FLAGS)
+        names = ("learn", "threads", *FOR_TRAINER)
         flags = {name: value for name, value in self._flags.items() if name in names}
         flags["verifier_address"] = list(verifiers)
         taken = set(map(_count_gpus_up_to, self._serving_devices))
@@ -63,7 +64,7 @@ class Commands:
         return [*spell(flags), f"--drafter-version={choice.version}", self.model]
 
     def for_verifier(self, choice: DrafterChoice) -> list[str]:
-        not_its_own = {"drafter_in_process", "drafter_device", *learning.TRAINER_FLAGS}
+        not_its_own = {"drafter_in_process", "drafter_device", *FOR_TRAINER}
         if self.flags.get("engine") == "vllm":
             not_its_own.update(options.HARDWARE_FLAGS)
         flags = {name: value for name, value in self._flags.items() if name not in not_its_own}

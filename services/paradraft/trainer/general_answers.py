@@ -26,8 +26,8 @@ ANSWER_SECONDS = 600.0
 Prompt = tuple[int, ...]
 
 
-def read_general_prompts(model: str) -> list[Prompt]:
-    tokenizer = Tokenizer(find_model(model))
+def read_general_prompts(model: str, chat_template: str | None = None) -> list[Prompt]:
+    tokenizer = Tokenizer(find_model(model), chat_template)
     listed = files(__package__).joinpath("general_prompts.toml").read_text("utf-8")
 
     def encode(text: str) -> Prompt:

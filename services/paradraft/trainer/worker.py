@@ -23,6 +23,7 @@ class TrainerSettings(NamedTuple):
     port: int
     verifiers: Sequence[str]  # the first answers the general prompts
     is_dedicated: bool  # otherwise it shares their cores
+    chat_template: str | None  # for the general prompts, in place of the model's
 
 
 class TrainerService(trainer_pb2_grpc.TrainerServicer):
@@ -36,7 +37,8 @@ async def serve(
     template: Attempt, settings: TrainerSettings, announce: Callable[[str], None]
 ) -> None:
     folder = Folder.prepare(template.folder)
-    general = GeneralAnswers(read_general_prompts(template.model), settings.verifiers[0])
+    prompts = read_general_prompts(template.model, settings.chat_template)
+    general = GeneralAnswers(prompts, settings.verifiers[0])
     traffic = TrafficWatch([] if settings.is_dedicated else settings.verifiers)
     server = grpc.aio.server(interceptors=[AsyncTokenCheck()], options=SERVER_OPTIONS)
     trainer_pb2_grpc.add_TrainerServicer_to_server(TrainerService(), server)
