@@ -188,6 +188,20 @@ def test_a_restart_or_a_swap_adds_nothing_to_live_acceptance():
     assert meter.read([stats(1, 1, 500), stats(3, 0, 500)]).guesses == 0
 
 
+def test_a_version_is_from_nothing_unless_an_ancestor_was_trained_elsewhere():
+    ledger = Ledger(started_with="lookup", serving="lookup")
+    assert ledger.is_from_nothing
+    for _ in range(12):
+        ledger.promote(SOME_EVIDENCE, 0, 0)
+        ledger.forget_old_versions()
+    assert ledger.is_from_nothing
+    ledger.choose("bundled")
+    assert not ledger.is_from_nothing
+    assert not ledger.promote(SOME_EVIDENCE, 0, 0).is_from_nothing
+    ledger.restore(12)
+    assert ledger.is_from_nothing
+
+
 def test_old_versions_are_forgotten_and_a_rollback_then_finds_the_first_drafter():
     ledger = Ledger(started_with="bundled", serving="bundled")
     for _ in range(12):

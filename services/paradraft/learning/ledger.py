@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from paradraft.deployment import WITHOUT_NETWORK
 from paradraft.errors import UserError
 
 FORMAT_VERSION = 1
@@ -40,6 +41,7 @@ class Version:
     learned_until: int  # the time of the newest record that it saw
     evidence: Evidence
     standing: Standing = "on_probation"
+    is_from_nothing: bool = False  # none of its ancestors was trained elsewhere
 
 
 @dataclass(kw_only=True)
@@ -63,6 +65,11 @@ class Ledger:
     @property
     def is_pinned(self) -> bool:
         return self.pinned_by is not None
+
+    @property
+    def is_from_nothing(self) -> bool:
+        """Whether all that the current drafter knows, if anything, was learned here."""
+        return self.current.is_from_nothing if self.current else self.serving in WITHOUT_NETWORK
 
     def find(self, choice: Choice) -> Version | None:
         return next((version for version in self.versions if version.number == choice), None)
@@ -90,6 +97,7 @@ class Ledger:
             created=now,
             learned_until=learned_until,
             evidence=evidence,
+            is_from_nothing=self.is_from_nothing,
         )
         if parent := self.current:
             parent.standing = "kept"

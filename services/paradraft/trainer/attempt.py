@@ -14,6 +14,7 @@ class Attempt:
     threads: int | None
     source: str = "none"  # of the current drafter
     learned_until: int = 0  # by that drafter
+    is_from_nothing: bool = True  # so it has nothing to forget, and much to learn
 
 
 @dataclass(frozen=True, kw_only=True)

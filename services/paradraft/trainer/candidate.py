@@ -1,7 +1,7 @@
 """Trains one candidate, and scores it against the current drafter."""
 
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 
@@ -28,9 +28,16 @@ from paradraft.training.loop import Loop
 from paradraft.training.ranks import Ranks
 from paradraft.training.saved_run import Progress
 
-TOKENS_PER_STEP = 400  # of one pass over the requests
 MIN_STEPS, MAX_STEPS = 40, 400
-RATE_SHARE = 0.5  # of a new drafter's learning rate. More forgets, and gains no more
+
+
+class Pace(NamedTuple):
+    tokens_per_step: int  # of one pass over the requests
+    rate_share: float  # of a new drafter's learning rate
+
+
+FROM_NOTHING = Pace(tokens_per_step=130, rate_share=1)
+ADAPTING = Pace(tokens_per_step=400, rate_share=0.5)  # a higher rate forgets, and gains no more
 
 
 def make_candidate(attempt: Attempt) -> Outcome:
@@ -50,7 +57,10 @@ def make_candidate(attempt: Attempt) -> Outcome:
     torch.set_num_threads(hardware.num_threads)
     device = torch.device(attempt.device)
     network = build_network(design, attempt.model, answers, curriculum.read_states, device)
-    _train(network, curriculum, is_new=not current)
+    if not current:
+        batches = [curriculum.draw(network) for _ in range(BATCHES_FOR_HEAD_START)]
+        attend_to_recent_context(network, batches)
+    _train(network, curriculum, FROM_NOTHING if attempt.is_from_nothing else ADAPTING)
     tensors = tensors_to_store(network, design)
     write_checkpoint(folder.candidate, network.config, tensors, network.frozen.token_ids)
     del network, tensors
@@ -81,17 +91,12 @@ def _design_anew(attempt: Attempt, folder: Folder) -> DrafterConfig:
     return replace(config, tap_layers=taught[0].layers[:-1]) if taught else config
 
 
-def _train(network: Network, curriculum: Curriculum, *, is_new: bool) -> None:
+def _train(network: Network, curriculum: Curriculum, pace: Pace) -> None:
     """The budget is in steps, since the process may be stopped for any time."""
-    if is_new:
-        batches = [curriculum.draw(network) for _ in range(BATCHES_FOR_HEAD_START)]
-        attend_to_recent_context(network, batches)
-    num_steps = round(curriculum.tokens_per_pass / TOKENS_PER_STEP)
+    num_steps = round(curriculum.tokens_per_pass / pace.tokens_per_step)
     num_steps = max(MIN_STEPS, min(num_steps, MAX_STEPS))
     ranks, progress = Ranks(network.frozen.head.device), Progress()
-    loop = Loop(
-        network, lambda _: curriculum.draw(network), ranks, rate_share=1 if is_new else RATE_SHARE
-    )
+    loop = Loop(network, lambda _: curriculum.draw(network), ranks, rate_share=pace.rate_share)
     for step in range(num_steps):
         loop.step(progress, step / num_steps)
 

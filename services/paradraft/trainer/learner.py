@@ -71,6 +71,7 @@ class Learner:
             self.template,
             source=self.folder.source_of(ledger.serving),
             learned_until=ledger.current.learned_until if ledger.current else 0,
+            is_from_nothing=ledger.is_from_nothing,
         )
         log.info("Training a candidate to replace %s.", attempt.source)
         with closing(Job(attempt)) as training:
