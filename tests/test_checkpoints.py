@@ -20,7 +20,7 @@ from paradraft.sampling import Sampling
 from paradraft.speculation.interface import Context, DraftRequest
 from support.drafters import save_random_drafter
 from support.hub import serving_hub
-from support.models import TINY, make_backend, save_tiny_model
+from support.models import TINY, make_backend, save_fine_tune, save_tiny_model
 from support.processes import run_cli
 
 LAYERS = {**TINY, "model_type": "qwen3", "num_hidden_layers": 1}
@@ -63,6 +63,15 @@ def test_a_drafter_for_other_weights_gets_a_warning(tmp_path, tiny_drafter, tiny
     read_checkpoint(str(tiny_drafter), str(tiny_model))
     assert "was made for" not in caplog.text
     read_checkpoint(str(tiny_drafter), str(save_tiny_model(tmp_path, "qwen3", seed=1)))
+    assert "was made for" in caplog.text
+
+
+def test_so_does_one_for_the_base_of_a_fine_tune(tmp_path, tiny_drafter, tiny_model, caplog):
+    tuned = str(save_fine_tune(tmp_path / "tuned", tiny_model))
+    older = edited(tiny_drafter, tmp_path / "a", without=["paradraft_verifier_layers_fingerprint"])
+    read_checkpoint(older, tuned)
+    assert "was made for" not in caplog.text
+    read_checkpoint(str(tiny_drafter), tuned)
     assert "was made for" in caplog.text
 
 
@@ -116,7 +125,10 @@ def test_taps_are_numbered_as_each_format_means_them():
 
     assert taps(ZLAB | {"num_hidden_layers": 5}) == (2, 10, 18, 26, 34)
     assert taps(DEEPSPEC) == (0, 10)
-    assert taps(LAYERS | {"draft_vocab_size": 9}) == (2, 18, 33)
+    eagle, ids = LAYERS | {"draft_vocab_size": 9}, {"eagle_aux_hidden_state_layer_ids": [1, 17, 33]}
+    assert taps(eagle) == (2, 18, 33)
+    assert taps(eagle | ids) == (1, 17, 33)
+    assert taps(eagle | {"eagle_config": ids}) == (2, 18, 34)
 
 
 def test_a_zlab_drafter_is_anchor_first_only_with_a_head():

@@ -13,7 +13,7 @@ from scipy.stats import kstest
 from paradraft.drafter.context_cache import ContextCache
 from paradraft.drafter.drawing import MAX_SUPPORT
 from paradraft.drafter.local import LocalDrafter
-from paradraft.generation import Request
+from paradraft.generation import Request, Rules
 from paradraft.nn.backend import slots_of
 from paradraft.nn.torch_backend import TorchBackend
 from paradraft.sampling import Sampling
@@ -30,6 +30,7 @@ from support.models import (
     INSTRUCTION_SETS,
     TINY,
     generate,
+    lark,
     make_backend,
     make_engine,
     random_tokens,
@@ -178,11 +179,22 @@ def test_calibration_follows_the_requests_temperature(tmp_path, tiny_drafter, ti
         torch.testing.assert_close(scores(tmp_path, temperature), expected, atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize(("share_right", "num_warnings"), [(0.02, 1), (0.3, 0)])
+@pytest.mark.parametrize(
+    ("share_right", "rules", "num_warnings"),
+    [
+        (0.02, Rules(), 1),
+        (0.3, Rules(), 0),
+        (0.02, Rules(grammar=lark("start: /(?s:.{400})/")), 0),
+        (0.02, Rules(logit_bias={0: -100}), 0),
+    ],
+)
 def test_a_drafter_that_is_hardly_ever_right_gets_one_warning(
-    tiny_model, caplog, share_right, num_warnings
+    tiny_model, caplog, share_right, rules, num_warnings
 ):
-    request, rng = Request(prompt=TOKENS[:9], max_tokens=350, ignore_eos=True), random.Random(0)
+    request, rng = (
+        Request(prompt=TOKENS[:9], max_tokens=350, ignore_eos=not rules.grammar, rules=rules),
+        random.Random(0),
+    )
     text = [*request.prompt, *generate(make_engine(tiny_model), [request])[0]]
 
     def guess(tokens, _):  # so unsure that lookup is often verified in its place

@@ -16,6 +16,7 @@ from support.models import (
     make_engine,
     prefill,
     random_tokens,
+    save_changed,
     save_tiny_model,
 )
 
@@ -75,6 +76,13 @@ def test_tiny_models_match(tmp_path, variant):
 def test_the_older_spelling_of_rope_scaling_matches(tmp_path, tiny_model):
     old = {"rope_parameters": None, "rope_theta": 300.0, "rope_scaling": {"type": "yarn", **SHORT}}
     assert_matches_transformers(edit_config(tiny_model, tmp_path, **old), TOKENS, 3e-4)
+
+
+@pytest.mark.parametrize("without", [[], ["model.embed_tokens.weight"]])
+def test_a_stored_head_counts_even_if_the_config_ties_it(tmp_path, tiny_model, without):
+    save_changed(tmp_path / "a", tiny_model, lambda tensors: [*map(tensors.pop, without)])
+    tied = edit_config(tmp_path / "a", tmp_path / "b", tie_word_embeddings=True)
+    assert_matches_transformers(tied, TOKENS, 3e-4)
 
 
 def test_smollm_matches(smollm):

@@ -1,17 +1,25 @@
 """The verifier's client and the drafter's service, over both real transports in one process."""
 
 import random
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import pytest
+import torch
 
+from paradraft.deployment import DrafterChoice
 from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.worker import DrafterService, serving
+from paradraft.errors import OverloadedError, UserError
 from paradraft.generation import Request
+from paradraft.nn.c_resources import map_huge_pages
 from paradraft.rpc.shortcut import Shortcut
 from paradraft.sampling import Sampling
 from paradraft.speculation.remote import RemoteDrafter
-from support.models import generate, make_backend, make_engine, random_tokens
+from paradraft.speculation.switchboard import Switchboard
+from paradraft.verifier.vllm.loading import VllmSettings
+from support.models import generate, make_backend, make_engine, random_tokens, save_fine_tune
 from support.processes import wait_until
 
 # At a high temperature the shared noise decides, so even a random drafter is often right.
@@ -122,3 +130,62 @@ def test_a_drafter_that_answers_the_wrong_batch_is_dropped(linked, tiny_model):
     assert generate(engine, REQUESTS) == generate(make_engine(tiny_model), REQUESTS)
     assert remote.num_misses > 0
     assert engine.stats.drafts == 0
+
+
+@pytest.fixture
+def switchboard(tiny_model, tiny_drafter):
+    """Of an engine whose drafter is being accepted, and a check that it still is."""
+
+    def install(drafter, use_lookup):
+        engine.speculate(drafter, use_lookup=False, fixed_length=4)
+
+    def check_still_drafting():
+        before = engine.stats.accepted_by_source["model"]
+        generate(engine, REQUESTS)
+        assert engine.stats.accepted_by_source["model"] > before + 20
+
+    engine = make_engine(tiny_model)
+    local = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend())
+    fingerprint = engine.model.fingerprint
+    dial = partial(
+        RemoteDrafter, model="tiny", fingerprint=fingerprint, layers=range(5), round_seconds=20
+    )
+    with (
+        serving(local, "127.0.0.1", 0) as address,
+        closing(Switchboard(dial, install, address, lookup=False)) as switchboard,
+    ):
+        yield switchboard, check_still_drafting
+
+
+def test_a_swap_to_a_worker_of_a_fine_tune_leaves_the_old_drafter(
+    switchboard, tiny_model, tiny_drafter, tmp_path
+):
+    switchboard, check_still_drafting = switchboard
+    other = LocalDrafter(
+        str(tiny_drafter), str(save_fine_tune(tmp_path, tiny_model)), make_backend()
+    )
+    with serving(other, "127.0.0.1", 0) as address, pytest.raises(UserError, match="another model"):
+        switchboard.switch(DrafterChoice(str(tiny_drafter), 1, address), lambda change: change())
+    check_still_drafting()
+
+
+@pytest.mark.parametrize(
+    "allocate", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: map_huge_pages(2**60)]
+)
+def test_a_lack_of_memory_is_no_fault_of_the_drafter(
+    switchboard, tiny_drafter, monkeypatch, allocate
+):
+    switchboard, check_still_drafting = switchboard
+    monkeypatch.setattr("paradraft.drafter.worker.LocalDrafter", lambda *_: allocate())
+    with pytest.raises(OverloadedError, match="finds no memory"):
+        switchboard.switch(DrafterChoice(str(tiny_drafter), 1), lambda change: change())
+    check_still_drafting()
+
+
+def test_a_warm_up_meets_the_largest_batch_and_leaves_nothing(tiny_model, tiny_drafter):
+    local, sizes = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend("torch")), []
+    num_free, draft = local.cache.num_free, local.network.draft
+    local.network.draft = lambda rows, *more: sizes.append(len(rows.spans)) or draft(rows, *more)
+    local._warm_up()
+    local.begin_epoch()
+    assert (set(sizes), local.cache.num_free) == ({1, VllmSettings().max_num_seqs}, num_free)

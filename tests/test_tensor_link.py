@@ -70,11 +70,30 @@ def test_states_go_by_the_link_or_say_why_not_and_give_the_same_drafts(linked, m
         assert {one.laddr.ip.removeprefix("::ffff:") for one in listening} == {"127.0.0.1"}
 
         drafter._greeting.link_device = "the UUID of a GPU"
+        drafter._route.close()
         with caplog.at_level(logging.WARNING):
             drafter.connect()
         assert "go by gRPC in spite of --transport nccl: only one" in caplog.text
         assert generate(engine, REQUESTS, 2) == by_link[0]
         assert engine.stats.accepted_by_source["model"] == 2 * by_link[1] > 20
+
+
+def test_a_missed_deadline_keeps_a_link_whose_transfer_finished(linked, monkeypatch, caplog):
+    def too_late(self, *arguments):
+        exchange(self, *arguments)
+        monkeypatch.undo()
+        raise TimeoutError
+
+    exchange = route.Route.exchange
+    with caplog.at_level(logging.INFO), linked(round_seconds=20) as (engine, drafter, _):
+        monkeypatch.setattr(route.Route, "exchange", too_late)
+        generate(engine, REQUESTS)
+        wait_until(lambda: drafter.is_available)
+        before = engine.stats.accepted_by_source["model"]
+        generate(engine, REQUESTS, 2)
+        assert engine.stats.accepted_by_source["model"] > before + 10
+        assert (drafter.num_misses, drafter.has_link) == (1, True)
+    assert caplog.text.count("Hidden states go by gloo") == 1
 
 
 def test_two_workers_on_one_gpu_get_no_link():

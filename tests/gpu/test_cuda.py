@@ -13,6 +13,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from paradraft.drafter.drawing import Drawing
 from paradraft.drafter.local import LocalDrafter
 from paradraft.generation import Request
 from paradraft.nn.backend import Span, blocks_for
@@ -109,16 +110,19 @@ def test_the_engine_accepts_drafts_and_keeps_its_text(model, tmp_path):
 def test_a_round_waits_for_the_gpu_only_at_its_end(model, tmp_path, monkeypatch, algorithm):
     source = str(save_random_drafter(tmp_path, model, algorithm))
     drafter = LocalDrafter(source, str(model), fused("cuda:0", torch.bfloat16))
-    draft = drafter.network.draft
 
-    def without_waiting(*arguments):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return draft(*arguments)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+    def with_sync_mode(mode, function):
+        def call(*arguments):
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                return function(*arguments)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(drafter.network, "draft", without_waiting)
+        return call
+
+    monkeypatch.setattr(drafter.network, "draft", with_sync_mode("error", drafter.network.draft))
+    monkeypatch.setattr(Drawing, "finish", with_sync_mode("default", Drawing.finish))
     assert [len(one.tokens) for one in drafter.draft(requests_at(0, 3))] == [4, 4]
 
 
@@ -133,8 +137,8 @@ link.transfer(torch.arange(9.0, device="cuda:1")).result(60)
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each end")
 def test_nccl_moves_a_tensor_and_a_peers_death_is_an_error():
-    link, port = TensorLink.from_sender("127.0.0.1", torch.device("cuda:0"))
-    with subprocess.Popen([sys.executable, "-c", SENDER, str(port)]):
+    link = TensorLink.from_sender("127.0.0.1", torch.device("cuda:0"))
+    with subprocess.Popen([sys.executable, "-c", SENDER, str(link.port)]):
         link.transfer(received := torch.empty(9, device="cuda:0")).result(60)
     assert received.tolist() == list(range(9))
     with pytest.raises(ConnectionError):

@@ -58,10 +58,11 @@ RELABELLED = {
     "flat-peagle": (
         "peagle",
         lambda c: flat_eagle(
-            c, pard_token=5, eagle_config={"eagle_aux_hidden_state_layer_ids": [1, 4, 6]}
+            c, pard_token=5, eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 3, 5]}
         ),
     ),
     "flat-dspark": ("dspark", dspark_as_zlab),
+    "interleaved-dspark": ("dspark", lambda c: dspark_as_zlab(c) | {"rope_is_neox_style": False}),
 }
 
 
@@ -72,6 +73,12 @@ def relabel(root, name):
     tensors = load_file(root / source / "model.safetensors")
     if name == "flat-eagle3":
         tensors = {key.replace("layers.0.", "midlayer."): tensors[key] for key in tensors}
+    if name == "interleaved-dspark":
+        head_dim = config["transformer_layer_config"]["head_dim"]
+        order = [i // 2 + i % 2 * head_dim // 2 for i in range(head_dim)]
+        for key in tensors:
+            if key.split(".")[-2:-1] in (["q_proj"], ["k_proj"], ["q_norm"], ["k_norm"]):
+                tensors[key] = tensors[key].unflatten(0, (-1, head_dim))[:, order].flatten(0, 1)
     (root / name).mkdir()
     (root / name / "config.json").write_text(json.dumps(config["transformer_layer_config"] | keys))
     save_file(tensors, root / name / "model.safetensors")

@@ -39,6 +39,8 @@ def serving_hub(folder, name, revision):
             self.send_header("Content-Length", str(len(content)))
             self.send_header("ETag", sha256(content).hexdigest()[:40])
             self.send_header("X-Repo-Commit", COMMIT)
+            if not content:
+                self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()
             return content
 

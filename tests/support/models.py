@@ -1,12 +1,14 @@
 """Tiny random models of the real architectures, and engines to run them."""
 
 import json
+import shutil
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from paradraft.nn.backend import Span, blocks_for
@@ -59,6 +61,21 @@ def save_tiny_model(folder, model_type, dtype=torch.bfloat16, seed=0, shard="1GB
     return folder
 
 
+def save_changed(folder, model_folder, change):
+    """A copy of a model, whose tensors `change` has edited."""
+    shutil.copytree(model_folder, folder, dirs_exist_ok=True)
+    change(tensors := load_file(model_folder / "model.safetensors"))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def save_fine_tune(folder, model_folder):
+    """It shares the embedding."""
+    return save_changed(
+        folder, model_folder, lambda tensors: tensors["model.layers.3.mlp.up_proj.weight"].mul_(1.1)
+    )
+
+
 def randomize_gains_and_biases(module):
     """They start as ones and zeros, which would hide a swapped or missing one."""
     for parameter in module.parameters():
@@ -106,8 +123,8 @@ def prefill(model, tokens, tap_layers=()):
 
 def add(engine, sequence_id, request):
     """With its grammar compiled, for a tiny model."""
-    grammar = request.rules.grammar
-    engine.add(sequence_id, request, _byte_compiler().compile(grammar) if grammar else None)
+    texts = request.rules.grammar, request.rules.grammar_prefix
+    engine.add(sequence_id, request, _byte_compiler().compile(*texts) if texts[0] else None)
 
 
 def lark(grammar):

@@ -1,8 +1,12 @@
 """Reading a drafter's folder, checked against its verifier, and writing one."""
 
+import fcntl
 import json
 import logging
+import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,6 +24,7 @@ from paradraft.nn.weights import Shapes, WeightFiles, save_tensors
 log = logging.getLogger(__name__)
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+LOCK_FILE = ".lock"
 _TRAINING_AIDS = {"t2d", "verifier_norm.weight", "verifier_lm_head.weight"}
 
 
@@ -29,7 +34,7 @@ class Checkpoint:
     tensors: dict[str, Tensor]  # all that the network needs, by their Speculators names
     borrowed: frozenset[str]  # those of them that are the verifier's
     token_ids: Tensor  # the verifier's id of each output
-    model_fingerprint: str
+    model_fingerprint: weights.Fingerprint
 
 
 def read_config(source: str, model: str) -> DrafterConfig:
@@ -48,6 +53,8 @@ def read_checkpoint(source: str, model: str) -> Checkpoint:
     config, model_config = read_config(source, model), read_outline(find_model(model))
     tensors = _read_tensors(config, source)
     token_ids = _take_token_ids(config, tensors)
+    if config.rotates_neighbours:
+        _part_neighbours(tensors, config.decoder.head_dim)
 
     model_files = WeightFiles(find_model(model, weights=True))
     embedding = weights.read_embedding(model_files, model_config)
@@ -55,8 +62,8 @@ def read_checkpoint(source: str, model: str) -> Checkpoint:
     tensors.setdefault(EMBEDDING, embedding)
     if HEAD in borrowed:
         tensors[HEAD] = weights.read_output_head(model_files, model_config)[token_ids]
-    fingerprint = weights.fingerprint(embedding)
-    if config.origin.fingerprint not in (None, fingerprint):
+    fingerprint = weights.fingerprint(model_files, model_config)
+    if not fingerprint.fits(config.origin.fingerprint, config.origin.layers_fingerprint):
         log.warning(
             "The drafter was made for %s, whose weights are not those of %s. "
             "The text will be right, but few drafts may be accepted.",
@@ -83,6 +90,24 @@ def write_checkpoint(
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors sets 0600
 
 
+@contextmanager
+def claiming(folder: Path) -> Iterator[None]:
+    """Makes it, and keeps other writers out. The system frees the lock of one that is killed."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / LOCK_FILE).open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise UserError(f"Another run is writing to {folder}. Choose another --out.") from error
+        try:
+            yield
+        finally:
+            (folder / LOCK_FILE).unlink(missing_ok=True)
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()
+
+
 def refuse_to_overwrite(folder: Path) -> None:
     if (folder / "model.safetensors").exists() or (folder / "config.json").exists():
         raise UserError(f"{folder} already holds a model. Choose another --out.")
@@ -91,10 +116,12 @@ def refuse_to_overwrite(folder: Path) -> None:
 def made_for(config: DrafterConfig, model: str) -> DrafterConfig:
     """The config, naming `model` as its verifier."""
     folder = find_model(model, weights=True)
+    fingerprint = weights.read_fingerprint(folder)
     origin = config.origin._replace(
         name=str(folder.resolve()) if Path(model).is_dir() else model,
         architectures=tuple(read_json(folder / "config.json").get("architectures") or ()),
-        fingerprint=weights.read_fingerprint(folder),
+        fingerprint=fingerprint.embedding,
+        layers_fingerprint=fingerprint.layers,
     )
     return replace(config, origin=origin)
 
@@ -131,7 +158,7 @@ def _read_tensors(config: DrafterConfig, source: str) -> dict[str, Tensor]:
     needed = [name for name in shapes if name in files or name not in optional]
     tensors = {name: files.read(name, *shapes[name]) for name in needed}
     for name, tensor in tensors.items():
-        if not torch.stack(tensor.aminmax()).isfinite().all():
+        if not weights.is_finite(tensor):
             raise UserError(f"The drafter {source} is corrupt: {name} has a NaN or an infinity.")
     return tensors
 
@@ -143,6 +170,14 @@ def _take_token_ids(config: DrafterConfig, tensors: dict[str, Tensor]) -> Tensor
     if token_ids.min() < 0 or token_ids.max() >= config.decoder.vocab_size:
         raise UserError("The drafter's d2t points outside the vocabulary.")
     return token_ids
+
+
+def _part_neighbours(tensors: dict[str, Tensor], head_dim: int) -> None:
+    """Puts each head's even channels first, in queries and keys alike, which keeps the scores."""
+    for name, tensor in tensors.items():
+        if re.search(r"self_attn\.[qk]_(proj|norm)\.", name):
+            pairs = tensor.unflatten(0, (-1, head_dim // 2, 2))
+            tensors[name] = pairs.transpose(1, 2).flatten(0, 2)
 
 
 def tensor_shapes(config: DrafterConfig) -> Shapes:

@@ -19,7 +19,8 @@ class Origin(NamedTuple):
 
     name: str | None = None
     architectures: tuple[str, ...] = ()
-    fingerprint: str | None = None
+    fingerprint: str | None = None  # of its embedding
+    layers_fingerprint: str | None = None
     hidden_size: int | None = None  # when it is not the drafter's own
     num_layers: int | None = None
 
@@ -88,6 +89,11 @@ class DrafterConfig:
     @property
     def is_eagle(self) -> bool:
         return self.algorithm in EAGLE_FAMILY
+
+    @property
+    def rotates_neighbours(self) -> bool:
+        """As stored. Our RoPE pairs the two halves of a head."""
+        return any(self.layers.get(key) is False for key in ("rope_is_neox_style", "is_neox_style"))
 
     @cached_property
     def decoder(self) -> DecoderConfig:

@@ -19,16 +19,20 @@ def export(source: str, model: str | None, out: Path) -> DrafterConfig:
     read = checkpoint.read_checkpoint(source, model)
     config = checkpoint.made_for(read.config, model)
     # Exporting trains nothing, so the drafter keeps its record of the weights that it learned from.
-    config = replace(
-        config, origin=config.origin._replace(fingerprint=read.config.origin.fingerprint)
+    first = read.config.origin
+    origin = config.origin._replace(
+        fingerprint=first.fingerprint, layers_fingerprint=first.layers_fingerprint
     )
+    config = replace(config, origin=origin)
 
     # What the package itself leaves out, for its readers to take from the verifier.
     left_out = set() if config.is_eagle else set(read.borrowed)
     if config.draft_vocab_size < config.decoder.vocab_size:
         left_out.discard(checkpoint.HEAD)
     tensors = {name: tensor for name, tensor in read.tensors.items() if name not in left_out}
-    checkpoint.write_checkpoint(out, config, tensors, read.token_ids)
+    with checkpoint.claiming(out):
+        checkpoint.refuse_to_overwrite(out)
+        checkpoint.write_checkpoint(out, config, tensors, read.token_ids)
     if config.algorithm == "dflash" and len({mask.causal for mask in config.decoder.masks}) > 1:
         log.warning("vLLM will make this drafter's full layers causal, and accept fewer drafts.")
     if config.algorithm == "dflash" and config.sample_from_anchor:

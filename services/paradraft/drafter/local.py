@@ -1,5 +1,6 @@
 """A drafter in this process: a network, and the cache of its sequences' context."""
 
+import logging
 import secrets
 import time
 from collections.abc import Sequence
@@ -14,16 +15,20 @@ from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.context_cache import ContextCache
 from paradraft.drafter.drawing import Drawing
 from paradraft.errors import UserError
-from paradraft.generation import MAX_DRAFT_TOKENS
+from paradraft.generation import LARGEST_USUAL_BATCH, MAX_DRAFT_TOKENS
 from paradraft.nn.backend import BLOCK_SIZE, Backend, blocks_for
 from paradraft.sampling import Sampling
+from paradraft.speculation.feed import MAX_EXTEND_BYTES
 from paradraft.speculation.interface import (
     NO_DRAFT,
+    STATE_DTYPE,
     Context,
     Draft,
     DrafterSpec,
     DraftRequest,
 )
+
+log = logging.getLogger(__name__)
 
 # The cache holds this many full contexts, if they fit these bytes. Memory is taken as it is used.
 CACHED_SEQUENCES = 128
@@ -58,6 +63,8 @@ class LocalDrafter:
         self.cache = ContextCache(num_blocks, max_context)
         num_drafts = min(config.num_drafts, MAX_DRAFT_TOKENS)
         self.spec = DrafterSpec(0, config.tap_layers, num_drafts, max_context)
+        taps = ", ".join(map(str, config.tap_layers))
+        log.info("The drafter is %s, and reads the states after %s layers.", config.algorithm, taps)
         if backend.device.type == "cuda":
             self._warm_up()
         self.begin_epoch()
@@ -94,11 +101,15 @@ class LocalDrafter:
         self.cache.release(sequence_id)
 
     def _warm_up(self) -> None:
-        """Compiling kernels and capturing graphs would take many deadlines."""
-        states = torch.ones(1, len(self.config.tap_layers), self.config.state_width)
+        """Compiling and capturing would take many deadlines. And vLLM takes what memory is left."""
+        row = torch.ones(1, len(self.config.tap_layers), self.config.state_width, dtype=STATE_DTYPE)
+        num_rows = min(MAX_EXTEND_BYTES // row.nbytes, self.spec.max_context)
+        self.extend([Context(0, 0, row.expand(num_rows, -1, -1), [0] * num_rows)])
         for sampling in (Sampling(), Sampling(temperature=1, top_p=0.9)):
-            request = DraftRequest(Context(0, 0, states, [0]), self.spec.block_size, sampling)
-            LocalDrafter.draft(self, [request])  # a subclass is not ready yet
+            for batch in (1, LARGEST_USUAL_BATCH):
+                contexts = [Context(sequence_id, 0, row, [0]) for sequence_id in range(batch)]
+                requests = [DraftRequest(one, self.spec.block_size, sampling) for one in contexts]
+                LocalDrafter.draft(self, requests)  # a subclass is not ready yet
 
     def _place(self, contexts: Sequence[Context], scratch: int) -> tuple[list[int], NewRows | None]:
         """The indices of the contexts that found room in the cache, and their rows."""

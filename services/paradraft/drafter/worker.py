@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from paradraft.drafter.local import LocalDrafter
-from paradraft.errors import UserError
+from paradraft.errors import OverloadedError, UserError, is_lack_of_memory
 from paradraft.generation import check_tokens
 from paradraft.nn.hardware import Hardware, open_backend
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.messages import decode_sampling
 from paradraft.rpc.security import TokenCheck, listen
 from paradraft.rpc.shortcut import ShortcutServer
+from paradraft.rpc.stream_shortcut import status_of
 from paradraft.rpc.tensor_link import TRANSFER_SECONDS, TensorLink, identify, why_no_link
 from paradraft.rpc.tensors import decode_tensor
 from paradraft.rpc.transport import MAX_DETAILS, MAX_MESSAGE_BYTES, SERVER_OPTIONS, host_of
@@ -51,31 +52,28 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
     def Handshake(
         self, request: drafter_pb2.HandshakeRequest, context: grpc.ServicerContext
     ) -> drafter_pb2.HandshakeResponse:
-        if request.model_fingerprint != self._drafter.model_fingerprint:
-            context.abort(
-                grpc.StatusCode.FAILED_PRECONDITION,
-                f"The drafter was started for {self._drafter.model}, "
-                f"but the verifier runs another model, {request.model}.",
-            )
+        self._check_model(request, context)
         with self._lock:
             self._drafter, version = self._latest
             self._drafter.begin_epoch()
-            self._close_link()
+            counted = self._link and (self._link.port, self._link.num_transfers)
+            if counted != (request.link_port, request.link_transfers):
+                self._close_link()
         reply = drafter_pb2.HandshakeResponse(
             **vars(self._drafter.spec),
-            shortcut=self._shortcut.name,
+            shortcut_key=self._shortcut.key,
+            keeps_link=bool(self._link),
             source=self._drafter.source,
             version=version,
             pid=os.getpid(),
             node=socket.gethostname(),
         )
-        if request.link_device:
+        if request.link_device and not self._link:
             device = self._drafter.network.backend.device
             reply.why_no_link = why_no_link(request.link_device, identify(device))
             if not reply.why_no_link:
-                self._link, reply.link_port = TensorLink.from_sender(
-                    host_of(context.peer()), device
-                )
+                self._link = TensorLink.from_sender(host_of(context.peer()), device)
+                reply.link_port = self._link.port
         return reply
 
     def Extend(
@@ -107,6 +105,7 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
     def Load(
         self, request: drafter_pb2.LoadRequest, context: grpc.ServicerContext
     ) -> drafter_pb2.LoadResponse:
+        self._check_model(request.greeting, context)
         if (request.source, request.version) != (self._latest[0].source, self._latest[1]):
             with _aborting(context):
                 self._latest = self._load(request.source, request.layers), request.version
@@ -116,11 +115,26 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
     # The other calls share one thread, which keeps them in order and must not wait for this.
     Load.experimental_thread_pool = ThreadPoolExecutor(1)  # type: ignore[attr-defined]
 
+    def _check_model(
+        self, greeting: drafter_pb2.HandshakeRequest, context: grpc.ServicerContext
+    ) -> None:
+        own = self._drafter.model_fingerprint
+        if not own.fits(greeting.model_fingerprint, greeting.layers_fingerprint):
+            context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f"The drafter was started for {self._drafter.model}, "
+                f"but the verifier runs another model, {greeting.model}.",
+            )
+
     def _load(self, source: str, layers: Sequence[int]) -> LocalDrafter:
         try:
             backend = open_backend(self._hardware)  # its own, since a backend frees all or nothing
             drafter = LocalDrafter(source, self._drafter.model, backend)
-        except (OSError, RuntimeError, ValueError, MemoryError) as error:
+        except (UserError, OSError, RuntimeError, ValueError, MemoryError) as error:
+            if is_lack_of_memory(error):
+                raise OverloadedError(f"The drafter {source} finds no memory: {error}") from error
+            if isinstance(error, UserError):
+                raise
             raise UserError(f"Cannot load the drafter {source}: {error}") from error
         check_taps(drafter.spec.tap_layers, layers)
         return drafter
@@ -196,8 +210,8 @@ def _aborting(context: grpc.ServicerContext) -> Iterator[None]:
         yield
     except _StaleEpochError as error:
         context.abort(grpc.StatusCode.ABORTED, str(error))
-    except UserError as error:
-        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:MAX_DETAILS])
+    except (UserError, OverloadedError) as error:
+        context.abort(status_of(error), str(error)[:MAX_DETAILS])
 
 
 @contextmanager

@@ -120,6 +120,12 @@ class Backend(Protocol):
 
     def bytes_per_block(self, config: DecoderConfig) -> int: ...
 
+    def bytes_per_weight(self, stored: torch.dtype) -> int:
+        """The most that it holds for a matrix whose file has that type."""
+
+    def bytes_per_head_weight(self, stored: torch.dtype, width: int, *, is_tied: bool) -> int:
+        """The same for the output head, beside the embedding as it is stored."""
+
     def indices(self, values: Sequence[int]) -> Tensor:
         """On the device. Neither this nor `sample` waits for it."""
 

@@ -62,6 +62,13 @@ class CBackend:
     def bytes_per_block(self, config: DecoderConfig) -> int:
         return c_decoder.bytes_per_block(config)
 
+    def bytes_per_weight(self, stored: torch.dtype) -> int:
+        return 1 if self._quantizes else 2 if stored == torch.bfloat16 else 4
+
+    def bytes_per_head_weight(self, stored: torch.dtype, width: int, *, is_tied: bool) -> int:
+        has_rough_copy = width <= c_layers.MAX_SCREENED_WIDTH
+        return self.bytes_per_weight(stored) + has_rough_copy
+
     def indices(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values)
 

@@ -50,6 +50,12 @@ class TorchBackend:
         values_per_token = 2 * config.num_layers * config.num_kv_heads * config.head_dim
         return BLOCK_SIZE * values_per_token * self.dtype.itemsize
 
+    def bytes_per_weight(self, stored: torch.dtype) -> int:
+        return self.dtype.itemsize
+
+    def bytes_per_head_weight(self, stored: torch.dtype, width: int, *, is_tied: bool) -> int:
+        return 0 if is_tied and stored == self.dtype else self.dtype.itemsize
+
     def indices(self, values: Sequence[int]) -> Tensor:
         return upload(values, self.device)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,6 +18,8 @@ from paradraft.nn.config import DecoderConfig
 from paradraft.nn.outline import Outline, read_outline
 
 Shapes = dict[str, tuple[int, ...]]
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -104,37 +107,49 @@ def read_layers(files: WeightFiles, config: DecoderConfig) -> Iterator[LayerWeig
 
 
 def read_embedding(files: WeightFiles, config: DecoderConfig | Outline) -> Tensor:
-    return files.read("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
+    name = _HEAD if config.tied_embeddings and _EMBEDDING not in files else _EMBEDDING
+    return files.read(name, config.vocab_size, config.hidden_size)
 
 
 def read_output_head(files: WeightFiles, config: DecoderConfig | Outline) -> Tensor:
-    if config.tied_embeddings:
-        return read_embedding(files, config)
-    return files.read("lm_head.weight", config.vocab_size, config.hidden_size)
+    """A stored head counts even where the config ties it, as in Transformers."""
+    name = _EMBEDDING if config.tied_embeddings and _HEAD not in files else _HEAD
+    return files.read(name, config.vocab_size, config.hidden_size)
 
 
 def read_final_norm(files: WeightFiles, config: DecoderConfig | Outline) -> Tensor:
     return files.read("model.norm.weight", config.hidden_size)
 
 
-def fingerprint(embedding: Tensor) -> str:
-    """Tells two workers whether they loaded the same model, from a sample of its embedding."""
+def is_finite(tensor: Tensor) -> bool:
+    """Without a copy of it."""
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+class Fingerprint(NamedTuple):
+    """Hashes of samples of a model's weights. Stored files hold them, so neither may change."""
+
+    embedding: str
+    layers: str  # tells a fine-tune from its base, with which it may share the embedding
+
+    def fits(self, embedding: str | None, layers: str | None) -> bool:
+        """A part that was not recorded fits any."""
+        return (embedding or self.embedding, layers or self.layers) == self
+
+
+def fingerprint(files: WeightFiles, config: DecoderConfig | Outline) -> Fingerprint:
+    embedding, of_layers = read_embedding(files, config), sha256()
     sample = embedding[:: max(1, len(embedding) // 64)].cpu().float().contiguous()
-    return sha256(sample.numpy().tobytes()).hexdigest()[:16]
-
-
-def read_fingerprint(folder: Path) -> str:
-    return fingerprint(read_embedding(WeightFiles(folder), read_outline(folder)))
-
-
-def layers_fingerprint(files: WeightFiles, config: Outline) -> str:
-    """Tells a fine-tune from its base, with which it may share the embedding."""
-    digest = sha256()
     for layer in (config.num_layers // 2, config.num_layers - 1):
         for name in sorted(files):
             if name.startswith(f"model.layers.{layer}.") and name.endswith((".weight", ".bias")):
-                digest.update(files.read_unchecked(name)[:8].float().numpy().tobytes())
-    return digest.hexdigest()[:16]
+                of_layers.update(files.read_unchecked(name)[:8].float().numpy().tobytes())
+    digests = sha256(sample.numpy().tobytes()), of_layers
+    return Fingerprint(*(digest.hexdigest()[:16] for digest in digests))
+
+
+def read_fingerprint(folder: Path) -> Fingerprint:
+    return fingerprint(WeightFiles(folder), read_outline(folder))
 
 
 def layer_shapes(config: DecoderConfig, attention_width: int) -> Shapes:

@@ -19,19 +19,31 @@ class HandshakeRequest(google.protobuf.message.Message):
 
     MODEL_FIELD_NUMBER: builtins.int
     MODEL_FINGERPRINT_FIELD_NUMBER: builtins.int
+    LAYERS_FINGERPRINT_FIELD_NUMBER: builtins.int
     LINK_DEVICE_FIELD_NUMBER: builtins.int
+    LINK_PORT_FIELD_NUMBER: builtins.int
+    LINK_TRANSFERS_FIELD_NUMBER: builtins.int
     model: builtins.str
     model_fingerprint: builtins.str
+    """of its embedding"""
+    layers_fingerprint: builtins.str
+    """compared if it is given"""
     link_device: builtins.str
     """Asks for a torch.distributed link for the states: "cpu", or the UUID of the verifier's GPU."""
+    link_port: builtins.int
+    """Of an earlier epoch's link, which is kept if the drafter has counted as many transfers on it."""
+    link_transfers: builtins.int
     def __init__(
         self,
         *,
         model: builtins.str = ...,
         model_fingerprint: builtins.str = ...,
+        layers_fingerprint: builtins.str = ...,
         link_device: builtins.str = ...,
+        link_port: builtins.int = ...,
+        link_transfers: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["link_device", b"link_device", "model", b"model", "model_fingerprint", b"model_fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["layers_fingerprint", b"layers_fingerprint", "link_device", b"link_device", "link_port", b"link_port", "link_transfers", b"link_transfers", "model", b"model", "model_fingerprint", b"model_fingerprint"]) -> None: ...
 
 global___HandshakeRequest = HandshakeRequest
 
@@ -43,9 +55,10 @@ class HandshakeResponse(google.protobuf.message.Message):
     TAP_LAYERS_FIELD_NUMBER: builtins.int
     BLOCK_SIZE_FIELD_NUMBER: builtins.int
     MAX_CONTEXT_FIELD_NUMBER: builtins.int
-    SHORTCUT_FIELD_NUMBER: builtins.int
+    SHORTCUT_KEY_FIELD_NUMBER: builtins.int
     LINK_PORT_FIELD_NUMBER: builtins.int
     WHY_NO_LINK_FIELD_NUMBER: builtins.int
+    KEEPS_LINK_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
@@ -54,11 +67,12 @@ class HandshakeResponse(google.protobuf.message.Message):
     block_size: builtins.int
     max_context: builtins.int
     """older states need not be sent"""
-    shortcut: builtins.str
-    """Names a Unix socket that also takes Draft calls, from the same machine. May be empty."""
+    shortcut_key: builtins.str
+    """Opens a Unix socket that also takes Draft calls, from the same machine. May be empty."""
     link_port: builtins.int
     """of the TCPStore where the link's ends meet, or 0 with the reason below"""
     why_no_link: builtins.str
+    keeps_link: builtins.bool
     source: builtins.str
     version: builtins.int
     pid: builtins.int
@@ -74,15 +88,16 @@ class HandshakeResponse(google.protobuf.message.Message):
         tap_layers: collections.abc.Iterable[builtins.int] | None = ...,
         block_size: builtins.int = ...,
         max_context: builtins.int = ...,
-        shortcut: builtins.str = ...,
+        shortcut_key: builtins.str = ...,
         link_port: builtins.int = ...,
         why_no_link: builtins.str = ...,
+        keeps_link: builtins.bool = ...,
         source: builtins.str = ...,
         version: builtins.int = ...,
         pid: builtins.int = ...,
         node: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "epoch", b"epoch", "link_port", b"link_port", "max_context", b"max_context", "node", b"node", "pid", b"pid", "shortcut", b"shortcut", "source", b"source", "tap_layers", b"tap_layers", "version", b"version", "why_no_link", b"why_no_link"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "epoch", b"epoch", "keeps_link", b"keeps_link", "link_port", b"link_port", "max_context", b"max_context", "node", b"node", "pid", b"pid", "shortcut_key", b"shortcut_key", "source", b"source", "tap_layers", b"tap_layers", "version", b"version", "why_no_link", b"why_no_link"]) -> None: ...
 
 global___HandshakeResponse = HandshakeResponse
 
@@ -302,6 +317,7 @@ class LoadRequest(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
+    GREETING_FIELD_NUMBER: builtins.int
     source: builtins.str
     """a folder, a hub id or "bundled" """
     version: builtins.int
@@ -309,14 +325,20 @@ class LoadRequest(google.protobuf.message.Message):
     def layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """that the verifier can tap"""
 
+    @property
+    def greeting(self) -> global___HandshakeRequest:
+        """that will follow, and is checked before anything changes"""
+
     def __init__(
         self,
         *,
         source: builtins.str = ...,
         version: builtins.int = ...,
         layers: collections.abc.Iterable[builtins.int] | None = ...,
+        greeting: global___HandshakeRequest | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["layers", b"layers", "source", b"source", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["greeting", b"greeting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["greeting", b"greeting", "layers", b"layers", "source", b"source", "version", b"version"]) -> None: ...
 
 global___LoadRequest = LoadRequest
 

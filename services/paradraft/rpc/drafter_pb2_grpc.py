@@ -101,7 +101,8 @@ class DrafterServicer(object):
 
     def Load(self, request, context):
         """Loads another drafter beside the one that serves. It takes over at the next handshake. One that
-        is corrupt or does not fit gets INVALID_ARGUMENT.
+        is corrupt or does not fit gets INVALID_ARGUMENT, and a lack of memory RESOURCE_EXHAUSTED. A
+        worker for another model answers FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

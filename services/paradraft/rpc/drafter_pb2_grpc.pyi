@@ -51,7 +51,8 @@ class DrafterStub:
         paradraft.rpc.drafter_pb2.LoadResponse,
     ]
     """Loads another drafter beside the one that serves. It takes over at the next handshake. One that
-    is corrupt or does not fit gets INVALID_ARGUMENT.
+    is corrupt or does not fit gets INVALID_ARGUMENT, and a lack of memory RESOURCE_EXHAUSTED. A
+    worker for another model answers FAILED_PRECONDITION.
     """
 
     Ping: grpc.UnaryUnaryMultiCallable[
@@ -93,7 +94,8 @@ class DrafterAsyncStub:
         paradraft.rpc.drafter_pb2.LoadResponse,
     ]
     """Loads another drafter beside the one that serves. It takes over at the next handshake. One that
-    is corrupt or does not fit gets INVALID_ARGUMENT.
+    is corrupt or does not fit gets INVALID_ARGUMENT, and a lack of memory RESOURCE_EXHAUSTED. A
+    worker for another model answers FAILED_PRECONDITION.
     """
 
     Ping: grpc.aio.UnaryUnaryMultiCallable[
@@ -145,7 +147,8 @@ class DrafterServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[paradraft.rpc.drafter_pb2.LoadResponse, collections.abc.Awaitable[paradraft.rpc.drafter_pb2.LoadResponse]]:
         """Loads another drafter beside the one that serves. It takes over at the next handshake. One that
-        is corrupt or does not fit gets INVALID_ARGUMENT.
+        is corrupt or does not fit gets INVALID_ARGUMENT, and a lack of memory RESOURCE_EXHAUSTED. A
+        worker for another model answers FAILED_PRECONDITION.
         """
 
     @abc.abstractmethod

@@ -100,6 +100,7 @@ def _decode_rules(message: verifier_pb2.Rules) -> Rules:
         presence_penalty=message.presence_penalty,
         min_tokens=message.min_tokens,
         grammar=message.grammar,
+        grammar_prefix=message.grammar_prefix,
     )
 
 

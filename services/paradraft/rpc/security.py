@@ -31,6 +31,11 @@ def call_metadata() -> Metadata:
     return (("authorization", f"Bearer {token}"),) if token else ()
 
 
+def ensure_token() -> None:
+    """For a process that starts its own workers. Other users can reach loopback too."""
+    os.environ[TOKEN_VARIABLE] = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(32)
+
+
 def open_channel(address: str) -> grpc.Channel:
     if authority := _read_tls("ca.crt"):
         return grpc.secure_channel(address, grpc.ssl_channel_credentials(authority), _TLS_OPTIONS)

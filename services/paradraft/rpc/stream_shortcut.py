@@ -17,8 +17,8 @@ from contextlib import aclosing, closing, suppress
 import grpc
 from google.protobuf.message import DecodeError
 
-from paradraft.errors import OverloadedError, UserError
-from paradraft.rpc.shortcut import connect_to, listen_at
+from paradraft.errors import BrokenModelError, OverloadedError, UserError
+from paradraft.rpc.shortcut import connect_to, is_own_user, listen_at
 from paradraft.rpc.transport import MAX_MESSAGE_BYTES
 from paradraft.rpc.verifier_pb2 import GenerateRequest, GenerateResponse, Shortcut
 
@@ -59,6 +59,8 @@ class StreamServer:
         self._connections.add(writer)
         try:
             with closing(writer), suppress(OSError, EOFError, DecodeError, asyncio.CancelledError):
+                if not is_own_user(writer.get_extra_info("socket")):
+                    return
                 async with asyncio.timeout(REQUEST_SECONDS):
                     key = await reader.readexactly(len(self.shortcut.key))
                     if not secrets.compare_digest(key, self.shortcut.key):
@@ -122,8 +124,12 @@ class StreamCall:
 
 
 def status_of(error: UserError | OverloadedError) -> grpc.StatusCode:
-    is_full = isinstance(error, OverloadedError)
-    return grpc.StatusCode.RESOURCE_EXHAUSTED if is_full else grpc.StatusCode.INVALID_ARGUMENT
+    match error:
+        case OverloadedError():
+            return grpc.StatusCode.RESOURCE_EXHAUSTED
+        case BrokenModelError():
+            return grpc.StatusCode.DATA_LOSS
+    return grpc.StatusCode.INVALID_ARGUMENT
 
 
 def _frame(content: bytes, code: grpc.StatusCode = grpc.StatusCode.OK) -> bytes:

@@ -50,9 +50,10 @@ class TensorLink:
     """Its callers have at most one transfer under way. After a failed one it is closed."""
 
     def __init__(
-        self, meet: Callable[[], Store], rank: int, peer: str, device: torch.device
+        self, meet: Callable[[], Store], port: int, rank: int, peer: str, device: torch.device
     ) -> None:
-        self.device = device
+        self.port, self.device = port, device  # of the store, which tells it from other links
+        self.num_transfers = 0  # that have finished
         self._rank = rank
         self._is_closed = False
         self._transfers: SimpleQueue[_Transfer | None] = SimpleQueue()
@@ -62,11 +63,11 @@ class TensorLink:
 
     @classmethod
     def to_receiver(cls, host: str, port: int, device: torch.device) -> Self:
-        return cls(lambda: TCPStore(host, port, timeout=_PATIENCE), _SENDER, host, device)
+        return cls(lambda: TCPStore(host, port, timeout=_PATIENCE), port, _SENDER, host, device)
 
     @classmethod
-    def from_sender(cls, peer: str, device: torch.device) -> tuple[Self, int]:
-        """With the port for the sender. The store would listen on every address by itself."""
+    def from_sender(cls, peer: str, device: torch.device) -> Self:
+        """The store would listen on every address by itself."""
         family, host = _address_towards(peer)
         listener = socket.create_server((host, 0), family=family)
         port = listener.getsockname()[1]
@@ -78,7 +79,7 @@ class TensorLink:
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
-        return cls(lambda: store, _RECEIVER, peer, device), port
+        return cls(lambda: store, port, _RECEIVER, peer, device)
 
     def transfer(self, tensor: Tensor) -> Future[None]:
         """Sends it, or fills it."""
@@ -112,6 +113,7 @@ class TensorLink:
                     self._is_closed = True
                     transfer.done.set_exception(ConnectionError(str(error).partition("\n")[0]))
                     break
+                self.num_transfers += 1
                 transfer.done.set_result(None)
                 seconds = TRANSFER_SECONDS
         if group:

@@ -237,6 +237,7 @@ class Rules(google.protobuf.message.Message):
     PRESENCE_PENALTY_FIELD_NUMBER: builtins.int
     MIN_TOKENS_FIELD_NUMBER: builtins.int
     GRAMMAR_FIELD_NUMBER: builtins.int
+    GRAMMAR_PREFIX_FIELD_NUMBER: builtins.int
     repetition_penalty: builtins.float
     """1 if unset"""
     frequency_penalty: builtins.float
@@ -244,6 +245,8 @@ class Rules(google.protobuf.message.Message):
     min_tokens: builtins.int
     grammar: builtins.str
     """llguidance's JSON list of Lark grammars"""
+    grammar_prefix: builtins.str
+    """the start of its text, with which the prompt ends"""
     @property
     def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]: ...
     def __init__(
@@ -255,9 +258,10 @@ class Rules(google.protobuf.message.Message):
         presence_penalty: builtins.float = ...,
         min_tokens: builtins.int = ...,
         grammar: builtins.str = ...,
+        grammar_prefix: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_repetition_penalty", b"_repetition_penalty", "repetition_penalty", b"repetition_penalty"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_repetition_penalty", b"_repetition_penalty", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_repetition_penalty", b"_repetition_penalty", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "grammar_prefix", b"grammar_prefix", "logit_bias", b"logit_bias", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_repetition_penalty", b"_repetition_penalty"]) -> typing.Literal["repetition_penalty"] | None: ...
 
 global___Rules = Rules

@@ -73,8 +73,8 @@ class VerifierServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Generate(self, request, context):
-        """Cancelling the call frees the sequence. A bad request gets INVALID_ARGUMENT, and a full
-        queue RESOURCE_EXHAUSTED.
+        """Cancelling the call frees the sequence. A bad request gets INVALID_ARGUMENT, a full queue
+        RESOURCE_EXHAUSTED, and logits that are NaN DATA_LOSS.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -89,7 +89,7 @@ class VerifierServicer(object):
 
     def SetDrafter(self, request, context):
         """Switches under live streams. If the drafter is corrupt or unfit (INVALID_ARGUMENT), or its
-        worker is away (UNAVAILABLE), nothing changes.
+        worker lacks memory (RESOURCE_EXHAUSTED) or is away (UNAVAILABLE), nothing changes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

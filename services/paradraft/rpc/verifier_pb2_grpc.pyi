@@ -30,8 +30,8 @@ class VerifierStub:
         paradraft.rpc.verifier_pb2.GenerateRequest,
         paradraft.rpc.verifier_pb2.GenerateResponse,
     ]
-    """Cancelling the call frees the sequence. A bad request gets INVALID_ARGUMENT, and a full
-    queue RESOURCE_EXHAUSTED.
+    """Cancelling the call frees the sequence. A bad request gets INVALID_ARGUMENT, a full queue
+    RESOURCE_EXHAUSTED, and logits that are NaN DATA_LOSS.
     """
 
     GetStats: grpc.UnaryUnaryMultiCallable[
@@ -45,7 +45,7 @@ class VerifierStub:
         paradraft.rpc.verifier_pb2.SetDrafterResponse,
     ]
     """Switches under live streams. If the drafter is corrupt or unfit (INVALID_ARGUMENT), or its
-    worker is away (UNAVAILABLE), nothing changes.
+    worker lacks memory (RESOURCE_EXHAUSTED) or is away (UNAVAILABLE), nothing changes.
     """
 
     WatchTraffic: grpc.UnaryStreamMultiCallable[
@@ -66,8 +66,8 @@ class VerifierAsyncStub:
         paradraft.rpc.verifier_pb2.GenerateRequest,
         paradraft.rpc.verifier_pb2.GenerateResponse,
     ]
-    """Cancelling the call frees the sequence. A bad request gets INVALID_ARGUMENT, and a full
-    queue RESOURCE_EXHAUSTED.
+    """Cancelling the call frees the sequence. A bad request gets INVALID_ARGUMENT, a full queue
+    RESOURCE_EXHAUSTED, and logits that are NaN DATA_LOSS.
     """
 
     GetStats: grpc.aio.UnaryUnaryMultiCallable[
@@ -81,7 +81,7 @@ class VerifierAsyncStub:
         paradraft.rpc.verifier_pb2.SetDrafterResponse,
     ]
     """Switches under live streams. If the drafter is corrupt or unfit (INVALID_ARGUMENT), or its
-    worker is away (UNAVAILABLE), nothing changes.
+    worker lacks memory (RESOURCE_EXHAUSTED) or is away (UNAVAILABLE), nothing changes.
     """
 
     WatchTraffic: grpc.aio.UnaryStreamMultiCallable[
@@ -106,8 +106,8 @@ class VerifierServicer(metaclass=abc.ABCMeta):
         request: paradraft.rpc.verifier_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[paradraft.rpc.verifier_pb2.GenerateResponse], collections.abc.AsyncIterator[paradraft.rpc.verifier_pb2.GenerateResponse]]:
-        """Cancelling the call frees the sequence. A bad request gets INVALID_ARGUMENT, and a full
-        queue RESOURCE_EXHAUSTED.
+        """Cancelling the call frees the sequence. A bad request gets INVALID_ARGUMENT, a full queue
+        RESOURCE_EXHAUSTED, and logits that are NaN DATA_LOSS.
         """
 
     @abc.abstractmethod
@@ -125,7 +125,7 @@ class VerifierServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[paradraft.rpc.verifier_pb2.SetDrafterResponse, collections.abc.Awaitable[paradraft.rpc.verifier_pb2.SetDrafterResponse]]:
         """Switches under live streams. If the drafter is corrupt or unfit (INVALID_ARGUMENT), or its
-        worker is away (UNAVAILABLE), nothing changes.
+        worker lacks memory (RESOURCE_EXHAUSTED) or is away (UNAVAILABLE), nothing changes.
         """
 
     @abc.abstractmethod

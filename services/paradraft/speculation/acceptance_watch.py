@@ -16,10 +16,12 @@ class AcceptanceWatch:
         self._num_right = 0
         self._has_warned = False
 
-    def count(self, *, is_right: bool, is_paused: bool) -> None:
+    def count(self, *, is_right: bool, is_paused: bool, is_fair: bool) -> None:
         """Of a round's first token, whether or not it was verified."""
         self.guesses += 1
         self.right_guesses += is_right
+        if not is_fair:
+            return
         self._num_rounds += 1
         self._num_right += is_right
         if self._num_rounds < (ROUNDS_WHILE_PAUSED if is_paused else ROUNDS_PER_VERDICT):

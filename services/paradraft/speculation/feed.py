@@ -25,6 +25,7 @@ class Target(NamedTuple):
     room: int  # for draft tokens, before the sequence's limit
     read_states: Callable[[int, int], Tensor]  # of a range of positions, or of its known end
     grammar: Constraint | None = None
+    is_foreseeable: bool = True  # not where rules or noise that the drafter lacks choose the text
 
 
 class Feed:

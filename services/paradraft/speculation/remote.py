@@ -11,7 +11,7 @@ import torch
 from google.protobuf.message import DecodeError
 
 from paradraft.deployment import MAX_SWAP_SECONDS, DrafterChoice
-from paradraft.errors import UserError
+from paradraft.errors import OverloadedError, UserError
 from paradraft.generation import MAX_DRAFT_TOKENS, Transport
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.messages import encode_sampling
@@ -48,7 +48,7 @@ class RemoteDrafter:
         address: str,
         *,
         model: str,
-        fingerprint: str,
+        fingerprint: tuple[str, str],
         layers: Collection[int],
         round_seconds: float,
         transport: Transport = "auto",
@@ -58,7 +58,9 @@ class RemoteDrafter:
         self.num_misses, self.pass_seconds = 0, 0.0
         self.worker: drafter_pb2.HandshakeResponse | None = None  # as it last described itself
         self._address = address
-        self._greeting = drafter_pb2.HandshakeRequest(model=model, model_fingerprint=fingerprint)
+        self._greeting = drafter_pb2.HandshakeRequest(
+            model=model, model_fingerprint=fingerprint[0], layers_fingerprint=fingerprint[1]
+        )
         self._device = device or torch.device("cpu")
         if transport == "nccl":
             self._greeting.link_device = identify(self._device)
@@ -76,24 +78,32 @@ class RemoteDrafter:
         self._extension: grpc.Future[Any] | None = None
         self._closed = threading.Event()
 
-    def connect(self) -> None:
-        """Refuses a drafter that does not fit. One that is not there yet is awaited."""
+    def connect(self, *, may_refuse: bool = True) -> None:
+        """A drafter that is not there yet is awaited. One that does not fit may be refused."""
         try:
             self._shake_hands()
-        except grpc.RpcError as error:
+        except (grpc.RpcError, UserError) as error:
+            if may_refuse and isinstance(error, UserError):
+                raise
             self._lose(_describe(error))
 
     def load(self, choice: DrafterChoice) -> None:
         """Before `connect`, which then gets that drafter."""
         request = drafter_pb2.LoadRequest(
-            source=choice.source, version=choice.version, layers=self._layers
+            source=choice.source,
+            version=choice.version,
+            layers=self._layers,
+            greeting=self._greeting,
         )
         try:
             self._stub.Ping(drafter_pb2.PingRequest(), PATIENCE_SECONDS, self._metadata)
             self._stub.Load(request, MAX_SWAP_SECONDS, self._metadata)
         except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                raise UserError(error.details()) from error
+            match error.code():
+                case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.FAILED_PRECONDITION:
+                    raise UserError(error.details()) from error
+                case grpc.StatusCode.RESOURCE_EXHAUSTED:
+                    raise OverloadedError(error.details()) from error
             raise ConnectionError(f"its drafter worker is away ({error.code().name})") from error
 
     def try_handshake(self) -> DrafterSpec | None:
@@ -169,8 +179,12 @@ class RemoteDrafter:
             call.add_done_callback(lambda _: None)  # gRPC cancels a call that nobody refers to
 
     def _shake_hands(self) -> None:
+        self._route.end_epoch()
+        greeting = drafter_pb2.HandshakeRequest()
+        greeting.CopyFrom(self._greeting)
+        greeting.link_port, greeting.link_transfers = self._route.link_so_far
         try:
-            reply = self._stub.Handshake(self._greeting, HANDSHAKE_SECONDS, self._metadata)
+            reply = self._stub.Handshake(greeting, HANDSHAKE_SECONDS, self._metadata)
         except grpc.RpcError as error:
             if error.code() in (
                 grpc.StatusCode.FAILED_PRECONDITION,
@@ -180,8 +194,6 @@ class RemoteDrafter:
             raise
         taps = tuple(reply.tap_layers)
         check_taps(taps, self._layers)
-        self._route.close()
-        self._route = Route(self._stub)
         if self._transport == "auto":
             self._route.open_shortcut(reply)
         elif self._transport == "nccl":
@@ -193,7 +205,7 @@ class RemoteDrafter:
     def _lose(self, reason: str) -> None:
         log.warning("Decoding without the drafter at %s: %s", self._address, reason)
         self._spec = None
-        self._route.close()
+        self._route.end_epoch()
         self.num_misses += 1
         # One that shakes hands but misses every round must not cost a deadline at every probe.
         if self._round - self._last_missed_round >= ROUNDS_TO_REGAIN_TRUST:
@@ -212,6 +224,9 @@ class RemoteDrafter:
                 log.error("Refusing the drafter at %s: %s", self._address, error)
             except (grpc.RpcError, ValueError):  # ValueError: the channel has just been closed
                 delay = LATER_PROBE_SECONDS
+            except Exception:  # nothing else would ever probe again
+                delay = SLOWEST_PROBE_SECONDS
+                log.exception("Cannot shake hands with the drafter at %s.", self._address)
             else:
                 log.info("The drafter at %s is answering.", self._address)
                 return

@@ -1,4 +1,4 @@
-"""The way by which rounds and their states reach a drafter, for the length of one epoch."""
+"""The way by which rounds and their states reach a drafter."""
 
 import logging
 from collections.abc import Sequence
@@ -34,13 +34,23 @@ class Route:
     def is_sending(self) -> bool:
         return self._transfer is not None and not self._transfer.done()
 
+    @property
+    def link_so_far(self) -> tuple[int, int]:
+        """Its port and its transfers, by which the drafter tells if both ends are in step."""
+        link = self._link
+        return (link.port, link.num_transfers) if link else (0, 0)
+
     def open_shortcut(self, handshake: drafter_pb2.HandshakeResponse) -> None:
-        with suppress(OSError):  # the drafter is on another machine
-            self._shortcut = Shortcut(handshake.shortcut) if handshake.shortcut else None
+        if handshake.shortcut_key:
+            with suppress(OSError):  # the drafter is on another machine, or has no place left
+                self._shortcut = Shortcut(handshake.shortcut_key)
 
     def open_link(
         self, handshake: drafter_pb2.HandshakeResponse, host: str, device: torch.device
     ) -> None:
+        if handshake.keeps_link:
+            return
+        self._close_link()
         obstacle = handshake.why_no_link or "the drafter offers no link"
         if handshake.link_port:
             link = TensorLink.to_receiver(host, handshake.link_port, device)
@@ -55,10 +65,17 @@ class Route:
                 return
         log.warning("Hidden states go by gRPC in spite of --transport nccl: %s.", obstacle)
 
+    def end_epoch(self) -> None:
+        """A link whose last transfer has finished stays, since another takes seconds to build."""
+        if self._shortcut:
+            self._shortcut.close()
+        self._shortcut = None
+        if self._transfer and (self.is_sending or self._transfer.exception()):
+            self._close_link()
+
     def close(self) -> None:
-        for way in (self._shortcut, self._link):
-            if way:
-                way.close()
+        self.end_epoch()
+        self._close_link()
 
     def pack(self, contexts: Sequence[Context]) -> list[drafter_pb2.Context]:
         """For one call. With a link the states set out at once, and nothing waits for them."""
@@ -79,7 +96,12 @@ class Route:
     def exchange(
         self, message: drafter_pb2.DraftRequest, seconds: float
     ) -> drafter_pb2.DraftResponse:
-        if self._shortcut is None:
+        if not (shortcut := self._shortcut):
             return self._stub.Draft(message, seconds, self._metadata)
-        reply = self._shortcut.call(message.SerializeToString(), seconds)
+        reply = shortcut.call(message.SerializeToString(), seconds)
         return drafter_pb2.DraftResponse.FromString(reply)
+
+    def _close_link(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link = self._transfer = None

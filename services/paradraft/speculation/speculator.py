@@ -147,7 +147,11 @@ class Speculator:
             progress.by_lookup.judge(truth)
             if guessed := progress.by_model.draft.tokens:
                 is_paused = self.policy.pause_reason == "low_acceptance"
-                self._watch.count(is_right=guessed[0] == truth[0], is_paused=is_paused)
+                self._watch.count(
+                    is_right=guessed[0] == truth[0],
+                    is_paused=is_paused,
+                    is_fair=target.is_foreseeable,
+                )
 
         def calibrate(draft: Draft, rival: Draft) -> Guess:
             if not draft.tokens:

@@ -27,7 +27,7 @@ class Switchboard:
         install(self._drafter, lookup)
 
     def switch(self, choice: DrafterChoice, between_steps: BetweenSteps) -> None:
-        """After a UserError or a ConnectionError the old drafter goes on."""
+        """After a UserError, an OverloadedError or a ConnectionError the old drafter goes on."""
         with self._lock:
             choice = choice._replace(address=choice.address or self._choice.address)
             old, new = self._drafter, self._load(choice) if choice.is_neural else None
@@ -38,7 +38,7 @@ class Switchboard:
                 self._earlier_misses += old.num_misses
                 old.close()
             if new:
-                new.connect()
+                new.connect(may_refuse=False)  # too late for that: it must go on probing
 
     def complete(self, status: SpeculationStatus) -> SpeculationStatus:
         drafter, choice = self._drafter, self._choice

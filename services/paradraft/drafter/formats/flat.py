@@ -57,7 +57,10 @@ def parse_eagle(config: Config, model: Outline) -> DrafterConfig:
             f"Its architecture, {architectures[0]}, is not a drafter in the Speculators, z-lab, "
             "DeepSpec or flat EAGLE-3 format."
         )
-    config = config | (config.get("eagle_config") or {})
+    nested = config.get("eagle_config") or {}
+    if ids := nested.get(keys.EAGLE_TAPS):  # SpecForge's, which name the layer whose output is read
+        nested = nested | {keys.EAGLE_TAPS: config.get(keys.EAGLE_TAPS) or [i + 1 for i in ids]}
+    config = config | nested
     mask_token = keys.read_number(
         config, "pard_token" if "pard_token" in config else "ptd_token_id"
     )

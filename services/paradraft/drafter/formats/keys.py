@@ -10,6 +10,7 @@ from paradraft.nn.outline import Outline
 Config = dict[str, Any]
 
 USUAL_NUM_DRAFTS = 3  # for EAGLE configs that state none
+EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
 EAGLE_FLAGS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
 
 
@@ -35,7 +36,7 @@ def require(
 def read_eagle_fields(config: Config, model: Outline) -> Config:
     """Fields of a DrafterConfig, as are the results of the next two."""
     usual_taps = (2, model.num_layers // 2, model.num_layers - 3)
-    taps = config.get("eagle_aux_hidden_state_layer_ids") or usual_taps
+    taps = config.get(EAGLE_TAPS) or usual_taps
     flags = {key: read_flag(config, key) for key in EAGLE_FLAGS}
     return {"tap_layers": tuple(sorted(map(whole_number, taps))), **flags}
 

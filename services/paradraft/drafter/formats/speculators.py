@@ -37,6 +37,7 @@ def parse(config: Config, model: Outline) -> DrafterConfig:
             name=verifier["name_or_path"],
             architectures=tuple(verifier.get("architectures") or ()),
             fingerprint=config.get("paradraft_verifier_fingerprint"),
+            layers_fingerprint=config.get("paradraft_verifier_layers_fingerprint"),
             hidden_size=keys.read_number(config, "target_hidden_size"),
         ),
         draft_vocab_size=whole_number(config["draft_vocab_size"]),
@@ -59,6 +60,7 @@ def describe(config: DrafterConfig, dtype: str) -> Config:
         "dtype": dtype,
         "paradraft_format_version": FORMAT_VERSION,
         "paradraft_verifier_fingerprint": origin.fingerprint,
+        "paradraft_verifier_layers_fingerprint": origin.layers_fingerprint,
         "speculators_config": {
             "algorithm": config.algorithm,
             "default_proposal_method": "greedy",
@@ -111,7 +113,7 @@ def _parse_fits(stored: list[list[float]], num_drafts: int) -> list[tuple[float,
 
 def _describe_eagle(config: DrafterConfig) -> Config:
     return {
-        "eagle_aux_hidden_state_layer_ids": list(config.tap_layers),
+        keys.EAGLE_TAPS: list(config.tap_layers),
         "embed_requires_grad": config.algorithm == "peagle",
         **{key: getattr(config, key) for key in keys.EAGLE_FLAGS},
         **({"mask_token_id": config.mask_token} if config.algorithm == "peagle" else {}),
