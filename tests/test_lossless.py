@@ -3,6 +3,7 @@
 import math
 import random
 from collections import defaultdict
+from itertools import zip_longest
 
 import pytest
 
@@ -46,7 +47,7 @@ def random_request(rng):
             min_p=rng.choice([0, 0, 0.1]),
             seed=rng.getrandbits(64),
         ),
-        num_logprobs=rng.choice([0, 3, 20]),
+        num_logprobs=rng.choice([None, None, 0, 3, 20]),
         num_prompt_logprobs=rng.choice([None, None, None, 2]),
         stop_tokens=random_tokens(rng, rng.choice([0, 0, 3])),
         ignore_eos=rng.random() < 0.5 and not rules.grammar,
@@ -61,7 +62,7 @@ def serve(engine, requests, arrives):
     def collect(outputs):
         for output in outputs:
             results[output.sequence_id] += [(None, one) for one in output.prompt_logprobs]
-            results[output.sequence_id] += zip(output.tokens, output.logprobs, strict=True)
+            results[output.sequence_id] += zip_longest(output.tokens, output.logprobs)
 
     while waiting or engine.num_unfinished:
         while waiting and (not engine.num_unfinished or arrives()):

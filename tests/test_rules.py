@@ -104,7 +104,7 @@ def test_a_grammar_that_breaks_down_ends_only_its_own_request(tiny_model):
     add(engine, 1, Request(prompt=PROMPT, max_tokens=9, ignore_eos=True))
     while engine.num_unfinished:
         engine.step(outputs.extend)
-    assert "cannot be followed" in outputs[0].error
+    assert "cannot be followed" in str(outputs[0].error)
     assert [output.sequence_id for output in outputs] == [0] + [1] * 9
     assert engine.pool.num_free == engine.pool.num_blocks
 
@@ -126,3 +126,11 @@ def test_prompt_logprobs_are_those_of_transformers_despite_a_cached_prefix(tiny_
         assert chosen == pytest.approx(row[token].item(), abs=1e-3)
         assert [other for other, _ in top] == order[:2]
         assert abs(rank - 1 - order.index(token)) <= (rank > 10)  # far down, they nearly tie
+
+
+def test_an_end_token_that_is_also_text_cannot_end_a_grammar_half_way(tiny_model):
+    engine = make_engine(tiny_model)
+    engine.eos_tokens = frozenset([0, full_stop := 14])
+    request = Request(prompt=[1], max_tokens=20, rules=Rules(grammar=lark('start: "a.b"')))
+    assert generate(engine, [request]) == [[65, full_stop, 66, 0]]
+    assert generate(engine, [replace(request, stop_tokens=[full_stop])]) == [[65, full_stop]]

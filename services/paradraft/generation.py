@@ -11,6 +11,9 @@ MAX_DRAFT_TOKENS = 16  # that one step verifies for a sequence
 DEFAULT_DRAFT_TIMEOUT_MS = 200
 MAX_TOP_LOGPROBS = 20
 MAX_OPEN_SEQUENCES = 1024  # running or queued
+LARGEST_USUAL_BATCH = 256  # vLLM's, unless --max-num-seqs says otherwise
+# Of one object in a schema. Each takes four items of the parser, which has 2,000 on vLLM.
+MAX_OPTIONAL_PROPERTIES = {"native": 2000, "vllm": 450}
 MAX_BIAS = 100
 MIN_REPETITION_PENALTY, MAX_REPETITION_PENALTY = 0.01, 100
 
@@ -33,6 +36,7 @@ class Rules:
     presence_penalty: float = 0.0
     min_tokens: int = 0  # no stop token is drawn before so many others
     grammar: str = ""  # as llguidance defines one
+    grammar_prefix: str = ""  # the start of its text, with which the prompt ends
 
     def __post_init__(self) -> None:
         offsets = (*self.logit_bias.values(), self.frequency_penalty, self.presence_penalty)
@@ -41,6 +45,10 @@ class Rules:
             and MIN_REPETITION_PENALTY <= self.repetition_penalty <= MAX_REPETITION_PENALTY
         ):
             raise UserError("A bias or a penalty is out of range.")
+
+    @property
+    def overrule_the_model(self) -> bool:
+        return bool(self.grammar or self.logit_bias)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +116,7 @@ class Output(NamedTuple):
     prompt_logprobs: Sequence[Logprobs] = ()  # the next ones. All come by the first token
     num_cached_tokens: int = 0  # of the prompt
     num_draft_tokens: int = 0  # verified
-    error: str = ""  # why the request cannot go on
+    error: UserError | None = None  # why the request cannot go on
 
     @property
     def has_news(self) -> bool:

@@ -51,3 +51,4 @@ def test_it_drafts_over_the_link_and_survives_a_swap_and_both_workers_deaths(qwe
     log = (tmp_path / "log").read_text()
     assert log.count("Hidden states go by gloo") >= 4
     assert "go by gRPC" not in log
+    assert "side_channel_key" not in log

@@ -1,9 +1,10 @@
-"""The gateway's features on vLLM, with tensor parallelism and the length controller."""
+"""The gateway's features on vLLM, with tensor parallelism under Ray and the length controller."""
 
 import json
 import os
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,19 +13,25 @@ from paradraft.errors import UserError
 from paradraft.verifier.vllm.loading import VllmSettings, load_engine
 from paradraft.verifier.vllm.options import PluginOptions
 from support.drafters import save_random_drafter
-from support.models import load_reference
+from support.models import load_reference, save_changed
 from support.processes import CHAT, TEXT, ask, has_ended, run_cli, serving, wait_until
 
 # The bias keeps a random model's text to a few tokens, which lookup can then foresee.
 NARROW = {"prompt": [5, 6, 7] * 6, "logit_bias": {"5": 40, "6": 30}, "max_tokens": 24}
+CURSED = 260  # no text has it
 
 
 @pytest.fixture(scope="module")
 def server(qwen3, tmp_path_factory):
+    def curse(tensors):
+        tensors["model.embed_tokens.weight"][CURSED] = torch.nan
+
+    model = save_changed(tmp_path_factory.mktemp("cursed"), qwen3, curse)
     drafter = save_random_drafter(tmp_path_factory.mktemp("drafter"), qwen3, "dspark", [5, 6, 7])
     flags = ["--engine=vllm", "--tensor-parallel-size=2", "--engine-arg=seed=1", "--threads=1"]
     env = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-    with serving(qwen3, "--drafter", drafter, "--draft-timeout-ms=9000", *flags, env=env) as server:
+    flags += ["--drafter", drafter, "--draft-timeout-ms=9000", "--no-enable-prefix-caching"]
+    with serving(model, *flags, ray=True, env=env) as server:
         yield server
 
 
@@ -70,12 +77,39 @@ def test_grammars_and_tools_are_enforced(server):
 
 def test_what_vllm_cannot_do_is_refused(server):
     rules = "\n".join(f'r{n}: "a" r{n + 1}' for n in range(1100))
+    wide = {"properties": {f"p{n}": {} for n in range(451)}}
     for fields, cause in [
         ({"structured_outputs": {"grammar": f'start: r0\n{rules}\nr1100: "b"'}}, "1000 lines"),
+        ({"structured_outputs": {"json": wide}}, "this server takes 450"),
         ({"prompt": [5] * 512, "max_tokens": 0, "echo": True}, "room for one token"),
     ]:
         response = server.http.post(TEXT, json={"prompt": "a", **fields})
         assert (response.status_code, cause in response.text) == (400, True), response.text
+
+
+def test_the_widest_object_is_served(server):
+    wide = {"type": "object", "properties": {f"p{n}": {"const": 1} for n in range(450)}}
+    fields = {"structured_outputs": {"json": wide | {"additionalProperties": False}}}
+    (choice,) = server.post(TEXT, prompt="a", max_tokens=30, logit_bias={93: -100}, **fields)[
+        "choices"
+    ]
+    assert ", " in choice["text"]
+
+
+def test_nan_logits_fail_their_own_request_in_a_batch_with_drafts(server):
+    expected = server.post(TEXT, **NARROW, temperature=0)
+    with ThreadPoolExecutor() as pool:
+        beside = pool.submit(server.post, TEXT, **NARROW, temperature=0)
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 1)
+        response = server.http.post(TEXT, json={"prompt": [5, CURSED]})
+    assert (response.status_code, "logits are NaN" in response.text) == (500, True)
+    assert beside.result()["choices"] == expected["choices"]
+
+
+def test_prefix_caching_can_be_turned_off(server):
+    for _ in range(2):
+        usage = server.post(TEXT, prompt=[5] * 100, max_tokens=1)["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == 0
 
 
 def test_a_client_that_leaves_frees_its_request_and_the_metrics_follow(server):
@@ -115,6 +149,7 @@ def test_no_process_listens_outside_or_outlives_the_server(server):
         ("no-such-thing=1", "unrecognized"),
         ("max_model_len=9", "give --max-model-len"),
         ("async-scheduling", "sets async_scheduling itself"),
+        ("distributed-executor-backend=ray", "sets distributed_executor_backend itself"),
         ("dtype=wide", "invalid choice"),
     ],
 )

@@ -10,8 +10,8 @@ from functools import partial
 from queue import SimpleQueue
 
 from paradraft.durations import Durations
-from paradraft.errors import OverloadedError, UserError
-from paradraft.generation import MAX_OPEN_SEQUENCES, Output, Request
+from paradraft.errors import OverloadedError
+from paradraft.generation import MAX_OPEN_SEQUENCES, Output, Request, Rules
 from paradraft.verifier.grammar import Grammar, GrammarCompiler
 from paradraft.verifier.interface import Engine
 
@@ -63,14 +63,14 @@ class EngineThread:
         stream = self._streams[sequence_id] = asyncio.Queue()
         self._count_users(request, 1)
         try:
-            grammar = await self._compile(request.rules.grammar)
+            grammar = await self._compile(request.rules)
             self._commands.put(partial(self.engine.add, sequence_id, request, grammar))
             while True:
                 output = await stream.get()
                 if output.tokens or not output.error:
                     yield output
                 if output.error:
-                    raise UserError(output.error)
+                    raise output.error
                 if output.finish_reason:
                     return
         finally:
@@ -96,11 +96,12 @@ class EngineThread:
             self._traffic_changed.set()
             self._traffic_changed = asyncio.Event()
 
-    async def _compile(self, definition: str) -> Grammar | None:
-        if not definition:
+    async def _compile(self, rules: Rules) -> Grammar | None:
+        if not rules.grammar:
             return None
-        thread = self._for_large if len(definition) > LARGE_GRAMMAR_LENGTH else self._for_small
-        return await self._loop.run_in_executor(thread, self._compiler.compile, definition)
+        texts = rules.grammar, rules.grammar_prefix
+        thread = self._for_large if sum(map(len, texts)) > LARGE_GRAMMAR_LENGTH else self._for_small
+        return await self._loop.run_in_executor(thread, self._compiler.compile, *texts)
 
     def _run(self) -> None:
         try:

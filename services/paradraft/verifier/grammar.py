@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paradraft.errors import UserError
+from paradraft.model_files import load_codec
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 NO_FORCING = '\n%llguidance {"no_forcing": true}'
 MAX_ERROR_LENGTH = 600
+MAX_ITEMS_IN_ROW = 40_000  # for the widest objects that the gateway admits, several at a time
 MAX_SCOUT_ITEMS = 500  # of the parser, for one forced passage
 MAX_FORCED_TOKENS = 256  # that are kept in hand
 
@@ -46,6 +48,10 @@ class Grammar:
         _check(self._matcher, "The grammar cannot be followed any further")
         return np.unpackbits(~allowed, count=self._vocab_size, bitorder="little").view(np.bool_)
 
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_accepting() or self._matcher.is_stopped()
+
     def forced_tokens(self) -> list[int]:
         return self._forced
 
@@ -62,24 +68,28 @@ class GrammarCompiler:
         try:
             from llguidance import LLTokenizer
 
-            definition = (folder / "tokenizer.json").read_text(encoding="utf-8")
+            definition = load_codec(folder).to_str()
             self._tokenizer = LLTokenizer(definition, vocab_size, sorted(eos_tokens))
-        except (ImportError, OSError, ValueError) as error:
+        except (ImportError, UserError, ValueError) as error:
             self._obstacle = self._obstacle or str(error)
 
-    def compile(self, definition: str) -> Grammar:
+    def compile(self, definition: str, prefix: str = "") -> Grammar:
         """May take a second, while other threads run. Copies would share a lexer and its limits."""
         if self._obstacle:
             raise UserError(f"This server has no structured output: {self._obstacle}.")
         from llguidance import LLMatcher, LLParserLimits
 
-        usual = LLParserLimits(verbose_errors=False)
+        usual = LLParserLimits(verbose_errors=False, max_items_in_row=MAX_ITEMS_IN_ROW)
         tight = LLParserLimits(verbose_errors=False, step_max_items=MAX_SCOUT_ITEMS)
         make = partial(LLMatcher, self._tokenizer, log_level=0)
         matcher = make(_without_forcing(definition), limits=usual)
         matcher.compute_bitmask()  # the first is the slowest, and finds an empty language
         _check(matcher, "The schema or grammar cannot be used")
-        return Grammar(matcher, make(definition, limits=tight), self._vocab_size)
+        scout, begun = make(definition, limits=tight), self._tokenizer.tokenize_str(prefix)
+        if matcher.try_consume_tokens(begun) < len(begun):
+            raise UserError("The message to be continued does not begin as the format demands.")
+        scout.consume_tokens(begun)
+        return Grammar(matcher, scout, self._vocab_size)
 
 
 def _without_forcing(definition: str) -> str:

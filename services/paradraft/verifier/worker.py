@@ -104,8 +104,8 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             await run_detached(
                 partial(thread.engine.switch_drafter, choice, thread.run_between_steps)
             )
-        except UserError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except (UserError, OverloadedError) as error:
+            await context.abort(status_of(error), str(error))
         except OSError as error:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         return verifier_pb2.SetDrafterResponse()

@@ -5,6 +5,7 @@ vLLM loads this in each of its processes. The Makefile sets the environment that
 """
 
 import os
+from collections import defaultdict
 
 import torch
 from torch.nn import functional
@@ -16,6 +17,7 @@ def install():
     import vllm.v1.worker.cpu.shm  # noqa: F401  (vLLM's own stand-ins for CUDA streams)
     from vllm import _cpu_ops, _custom_ops
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.v1.worker.gpu.metrics import logits
 
     torch.ops._C.init_cpu_memory_env = lambda _: None
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
@@ -24,6 +26,7 @@ def install():
     _cpu_ops.cpu_prepack_moe_weight = lambda weight, _: weight
     _cpu_ops.cpu_fused_moe = mix_experts
     _custom_ops.rms_norm = normalize
+    logits._num_nans_kernel = defaultdict(lambda: count_nans)  # the interpreter has no libdevice
     _custom_ops.rotary_embedding = rotate
     EngineArgs.create_engine_config = without_compiling(EngineArgs.create_engine_config)
 
@@ -76,6 +79,10 @@ def mix_experts(output, rows, gate_and_up, down, _, __, shares, chosen, activati
     gate, up = torch.einsum("reih,rh->rei", gate_and_up[chosen], rows).chunk(2, dim=-1)
     by_expert = torch.einsum("rehi,rei->reh", down[chosen], functional.silu(gate) * up)
     output.copy_((by_expert * shares[..., None]).sum(1))
+
+
+def count_nans(logits, _, counts, *__, **___):
+    counts.copy_(logits.isnan().sum(1))
 
 
 def normalize(output, rows, gain, epsilon):

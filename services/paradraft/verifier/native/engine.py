@@ -1,6 +1,7 @@
 """One step: schedule, verify, commit, draft. Plain decoding is a step with empty drafts."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from paradraft.deployment import DrafterChoice
-from paradraft.errors import UserError
+from paradraft.errors import BrokenModelError, UserError
 from paradraft.generation import Logprobs, Output, Request, Rules
 from paradraft.nn.backend import Span
 from paradraft.speculation.controller import LengthController
@@ -44,6 +45,7 @@ class _Verdict(NamedTuple):
     logits: Tensor
     drawn: Sequence[int]
     prompt_logprobs: Sequence[Logprobs]
+    is_broken: bool
 
 
 class Engine:
@@ -57,6 +59,7 @@ class Engine:
         max_model_len: int,
         max_sequences: int,
         max_rows: int,
+        caches_prefixes: bool = True,
     ) -> None:
         self.model = model
         self.max_model_len = max_model_len
@@ -71,6 +74,7 @@ class Engine:
         self.recorder: Recorder | None = None
         self.eos_tokens = eos_tokens
         self._sequences: dict[int, SequenceState] = {}
+        self._caches_prefixes = caches_prefixes
         self._drafter_layers: tuple[int, ...] = ()
         self._taps = self._make_tap_cache(())
         self._step_costs: StepCosts | None = None
@@ -130,12 +134,8 @@ class Engine:
         self.stats.prompt_tokens += len(request.prompt)
 
     def remove(self, sequence_id: int) -> None:
-        if sequence := self._sequences.pop(sequence_id, None):
-            if self.recorder:
-                self.recorder.record(self._describe_end(sequence))
-            self.scheduler.remove(sequence)
-            if self.speculator:
-                self.speculator.release(sequence_id)
+        if sequence := self._sequences.get(sequence_id):
+            self._end(sequence)
 
     def step(self, emit: Callable[[list[Output]], object]) -> None:
         clock = StepClock(self.model.backend)
@@ -180,39 +180,43 @@ class Engine:
             else:
                 logits, drawn = _NO_LOGITS, self.model.draw(drawing, draws) if draws else []
         self._taps.write(spans, taps)
+        broken_rows = self.model.find_broken_rows(states)
 
         verdicts, row, draw = [], 0, 0
         for chunk in chunks:
-            own = slice(draw, draw + chunk.num_draws)
-            scored = []
+            own, end, scored = slice(draw, draw + chunk.num_draws), row + chunk.num_rows, []
             if chunk.sequence.is_scoring_prompt:
-                scored = score_prompt(chunk, states[row : row + chunk.num_rows], self.model)
-            verdicts.append(_Verdict(logits[own], drawn[own], scored))
-            row, draw = row + chunk.num_rows, own.stop
+                scored = score_prompt(chunk, states[row:end], self.model)
+            is_broken = any(row <= at < end for at in broken_rows)
+            verdicts.append(_Verdict(logits[own], drawn[own], scored, is_broken))
+            row, draw = end, own.stop
         return verdicts
 
     def _commit(self, chunk: Chunk, verdict: _Verdict) -> Output:
         sequence, start, end, draft = chunk
-        num_known, error = len(sequence.tokens), ""
+        if verdict.is_broken:
+            return self._break_off(chunk)
+        num_known, error = len(sequence.tokens), None
         try:
             for token in accept(chunk, verdict.logits, verdict.drawn, self.model.backend):
                 sequence.commit(token)
                 if sequence.finish_reason:
                     break
         except UserError as breakdown:
-            error = str(breakdown)
+            error = breakdown
         committed = sequence.tokens[num_known:]
         sequence.num_computed = len(sequence.tokens) - 1 if committed else end
         sequence.num_scored += len(verdict.prompt_logprobs)
         if not sequence.num_uncomputed and not error:  # only the prompt was wanted
             sequence.finish_reason = "length"
-        self.pool.publish(sequence, start)
+        if self._caches_prefixes:
+            self.pool.publish(sequence, start)
 
         self.stats.generation_tokens += len(committed)
         if draft.tokens and committed:
             self.stats.count_draft(draft, num_accepted=len(committed) - 1)
         if sequence.finish_reason or error:
-            self.remove(sequence.id)
+            self._end(sequence)
         return Output(
             sequence.id,
             committed,
@@ -223,6 +227,23 @@ class Engine:
             len(draft.tokens),
             error,
         )
+
+    def _break_off(self, chunk: Chunk) -> Output:
+        """The NaN may have come from a draft, which plain decoding would never have met."""
+        sequence = chunk.sequence
+        if chunk.draft.tokens:
+            sequence.request = replace(sequence.request, speculation=False)
+            return Output(sequence.id, [], None)
+        self._end(sequence, may_record=False)
+        return Output(sequence.id, [], None, error=BrokenModelError())
+
+    def _end(self, sequence: SequenceState, *, may_record: bool = True) -> None:
+        del self._sequences[sequence.id]
+        if self.recorder and may_record:
+            self.recorder.record(self._describe_end(sequence))
+        self.scheduler.remove(sequence)
+        if self.speculator:
+            self.speculator.release(sequence.id)
 
     def _describe_end(self, sequence: SequenceState) -> Ended:
         request, layers = sequence.request, self._taps.layers
@@ -244,6 +265,7 @@ class Engine:
                 room=sequence.num_remaining - 1,
                 read_states=partial(self._read_states, sequence, self._drafter_layers),
                 grammar=sequence.steering.grammar if sequence.steering else None,
+                is_foreseeable=not sequence.request.rules.overrule_the_model,
             )
             for sequence in drafting
         ]

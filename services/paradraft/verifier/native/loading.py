@@ -24,6 +24,7 @@ class EngineSettings:
     kv_cache_memory_bytes: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 384
+    no_enable_prefix_caching: bool = False
 
 
 def load_engine(source: str, settings: EngineSettings, backend: Backend) -> Engine:
@@ -38,6 +39,7 @@ def load_engine(source: str, settings: EngineSettings, backend: Backend) -> Engi
         max_model_len=max_model_len,
         max_sequences=settings.max_num_seqs,
         max_rows=settings.max_num_batched_tokens,
+        caches_prefixes=not settings.no_enable_prefix_caching,
     )
 
 

@@ -1,5 +1,6 @@
 """The user's model: embedding, decoder and output head."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -18,15 +19,16 @@ class LanguageModel:
         self.backend = backend
         self.num_blocks = num_blocks
         embedding = weights.read_embedding(files, config)
-        self.fingerprint = weights.fingerprint(embedding)
+        self.fingerprint = weights.fingerprint(files, config)
         self.num_weights = _count_weights(config)
         self.weight_bytes = self.num_weights * embedding.itemsize
         self._embedding = embedding.to(backend.device)
-        self._norm = backend.rms_norm(weights.read_final_norm(files, config), config.norm_epsilon)
-        head = (
-            self._embedding if config.tied_embeddings else weights.read_output_head(files, config)
-        )
-        self._head = backend.head(head)
+        gain = weights.read_final_norm(files, config)
+        self._norm = backend.rms_norm(gain, config.norm_epsilon)
+        head = weights.read_output_head(files, config)
+        is_tied = config.tied_embeddings and head.equal(embedding)  # so that a GPU holds it once
+        self._head = backend.head(self._embedding if is_tied else head)
+        self._has_finite_head = weights.is_finite(head) and weights.is_finite(gain)
         layers = weights.read_layers(files, config)
         self._decoder = backend.decoder(config, layers, num_blocks)
         with backend.working():  # so that the first request does not pay for touching new memory
@@ -39,6 +41,14 @@ class LanguageModel:
         ids = self.backend.indices(tokens)
         embedded = self._embedding.index_select(0, ids).to(self.backend.dtype)
         return self._decoder.forward(embedded, spans, tap_layers)
+
+    def find_broken_rows(self, final_states: Tensor) -> list[int]:
+        """Those whose logits are NaN. A draw would pass over that, and give some token."""
+        if not self._has_finite_head:
+            return list(range(len(final_states)))
+        if math.isfinite(final_states.sum()):
+            return []
+        return (~final_states.isfinite().all(1)).nonzero()[:, 0].tolist()
 
     def logits(self, final_states: Tensor) -> Tensor:
         return self._head.logits(self._norm(final_states))

@@ -49,7 +49,12 @@ class SequenceState:
         self.tokens.append(token)
         if self.steering:
             self.steering.advance(token)
-        if token in self.stop_tokens:
+        if token in self.stop_tokens and not self._is_text_of_grammar(token):
             self.finish_reason = "stop"
         elif self.num_remaining == 0:
             self.finish_reason = "length"
+
+    def _is_text_of_grammar(self, token: int) -> bool:
+        """A model's end token may be plain text too, and must not end a JSON string half way."""
+        grammar = self.steering and self.steering.grammar
+        return bool(grammar and not grammar.is_complete and token not in self.request.stop_tokens)

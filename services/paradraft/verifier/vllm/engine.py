@@ -10,7 +10,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from paradraft.deployment import DrafterChoice
-from paradraft.errors import UserError
+from paradraft.errors import BrokenModelError, UserError
 from paradraft.generation import FinishReason, Output, Request
 from paradraft.speculation.speculator import SpeculationStatus
 from paradraft.speculation.switchboard import BetweenSteps
@@ -105,7 +105,8 @@ class VllmEngine:
             params = translation.as_params(request, sequence_id, self.eos_tokens)
             self._vllm.add_request(str(sequence_id), translation.as_prompt(request), params)
         except (VLLMClientError, ValueError) as error:
-            self._refusals.append(Output(sequence_id, (), None, error=f"vLLM refuses: {error}"))
+            refusal = UserError(f"vLLM refuses: {error}")
+            self._refusals.append(Output(sequence_id, (), None, error=refusal))
             return
         self._open[sequence_id] = _Open(request, len(request.prompt) + len(request.generated))
         self._watch.stats.prompt_tokens += len(request.prompt)
@@ -134,6 +135,9 @@ class VllmEngine:
         return {}
 
     def _read(self, sequence_id: int, result: Any, num_draft_tokens: int) -> Output:
+        if result.metrics.is_corrupted:
+            self.remove(sequence_id)
+            return Output(sequence_id, (), None, error=BrokenModelError())
         sequence, (choice,) = self._open[sequence_id], result.outputs
         request, reason = sequence.request, _FINISH_REASONS.get(choice.finish_reason)
         tokens = list(choice.token_ids) if request.max_tokens else []
@@ -150,7 +154,7 @@ class VllmEngine:
             translation.read_logprobs(*of_prompt, request.num_prompt_logprobs),
             result.num_cached_tokens or 0,
             num_draft_tokens and max(num_draft_tokens, len(tokens) - 1),
-            f"vLLM ended the request: {choice.finish_reason}."
+            UserError(f"vLLM ended the request: {choice.finish_reason}.")
             if result.finished and not reason
-            else "",
+            else None,
         )

@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     num_prompt_tokens: int
     stop_tokens: Collection[int]
     recording: Recording
+    is_foreseeable: bool
 
 
 class Stepped(NamedTuple):
@@ -190,6 +191,7 @@ class Follower:
                 is_seeded=True,
                 room=min(max_width, sequence.settings.max_length - len(sequence.tokens) - 1),
                 read_states=partial(self._read_states, sequence, layers),
+                is_foreseeable=sequence.settings.is_foreseeable,
             )
             for sequence in drafting
         ]

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def learn_taps(options: PluginOptions, model: str) -> tuple[PluginOptions, DrafterSpec | None]:
     """Waits for the drafter, unless there is none or its taps are known."""
-    if not options.drafter_address or options.fingerprint:
+    if not options.drafter_address or any(options.fingerprint):
         return options, None
     folder = find_model(model, weights=True)
     fingerprint = read_fingerprint(folder)

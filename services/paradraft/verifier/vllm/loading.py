@@ -2,18 +2,19 @@
 
 import logging
 import os
-import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from paradraft.errors import UserError
-from paradraft.gpus import list_gpus, share_for_vllm
+from paradraft.generation import LARGEST_USUAL_BATCH
+from paradraft.gpus import Gpu, list_gpus, share_for_vllm
 from paradraft.learning.recorder import layers_to_record
 from paradraft.model_files import find_model, read_eos_tokens
 from paradraft.nn.weights import read_fingerprint
+from paradraft.rpc.shortcut import make_key
 from paradraft.verifier.vllm.handshake import learn_taps
 from paradraft.verifier.vllm.options import METHOD, WORKER_CLASS, PluginOptions, draft_widths
 from paradraft.verifier.vllm.side_channel import SideChannel
@@ -29,6 +30,7 @@ MIN_SEQUENCES_TO_SPARE_THREE = 32
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_COMPUTE_NANS_IN_LOGITS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -40,6 +42,7 @@ _TAKEN = (
     *("model", "revision", "tokenizer", "skip_tokenizer_init", "runner", "disable_log_stats"),
     *("speculative_config", "worker_cls", "structured_outputs_config", "stream_interval"),
     *("logprobs_mode", "max_logprobs", "data_parallel_size", "pipeline_parallel_size"),
+    "distributed_executor_backend",
 )
 
 
@@ -51,15 +54,20 @@ class VllmSettings:
     gpu_memory_utilization: float | None = None
     max_model_len: int | None = None
     kv_cache_memory_bytes: int | None = None
-    max_num_seqs: int = 256
+    max_num_seqs: int = LARGEST_USUAL_BATCH
     max_num_batched_tokens: int | None = None
+    no_enable_prefix_caching: bool = False
     engine_arg: Sequence[str] = ()  # NAME or NAME=VALUE
 
 
 def load_engine(
-    model: str, settings: VllmSettings, plugin: PluginOptions | None, draft_length: int | None
+    model: str,
+    settings: VllmSettings,
+    plugin: PluginOptions | None,
+    draft_length: int | None,
+    reserved: Mapping[int, int] | None = None,
 ) -> "VllmEngine":
-    """Without a `draft_length`, the length follows the load."""
+    """Without a `draft_length`, the length follows the load. `reserved` is bytes, by GPU."""
     check_installation()
     os.environ.update(_ENVIRONMENT | os.environ)
     from vllm.usage.usage_lib import UsageContext
@@ -76,19 +84,18 @@ def load_engine(
             layers = layers_to_record(tuple(plugin.tap_layers), plugin.recording.num_layers)
             fingerprint = read_fingerprint(find_model(model, weights=True))  # for a later drafter
             plugin = replace(plugin, tap_layers=list(layers), fingerprint=fingerprint)
-        plugin = replace(
-            plugin, side_channel=secrets.token_hex(16), fixed_length=bool(draft_length)
-        )
+        plugin = replace(plugin, side_channel_key=make_key(), fixed_length=bool(draft_length))
         widest = draft_length or (drafter.block_size if drafter else LOOKUP_WIDTH)
         arguments.speculative_config = _describe_speculation(plugin, widest, settings.max_num_seqs)
         arguments.worker_cls = WORKER_CLASS
     if not settings.gpu_memory_utilization:
-        arguments.gpu_memory_utilization = _choose_share(settings)
+        arguments.gpu_memory_utilization = choose_share(settings, reserved or {})
 
     eos_tokens = read_eos_tokens(find_model(model))
     try:
         config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
-        return VllmEngine(config, eos_tokens, SideChannel(plugin.side_channel) if plugin else None)
+        channel = SideChannel(plugin.side_channel_key) if plugin else None
+        return VllmEngine(config, eos_tokens, channel)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"vLLM did not start: {error}") from error
 
@@ -113,7 +120,8 @@ def _parse_arguments(settings: VllmSettings, *, is_adaptive: bool) -> Any:
     def refuse(message: str) -> NoReturn:
         raise UserError(f"--engine-arg: {message}")
 
-    own = {name: value for name, value in asdict(settings).items() if name != "engine_arg"}
+    own = asdict(settings)
+    del own["engine_arg"], own["no_enable_prefix_caching"]
     taken = {*_TAKEN, *own, *(["async_scheduling"] if is_adaptive else [])}
     for given in settings.engine_arg:
         name = given.partition("=")[0].partition(".")[0].removeprefix("--").replace("-", "_")
@@ -127,6 +135,10 @@ def _parse_arguments(settings: VllmSettings, *, is_adaptive: bool) -> Any:
     parsed = parser.parse_args([f"--{given.removeprefix('--')}" for given in settings.engine_arg])
     vars(parsed).update({name: value for name, value in own.items() if value})
     parsed.language_model_only = True  # the gateway takes no images
+    if settings.no_enable_prefix_caching:
+        parsed.enable_prefix_caching = False
+    if settings.tensor_parallel_size > 1:  # in a Ray actor, vLLM would ask Ray for its GPUs again
+        parsed.distributed_executor_backend = "mp"
     if is_adaptive:
         parsed.async_scheduling = False
     return EngineArgs.from_cli_args(parsed)
@@ -148,11 +160,13 @@ def _describe_speculation(plugin: PluginOptions, widest: int, max_sequences: int
     return config
 
 
-def _choose_share(settings: VllmSettings) -> float | None:
+def choose_share(settings: VllmSettings, reserved: Mapping[int, int]) -> float | None:
     """The drafter is running by now, so what it holds is not free."""
     if not (gpus := list_gpus()[: settings.tensor_parallel_size]):
         return None
-    share = share_for_vllm(gpus)
+    share = share_for_vllm(
+        [Gpu(total, free - reserved.get(index, 0)) for index, (total, free) in enumerate(gpus)]
+    )
     if share <= 0:
         raise UserError("A GPU has no memory left for vLLM.")
     log.info("vLLM takes %.0f%% of each GPU's memory.", 100 * share)

@@ -1,7 +1,7 @@
 """The plugin's `speculator_options`. docs/vllm.md lists those that users may set."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import pydantic
 
@@ -17,6 +17,9 @@ STATE_CACHE_BYTES = 2**30
 SPECULATION, COUNT_DRAFTS_AS = "speculation", "paradraft_count_drafts_as"
 RECORDING = "paradraft_recording"
 
+_with_units = pydantic.BeforeValidator(pydantic.TypeAdapter(pydantic.ByteSize).validate_python)
+_Size = Annotated[pydantic.PositiveInt, _with_units]
+
 
 @dataclass(frozen=True, kw_only=True)
 class PluginOptions:
@@ -27,12 +30,12 @@ class PluginOptions:
     fixed_length: bool = False  # as it is anyway where vLLM's scheduler cannot be told of another
     draft_timeout_ms: pydantic.PositiveInt = DEFAULT_DRAFT_TIMEOUT_MS
     transport: Transport = "auto"
-    state_cache_bytes: pydantic.PositiveInt = STATE_CACHE_BYTES
+    state_cache_bytes: _Size = STATE_CACHE_BYTES
 
     # For the engine and the plugin themselves.
     tap_layers: list[int] = field(default_factory=list)
-    fingerprint: str = ""
-    side_channel: str = ""
+    fingerprint: tuple[str, str] = ("", "")
+    side_channel_key: str = ""
     shares_states: bool = False
     recording: RecordingSettings | None = None
 

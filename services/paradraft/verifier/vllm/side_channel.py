@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from paradraft.deployment import MAX_SWAP_SECONDS, DrafterChoice
-from paradraft.errors import UserError
+from paradraft.errors import OverloadedError, UserError
 from paradraft.rpc.shortcut import Shortcut, ShortcutServer
 from paradraft.rpc.tensors import decode_tensor, encode_tensor
 from paradraft.rpc.transport import MAX_MESSAGE_BYTES
@@ -28,7 +28,7 @@ _STATUS = TypeAdapter(tuple[EngineStats, SpeculationStatus])
 
 
 def serve(
-    name: str, follower: Follower, switchboard: Switchboard, states: StateCache | None
+    key: str, follower: Follower, switchboard: Switchboard, states: StateCache | None
 ) -> ShortcutServer:
     """States tell which texts were served, so only training shares them."""
 
@@ -40,8 +40,9 @@ def serve(
             case ["switch", choice]:
                 try:
                     switchboard.switch(DrafterChoice(*choice), follower.between_steps)
-                except UserError as refusal:
-                    return str(refusal).encode()
+                except (UserError, OverloadedError) as refusal:
+                    may_pass = isinstance(refusal, OverloadedError)
+                    return json.dumps([may_pass, str(refusal)]).encode()
                 except ConnectionError as error:
                     raise UserError(str(error)) from error  # which is one again at the other end
                 return b""
@@ -52,14 +53,14 @@ def serve(
                 return encode_tensor(states.read(keys))
         raise UserError("The plugin does not answer that.")
 
-    return ShortcutServer(answer, name)
+    return ShortcutServer(answer, key)
 
 
 class SideChannel:
     """Every failure is an OSError."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, key: str) -> None:
+        self._key = key
         self._connection: Shortcut | None = None
         self._lock = threading.Lock()
 
@@ -67,12 +68,12 @@ class SideChannel:
         return _STATUS.validate_json(self._ask(["status"], FIGURES_SECONDS))
 
     def switch_drafter(self, choice: DrafterChoice) -> None:
-        """On a connection of its own, since it is slow. A refusal is a UserError."""
-        with closing(Shortcut(self._name)) as connection:
-            if refusal := connection.call(
-                json.dumps(["switch", choice]).encode(), MAX_SWAP_SECONDS
-            ):
-                raise UserError(refusal.decode())
+        """On a connection of its own, since it is slow. It refuses as `Switchboard.switch` does."""
+        with closing(Shortcut(self._key)) as connection:
+            refusal = connection.call(json.dumps(["switch", choice]).encode(), MAX_SWAP_SECONDS)
+        if refusal:
+            may_pass, reason = json.loads(refusal)
+            raise (OverloadedError if may_pass else UserError)(reason)
 
     def draft_counts(self, places: Sequence[tuple[int, int]]) -> list[int]:
         """The draft tokens that were verified, by request and by the position of the first."""
@@ -91,7 +92,7 @@ class SideChannel:
 
     def _ask(self, question: list[Any], seconds: float) -> bytes:
         with self._lock:
-            connection, self._connection = self._connection or Shortcut(self._name), None
+            connection, self._connection = self._connection or Shortcut(self._key), None
             answer = connection.call(json.dumps(question).encode(), seconds)
             self._connection = connection
             return answer

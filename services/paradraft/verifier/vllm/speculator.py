@@ -81,6 +81,7 @@ class ParadraftSpeculator(BaseSpeculator):
             request.prompt_len,
             params.stop_token_ids or (),
             extras.get(RECORDING, "none"),
+            not (params.structured_outputs or params.logit_bias or params.temperature > 1),
         )
         tokens, num_cached = request.prefill_token_ids, request.num_computed_tokens
         self.follower.add(request.req_id, tokens, num_cached, settings)
@@ -148,9 +149,9 @@ class ParadraftSpeculator(BaseSpeculator):
         )
         switchboard = Switchboard(dial, install, options.drafter_address, lookup=options.lookup)
         self._parts.enter_context(closing(switchboard))
-        if options.side_channel:
+        if options.side_channel_key:
             shared = states if options.shares_states else None
-            server = side_channel.serve(options.side_channel, follower, switchboard, shared)
+            server = side_channel.serve(options.side_channel_key, follower, switchboard, shared)
             self._parts.enter_context(closing(server))
         return follower
 

@@ -23,6 +23,8 @@ def check_request(request: Request, max_model_len: int) -> None:
     rules = request.rules
     if request.generated and (rules.frequency_penalty or rules.presence_penalty or rules.grammar):
         raise UserError("vLLM cannot resume a grammar, or a frequency or presence penalty.")
+    if rules.grammar_prefix:
+        raise UserError("vLLM cannot continue a message under a format. Send it without one.")
     if len(request.prompt) == max_model_len:
         raise UserError("vLLM needs room for one token after the prompt.")
     if rules.grammar.count("$ref") + rules.grammar.count("\\n") > MAX_GRAMMAR_PARTS:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from vllm.platforms import current_platform
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
@@ -39,6 +40,14 @@ class OwnDraws(RejectionSampler):
     That is as often as rejection sampling accepts a draft without probabilities, but a seed's text
     no longer depends on the drafts, which follow the load.
     """
+
+    def __call__(self, logits: Tensor, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
+        output = super().__call__(logits, input_batch, *args, **kwargs)
+        if output.num_nans is not None:  # vLLM counts them by row, and then reads them by request
+            before = functional.pad(output.num_nans.cumsum(0), (1, 0))
+            first = input_batch.cu_num_logits[:-1]
+            output.num_nans = before[first + output.num_sampled] - before[first]
+        return output
 
     def _verify(
         self,
