@@ -36,7 +36,7 @@ def test_the_text_is_that_of_transformers_and_drafts_were_accepted(server, smoll
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"temperature": 0.7, "seed": -1}, {"temperature": 1, "top_p": 0.9, "seed": 2**63}],
+    [{}, {"temperature": 0.7, "seed": -2}, {"temperature": 1, "top_p": 0.9, "seed": 2**63}],
     ids=str,
 )
 def test_speculation_does_not_change_the_text(server, settings):

@@ -170,3 +170,8 @@ def test_a_requests_figures_are_what_the_servers_counters_gain(server):
     assert sum(figures["acceptance_histogram"]) == figures["num_spec_steps"] == steps
     assert figures["draft_acceptance_rate"] == accepted / drafted
     assert figures["mean_acceptance_length"] == 1 + accepted / steps > 1.2
+
+
+def test_a_seed_of_minus_one_is_none(server):
+    fields = {"messages": MESSAGES, "temperature": 1.5, "seed": -1, "max_tokens": 12}
+    assert len({str(server.post(CHAT, **fields)["choices"]) for _ in range(3)}) == 3

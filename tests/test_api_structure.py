@@ -54,6 +54,13 @@ def test_a_schema_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(s
     jsonschema.validate(json.loads(text), SCHEMA)
 
 
+def test_a_continued_message_fits_the_format_as_a_whole(server):
+    begun = {"role": "assistant", "content": '{"city": "'}
+    fields = {"structured_outputs": {"json": SCHEMA}, "continue_final_message": True}
+    text, _ = answer(server, messages=[*MESSAGES, begun], **fields)
+    jsonschema.validate(json.loads(begun["content"] + text), SCHEMA)
+
+
 def test_a_json_object_is_one(server):
     question = ask('Repeat this: {"city": "Paris", "sky": "clear"}')
     text, _ = answer(server, messages=question, response_format={"type": "json_object"})

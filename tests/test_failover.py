@@ -7,9 +7,12 @@ import socket
 import threading
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from paradraft.errors import UserError
+from paradraft.gateway import chores
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.routing import fleet as fleets
 from paradraft.gateway.routing.discovery import ByName
@@ -219,3 +222,29 @@ def test_a_name_is_followed_as_its_addresses_change(monkeypatch):
 def test_a_gateway_that_never_had_a_verifier_refuses_at_once():
     with pytest.raises(ApiError, match="none can be found"):
         asyncio.run(fleets.Fleet("model", ByName([]), 1000).choose(request_with(0)))
+
+
+def test_a_watcher_that_meets_a_bug_logs_it_and_starts_again(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(chores, "RESTART_SECONDS", 0.01)
+
+    async def main():
+        async with routed(tiny_model, 1) as (_, fleet, _, _):
+            (replica,) = fleet.ready
+            with monkeypatch.context() as patch:
+                patch.setattr(replica, "check", lambda: 1 / 0)
+                patch.setattr(fleet, "_discover", lambda: {}["a bug"])
+                await until(lambda: "ZeroDivisionError" in caplog.text and "a bug" in caplog.text)
+            replica.fault = "only a check clears this"
+            await until(lambda: fleet.ready)
+
+    asyncio.run(main())
+
+
+def test_a_drafter_worker_that_starts_without_memory_may_be_tried_again():
+    def provide_drafters(_):
+        raise UserError("The drafter did not start: CUDA out of memory. Tried to allocate 8 GiB")
+
+    supervision = SimpleNamespace(provide_drafters=provide_drafters)
+    with pytest.raises(ApiError, match="out of memory") as refusal:
+        asyncio.run(Swaps(SimpleNamespace(ready=[]), supervision).swap("learned"))
+    assert refusal.value.status == 503

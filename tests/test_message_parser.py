@@ -17,12 +17,12 @@ def tagged(name="get", arguments="{}"):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-def parse(parts, expected):
+def parse(parts, expected, is_cut=False):
     parser, message = MessageParser(expected), Delta()
     for part in parts:
         parser.push(part)
         message.extend(parser.take())
-    parser.push("", is_last=True)
+    parser.end("", is_cut=is_cut)
     message.extend(parser.take())
     calls = [(call.name, call.arguments) for call in message.calls.values()]
     return message.reasoning, message.content, calls
@@ -73,6 +73,30 @@ def parse(parts, expected):
 )
 def test_a_message_is_read(expected, text, reasoning, content, calls):
     assert parse([text], expected) == parse(text, expected) == (reasoning, content, calls)
+
+
+@pytest.mark.parametrize(
+    ("expected", "text"),
+    [
+        (TAGGED, f"<think>Hm.</think>{tagged('get', '{}')}\n{tagged('get_time')}"),
+        (
+            BARE,
+            "<|python_tag|>" + 2 * '{"name": "get", "parameters": {}}; ',
+        ),
+    ],
+)
+@pytest.mark.parametrize("must_call", [False, True])
+def test_wherever_calls_are_cut_no_markup_is_left_over(expected, text, must_call):
+    for end in range(len(text)):
+        reasoning, content, _ = parse(text[:end], expected._replace(must_call=must_call), True)
+        assert reasoning in ("", "H", "Hm", "Hm.", "Hm.<")
+        assert content in (("",) if must_call else ("", "<")), text[:end]
+
+
+@pytest.mark.parametrize("text", [" ", "a <", "a \n", '{"name": "Ada", "ag', '{"na', "<b"])
+@pytest.mark.parametrize("expected", [TAGGED, BARE])
+def test_other_text_that_is_cut_stays_whole(expected, text):
+    assert parse(text, expected, is_cut=True) == ("", text, [])
 
 
 def test_arguments_are_passed_on_before_their_call_ends():

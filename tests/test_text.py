@@ -1,19 +1,23 @@
 """Between text and tokens: chat templates, streaming text and stop strings."""
 
+import json
 import random
 
 import pytest
 from tokenizers import Tokenizer as Codec
-from tokenizers import decoders, models
+from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from paradraft.errors import UserError
+from paradraft.gateway.bodies.chat import ChatBody
 from paradraft.gateway.bodies.text import CompletionBody
 from paradraft.gateway.served_model import ServedModel
 from paradraft.gateway.text_stream import Detokenizer
 from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.model_files import read_eos_tokens
+from paradraft.verifier.grammar import GrammarCompiler
 from support.jobs import complete, plan
-from support.models import save_byte_tokenizer
+from support.models import lark, save_byte_tokenizer
 
 CHAT = [{"role": "user", "content": "Grüße 🙂\u2028"}, {"role": "assistant", "content": " Hi\n"}]
 
@@ -70,6 +74,23 @@ def test_a_long_text_of_few_tokens_is_encoded_whole(tokenizer):
     assert tokenizer.encode(text, limit=100) == tokenizer.encode(text)
 
 
+@pytest.mark.parametrize("part", ["1 ", " internationalization", "🦄", " ", "<|im_end|>"])
+def test_a_long_text_is_exact_within_the_limit_and_costs_little_beyond(
+    tokenizer, part, monkeypatch
+):
+    whole = tokenizer.encode(text := part * (100_000 // len(part)))
+    assert tokenizer.encode(text, limit=len(whole)) == whole
+    lengths, encode = [], tokenizer.encode
+
+    def watched(text, *arguments, **options):
+        lengths.append(len(text))
+        return encode(text, *arguments, **options)
+
+    monkeypatch.setattr(tokenizer, "encode", watched)
+    assert len(whole) < len(encode(text * 40, limit=len(whole))) < 2 * len(whole) + 1000
+    assert sum(lengths) < 2 * len(text)
+
+
 def test_the_text_and_its_length_do_not_depend_on_how_tokens_arrive(model, tokenizer):
     rng, alphabet = random.Random(0), ["a", "b", " ", "ab", "\n", "🦄", "語"]
     for _ in range(300):
@@ -111,3 +132,82 @@ def test_spaces_survive_a_tokenizer_that_strips_the_first(tmp_path):
     codec.save(str(tmp_path / "tokenizer.json"))
     detokenizer = Detokenizer(Tokenizer(tmp_path), prompt=[0], hidden={2})
     assert "".join(map(detokenizer.push, [1, 2, 0])) == " two one"
+
+
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_GEMMAS = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+DECODERS = {
+    "byte-level": decoders.ByteLevel(),
+    "gemma": decoders.Sequence(_GEMMAS),
+    "llama 2": decoders.Sequence([*_GEMMAS, decoders.Strip(" ", 1, 0)]),
+    "metaspace": decoders.Metaspace(),
+    "metaspace without a prefix": decoders.Metaspace(prepend_scheme="never"),
+    "wordpiece": decoders.WordPiece(),
+    "none": None,
+}
+
+
+def save_model_with(folder, decoder):
+    words = ["<s>", "a", f"{SPACE}b", SPACE, "Ġc", "##d", "<0x41>", "<0x20>", "<0xC3>", "<0xA9>"]
+    codec = Codec(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<s>"))
+    codec.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    codec.add_special_tokens(["<s>"])
+    codec.add_tokens([4 * SPACE, "  ", f"<x{SPACE}y>"])
+    codec.decoder = decoder
+    codec.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text("{}")
+    return ServedModel(str(folder), chat_template="{{ messages[-1].content }}")
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_streamed_text_is_what_the_tokenizer_decodes(tmp_path, kind):
+    model, rng = save_model_with(tmp_path, DECODERS[kind]), random.Random(0)
+    decode, runs = model.tokenizer.codec.decode, [[8, 9], *([n] for n in {*range(13)} - {8, 9})]
+    for _ in range(200):
+        tokens = [token for run in rng.choices(runs, k=4) for token in run]
+
+        def text_of(body_type, tokens=tokens, **fields):
+            pieces = complete(model, plan(model, body_type, **fields), tokens, lambda: 2, "length")
+            return "".join(piece.delta.content for piece in pieces)
+
+        assert text_of(ChatBody, messages=CHAT) == decode(tokens)
+        going_on = decode([1, *tokens])[1:]
+        assert text_of(CompletionBody, prompt=[1]) == going_on
+        assert text_of(ChatBody, messages=CHAT, continue_final_message=True) == going_on
+        echo = plan(model, CompletionBody, prompt=tokens, echo=True).prompts[0].echo
+        assert echo.text == decode(tokens, skip_special_tokens=False)
+
+
+def test_tokens_that_only_the_config_lists_are_known(tmp_path):
+    save_byte_tokenizer(tmp_path)
+    config = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    listed = {
+        "258": {"content": "café", "special": False},
+        "257": {"content": "<eot>", "special": True},
+    }
+    listed["259"] = {"content": "tea", "special": False}
+    config |= {"added_tokens_decoder": listed, "eos_token": "<eot>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    tokenizer, text = Tokenizer(tmp_path), "a café<eot>"
+    assert tokenizer.encode(text) == AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    assert "".join(map(Detokenizer(tokenizer).push, tokenizer.encode(text))) == text
+    assert (tokenizer.special_ids, read_eos_tokens(tmp_path)) == ({0, 257}, {257})
+    grammar = GrammarCompiler(tmp_path, 260, [257]).compile(lark('start: "tea"'))
+    assert grammar.count_allowed([259, 257]) == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"stop": "<|im_start|>"}, ("a", 2, "stop")),
+        ({"stop": "<|im_start|>", "include_stop_str_in_output": True}, ("a", 2, "stop")),
+        ({"stop": "<|im_start|>", "skip_special_tokens": False}, ("a", 2, "stop")),
+        ({"stop": "<|im_start|>user"}, ("ab", 5, "stop")),
+        ({"stop": "<|im_start|>user!"}, ("abuser", 5, "length")),
+        ({"stop": ["im_start", "<|im_end|>"]}, ("abuser", 5, "length")),
+    ],
+    ids=str,
+)
+def test_a_stop_string_may_name_a_special_token(model, tokenizer, fields, expected):
+    tokens = tokenizer.encode("a<|im_start|>b<|im_start|>user")
+    assert stream(model, tokens, lambda: 2, **fields) == expected

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from paradraft.errors import UserError
+from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.bodies.chat import ChatBody
 from paradraft.gateway.replies import Reply
 from paradraft.gateway.served_model import ServedModel
@@ -57,9 +58,10 @@ def model(request, tmp_path):
 
 def answer_at_random(model, folder, rng, **fields):
     """Any text that the grammar allows, with a taste for tags so that free text ends."""
-    job = plan(model, ChatBody, messages=ask("Hi"), **fields)
+    job = plan(model, ChatBody, **{"messages": ask("Hi")} | fields)
+    rules = job.prompts[0].request.rules
     compiler = GrammarCompiler(folder, model.tokenizer.codec.get_vocab_size(), [0])
-    grammar, tokens = compiler.compile(job.prompts[0].request.rules.grammar), []
+    grammar, tokens = compiler.compile(rules.grammar, rules.grammar_prefix), []
     tastes = [[0], *map(model.tokenizer.encode, ["</think>", "<tool_call>", "a"])]
     while not tokens or tokens[-1]:
         taste = rng.choice(tastes)
@@ -155,6 +157,105 @@ def test_reasoning_that_the_client_began_goes_on(tmp_path):
     job = plan(model, ChatBody, messages=[*ask("Hi"), begun], continue_final_message=True)
     (piece,) = complete(model, job, [*model.tokenizer.encode(" see</think>No"), 0], lambda: 99)
     assert (piece.delta.reasoning, piece.delta.content) == (" see", "No")
+
+
+def test_a_forced_call_leaves_no_markup_wherever_it_is_cut(model):
+    job = plan(model, ChatBody, messages=ask("Hi"), tools=TOOLS, tool_choice="required")
+    tags = model.tool_format()
+    call = f'{tags.opening}\n{{"name": "time", "{tags.arguments_key}": {{}}}}\n{tags.closing}'
+    tokens = model.tokenizer.encode(call)
+    for end in range(1, len(tokens)):
+        pieces = complete(model, job, tokens[:end], lambda: 3, "length")
+        assert not any(piece.delta.content for piece in pieces)
+
+
+@pytest.mark.parametrize(
+    "begun", ['{"city": "', '{"city":"Ł', '\n{\n  "city": "Oslo",\n', '<think>a</think>\n{"ci', ""]
+)
+def test_a_continued_message_fits_the_format_as_a_whole(model, tmp_path, begun):
+    messages, rng = [*ask("Hi"), {"role": "assistant", "content": begun}], random.Random(0)
+    fields = {"structured_outputs": {"json": PARAMETERS}, "continue_final_message": True}
+    for _ in range(5):
+        rest = answer_at_random(model, tmp_path, rng, messages=messages, **fields)["message"]
+        whole = begun.rpartition("</think>")[2] + rest["content"]
+        jsonschema.validate(json.loads(whole), PARAMETERS)
+
+
+@pytest.mark.parametrize(
+    ("begun", "fields", "cause"),
+    [
+        (
+            '{"bird": "',
+            {"structured_outputs": {"json": PARAMETERS}},
+            "does not begin as the format",
+        ),
+        ('<tool_call>\n{"name', {"tools": TOOLS, "tool_choice": "required"}, "cannot be continued"),
+    ],
+)
+def test_a_beginning_that_cannot_be_continued_is_refused(tmp_path, begun, fields, cause):
+    messages = [*ask("Hi"), {"role": "assistant", "content": begun}]
+    with pytest.raises((UserError, ApiError), match=cause):
+        answer_at_random(
+            make_model(tmp_path),
+            tmp_path,
+            None,
+            messages=messages,
+            continue_final_message=True,
+            **fields,
+        )
+
+
+@pytest.mark.parametrize(
+    "unenforceable",
+    [
+        {"pattern": "^(?!x)[a-z]+$"},
+        {"pattern": r"\bword"},
+        {"$ref": "https://example.invalid/city"},
+        {"$ref": "#/$defs/missing"},
+        {"type": "str"},
+        {"required": True},
+        {"type": "integer", "minimum": 1e30},
+        {"patternProperties": {"(?=a)": {}}},
+    ],
+    ids=str,
+)
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(tmp_path, unenforceable):
+    model, code = make_model(tmp_path), {"type": "string", "pattern": "^[0-9]{3}$"}
+    properties = {"code": code, "extra": {"anyOf": [{"items": unenforceable}]}}
+    parameters = {"properties": properties, "required": ["code"], "additionalProperties": False}
+
+    def call(strict):
+        tools = [{"function": {"name": "f", "parameters": parameters, "strict": strict}}]
+        job = plan(model, ChatBody, messages=ask("Hi"), tools=tools, tool_choice="required")
+        return GrammarCompiler(tmp_path, 257, [0]).compile(job.prompts[0].request.rules.grammar)
+
+    for digits, is_allowed in [("123", True), ("abc", False)]:
+        text = f'<tool_call>\n{{"name": "f", "arguments": {{"code": "{digits}"}}}}'
+        tokens = model.tokenizer.encode(text)
+        assert (call(strict=False).count_allowed(tokens) == len(tokens)) == is_allowed
+    with pytest.raises(UserError, match="cannot be used"):
+        call(strict=True)
+
+
+@pytest.mark.parametrize("count", [600, 2000])
+def test_a_wide_object_can_be_followed_to_its_end(tmp_path, count):
+    model, schema = make_model(tmp_path), {"properties": {f"p{n}": {} for n in range(count)}}
+    job = plan(model, ChatBody, messages=ask("Hi"), structured_outputs={"json": schema})
+    grammar = GrammarCompiler(tmp_path, 257, [0]).compile(job.prompts[0].request.rules.grammar)
+    for token in [*model.tokenizer.encode('{"p0": 1, "p1": "a", "p599": 2}'), 0]:
+        assert not grammar.forbidden_tokens()[token]
+        grammar.advance(token)
+
+
+def test_a_wider_one_is_refused_by_the_gateway(tmp_path):
+    wide = {"items": {"anyOf": 2 * [{"properties": {f"p{n}": {} for n in range(1001)}}]}}
+    tools = [{"function": {"name": "f", "parameters": wide}}]
+    for fields in [
+        {"structured_outputs": {"json": wide}},
+        {"tools": tools, "tool_choice": "required"},
+    ]:
+        with pytest.raises(UserError, match="2002 optional properties, and this server takes 2000"):
+            plan(make_model(tmp_path), ChatBody, messages=ask("Hi"), **fields)
 
 
 def test_an_unknown_format_is_refused_until_it_is_named(tmp_path):

@@ -1,12 +1,16 @@
 """Finding a model's or a drafter's files, in a folder or on the Hugging Face hub."""
 
 import json
-from contextlib import suppress
-from functools import partial
+import logging
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from paradraft.errors import UserError
+
+log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED = "bundled"
@@ -46,6 +50,23 @@ def weight_paths(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
+def load_codec(folder: Path) -> tokenizers.Tokenizer:
+    """With the tokens that only tokenizer_config.json lists, which Transformers adds too."""
+    config = read_json(folder / "tokenizer_config.json", optional=True)
+    try:
+        codec = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        known, listed = codec.get_added_tokens_decoder(), config.get("added_tokens_decoder") or {}
+        for number in sorted(listed, key=int):
+            fields = {key: value for key, value in listed[number].items() if key != "__type"}
+            if (token := tokenizers.AddedToken(**fields)) != known.get(int(number)):
+                (codec.add_special_tokens if token.special else codec.add_tokens)([token])
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"Cannot read the tokenizer in {folder}: {error}") from error
+    codec.no_truncation()
+    codec.no_padding()
+    return codec
+
+
 def read_eos_tokens(folder: Path) -> frozenset[int]:
     tokens: set[int] = set()
     for name in ("config.json", "generation_config.json"):
@@ -55,8 +76,8 @@ def read_eos_tokens(folder: Path) -> frozenset[int]:
     # Chat fine-tunes often name their end of turn only in the tokenizer's files.
     named = read_json(folder / "tokenizer_config.json", optional=True).get("eos_token")
     text = named.get("content") if isinstance(named, dict) else named
-    added = read_json(folder / "tokenizer.json", optional=True).get("added_tokens", [])
-    tokens.update(token["id"] for token in added if token["content"] == text)
+    if text and (token := load_codec(folder).token_to_id(text)) is not None:
+        tokens.add(token)
     return frozenset(tokens)
 
 
@@ -77,10 +98,19 @@ def _download(source: str, usual: list[str], optional: list[str], weights: bool)
     hub_id, _, revision = source.partition("@")
     patterns = usual + optional + (["model*.safetensors", "model*.index.json"] if weights else [])
     fetch = partial(snapshot_download, hub_id, revision=revision or None, allow_patterns=patterns)
-    with suppress(OSError, ValueError):  # A cached model starts without the network.
+    folder: Path | None
+    try:  # A cached model starts without the network.
         folder = Path(fetch(local_files_only=True))
+        # Where the hub's client has kept the list of files, it has just checked against that.
+        is_whole = (folder.parents[1] / "trees" / f"{folder.name}.json").exists()
+    except (OSError, ValueError) as error:
+        in_part = getattr(error, "snapshot_path", None)
+        folder, is_whole = Path(in_part) if in_part else None, False
+    if folder:
         needed = [folder / name for name in usual] + (weight_paths(folder) if weights else [])
         if all(path.exists() for path in needed):
+            if not is_whole:
+                _fetch_optional(hub_id, folder.name, tuple(optional))
             return folder
     try:
         return Path(fetch())
@@ -89,3 +119,23 @@ def _download(source: str, usual: list[str], optional: list[str], weights: bool)
         raise UserError(
             f"Cannot find {source!r}: it is not a folder, and the hub answered: {reason}"
         ) from error
+
+
+@cache
+def _fetch_optional(hub_id: str, commit: str, names: tuple[str, ...]) -> None:
+    """Another program may have filled the cache with only the files that it needed."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    for name in names:
+        try:
+            if not try_to_load_from_cache(hub_id, name, revision=commit):
+                hf_hub_download(hub_id, name, revision=commit)
+        except Exception as error:
+            is_unanswered = isinstance(error, errors.LocalEntryNotFoundError)
+            if is_unanswered or not isinstance(error, errors.EntryNotFoundError):
+                log.warning(
+                    "The cache may lack files of %s, such as %s, and the hub cannot be asked. "
+                    "Stop tokens, sampling defaults or the chat template may be missing.",
+                    *(hub_id, name),
+                )
+                return

@@ -9,13 +9,14 @@ from fastapi.responses import JSONResponse
 from paradraft.deployment import Supervision, WorkerState
 from paradraft.errors import UserError
 from paradraft.gateway.api_errors import ApiError
-from paradraft.gateway.bodies.schema import Json, Schema, read_body
+from paradraft.gateway.bodies.schema import Json, Schema
 from paradraft.gateway.learning.promoter import Promoter
 from paradraft.gateway.learning.report import describe_learning
 from paradraft.gateway.metrics import Metrics
 from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.routing.replica import Replica
 from paradraft.gateway.routing.swaps import Swaps
+from paradraft.gateway.web import read_body
 
 
 class _SwapBody(Schema):

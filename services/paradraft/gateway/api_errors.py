@@ -1,13 +1,6 @@
 """Errors in OpenAI's shape."""
 
-from collections.abc import Mapping
 from typing import Any, Literal
-
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
-from starlette.exceptions import HTTPException
-
-from paradraft.errors import UserError
 
 RETRY_SECONDS = 1
 
@@ -26,9 +19,6 @@ class ApiError(Exception):
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
 
-    def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
-        return JSONResponse(self.body, self.status, headers or self.headers)
-
 
 def turned_away(code: Literal["overloaded", "draining", "unavailable"], message: str) -> ApiError:
     error = ApiError(503, message, code=code)
@@ -36,16 +26,7 @@ def turned_away(code: Literal["overloaded", "draining", "unavailable"], message:
     return error
 
 
-def install_error_handlers(app: FastAPI) -> None:
-    async def respond(request: Request, error: Exception) -> JSONResponse:
-        match error:
-            case ApiError():
-                return error.response()
-            case UserError():
-                return ApiError(400, str(error)).response()
-            case HTTPException():
-                return ApiError(error.status_code, error.detail).response(error.headers)
-        return ApiError(500, "The server met an error. Its log has the details.").response()
-
-    for kind in (ApiError, UserError, HTTPException, Exception):
-        app.add_exception_handler(kind, respond)
+def lasting_failure(code: Literal["kills_verifiers", "nan_logits"], message: str) -> ApiError:
+    error = ApiError(500, message, code=code)
+    error.headers["x-should-retry"] = "false"
+    return error

@@ -1,20 +1,19 @@
 """The HTTP routes."""
 
-import secrets
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from paradraft.errors import UserError
 from paradraft.gateway import playground, tokenizing
+from paradraft.gateway.access import key_of, require_key
 from paradraft.gateway.admin import Admin
-from paradraft.gateway.api_errors import ApiError, install_error_handlers
+from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.bodies.chat import ChatBody
-from paradraft.gateway.bodies.schema import Json, read_body
+from paradraft.gateway.bodies.schema import Json
 from paradraft.gateway.bodies.text import CompletionBody
 from paradraft.gateway.job import Body, Limits, plan_job
 from paradraft.gateway.metrics import Metrics
@@ -26,6 +25,8 @@ from paradraft.gateway.responses import CompletionResponse
 from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.runner import Runner
 from paradraft.gateway.served_model import ServedModel
+from paradraft.gateway.web import install_error_handlers, read_body
+from paradraft.generation import MAX_OPTIONAL_PROPERTIES
 
 LARGE_BODY_BYTES = 2**17
 
@@ -87,7 +88,7 @@ class Gateway:
             self._runner.check_room(1)
             data, limits = await read_body(request), self._limits()
             job = await offload(
-                lambda: plan_job(parse(data), self.served, limits),
+                lambda: plan_job(parse(data), self.served, limits, key_of(request)),
                 is_large=len(data) > LARGE_BODY_BYTES,
             )
         except (ApiError, UserError) as error:
@@ -106,13 +107,14 @@ class Gateway:
 
     def _limits(self) -> Limits:
         description = self._fleet.describe()
-        return Limits(description.vocab_size, description.max_model_len)
+        max_width = MAX_OPTIONAL_PROPERTIES[description.engine or "native"]
+        return Limits(description.vocab_size, description.max_model_len, max_width)
 
 
 def create_app(
-    gateway: Gateway, admin: Admin, api_key: str | None, admin_key: str | None
+    gateway: Gateway, admin: Admin, api_keys: Sequence[str], admin_key: str | None
 ) -> FastAPI:
-    api = APIRouter(dependencies=[_require(api_key, "API")] if api_key else [])
+    api = APIRouter(dependencies=[require_key(api_keys, "API")] if api_keys else [])
     api.post("/v1/chat/completions")(gateway.chat_completions)
     api.post("/v1/completions")(gateway.completions)
     api.get("/v1/models")(gateway.models)
@@ -131,20 +133,10 @@ def create_app(
     app.get("/openapi.json")(lambda: JSONResponse(spec))
     app.get("/")(playground.page)
     if admin_key:
-        closed = APIRouter(prefix="/admin", dependencies=[_require(admin_key, "admin")])
+        closed = APIRouter(prefix="/admin", dependencies=[require_key([admin_key], "admin")])
         closed.get("/workers")(admin.workers)
         closed.get("/drafter")(admin.drafter)
         closed.post("/drafter")(admin.swap_drafter)
         app.include_router(closed)
     install_error_handlers(app)
     return app
-
-
-def _require(secret: str, kind: str) -> Any:
-    async def check_key(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(key.encode("latin-1"), secret.encode())
-        if scheme.lower() != "bearer" or not is_right:
-            raise ApiError(401, f"The {kind} key is missing or wrong.", code="invalid_api_key")
-
-    return Depends(check_key)

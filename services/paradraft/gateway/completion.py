@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from paradraft.gateway.job import Job
 from paradraft.gateway.logprobs import Scored
 from paradraft.gateway.message_parser import Delta, MessageParser
-from paradraft.gateway.text_stream import Detokenizer, StopStrings
+from paradraft.gateway.text_stream import Detokenizer, HiddenStops, StopStrings
 from paradraft.gateway.tokenizer import Tokenizer
 from paradraft.generation import FinishReason, Output
 
@@ -29,8 +29,10 @@ class Completion:
         hidden = tokenizer.special_ids.difference(markers) if body.skip_special_tokens else ()
         self._choice = choice
         self._body = body
-        self._detokenizer = Detokenizer(tokenizer, prompt.request.prompt, hidden)
-        self._stops = StopStrings(body.stop, keep_stop=body.include_stop_str_in_output)
+        before = () if job.begins_text else prompt.request.prompt
+        self._detokenizer = Detokenizer(tokenizer, before, hidden)
+        self._hidden = HiddenStops(tokenizer, body.stop, hidden)
+        self._stops = StopStrings(self._hidden.stops, keep_stop=body.include_stop_str_in_output)
         self._parser = MessageParser(job.expected)
         self._num_tokens, self._num_characters = 0, len(prompt.echo.text)
 
@@ -47,7 +49,9 @@ class Completion:
                 tokens, reason = tokens[:count], "stop"
                 break
         if reason:
-            self._parser.push(self._stops.held_text, is_last=True)
+            is_by_client = self._stops.found or {*tokens[-1:]} & {*self._body.stop_token_ids}
+            is_cut = reason == "length" or bool(is_by_client)
+            self._parser.end(self._hidden.without_signs(self._stops.held_text), is_cut=is_cut)
         has_called = reason == "stop" and self._parser.has_made_calls
         return Piece(
             self._choice,
@@ -63,4 +67,5 @@ class Completion:
         self._num_tokens += 1
         self._num_characters += len(text)
         may_stop = self._num_tokens > self._body.min_tokens
-        self._parser.push(self._stops.push(text, may_stop=may_stop))
+        certain = self._stops.push(self._hidden.signs.get(token, text), may_stop=may_stop)
+        self._parser.push(self._hidden.without_signs(certain))

@@ -10,13 +10,15 @@ from paradraft.errors import UserError
 from paradraft.gateway.bodies.schema import Json, invalid
 from paradraft.gateway.bodies.structure import Function, StructuredOutputs
 from paradraft.gateway.message_parser import END_THINK, THINK, Expectation
+from paradraft.gateway.schemas import check_width, pass_over_unenforceable
 from paradraft.gateway.tool_formats import ToolFormat
 
 MAX_GRAMMAR_LENGTH = 2**21
 MAX_GBNF_RULES = 1000  # converting them takes quadratic time
 
 # With free whitespace a model can stall for ever, and fewer tokens are forced.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_STYLE: Json = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANY_STYLE: Json = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}  # for JSON that the client began
 _NO_PARAMETERS = {"additionalProperties": False}
 
 
@@ -26,17 +28,21 @@ def write_grammar(
     functions: Sequence[Function],
     added_ids: Mapping[str, int],
     *,
-    must_call: bool,
+    max_width: int,
+    is_begun: bool,
 ) -> str:
-    """Empty when the model may write anything."""
+    """Empty when the model may write anything. `is_begun` if the client wrote the first of it."""
+    must_call = expected.must_call
     if not (structure or must_call or any(function.strict for function in functions)):
         return ""
     lark, answers, others = _Lark(added_ids), [], []
     if structure:
         answers.append("@structure")
-        others.append({"name": "structure", "lark_grammar": _structure_to_lark(structure)})
+        written = _structure_to_lark(structure, max_width, _ANY_STYLE if is_begun else _JSON_STYLE)
+        others.append({"name": "structure", "lark_grammar": written})
     if tags := expected.tool_format:
-        lark.add_calls(tags, functions, several=expected.may_call_several)
+        bodies = _calls_to_lark(functions, tags.arguments_key, max_width)
+        lark.add_calls(tags, bodies, several=expected.may_call_several)
         answers.append("calls" if must_call or structure else lark.calls_or_text(tags))
 
     thought = ""
@@ -66,8 +72,7 @@ class _Lark:
             self.rules.append(f"{name}[lazy]: ANY {_quote(tag)}")
         return name
 
-    def add_calls(self, tags: ToolFormat, functions: Sequence[Function], *, several: bool) -> None:
-        bodies = [_call_to_lark(function, tags.arguments_key) for function in functions]
+    def add_calls(self, tags: ToolFormat, bodies: Sequence[str], *, several: bool) -> None:
         self.rules.append(f"body: {' | '.join(bodies)}")
         opening = self.marker(tags.opening)
         if tags.closing:
@@ -89,7 +94,7 @@ class _Lark:
         return name.upper()
 
 
-def _structure_to_lark(structure: StructuredOutputs) -> str:
+def _structure_to_lark(structure: StructuredOutputs, max_width: int, style: Json) -> str:
     if structure.grammar:
         if structure.grammar.count("::=") > MAX_GBNF_RULES:
             raise invalid("structured_outputs.grammar", f"it has more than {MAX_GBNF_RULES} rules")
@@ -103,18 +108,30 @@ def _structure_to_lark(structure: StructuredOutputs) -> str:
     if structure.choice:
         return f"start: CHOICE\nCHOICE: {' | '.join(map(_quote, structure.choice))}"
     schema = {"type": "object"} if structure.json_schema is None else structure.json_schema
-    return f"start: {_schema_to_lark(schema, is_strict=structure.is_strict)}"
+    check_width(schema, max_width)
+    if not structure.is_strict:
+        (schema,) = pass_over_unenforceable([schema])
+    return f"start: {_schema_to_lark(schema, style, is_strict=structure.is_strict)}"
 
 
-def _call_to_lark(function: Function, arguments_key: str) -> str:
-    beginning = f'{{"name": {_quote(function.name)}, "{arguments_key}": '
-    schema = {**(function.parameters or _NO_PARAMETERS), "type": "object"}
-    return f'{_quote(beginning)} {_schema_to_lark(schema, is_strict=function.strict)} "}}"'
+def _calls_to_lark(functions: Sequence[Function], arguments_key: str, max_width: int) -> list[str]:
+    schemas = {f.name: {**(f.parameters or _NO_PARAMETERS), "type": "object"} for f in functions}
+    for schema in schemas.values():
+        check_width(schema, max_width)
+    lenient = [function.name for function in functions if not function.strict]
+    softened = pass_over_unenforceable([schemas[name] for name in lenient])
+    schemas |= zip(lenient, softened, strict=True)
+    bodies = []
+    for function in functions:
+        beginning = f'{{"name": {_quote(function.name)}, "{arguments_key}": '
+        arguments = _schema_to_lark(schemas[function.name], _JSON_STYLE, is_strict=function.strict)
+        bodies.append(f'{_quote(beginning)} {arguments} "}}"')
+    return bodies
 
 
-def _schema_to_lark(schema: Json, *, is_strict: bool) -> str:
+def _schema_to_lark(schema: Json, style: Json, *, is_strict: bool) -> str:
     """A keyword that llguidance cannot enforce is an error only in a strict schema."""
-    options = _JSON_STYLE | {"lenient": not is_strict, "coerce_one_of": not is_strict}
+    options = style | {"lenient": not is_strict, "coerce_one_of": not is_strict}
     return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 

@@ -10,13 +10,14 @@ from typing import NamedTuple
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.bodies.chat import ChatBody
 from paradraft.gateway.bodies.generation import SamplingFields
+from paradraft.gateway.bodies.schema import invalid
 from paradraft.gateway.bodies.text import CompletionBody
 from paradraft.gateway.grammars import write_grammar
 from paradraft.gateway.message_parser import END_THINK, THINK, Expectation
 from paradraft.gateway.served_model import ServedModel
 from paradraft.gateway.text_stream import Detokenizer
 from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.generation import Logprobs, Request, Rules
+from paradraft.generation import MAX_OPTIONAL_PROPERTIES, Logprobs, Request, Rules
 from paradraft.sampling import Sampling
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions; a chat may fill the context
@@ -28,6 +29,7 @@ Body = ChatBody | CompletionBody
 class Limits(NamedTuple):
     vocab_size: int
     max_model_len: int
+    max_optional_properties: int = MAX_OPTIONAL_PROPERTIES["native"]
 
 
 class Echo(NamedTuple):
@@ -54,6 +56,7 @@ class Job(NamedTuple):
     body: Body
     prompts: list[Prompt]
     expected: Expectation
+    begins_text: bool = False  # otherwise its text goes on from the prompt's, or from a grammar
 
     @property
     def num_choices(self) -> int:
@@ -63,7 +66,7 @@ class Job(NamedTuple):
         return self.prompts[index // self.body.n]
 
 
-def plan_job(body: Body, model: ServedModel, limits: Limits) -> Job:
+def plan_job(body: Body, model: ServedModel, limits: Limits, api_key: str = "") -> Job:
     """Refuses all that can be refused without the verifier. It may take a while."""
     model.check_name(body.model)
     body.check_combinations()
@@ -71,32 +74,39 @@ def plan_job(body: Body, model: ServedModel, limits: Limits) -> Job:
     inputs: Sequence[str | list[int]]
     if isinstance(body, ChatBody):
         inputs = [text := model.render(body)]
-        expected = _expect(body, text, model)
-        functions, must_call = body.callable_functions, body.must_call
+        expected, functions = _expect(body, text, model), body.callable_functions
+        begun = _find_begun_answer(body, expected)
     else:
-        inputs, expected, functions, must_call = body.prompts, Expectation(), [], False
+        inputs, expected, functions, begun = body.prompts, Expectation(), [], ""
     grammar = write_grammar(
-        body.structure, expected, functions, tokenizer.added_ids, must_call=must_call
+        body.structure,
+        expected,
+        functions,
+        tokenizer.added_ids,
+        max_width=limits.max_optional_properties,
+        is_begun=bool(begun),
     )
 
     counts = [body.prompt_logprobs, body.num_logprobs if echoes else None]
     num_prompt_logprobs = max((count for count in counts if count is not None), default=None)
-    prompts = []
+    prompts, cache_owner = [], body.cache_owner(api_key)
     for given in inputs:
         tokens = given
         if isinstance(tokens, str):
             special = body.add_special_tokens
             tokens = tokenizer.encode(tokens, limits.max_model_len, add_special_tokens=special)
         request = replace(
-            _make_request(body, tokens, grammar, model, limits.max_model_len),
+            _make_request(body, tokens, grammar, begun, model, limits.max_model_len),
             num_prompt_logprobs=num_prompt_logprobs,
+            cache_salt=cache_owner,
         )
-        request.check(*limits)
+        request.check(limits.vocab_size, limits.max_model_len)
         prompts.append(Prompt(request, _echo(body, given, tokenizer) if echoes else Echo()))
 
     if body.n * sum(_count_held_logprobs(one.request, body) for one in prompts) > MAX_HELD_LOGPROBS:
         raise ApiError(400, f"A reply has at most {MAX_HELD_LOGPROBS} logprobs. Ask for fewer.")
-    return Job(body, prompts, expected)
+    opens_turn = isinstance(body, ChatBody) and not body.continue_final_message
+    return Job(body, prompts, expected, begins_text=opens_turn and not body.structure)
 
 
 def _count_held_logprobs(request: Request, body: Body) -> int:
@@ -107,17 +117,34 @@ def _count_held_logprobs(request: Request, body: Body) -> int:
 
 def _expect(body: ChatBody, prompt: str, model: ServedModel) -> Expectation:
     end, names = prompt.rstrip(), [function.name for function in body.callable_functions]
-    begun = body.messages[-1].for_template()["content"] if body.continue_final_message else ""
+    begun = body.begun_text
     is_thinking = end.endswith(THINK) or (THINK in begun and END_THINK not in begun)
     may_think = not (end.endswith(END_THINK) or body.continue_final_message)
     if body.structure or body.must_call:  # a model that never thinks must not be offered to
         may_think &= END_THINK in model.tokenizer.template(with_tools=bool(names)).source
     tool_format = model.tool_format() if names else None
-    return Expectation(may_think, is_thinking, tool_format, names, body.may_call_several)
+    return Expectation(
+        may_think, is_thinking, tool_format, names, body.may_call_several, body.must_call
+    )
+
+
+def _find_begun_answer(body: ChatBody, expected: Expectation) -> str:
+    """What the client has already written of the text that must fit the format."""
+    _, thought, answer = body.begun_text.rpartition(END_THINK)
+    if expected.is_thinking:
+        return ""
+    tags = expected.tool_format
+    if tags and tags.closing and tags.opening in answer.rpartition(tags.closing)[2]:
+        raise invalid("continue_final_message", "a tool call cannot be continued")
+    if not (structure := body.structure):
+        return ""
+    if structure.json_object or structure.json_schema is not None:
+        return answer.lstrip()
+    return answer.lstrip("\n") if thought else answer
 
 
 def _make_request(
-    body: Body, tokens: list[int], grammar: str, model: ServedModel, max_model_len: int
+    body: Body, tokens: list[int], grammar: str, begun: str, model: ServedModel, max_model_len: int
 ) -> Request:
     given = body.model_fields_set & SamplingFields.model_fields.keys()
     chosen = model.defaults.model_copy(update={name: getattr(body, name) for name in given})
@@ -138,6 +165,7 @@ def _make_request(
             presence_penalty=body.presence_penalty,
             min_tokens=body.min_tokens,
             grammar=grammar,
+            grammar_prefix=begun,
         ),
         is_seeded=body.seed is not None,
         num_logprobs=body.num_logprobs,
@@ -146,7 +174,6 @@ def _make_request(
         speculation=body.speculation,
         recording="traffic" if body.learn and body.store is None else "none",
         counts_drafts=body.return_metrics,
-        cache_salt=body.cache_salt,
     )
 
 

@@ -62,4 +62,4 @@ class LogprobWriter:
 
 
 def _floor(logprob: float) -> float:
-    return max(FLOOR, logprob)  # in this order, NaN becomes the floor too
+    return max(FLOOR, logprob)

@@ -45,6 +45,7 @@ class Expectation(NamedTuple):
     tool_format: ToolFormat | None = None
     tool_names: Sequence[str] = ()
     may_call_several: bool = True
+    must_call: bool = False  # so there is no content
 
     @property
     def markers(self) -> list[str]:
@@ -57,7 +58,7 @@ class MessageParser:
     """What looks like a call but is not one, or names no known tool, stays content."""
 
     def __init__(self, expected: Expectation) -> None:
-        self._num_calls = 0
+        self._num_calls, self._has_opening = 0, False
         self.has_made_calls = False  # and the last one is whole
         self.is_done = False  # before the text has ended, that means its one call is complete
         self._expected = expected
@@ -65,15 +66,40 @@ class MessageParser:
         self._delta = Delta()
         self._reading = self._read_message()
 
-    def push(self, text: str, *, is_last: bool = False) -> None:
+    def push(self, text: str) -> None:
         self._cursor.text += text
-        self._cursor.has_ended = is_last
         next(self._reading, None)
+
+    def end(self, text: str, *, is_cut: bool = False) -> None:
+        """Markup that a limit or a stop has cut in two is left out, as half a character is."""
+        self.push(text)
+        certain = self.take()
+        self._cursor.has_ended = True
+        self.push("")
+        held = self.take()
+        if is_cut and self._begins_markup(held.reasoning + held.content):
+            held = Delta(calls=held.calls)
+        certain.extend(held)
+        self._delta = certain
 
     def take(self) -> Delta:
         """What has become certain since it was last asked."""
         delta, self._delta = self._delta, Delta()
         return delta
+
+    def _begins_markup(self, text: str) -> bool:
+        """A lone `<`, or JSON that has not begun to name a tool, is more likely text."""
+        text, expected = "".join(text.split()), self._expected
+        if self._num_calls or self._has_opening:
+            return bool(text)
+        tags = [tag for tag in expected.markers if tag and len(text) > 1]
+        heads = [
+            f'{{"name":"{name}","{key}":'
+            for name in expected.tool_names
+            for key in _ARGUMENT_KEYS
+            if len(text) > len('{"name":"')
+        ]
+        return any(text.startswith(one) or one.startswith(text) for one in tags + heads)
 
     def _read_message(self) -> Reading[None]:
         cursor, expected = self._cursor, self._expected
@@ -106,7 +132,7 @@ class MessageParser:
 
     def _read_bare_calls(self, tags: ToolFormat) -> Reading[None]:
         """Without a closing tag, only the start of a message can tell calls from other JSON."""
-        yield from self._cursor.skip(tags.opening)
+        self._has_opening = yield from self._cursor.skip(tags.opening)
         while (yield from self._read_call()) and self._may_go_on:
             yield from self._cursor.skip_any(SPACES + ";,")
 
@@ -160,7 +186,8 @@ class MessageParser:
         self._delta.calls.setdefault(self._num_calls - 1, Call()).arguments += text
 
     def _add_content(self, text: str) -> None:
-        self._delta.content += text
+        if not self._expected.must_call:
+            self._delta.content += text
 
     def _add_reasoning(self, text: str) -> None:
         self._delta.reasoning += text

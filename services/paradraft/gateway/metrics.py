@@ -15,7 +15,7 @@ from paradraft.gateway.learning.report import collect_learning
 from paradraft.gateway.replica_metrics import describe_replicas
 from paradraft.gateway.routing.fleet import Fleet
 
-_FAILURES = ("overloaded", "draining", "unavailable", "kills_verifiers")
+_FAILURES = ("overloaded", "draining", "unavailable", "kills_verifiers", "nan_logits")
 
 
 class Metrics(Collector):

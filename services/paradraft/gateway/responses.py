@@ -17,6 +17,7 @@ from paradraft.gateway.completion import Piece
 from paradraft.gateway.offload import offload
 from paradraft.gateway.replies import Reply
 from paradraft.gateway.runner import Pieces
+from paradraft.gateway.web import error_response
 
 MAX_STALL_SECONDS = 60  # a client that stops reading would keep its place in the queue for ever
 MAX_LOGPROBS_ON_THE_LOOP = 1000
@@ -52,7 +53,7 @@ class CompletionResponse(Response):
             if self._is_streaming:
                 await send({"type": "http.response.body", "body": _event(json.dumps(error.body))})
             else:
-                await error.response()(scope, receive, send)
+                await error_response(error)(scope, receive, send)
         finally:
             sending.cancel()
             leaving.cancel()

@@ -1,5 +1,6 @@
 """What the gateway knows of its model without asking the verifier."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from paradraft.gateway.tool_formats import (
     split_calls,
 )
 from paradraft.model_files import find_model, read_json
+from paradraft.prompt_files import Chat
 
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
 
@@ -70,6 +72,14 @@ class ServedModel:
         variables = {"tools": tools or None, "add_generation_prompt": opens_turn}
         render = template.render_unfinished if chat.continue_final_message else template.render
         return render(messages, chat.chat_template_kwargs | variables)
+
+    def encode_chat(self, chat: Chat) -> list[int]:
+        """The prompt that a request with that chat would get."""
+        try:
+            text = self.render(Conversation.parse(json.dumps(chat.fields).encode()))
+        except ApiError as error:
+            raise UserError(str(error)) from error
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
 
 def _read_defaults(path: Path) -> _GenerationConfig:

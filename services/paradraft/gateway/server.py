@@ -2,11 +2,12 @@
 
 import asyncio
 import gc
+import ipaddress
 import math
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -15,8 +16,11 @@ import uvicorn
 
 from paradraft.deployment import Supervision
 from paradraft.errors import UserError
+from paradraft.gateway.access import BrowserGuard
 from paradraft.gateway.admin import Admin
 from paradraft.gateway.app import Gateway, create_app
+from paradraft.gateway.chores import persist
+from paradraft.gateway.connections import KEEP_ALIVE_SECONDS, Connection
 from paradraft.gateway.learning.promoter import Promoter
 from paradraft.gateway.metrics import Metrics
 from paradraft.gateway.routing.discovery import Discovery
@@ -28,7 +32,6 @@ from paradraft.learning.folder import Folder
 from paradraft.rpc.security import check_client
 from paradraft.rpc.transport import join_address
 
-MAX_CONNECTIONS = 4096
 SHUTDOWN_SECONDS = 2
 
 
@@ -36,7 +39,9 @@ SHUTDOWN_SECONDS = 2
 class GatewaySettings:
     host: str
     port: int
-    api_key: str | None
+    api_key: Sequence[str]
+    allowed_origins: Sequence[str]
+    allowed_hosts: Sequence[str]
     admin_key: str | None
     max_concurrent_requests: int
     failover_seconds: float
@@ -71,7 +76,7 @@ class GatewayServer:
         self._model, self._settings = model, settings
         self._host, self._port = host, port = settings.host, settings.port
         check_client()
-        self._learning = Folder.prepare(settings.learn) if settings.learn else None
+        self._learning = Folder(settings.learn) if settings.learn else None
         with self._explaining_failure():
             family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             self._socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -99,19 +104,24 @@ class GatewayServer:
         runner = Runner(fleet, model.tokenizer, metrics, settings.max_concurrent_requests)
         gateway = Gateway(model, fleet, runner, metrics)
         admin = Admin(fleet, supervision, swaps, promoter, metrics)
+        app = create_app(gateway, admin, settings.api_key, settings.admin_key)
+        Connection.find_room()
         config = uvicorn.Config(
-            create_app(gateway, admin, settings.api_key, settings.admin_key),
+            BrowserGuard(app, self._host_names(), settings.allowed_origins),
+            http=Connection,
+            ws="none",
             lifespan="off",
             log_config=None,
             log_level="warning",
-            limit_concurrency=MAX_CONNECTIONS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         await fleet.start()
-        chores = [asyncio.create_task(swaps.keep_in_step())]
+        works = {"Aligning drafters": swaps.keep_in_step}
         if promoter:
             await promoter.check()  # so that the first request meets the last promoted drafter
-            chores.append(asyncio.create_task(promoter.run()))
+            works |= {"Promotion": promoter.run, "Expiry": promoter.folder.keep_expiring}
+        chores = [asyncio.create_task(persist(name, work)) for name, work in works.items()]
         gc.freeze()
         announce(f"http://{join_address(self._host, self._socket.getsockname()[1])}")
         try:
@@ -120,6 +130,12 @@ class GatewayServer:
             for chore in chores:
                 chore.cancel()
             await fleet.close()
+
+    def _host_names(self) -> list[str]:
+        """A server for a network has names that it cannot know. Its key then keeps pages out."""
+        settings, address = self._settings, ipaddress.ip_address(self._socket.getsockname()[0])
+        is_open = settings.api_key and not address.is_loopback and not settings.allowed_hosts
+        return ["*"] if is_open else [self._host, *settings.allowed_hosts]
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from paradraft.gateway.tokenizer import Tokenizer
 
 _MAX_UNFINISHED_BYTES = 3
+_SURROGATES = range(0xD800, 0xE000)
 
 
 class Detokenizer:
@@ -14,14 +15,40 @@ class Detokenizer:
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int] = (), hidden: Collection[int] = ()
     ) -> None:
+        """Without a `prompt` to go on from, its text is what the tokenizer's `decode` gives."""
         self._token_bytes = tokenizer.token_bytes
         self._hidden = hidden
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._is_first = not prompt
         for token in prompt[-_MAX_UNFINISHED_BYTES:]:  # it may end inside a character
             self.push(token)
 
     def push(self, token: int) -> str:
-        return "" if token in self._hidden else self._decoder.decode(self._token_bytes(token))
+        if token in self._hidden:
+            return ""
+        is_first, self._is_first = self._is_first, False
+        return self._decoder.decode(self._token_bytes(token, is_first))
+
+
+class HiddenStops:
+    """Lets a stop string name special tokens that the text leaves out.
+
+    Each gets a sign that no decoded text can hold, half of a surrogate pair, until the stops have
+    been looked for.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], hidden: Collection[int]) -> None:
+        joined = "\0".join(stops)
+        named = [token for token in hidden if stops and tokenizer.token_text(token) in joined]
+        named.sort(key=lambda token: -len(tokenizer.token_text(token)))
+        self.signs = dict(zip(named, map(chr, _SURROGATES), strict=False))
+        self.stops = list(stops)
+        for token, sign in self.signs.items():
+            self.stops = [stop.replace(tokenizer.token_text(token), sign) for stop in self.stops]
+        self.stops = list({*stops, *self.stops})  # the model may also spell one out
+
+    def without_signs(self, text: str) -> str:
+        return text.encode(errors="ignore").decode() if self.signs else text
 
 
 class StopStrings:

@@ -1,15 +1,16 @@
 """A model's tokenizer, with its chat templates."""
 
 import re
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from paradraft.errors import UserError
 from paradraft.gateway.chat_template import ChatTemplate, Messages
-from paradraft.model_files import read_json
+from paradraft.model_files import load_codec, read_json
+
+_PART_LENGTH, _TOKENS_PER_CUT = 2**15, 64  # the second is the most that cutting a text may add
 
 # Byte-level vocabularies write printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -21,18 +22,13 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         """`chat_template` replaces the model's."""
-        try:
-            self.codec = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        except Exception as error:  # the library raises nothing narrower
-            raise UserError(f"Cannot read {folder / 'tokenizer.json'}: {error}") from error
-        self.codec.no_truncation()
-        self.codec.no_padding()
+        self.codec = load_codec(folder)
         self._added = self.codec.get_added_tokens_decoder()
         self.added_ids = {token.content: id_ for id_, token in self._added.items()}
         self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)
-        self._is_byte_level = (
-            self.codec.decoder and self.codec.decoder.decode(["a\u0120b"]) == "a b"
-        )
+        self._decode = self.codec.decoder.decode if self.codec.decoder else " ".join
+        self._is_byte_level = self._decode(["a\u0120b"]) == "a b"
+        self._has_byte_tokens = self._decode(["<0x41>"]) == "A"
         self.token_bytes = cache(self._find_bytes)
 
         config = read_json(folder / "special_tokens_map.json", optional=True)
@@ -61,17 +57,16 @@ class Tokenizer:
     def encode(
         self, text: str, limit: int | None = None, *, add_special_tokens: bool = True
     ) -> list[int]:
-        """For a text far beyond `limit` tokens, gives those of a prefix that is beyond it too."""
-        # Megabytes take seconds and gigabytes to encode, so try ever longer prefixes first.
-        length = len(text) if limit is None else 8 * max(1, limit)
-        while True:
-            # Unlike encode(), the batch call releases the GIL.
-            (encoding,) = self.codec.encode_batch_fast(
-                [text[:length]], add_special_tokens=add_special_tokens
-            )
-            if limit is None or length >= len(text) or len(encoding) > 2 * limit:
-                return encoding.ids
-            length *= 2
+        """For a text beyond `limit` tokens it may give only some, which are beyond it too."""
+        if limit is not None and len(text) > max(limit, _PART_LENGTH):
+            tokens: list[int] = []  # megabytes at once would take seconds and gigabytes
+            for num_cuts, start in enumerate(range(0, len(text), _PART_LENGTH), 1):
+                tokens += self.encode(text[start : start + _PART_LENGTH], add_special_tokens=False)
+                if len(tokens) > limit + _TOKENS_PER_CUT * num_cuts:
+                    return tokens
+        # Unlike encode(), the batch call releases the GIL.
+        (encoding,) = self.codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding.ids
 
     def encode_chat(self, messages: Messages) -> list[int]:
         return self.encode(self.template().render(messages, {}), add_special_tokens=False)
@@ -84,16 +79,20 @@ class Tokenizer:
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
 
-    def _find_bytes(self, token: int) -> bytes:
-        """Possibly part of a character. The ids that only pad a vocabulary have none."""
-        piece = self.codec.id_to_token(token) or ""
-        if token in self._added:
+    def _find_bytes(self, token: int, is_first: bool = False) -> bytes:
+        """Possibly part of a character. SentencePiece drops the space that opens a text."""
+        if (piece := self.codec.id_to_token(token)) is None:  # it only pads the vocabulary
+            return b""
+        if self._is_byte_level:
+            with suppress(KeyError, UnicodeDecodeError):
+                spelled = bytes(_BYTE_OF[symbol] for symbol in piece)
+                if token in self._added:  # plain text, whose accents may only look like bytes
+                    spelled.decode()
+                return spelled
             return piece.encode()
-        if self._is_byte_level and _BYTE_OF.keys() >= set(piece):
-            return bytes(_BYTE_OF[symbol] for symbol in piece)
-        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+        if self._has_byte_tokens and (byte := re.fullmatch(r"<0x([89A-F][0-9A-F])>", piece)):
             return bytes.fromhex(byte[1])
-        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        return (self._decode([piece]) if is_first else self._decode(["a", piece])[1:]).encode()
 
 
 def _read_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:

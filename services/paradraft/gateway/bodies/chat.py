@@ -140,6 +140,10 @@ class ChatBody(Conversation, GenerationBody):
         return functions
 
     @property
+    def begun_text(self) -> str:
+        return self.messages[-1].for_template()["content"] if self.continue_final_message else ""
+
+    @property
     def must_call(self) -> bool:
         return self.tool_choice not in ("auto", "none")
 

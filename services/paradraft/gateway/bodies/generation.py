@@ -1,6 +1,8 @@
 """The fields that chat and text completions share."""
 
+import json
 from functools import cached_property
+from hashlib import sha256
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
@@ -59,6 +61,7 @@ class GenerationBody(ModelBody, SamplingFields):
         "best_of": [1],
         "use_beam_search": [False],
         "bad_words": [[]],
+        "seed": [-1],  # llama.cpp's way to ask for none
         "priority": [0],
         "metadata": [{}],
         "service_tier": ["auto", "default"],
@@ -94,10 +97,9 @@ class GenerationBody(ModelBody, SamplingFields):
     learn: bool = True
     store: bool | None = None  # only false, which asks as `"learn": false` does
     cache_salt: str = Field("", max_length=256)
-    # These only label a request.
     user: str | None = None
     safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
+    prompt_cache_key: str | None = None  # only a label
 
     @cached_property
     def structure(self) -> StructuredOutputs | None:
@@ -105,6 +107,11 @@ class GenerationBody(ModelBody, SamplingFields):
         if by_format and self.structured_outputs:
             raise invalid("structured_outputs", "it cannot go with a 'response_format'")
         return by_format or self.structured_outputs
+
+    def cache_owner(self, api_key: str) -> str:
+        """A hit shows that someone has sent that text before, so only one party may share it."""
+        party = self.cache_salt or [self.user or "", self.safety_identifier or ""]
+        return sha256(json.dumps([api_key, party]).encode()).hexdigest()
 
     def check_combinations(self) -> None:
         if self.store:

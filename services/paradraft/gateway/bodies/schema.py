@@ -3,13 +3,10 @@
 from typing import Any, ClassVar, Self
 
 import pydantic
-from fastapi import Request
 from pydantic import BaseModel, ConfigDict, model_validator
-from starlette.requests import ClientDisconnect
 
 from paradraft.gateway.api_errors import ApiError
 
-MAX_BODY_BYTES = 4 * 2**20
 MAX_FIELDS = 100
 
 IdleValues = dict[str, list[Any]]
@@ -59,15 +56,3 @@ def invalid(field: str, reason: str) -> ApiError:
 def _is_same(value: Any, other: Any) -> bool:
     """Unlike ==, tells `logprobs: 0`, which asks for some, from `logprobs: false`."""
     return bool(value == other) and isinstance(value, bool) == isinstance(other, bool)
-
-
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes.")
-    except ClientDisconnect as error:
-        raise ApiError(400, "The body was cut short.") from error
-    return bytes(body)

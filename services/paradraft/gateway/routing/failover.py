@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 
-from paradraft.gateway.api_errors import ApiError
+from paradraft.gateway.api_errors import lasting_failure
 from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.routing.replica import VerifierLostError
 from paradraft.generation import Output, Request
@@ -47,9 +47,7 @@ class Failover:
                     strikes += 1
             if strikes == MAX_STRIKES:
                 break
-        error = ApiError(500, "Verifiers keep failing on this request.", code="kills_verifiers")
-        error.headers["x-should-retry"] = "false"
-        raise error
+        raise lasting_failure("kills_verifiers", "Verifiers keep failing on this request.")
 
 
 class _Progress:

@@ -3,8 +3,10 @@
 import asyncio
 import math
 import time
+from functools import partial
 
 from paradraft.gateway.api_errors import ApiError, turned_away
+from paradraft.gateway.chores import persist
 from paradraft.gateway.routing.affinity import keys_of
 from paradraft.gateway.routing.discovery import Discovery
 from paradraft.gateway.routing.replica import Replica
@@ -32,7 +34,7 @@ class Fleet:
 
     async def start(self) -> None:
         await self._follow_discovery()
-        self._keep(asyncio.create_task(self._watch_all()))
+        self._keep(asyncio.create_task(persist("Finding verifiers", self._watch_all)))
         while any(replica.is_unchecked for replica in self.replicas.values()) and not self.ready:
             await asyncio.sleep(0.01)
 
@@ -90,18 +92,21 @@ class Fleet:
         return replica
 
     async def _watch(self, replica: Replica) -> None:
-        """One that is no longer listed may still be draining."""
         try:
-            while self.replicas.get(replica.number) is replica or not replica.is_idle:
-                await replica.check()
-                if self.ready:
-                    self._last_ready = time.monotonic()
-                    self.describe()
-                    if replica.stats and replica.stats.is_stalled:
-                        replica.evict()
-                await asyncio.sleep(CHECK_SECONDS)
+            await persist(f"Watching {replica.address}", partial(self._keep_checking, replica))
         finally:
             await replica.close()
+
+    async def _keep_checking(self, replica: Replica) -> None:
+        """One that is no longer listed may still be draining."""
+        while self.replicas.get(replica.number) is replica or not replica.is_idle:
+            await replica.check()
+            if self.ready:
+                self._last_ready = time.monotonic()
+                self.describe()
+                if replica.stats and replica.stats.is_stalled:
+                    replica.evict()
+            await asyncio.sleep(CHECK_SECONDS)
 
     def _keep(self, watcher: asyncio.Task[None]) -> None:
         self._watchers.add(watcher)

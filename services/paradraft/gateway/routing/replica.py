@@ -9,7 +9,7 @@ from typing import Any, cast
 import grpc
 
 from paradraft.deployment import MAX_SWAP_SECONDS, DrafterChoice
-from paradraft.gateway.api_errors import ApiError, turned_away
+from paradraft.gateway.api_errors import ApiError, lasting_failure, turned_away
 from paradraft.gateway.routing.affinity import Prefixes
 from paradraft.generation import Output, Request
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
@@ -169,6 +169,8 @@ def _translating_errors() -> Iterator[None]:
                 raise ApiError(400, str(error.details())) from error
             case grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise turned_away("overloaded", str(error.details())) from error
+            case grpc.StatusCode.DATA_LOSS:
+                raise lasting_failure("nan_logits", str(error.details())) from error
             case grpc.StatusCode.UNAUTHENTICATED:
                 raise VerifierLostError(str(error.details()).rstrip(".")) from error
         raise VerifierLostError(error.code().name) from error

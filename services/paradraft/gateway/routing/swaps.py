@@ -7,7 +7,8 @@ from contextlib import suppress
 from functools import partial
 
 from paradraft.deployment import DrafterChoice, Supervision
-from paradraft.gateway.api_errors import ApiError
+from paradraft.errors import UserError, is_lack_of_memory
+from paradraft.gateway.api_errors import ApiError, turned_away
 from paradraft.gateway.routing.fleet import CHECK_SECONDS, Fleet
 from paradraft.gateway.routing.replica import Replica, VerifierLostError
 from paradraft.threads import run_detached
@@ -61,7 +62,12 @@ class Swaps:
 
     async def _swap(self, choice: DrafterChoice) -> None:
         if self._supervision and choice.is_neural:
-            await run_detached(partial(self._supervision.provide_drafters, choice))
+            try:
+                await run_detached(partial(self._supervision.provide_drafters, choice))
+            except UserError as error:
+                if is_lack_of_memory(error):
+                    raise turned_away("overloaded", str(error)) from error
+                raise
         has_switched = may_have_switched = False
         try:
             for replica in self._fleet.ready:

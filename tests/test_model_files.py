@@ -1,0 +1,47 @@
+"""A hub cache that another program has filled in part."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.hub import COMMIT, serving_hub
+
+FIND = "from paradraft.model_files import find_model; print(find_model('team/model'))"
+
+
+@pytest.fixture
+def snapshot(tmp_path, tiny_model):
+    cached = tmp_path / "models--team--model"
+    folder = shutil.copytree(tiny_model, cached / "snapshots" / COMMIT)
+    (folder / "generation_config.json").unlink()
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(COMMIT)
+    return folder
+
+
+def find(snapshot, url, **variables):
+    """What it logged."""
+    cache = str(snapshot.parents[2])
+    env = os.environ | {"HF_ENDPOINT": url, "HF_HUB_CACHE": cache, "HF_HOME": cache} | variables
+    result = subprocess.run([sys.executable, "-c", FIND], env=env, capture_output=True, text=True)
+    assert result.stdout == f"{snapshot}\n", result.stderr
+    return result.stderr
+
+
+def test_optional_files_are_asked_for_once(snapshot, tiny_model):
+    with serving_hub(tiny_model, "team/model", "main") as (url, fetched):
+        assert "may lack" not in find(snapshot, url)
+        assert (snapshot / "generation_config.json").exists()
+        assert fetched[-1].endswith("chat_template.jinja")
+        fetched.clear()
+        assert "may lack" not in find(snapshot, url)
+        assert not fetched
+
+
+def test_offline_it_warns_and_goes_on(snapshot, tiny_model):
+    with serving_hub(tiny_model, "team/model", "main") as (url, fetched):
+        assert "generation_config.json" in find(snapshot, url, HF_HUB_OFFLINE="1")
+    assert not fetched
