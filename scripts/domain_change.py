@@ -19,7 +19,7 @@ from servers import start_server
 from paradraft.bench.endpoint import Run, find_contenders
 from paradraft.bench.loops import is_looping
 from paradraft.bench.plot import check_target
-from paradraft.prompt_files import Messages, read_prompts
+from paradraft.prompt_files import Chat, read_prompts
 
 PROBE_SECONDS = 45
 
@@ -61,13 +61,13 @@ def describe(samples: list[Sample]) -> str:
     return f"{figures} ({len(samples)} prompts)"
 
 
-def ask(messages: Messages, *, plain_first: bool | None = None) -> Sample:
+def ask(chat: Chat, *, plain_first: bool | None = None) -> Sample:
     """With `plain_first` it also decodes plainly. Every text must equal the prompt's first."""
-    before = plain.run(messages, MEASURING) if plain_first else None
-    run = speculative.run(messages, MEASURING)
-    after = plain.run(messages, MEASURING) if plain_first is False else None
+    before = plain.run(chat, MEASURING) if plain_first else None
+    run = speculative.run(chat, MEASURING)
+    after = plain.run(chat, MEASURING) if plain_first is False else None
     for one in filter(None, (before, run, after)):
-        texts.setdefault(str(messages), []).append(one.text)
+        texts.setdefault(str(chat), []).append(one.text)
     return Sample(time.time(), run, before or after)
 
 
@@ -82,9 +82,9 @@ def measure(moment: str) -> dict[str, list[Sample]]:
     return found
 
 
-def send(messages: Messages) -> bool:
+def send(chat: Chat) -> bool:
     if is_in_time := time.time() < deadline:
-        speculative.stream(messages, TRAFFIC)
+        speculative.stream(chat, TRAFFIC)
         time.sleep(args.pause)
     return is_in_time
 

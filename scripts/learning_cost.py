@@ -16,7 +16,7 @@ import psutil
 from servers import start_server
 
 from paradraft.bench.endpoint import Contender, Run, find_contenders
-from paradraft.prompt_files import Messages, read_prompts
+from paradraft.prompt_files import Chat, read_prompts
 
 SETTINGS = {"max_tokens": 96, "temperature": 0}
 FLAGS = ("--no-ray", "--num-speculative-tokens=4")
@@ -41,14 +41,14 @@ def read_learning() -> dict:
     return learning.client.get("learning").json()["learning"]
 
 
-def time_learning(messages: Messages) -> tuple[Run, str]:
+def time_learning(chat: Chat) -> tuple[Run, str]:
     """With what the trainer was doing as the request came."""
     time.sleep(args.pause)
     state = read_learning()["trainer"]
-    return learning.stream(messages, SETTINGS), state
+    return learning.stream(chat, SETTINGS), state
 
 
-def time_usual(messages: Messages) -> Run:
+def time_usual(chat: Chat) -> Run:
     """The other server is stopped meanwhile, or it would train on these cores."""
     with ExitStack() as stack:
         for process in [gateway, *gateway.children(recursive=True)]:
@@ -56,17 +56,17 @@ def time_usual(messages: Messages) -> Run:
                 process.suspend()
                 stack.callback(process.resume)
         time.sleep(args.pause)
-        return usual.stream(messages, SETTINGS)
+        return usual.stream(chat, SETTINGS)
 
 
 def compare_while(state: str) -> None:
     pairs: list[tuple[Run, Run]] = []
     while len(pairs) < args.pairs and not any(read_learning()["candidates"].values()):
-        messages, is_usual_first = next(prompts), len(pairs) % 2
-        earlier = time_usual(messages) if is_usual_first else None
-        run, found = time_learning(messages)
+        chat, is_usual_first = next(prompts), len(pairs) % 2
+        earlier = time_usual(chat) if is_usual_first else None
+        run, found = time_learning(chat)
         if found == state:
-            pairs.append((run, earlier or time_usual(messages)))
+            pairs.append((run, earlier or time_usual(chat)))
     ours, theirs = (
         sum(run.total_seconds - run.first_token_seconds for run in runs)
         for runs in zip(*pairs, strict=True)
@@ -92,7 +92,7 @@ with ExitStack() as servers:
     prompts = iter(listed[100:])
     compare_while("waiting")
     with ThreadPoolExecutor(8) as users:
-        list(users.map(lambda messages: learning.stream(messages, SETTINGS), listed[:100]))
+        list(users.map(lambda chat: learning.stream(chat, SETTINGS), listed[:100]))
     for state in ("answering", "training"):
         wait_for(state)
         compare_while(state)

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from paradraft.gateway.chat_template import Messages
 from paradraft.gateway.tokenizer import Tokenizer
 from paradraft.model_files import DEFAULT_MODEL, find_model
-from paradraft.prompt_files import Messages, read_prompts
+from paradraft.prompt_files import Chat, read_prompts
 
 
 def ask_last(parts: list[str]) -> Messages:
@@ -21,10 +22,10 @@ def ask_last(parts: list[str]) -> Messages:
     return [{"role": "user", "content": text}]
 
 
-def join(prompts: list[Messages], tokenizer: Tokenizer, num_tokens: int) -> Iterator[Messages]:
+def join(prompts: list[Chat], tokenizer: Tokenizer, num_tokens: int) -> Iterator[Messages]:
     parts = []
-    for messages in prompts:
-        parts.append(messages[-1]["content"])
+    for chat in prompts:
+        parts.append(chat.messages[-1]["content"])
         if len(tokenizer.encode_chat(joined := ask_last(parts))) >= num_tokens:
             yield joined
             parts = []

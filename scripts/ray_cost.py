@@ -10,7 +10,7 @@ import psutil
 from servers import start_server
 
 from paradraft.bench.endpoint import Contender, find_contenders
-from paradraft.prompt_files import Messages, read_prompts
+from paradraft.prompt_files import Chat, read_prompts
 
 SETTINGS = {"max_tokens": 128, "temperature": 0}
 
@@ -29,12 +29,12 @@ def start(stack: ExitStack, *flags: str) -> tuple[psutil.Popen, Contender]:
     return process, server
 
 
-def time_request(server: Contender, messages: Messages, paused: list[psutil.Process]) -> float:
+def time_request(server: Contender, chat: Chat, paused: list[psutil.Process]) -> float:
     with ExitStack() as stack:
         for process in paused:
             process.suspend()
             stack.callback(process.resume)
-        return server.stream(messages, SETTINGS).total_seconds
+        return server.stream(chat, SETTINGS).total_seconds
 
 
 with ExitStack() as servers:
@@ -42,9 +42,9 @@ with ExitStack() as servers:
     # Ray's own processes are paused in the other's turns, which they would slow down alike.
     daemons = [one for one in gateway.children(True) if ".live" not in " ".join(one.cmdline())]
     turns, pairs = [(plain, daemons), (with_ray, [])], []
-    for index, messages in enumerate(read_prompts(args.prompts, args.max_prompts)):
+    for index, chat in enumerate(read_prompts(args.prompts, args.max_prompts)):
         order = (-1) ** index
-        pairs.append([time_request(who, messages, idle) for who, idle in turns[::order]][::order])
+        pairs.append([time_request(who, chat, idle) for who, idle in turns[::order]][::order])
 
 low, middle, high = quantiles([without / under for without, under in pairs])
 without, under = map(sum, zip(*pairs, strict=True))

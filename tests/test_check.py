@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from paradraft.bench.check import Answer, Case, Position, find_difference
+from paradraft.prompt_files import Chat
 from paradraft.sampling import Sampling
 from support.models import make_backend
 from support.processes import Server, run_cli, running, serving
@@ -97,7 +98,7 @@ def test_a_sampled_tokens_margin_is_what_would_overturn_the_draw():
         Answer(9, [Position(token, "", dict(enumerate(logprobs.tolist())))])
         for token in (winner, loser)
     )
-    margin = find_difference(Case("", [], sampling, 1), plain, other).margin
+    margin = find_difference(Case("", Chat([]), sampling, 1), plain, other).margin
     lift = torch.eye(3)[loser]
     assert draw(logprobs + 0.99 * margin * lift) == winner
     assert draw(logprobs + 1.01 * margin * lift) == loser

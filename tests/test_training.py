@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -174,6 +175,9 @@ def test_a_killed_run_resumes_to_the_same_drafter(folder, command, trained, tmp_
     arguments = command(tmp_path, "--steps", STEPS)
     with subprocess.Popen([*PARADRAFT, *arguments]) as run:
         wait_until((tmp_path / "training-state.safetensors").exists, seconds=120)
+        run.send_signal(signal.SIGSTOP)
+        with pytest.raises(UserError, match="Another run is writing"):
+            train(arguments)
         run.kill()
     num_steps = saved_steps()
     assert 0 < num_steps < STEPS
@@ -194,6 +198,32 @@ def test_init_goes_on_from_a_drafter(folder, command, trained, tmp_path, capsys,
     assert accepted_length(capsys.readouterr().out) == pytest.approx(expected, rel=0.1)
     with pytest.raises(AssertionError):
         assert_same_weights(tmp_path, folder / algorithm)
+
+
+def test_a_resumed_run_refuses_another_vocabulary_at_init(
+    folder, command, trained, tmp_path, monkeypatch
+):
+    start = shutil.copytree(folder / "eagle3", tmp_path / "start")
+    arguments = command(tmp_path / "out", "--init", start, "--steps", 2)
+    with monkeypatch.context() as patch:
+        patch.setattr("paradraft.training.pipeline._save_and_evaluate", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(arguments)
+    tensors = load_file(start / "model.safetensors")
+    reversed_ids = {
+        "d2t": 260 - 2 * torch.arange(261),
+        "lm_head.weight": tensors["lm_head.weight"].flip(0),
+    }
+    save_file(tensors | reversed_ids, start / "model.safetensors")
+    with pytest.raises(UserError, match="differs from this one in its drafter at --init"):
+        train(arguments)
+
+
+def test_the_hint_for_reusing_answers_works_as_printed(folder, trained, tmp_path, capsys):
+    hint = shlex.split(re.search("Reuse its answers with: (.*)", trained["dflash"])[1])
+    prompts = ["--prompts", str(folder / "prompts.txt")]
+    train(["train", str(folder / "model"), *prompts, f"--out={tmp_path}", "--steps=1", *hint])
+    assert "Answering" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("changed", [{"fc": torch.ones(3)}, {"other": torch.ones(2)}])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from tqdm import tqdm
 
 from paradraft.bench.endpoint import Contender, check_status, explaining_failure
-from paradraft.prompt_files import Messages
+from paradraft.prompt_files import Chat
 from paradraft.sampling import Sampling
 
 NUM_ALTERNATIVES = 5
@@ -21,7 +21,7 @@ Message = dict[str, Any]
 
 class Case(NamedTuple):
     label: str
-    messages: Messages
+    chat: Chat
     sampling: Sampling
     max_tokens: int
 
@@ -159,18 +159,24 @@ def _ask(server: Contender, case: Case, *, speculation: bool) -> Answer:
             )
             for entry in choice["logprobs"]["content"]
         ]
-        return Answer(reply["usage"]["prompt_tokens"], positions, choice["message"])
+        return Answer(reply["usage"]["prompt_tokens"], positions, _message_of(choice))
 
 
 def _ask_without_logprobs(server: Contender, case: Case) -> Message:
     with explaining_failure(f"{server.client.base_url} ({case.label})"):
-        return dict(_post(server, case, speculation=True)["choices"][0]["message"])
+        return _message_of(_post(server, case, speculation=True)["choices"][0])
+
+
+def _message_of(choice: Any) -> Message:
+    """Without its calls' ids, which are random."""
+    calls = [call["function"] for call in choice["message"].get("tool_calls", ())]
+    return {**choice["message"], "tool_calls": calls}
 
 
 def _post(server: Contender, case: Case, **fields: Any) -> Any:
     body = {
         "model": server.model,
-        "messages": case.messages,
+        **case.chat.fields,
         "max_tokens": case.max_tokens,
         "temperature": case.sampling.temperature,
         "seed": case.sampling.seed,

@@ -12,7 +12,7 @@ from paradraft.bench.counters import GATEWAY
 from paradraft.bench.endpoint import Contender, Run
 from paradraft.bench.floor import MemoryFloor
 from paradraft.bench.loops import is_looping
-from paradraft.prompt_files import Messages
+from paradraft.prompt_files import Chat
 
 Turn = list[Run]  # of each contender, on one prompt
 
@@ -38,7 +38,7 @@ class Result:
 
 def take_turns(
     contenders: Sequence[Contender],
-    prompts: Sequence[Messages],
+    prompts: Sequence[Chat],
     settings: dict[str, Any],
     floor: MemoryFloor,
     description: str,
@@ -46,11 +46,11 @@ def take_turns(
     for contender in contenders:
         contender.warm_up(settings)
     turns = []
-    for number, messages in enumerate(tqdm(prompts, desc=description, leave=False, disable=None)):
+    for number, chat in enumerate(tqdm(prompts, desc=description, leave=False, disable=None)):
         runs = {}
         for place in range(len(contenders)):
             index = (number + place) % len(contenders)  # each takes its turn at going first
-            run = contenders[index].run(messages, {**settings, "seed": number})
+            run = contenders[index].run(chat, {**settings, "seed": number})
             if run.counters.num_timed_steps and contenders[index].is_local:
                 run = run._replace(floor_seconds=floor.measure(run.counters.weight_bytes))
             runs[index] = run

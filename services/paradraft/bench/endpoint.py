@@ -12,12 +12,12 @@ import httpx
 
 from paradraft.bench.counters import Counters, parse_counters
 from paradraft.errors import UserError
-from paradraft.prompt_files import Messages
+from paradraft.prompt_files import Chat
 
 TIMEOUT = httpx.Timeout(600, connect=5)
 NO_KEEP_ALIVE = httpx.Limits(max_keepalive_connections=0)  # llama.cpp hangs up after a stream
 
-_WARM_UP = [{"role": "user", "content": "Count from one to ten."}]
+_WARM_UP = Chat([{"role": "user", "content": "Count from one to ten."}])
 
 
 class Run(NamedTuple):
@@ -48,27 +48,27 @@ class Contender:
     def warm_up(self, settings: dict[str, Any]) -> None:
         self.stream(_WARM_UP, {**settings, "max_tokens": 16})
 
-    def try_prompt(self, messages: Messages, settings: dict[str, Any]) -> None:
+    def try_prompt(self, chat: Chat, settings: dict[str, Any]) -> None:
         """Hangs up as soon as the request is accepted."""
-        body = self._body(messages, settings)
+        body = self._body(chat, settings)
         with (
             explaining_failure(self.name),
             self.client.stream("POST", "v1/chat/completions", json=body) as response,
         ):
             check_status(response)
 
-    def run(self, messages: Messages, settings: dict[str, Any]) -> Run:
+    def run(self, chat: Chat, settings: dict[str, Any]) -> Run:
         """With its counters, which are right only while the server has no other request."""
         before = self.read_counters()
-        run = self.stream(messages, settings)
+        run = self.stream(chat, settings)
         return run._replace(counters=self.read_counters().since(before))
 
-    def stream(self, messages: Messages, settings: dict[str, Any]) -> Run:
+    def stream(self, chat: Chat, settings: dict[str, Any]) -> Run:
         with explaining_failure(self.name):
-            return self._stream(self._body(messages, settings))
+            return self._stream(self._body(chat, settings))
 
-    def _body(self, messages: Messages, settings: dict[str, Any]) -> dict[str, Any]:
-        body = {"model": self.model, "messages": messages, **settings}
+    def _body(self, chat: Chat, settings: dict[str, Any]) -> dict[str, Any]:
+        body = {"model": self.model, **chat.fields, **settings}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         if self.speculation is not None:
             # The salt keeps a prompt's second run from profiting by its first.
@@ -89,7 +89,7 @@ class Contender:
                 if "error" in event:
                     raise UserError(f"{self.name} failed in mid-stream: {event['error']}")
                 for choice in event.get("choices") or ():
-                    text += choice["delta"].get("content") or ""
+                    text += _text_of(choice["delta"])
                 if text and first_token is None:
                     first_token = time.perf_counter() - began
                 if event.get("usage"):
@@ -102,6 +102,12 @@ class Contender:
     def read_counters(self) -> Counters:
         with explaining_failure(self.name):
             return parse_counters(self.client.get("metrics").text)
+
+
+def _text_of(delta: dict[str, Any]) -> str:
+    functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+    calls = ((one.get("name") or "") + (one.get("arguments") or "") for one in functions)
+    return (delta.get("content") or "") + "".join(calls)
 
 
 def find_contenders(url: str, model: str | None, api_key: str | None) -> list[Contender]:

@@ -91,7 +91,7 @@ def time_transfers(shape: Shape, backend: Backend, repeats: int) -> None:
             drafter = RemoteDrafter(
                 address,
                 model="",
-                fingerprint="",
+                fingerprint=("", ""),
                 layers=range(shape["num_hidden_layers"]),
                 round_seconds=30,
                 transport=transport,

@@ -9,7 +9,7 @@ from paradraft.drafter.checkpoint import Checkpoint, tensor_shapes
 from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, DrafterConfig, Origin
 from paradraft.nn.backend import Backend
 from paradraft.nn.config import parse_decoder_config
-from paradraft.nn.weights import WeightFiles
+from paradraft.nn.weights import Fingerprint, WeightFiles
 from paradraft.verifier.native.model import LanguageModel
 
 QWEN3_8B = {
@@ -33,7 +33,7 @@ _DSPARK = {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_
 
 class _RandomFiles(WeightFiles):
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._places = device, {}
 
     def read(self, name: str, *shape: int) -> Tensor:
         noise = torch.randn(shape, device=self._device, dtype=torch.bfloat16)
@@ -63,4 +63,5 @@ def drafter_config(shape: dict[str, Any], algorithm: Algorithm) -> DrafterConfig
 def drafter(shape: dict[str, Any], algorithm: Algorithm, backend: Backend) -> Checkpoint:
     config, files = drafter_config(shape, algorithm), _RandomFiles(backend.device)
     tensors = {name: files.read(name, *size) for name, size in tensor_shapes(config).items()}
-    return Checkpoint(config, tensors, frozenset(), torch.arange(config.draft_vocab_size), "")
+    token_ids = torch.arange(config.draft_vocab_size)
+    return Checkpoint(config, tensors, frozenset(), token_ids, Fingerprint("", ""))

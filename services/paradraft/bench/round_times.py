@@ -14,12 +14,11 @@ from tqdm import tqdm
 from paradraft.bench.report import RoundTimes
 from paradraft.drafter.local import LocalDrafter
 from paradraft.errors import UserError
-from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.gateway.served_model import ServedModel
 from paradraft.generation import MAX_DRAFT_TOKENS, Request
-from paradraft.model_files import find_model
 from paradraft.nn.backend import Backend
 from paradraft.nn.hardware import Hardware, open_backend
-from paradraft.prompt_files import Messages
+from paradraft.prompt_files import Chat
 from paradraft.speculation.interface import Draft, DraftRequest
 from paradraft.verifier.native.engine import Engine
 from paradraft.verifier.native.loading import EngineSettings, load_engine
@@ -43,10 +42,10 @@ class _TimedDrafter(LocalDrafter):
 
 
 def time_rounds(
-    model: str, sources: Sequence[str], chats: Sequence[Messages], hardware: Hardware
+    model: str, sources: Sequence[str], chats: Sequence[Chat], hardware: Hardware
 ) -> RoundTimes:
     """Medians, with every drafter and length taking its turn on each prompt."""
-    backend, tokenizer = open_backend(hardware), Tokenizer(find_model(model))
+    backend, served = open_backend(hardware), ServedModel(model)
     engine = load_engine(model, EngineSettings(), backend)
     if engine.max_model_len <= _ROOM:
         raise UserError(f"Timing draft rounds needs a context of over {_ROOM} tokens.")
@@ -59,7 +58,7 @@ def time_rounds(
     for number, (chat, length, source) in enumerate(
         tqdm([*turns], "Rounds", leave=False, disable=None)
     ):
-        prompt = tokenizer.encode_chat(chat)[: engine.max_model_len - _ROOM]
+        prompt = served.encode_chat(chat)[: engine.max_model_len - _ROOM]
         # A cached prefix has lost its states when the drafters tap different layers.
         salt = str(number) if taps_differ else ""
         request = Request(prompt=prompt, max_tokens=_ROOM, ignore_eos=True, cache_salt=salt)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from paradraft.bench.endpoint import Contender, Run
-from paradraft.prompt_files import Messages
+from paradraft.prompt_files import Chat
 
 MIN_REQUESTS = 4  # in a trial
 
@@ -48,7 +48,7 @@ class _Trial(NamedTuple):
 
 def sweep(
     contenders: Sequence[Contender],
-    prompts: Sequence[Messages],
+    prompts: Sequence[Chat],
     settings: dict[str, Any],
     loads: Sequence[int],
     *,
@@ -74,7 +74,7 @@ def sweep(
 
 
 def _run_trial(
-    contender: Contender, requests: Sequence[tuple[Messages, dict[str, Any]]], load: int
+    contender: Contender, requests: Sequence[tuple[Chat, dict[str, Any]]], load: int
 ) -> _Trial:
     with ThreadPoolExecutor(load) as users:
         began = time.perf_counter()

@@ -7,25 +7,28 @@ from pathlib import Path
 
 from paradraft.errors import UserError
 from paradraft.prompt_files import rows
-from paradraft.prompt_files.conversations import Messages, parse_conversation
+from paradraft.prompt_files.conversations import Chat, parse_chat
 from paradraft.prompt_files.rows import BadRowError, Row
+from paradraft.prompt_files.tables import Table
 
-__all__ = ["Messages", "read_numbered_prompts", "read_prompts"]
+__all__ = ["Chat", "read_numbered_prompts", "read_prompts"]
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 
 
-def read_prompts(path: Path, limit: int | None = None) -> list[Messages]:
+def read_prompts(path: Path, limit: int | None = None, column: str | None = None) -> list[Chat]:
     """The file's first `limit` prompts. The others are checked too."""
-    return [messages for _, messages in read_numbered_prompts(path)[:limit]]
+    return [chat for _, chat in read_numbered_prompts(path, column)[:limit]]
 
 
-def read_numbered_prompts(path: Path) -> list[tuple[int, Messages]]:
+def read_numbered_prompts(path: Path, column: str | None = None) -> list[tuple[int, Chat]]:
     """Each prompt, after the line on which it begins."""
+    column = column and column.strip().lower()
     try:
-        prompts = list(map(_parse_row, _split(_decode(path.read_bytes()), path.suffix.lower())))
+        found = _split(_decode(path.read_bytes()), path.suffix.lower(), column)
+        prompts = [_parse_row(row, column) for row in found]
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except BadRowError as error:
@@ -49,18 +52,17 @@ def _decode(content: bytes) -> str:
     return text
 
 
-def _split(text: str, suffix: str) -> Iterable[Row]:
+def _split(text: str, suffix: str, column: str | None) -> Iterable[Row]:
     if not text.strip():
         return []
     if suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
         return rows.json_rows(text)
-    if suffix in _TABLE_SUFFIXES or rows.starts_with_header(text):
-        return rows.table_rows(text)
-    return rows.text_rows(text)
+    table = Table(text, column)
+    return table.rows() if suffix in _TABLE_SUFFIXES or table.is_evident() else rows.text_rows(text)
 
 
-def _parse_row(row: Row) -> tuple[int, Messages]:
+def _parse_row(row: Row, column: str | None) -> tuple[int, Chat]:
     try:
-        return row.line, parse_conversation(row.content)
-    except ValueError as error:
+        return row.line, parse_chat(row.content, column)
+    except (ValueError, RecursionError) as error:
         raise BadRowError(row.line, str(error)) from error

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from paradraft.drafter.local import LocalDrafter
-from paradraft.errors import UserError
 from paradraft.generation import Output, Request
 from paradraft.nn.backend import Backend
 from paradraft.sampling import Sampling
@@ -79,7 +78,7 @@ def run_to_completion(engine: Engine, description: str | None) -> dict[int, list
             engine.step(outputs.extend)
             for output in outputs:
                 if output.error:
-                    raise UserError(output.error)
+                    raise output.error
                 generated[output.sequence_id] += output.tokens
                 num_tokens += len(output.tokens)
             bar.set_postfix(tokens=num_tokens, refresh=False)

@@ -3,6 +3,7 @@
 import logging
 from array import array
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from hashlib import sha256
 from pathlib import Path
@@ -17,7 +18,7 @@ from paradraft.errors import UserError
 from paradraft.model_files import find_model
 from paradraft.nn.hardware import Hardware
 from paradraft.nn.outline import read_outline
-from paradraft.nn.weights import WeightFiles, layers_fingerprint, read_fingerprint
+from paradraft.nn.weights import read_fingerprint
 from paradraft.training import saved_run
 from paradraft.training.algorithms.network import Network
 from paradraft.training.answer_store import AnswerStore, Manifest
@@ -27,7 +28,7 @@ from paradraft.training.design import Shape, build_network, design_config, tenso
 from paradraft.training.head_start import BATCHES_FOR_HEAD_START, attend_to_recent_context
 from paradraft.training.loop import Budget, optimize
 from paradraft.training.questions import Prompt, Question, encode_prompts, plan_questions
-from paradraft.training.ranks import Ranks, count_ranks, join_ranks
+from paradraft.training.ranks import Ranks, count_ranks, is_first_rank, join_ranks
 from paradraft.training.saved_run import SavedRun
 from paradraft.training.shard import Answer
 from paradraft.training.states import StateSource
@@ -51,6 +52,7 @@ class TrainingJob:
     max_prompts: int | None  # from each file
     max_tokens: int
     hardware: Hardware
+    prompt_column: str | None = None
     quantize_answers: bool = False
     vllm: VllmSettings | None = None  # None is the native engine
 
@@ -66,12 +68,20 @@ def train(job: TrainingJob) -> Report | None:
     """Only the first rank reports."""
     if job.vllm and count_ranks() > 1:
         raise UserError("--engine vllm starts its own processes, and cannot run under torchrun.")
-    if not (job.out / saved_run.FILE_NAME).exists():
-        checkpoint.refuse_to_overwrite(job.out)
-    prompts = encode_prompts(job.prompt_files, job.max_prompts, job.model)
+    prompts = encode_prompts(job.prompt_files, job.max_prompts, job.model, job.prompt_column)
     design = _choose_design(job)
+    with checkpoint.claiming(job.out) if is_first_rank() else nullcontext():
+        if not (job.out / saved_run.FILE_NAME).exists():
+            checkpoint.refuse_to_overwrite(job.out)
+        return _train(job, prompts, design)
+
+
+def _train(
+    job: TrainingJob, prompts: list[Prompt], design: DrafterConfig | Checkpoint
+) -> Report | None:
     run = SavedRun(job.out, _identity(job, prompts))
-    job.out.mkdir(parents=True, exist_ok=True)  # fails now rather than after the training
+    if isinstance(design, Checkpoint):
+        run.require({"drafter at --init": _digest_frozen(design)})
 
     with join_ranks(job.hardware.device) as ranks:
         share_of_cores = max(1, job.hardware.num_threads // ranks.count_on_this_node)
@@ -119,6 +129,15 @@ def _digest(texts: Iterable[Sequence[int]]) -> str:
     return digest.hexdigest()
 
 
+def _digest_frozen(start: Checkpoint) -> str:
+    """Of all that a resumed run takes from it again, and not from the saved state."""
+    digest = sha256(str(start.config.tap_layers).encode())
+    frozen = (start.tensors[name] for name in (checkpoint.EMBEDDING, checkpoint.HEAD))
+    for tensor in (start.token_ids, *frozen):
+        digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def _open_verifier(job: TrainingJob, prompts: list[Prompt]) -> Verifier:
     if job.vllm is None:
         return NativeVerifier(job.model, job.hardware, quantize=job.quantize_answers)
@@ -157,8 +176,8 @@ def _collect_answers(
     folder = find_model(job.model, weights=True)
     outline = read_outline(folder)
     taps = sorted({*config.tap_layers, outline.num_layers})  # the last layer teaches
-    layers = layers_fingerprint(WeightFiles(folder), outline)
-    manifest = Manifest(read_fingerprint(folder), job.max_tokens, layers)
+    fingerprint = read_fingerprint(folder)
+    manifest = Manifest(fingerprint.embedding, job.max_tokens, fingerprint.layers)
     store = AnswerStore(job.data_dir, manifest, taps, job.max_disk_bytes)
     own_questions = questions[ranks.index :: ranks.count]
     states = StateSource(store, verifier, outline.hidden_size)

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paradraft.errors import UserError
-from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.model_files import find_model
+from paradraft.gateway.served_model import ServedModel
 from paradraft.prompt_files import read_numbered_prompts
 from paradraft.sampling import Sampling
 
@@ -30,14 +29,16 @@ class Question(NamedTuple):
     sampling: Sampling
 
 
-def encode_prompts(paths: Sequence[Path], max_prompts: int | None, model: str) -> list[Prompt]:
+def encode_prompts(
+    paths: Sequence[Path], max_prompts: int | None, model: str, column: str | None = None
+) -> list[Prompt]:
     """The first `max_prompts` of each file, through the model's chat template."""
-    files = [(path, read_numbered_prompts(path)[:max_prompts]) for path in paths]
-    tokenizer, prompts = Tokenizer(find_model(model)), []
+    files = [(path, read_numbered_prompts(path, column)[:max_prompts]) for path in paths]
+    served, prompts = ServedModel(model), []
     for path, numbered in files:
-        for line, messages in numbered:
+        for line, chat in numbered:
             try:
-                prompts.append(tuple(tokenizer.encode_chat(messages)))
+                prompts.append(tuple(served.encode_chat(chat)))
             except UserError as error:
                 raise UserError(f"{path}, line {line}: {error}") from error
     return prompts

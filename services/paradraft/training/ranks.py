@@ -47,6 +47,10 @@ def count_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
+def is_first_rank() -> bool:
+    return count_ranks() == 1 or os.environ.get("RANK") == "0"
+
+
 @contextmanager
 def join_ranks(device_type: str) -> Iterator[Ranks]:
     if count_ranks() == 1:

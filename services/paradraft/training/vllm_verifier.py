@@ -15,6 +15,7 @@ from paradraft.generation import Request
 from paradraft.model_files import find_model
 from paradraft.nn.hardware import Hardware, open_backend
 from paradraft.nn.outline import read_outline
+from paradraft.rpc.security import ensure_token
 from paradraft.speculation.interface import STATE_DTYPE
 from paradraft.training.answer_store import AnswerStore
 from paradraft.training.evaluation import LoggedDrafter, Rollouts, roll_out, run_to_completion
@@ -94,6 +95,7 @@ class VllmVerifier:
     ) -> list[Rollouts]:
         logged = LoggedDrafter(drafter, self._model, open_backend(self._hardware))
         torch.cuda.empty_cache()
+        ensure_token()
         with serving(logged, "127.0.0.1", 0) as address:
             plugin = PluginOptions(
                 drafter_address=address, lookup=False, draft_timeout_ms=PATIENT_TIMEOUT_MS
