@@ -2,11 +2,14 @@
 
 import fcntl
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 UNFINISHED = ".unfinished"
+
+_NUM_TRIES = 40  # a reader holds a lock for a moment, and so does a process that is ending
 
 
 def make_private_folder(path: Path) -> None:
@@ -37,3 +40,12 @@ def locked(path: Path) -> Iterator[None]:
     with open(path, "ab", opener=open_private) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+def try_to_lock(file: int, *, alone: bool = True) -> bool:
+    for _ in range(_NUM_TRIES):
+        with suppress(BlockingIOError):
+            fcntl.flock(file, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+            return True
+        time.sleep(0.05)
+    return False

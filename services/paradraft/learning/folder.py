@@ -1,21 +1,34 @@
 """The layout of the folder, and changes to its ledger."""
 
+import asyncio
 import json
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Self
+from typing import Self, get_args
 
 import pydantic
 
 from paradraft.deployment import WITHOUT_NETWORK
 from paradraft.errors import UserError
-from paradraft.learning.files import locked, make_private_folder, write_whole
+from paradraft.learning.files import (
+    locked,
+    make_private_folder,
+    open_private,
+    try_to_lock,
+    write_whole,
+)
 from paradraft.learning.ledger import FORMAT_VERSION, Choice, Ledger
-from paradraft.learning.store import Store
+from paradraft.learning.presence import Presence
+from paradraft.learning.store import Kind, Store
 from paradraft.model_files import BUNDLED, read_json
+
+log = logging.getLogger(__name__)
+
+EXPIRY_SECONDS = 10.0
 
 _LEDGER = pydantic.TypeAdapter(Ledger)
 
@@ -26,6 +39,7 @@ class Folder:
         self.store = Store(self.path)
         self.versions = self.path / "versions"
         self.candidate = self.path / "candidate"
+        self._age_limit = self.path / "age-limit.json"  # apart, so that it outlasts a bad ledger
         self._ledger, self._lock = self.path / "ledger.json", self.path / ".ledger.lock"
 
     @classmethod
@@ -36,8 +50,42 @@ class Folder:
             folder._create()
         except OSError as error:
             raise UserError(f"Cannot learn in {folder.path}: {error}") from error
+        folder.expire()
         folder.read()
         return folder
+
+    @contextmanager
+    def held(self, *, alone: bool) -> Iterator[None]:
+        """By `serve` alone, or by any number of services that were started one at a time."""
+        with open(self.path / ".server.lock", "ab", opener=open_private) as file:
+            if not try_to_lock(file.fileno(), alone=alone):
+                raise UserError(
+                    f"Another server is learning in {self.path}. Choose another --learn folder."
+                )
+            if alone:
+                Presence(self.path).close()  # which finds a trainer that was started by itself
+            yield
+
+    def set_age_limit(self, hours: float) -> None:
+        """For those who open the folder without --learn-max-age."""
+        content = json.dumps({"format_version": FORMAT_VERSION, "max_age_hours": hours})
+        with locked(self._lock):
+            write_whole(self._age_limit, content.encode() + b"\n")
+
+    def expire(self) -> None:
+        """Without a stored limit nothing is deleted, since the user's may be a long one."""
+        try:
+            stored = read_json(self._age_limit, optional=True)
+            hours = stored.get("max_age_hours")
+            if stored.get("format_version") == FORMAT_VERSION and isinstance(hours, int | float):
+                self.store.expire(hours)
+        except (UserError, OSError) as error:
+            log.warning("Old requests cannot be deleted: %s", error)
+
+    async def keep_expiring(self) -> None:
+        while True:
+            await asyncio.sleep(EXPIRY_SECONDS)
+            await asyncio.to_thread(self.expire)
 
     def read(self) -> Ledger:
         if not self._ledger.is_file():
@@ -79,15 +127,27 @@ class Folder:
         return str(path) if path.is_dir() else source
 
     def purge(self, *, versions: bool) -> int:
-        """Returns the number of records. It deletes first, since the disk may be full."""
+        """Returns the number of records. Neither a full disk nor a bad ledger may keep any."""
+        if not (self._lock.exists() or any(map(self.store.entries, get_args(Kind)))):
+            self.read()  # so that no other folder is touched
         num_records = self.store.clear()
-        with self.edit() as ledger:
-            ledger.num_purges += 1  # which ends any training
+        with locked(self._lock):
             shutil.rmtree(self.candidate, ignore_errors=True)
             if versions:
+                self._delete_unlisted_versions(Ledger())
+            try:
+                ledger = self.read()
+            except UserError as error:  # which has ended any training
+                log.warning("The ledger stays as it is. %s", error)
+                return num_records
+            ledger.num_purges += 1  # which ends it
+            if versions:
                 ledger.forget_all_versions()
-                self._delete_unlisted_versions(ledger)
+            self._write(ledger)
         return num_records
+
+    def list_versions(self) -> list[Path]:
+        return [path for path in self.versions.glob("[0-9]*") if path.name.isdecimal()]
 
     def _create(self) -> None:
         make_private_folder(self.path)
@@ -103,6 +163,6 @@ class Folder:
         write_whole(self._ledger, json.dumps(asdict(ledger), indent=2).encode() + b"\n")
 
     def _delete_unlisted_versions(self, ledger: Ledger) -> None:
-        for path in self.versions.glob("[0-9]*"):
-            if path.name.isdecimal() and not ledger.find(int(path.name)):
+        for path in self.list_versions():
+            if not ledger.find(int(path.name)):
                 shutil.rmtree(path)

@@ -2,33 +2,29 @@
 
 import fcntl
 import os
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, cast, get_args
 
 from paradraft.errors import UserError
-from paradraft.learning.files import open_private
+from paradraft.learning.files import open_private, try_to_lock
 
 Activity = Literal["absent", "waiting", "pinned", "answering", "training", "yielding", "failing"]
 
 _FILE = ".trainer"
 _WIDTH = 16  # one write in place needs no room on the disk, and is never seen in part
-_NUM_TRIES = 40  # a reader holds the lock for a moment
 
 
 class Presence:
     def __init__(self, folder: Path) -> None:
         self._file = open_private(folder / _FILE, os.O_WRONLY)
         self._activity: Activity = "absent"
-        for _ in range(_NUM_TRIES):
-            with suppress(BlockingIOError):
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self.tell("waiting")
-                return
-            time.sleep(0.05)
-        self.close()
-        raise UserError(f"Another trainer is learning in {folder}. Choose another --learn folder.")
+        if not try_to_lock(self._file):
+            self.close()
+            raise UserError(
+                f"Another trainer is learning in {folder}. Choose another --learn folder."
+            )
+        self.tell("waiting")
 
     def tell(self, activity: Activity) -> None:
         if activity != self._activity:

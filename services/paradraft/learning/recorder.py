@@ -14,7 +14,7 @@ from paradraft.learning.records import Record, encode_record
 from paradraft.learning.store import Entry, Kind, Limits, RecordingSettings, key_of_prompt
 from paradraft.model_files import find_model
 from paradraft.nn.outline import read_outline
-from paradraft.nn.weights import WeightFiles, layers_fingerprint, read_fingerprint
+from paradraft.nn.weights import read_fingerprint
 from paradraft.speculation.interface import usual_taps
 from paradraft.speculation.recording import Ended, RecorderStats
 
@@ -40,7 +40,7 @@ def prepare_recording(folder: Folder, model: str, limits: Limits) -> RecordingSe
     """Refuses a folder whose states came from other weights."""
     files = find_model(model, weights=True)
     outline = read_outline(files)
-    fingerprint = read_fingerprint(files) + layers_fingerprint(WeightFiles(files), outline)
+    fingerprint = "".join(read_fingerprint(files))
     with folder.edit() as ledger:
         if ledger.model_fingerprint not in ("", fingerprint):
             raise UserError(
@@ -48,6 +48,10 @@ def prepare_recording(folder: Folder, model: str, limits: Limits) -> RecordingSe
                 "Choose another --learn folder."
             )
         ledger.model_fingerprint = fingerprint
+    try:
+        folder.set_age_limit(limits.max_age_hours)
+    except OSError as error:  # a full disk must not keep a verifier from starting
+        log.warning("Only verifiers will know of --learn-max-age: %s", error)
     return RecordingSettings(
         folder=str(folder.path), num_layers=outline.num_layers, **limits._asdict()
     )

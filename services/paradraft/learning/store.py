@@ -86,6 +86,12 @@ class Store:
                     fitting.remove(entry)
         return sorted(fitting)
 
+    def expire(self, max_age_hours: float) -> None:
+        oldest = _oldest_time(max_age_hours)
+        if old := [entry for entry in self.entries("traffic") if entry.time <= oldest]:
+            with locked(self._lock):
+                self._delete(old)
+
     def clear(self) -> int:
         with locked(self._lock):
             known = [entry for kind in get_args(Kind) for entry in self.entries(kind)]
@@ -110,10 +116,14 @@ class Store:
 
 def _select(entries: Sequence[Entry], limits: Limits) -> set[Entry]:
     """The newest that fit. General answers hold no user's text, and do not age."""
-    expired = time.time_ns() - limits.max_age_hours * 3600e9
+    expired = _oldest_time(limits.max_age_hours)
     general = _newest([e for e in entries if e.kind == "general"], GENERAL_SHARE * limits.max_bytes)
     traffic = [entry for entry in entries if entry.kind == "traffic" and entry.time > expired]
     return general | _newest(traffic, limits.max_bytes - sum(e.num_bytes for e in general))
+
+
+def _oldest_time(max_age_hours: float) -> float:
+    return time.time_ns() - max_age_hours * 3600e9
 
 
 def _newest(entries: Sequence[Entry], room: float) -> set[Entry]:

@@ -48,6 +48,6 @@ async def serve(
         announce(address)
         try:
             learner = Learner(folder, presence, traffic, general, template)
-            await asyncio.gather(traffic.run(), learner.run())
+            await asyncio.gather(traffic.run(), learner.run(), folder.keep_expiring())
         finally:
             await server.stop(grace=None)
