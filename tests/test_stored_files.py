@@ -1,0 +1,61 @@
+"""What release 0.1.0 stored is opened whole, and put to use."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from paradraft.learning.folder import Folder
+from paradraft.learning.records import read_record
+from paradraft.trainer.curriculum import Curriculum
+from support.learning import assert_states_are_the_models, learning_of, send_traffic
+from support.processes import run_cli, serving
+
+TRAIN = "train model --prompts prompts.txt --max-tokens 24 --data-dir answers --threads 1"
+DRAFTING = ["--no-lookup", "--num-speculative-tokens=4", "--draft-timeout-ms=5000"]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parent / "data/release-0.1.0", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_its_drafter_is_accepted_and_its_sweeps_are_compared_with_a_new_one():
+    sweep = "--prompts prompts.txt --max-tokens 16 --concurrency 1 2 --repeats 1"
+    with serving("model", "--drafter=drafter", *DRAFTING) as server:
+        flags = [*sweep.split(), "--results=sweeps.jsonl", "--plot=both.svg"]
+        result = run_cli("bench", "--url", server.url, "--name=today", *flags)
+        assert result.returncode == 0, result.stderr
+        assert server.accepted() > server.metric("vllm:generation_tokens_total") / 2
+    assert all(f">{name}<" in Path("both.svg").read_text() for name in ("released", "today"))
+    assert len(Path("sweeps.jsonl").read_text().splitlines()) == 2
+
+
+def test_its_killed_run_resumes_on_its_answers():
+    (shard,) = Path("answers").glob("answers-*")
+    answers = load_file(shard)["tokens"].tolist()
+    result = run_cli(*TRAIN.split(), "--out=killed-run", "--init=drafter", "--steps=10")
+    assert "Resuming after step 1." in result.stderr, result.stderr
+    assert "Answering" not in result.stderr
+    assert float(result.stdout.partition("held-out prompts: ")[2].split()[0]) > 3
+    assert load_file(shard)["tokens"].tolist() == answers
+
+
+def test_its_learning_folder_serves_its_version_and_keeps_its_records():
+    folder = Folder.prepare("learned")
+    for entry in (stored := folder.store.entries("traffic")):
+        assert_states_are_the_models(
+            read_record(folder.store.path_of(entry)), entry.layers, "model"
+        )
+    assert len(stored) == 2
+    assert Curriculum(folder.store, [1, 2, 3, 4], 0).read_answers()
+
+    with serving("model", "--learn=learned", "--learn-max-age=1e9", *DRAFTING[1:]) as server:
+        assert learning_of(server)["learned_from"] == {"requests": 99, "tokens": 5940}
+        send_traffic(server, range(20), learn=False)
+        assert server.accepted() > 0
+    assert folder.store.entries("traffic") == stored
+    assert json.loads(Path("learned/ledger.json").read_text())["serving"] == 1
