@@ -37,6 +37,9 @@ COPY --from=build /opt/paradraft /opt/paradraft
 USER 10001
 WORKDIR /home/paradraft
 ENV PATH=/opt/paradraft/bin:$PATH HF_HOME=/models RAY_USAGE_STATS_ENABLED=0
+# Compiled kernels lie with the models, since a pod's home does not outlast it.
+ENV TRITON_HOME=/models/kernels FLASHINFER_WORKSPACE_BASE=/models/kernels \
+    VLLM_CACHE_ROOT=/models/kernels/vllm
 EXPOSE 8000
 # tini reaps what a killed worker leaves behind.
 ENTRYPOINT ["tini", "--", "paradraft"]

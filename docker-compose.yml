@@ -48,7 +48,12 @@ services:
 
   gateway:
     <<: *gateway
-    command: [gateway, --host=0.0.0.0, --port=8000, "--verifier-address=verifier:50051"]
+    command:
+      - gateway
+      - --host=0.0.0.0
+      - --port=8000
+      - --verifier-address=verifier:50051
+      - --allowed-hosts=gateway
     depends_on: [verifier]  # so that it drains before its workers stop
 
   gpu:
@@ -66,6 +71,7 @@ services:
       - --max-num-seqs=128
       - --host=0.0.0.0
       - --port=8000
+      - --allowed-hosts=gateway
     shm_size: 8gb
     networks:
       default: {aliases: [gateway]}  # the name that Prometheus scrapes

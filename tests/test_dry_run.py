@@ -12,10 +12,15 @@ import pytest
 import torch
 import transformers
 
+from paradraft.cli import engines, serve
 from paradraft.cli.main import build_parser
+from paradraft.deployment import DrafterChoice
 from paradraft.errors import UserError
 from paradraft.gpus import list_gpus, share_for_vllm
+from paradraft.nn.c_weights import Arena
 from paradraft.plan.sizes import ModelSize
+from paradraft.verifier.vllm.loading import choose_share
+from support.models import make_engine, save_tiny_model
 
 DEPLOY = Path(__file__).parents[1] / "deploy" / "a100"
 GIB = 2**30
@@ -25,7 +30,13 @@ def shape(vocab, hidden, inner, layers, heads, kv_heads, head_dim, **more):
     names = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
     names += ["num_attention_heads", "num_key_value_heads", "head_dim"]
     sizes = dict(zip(names, (vocab, hidden, inner, layers, heads, kv_heads, head_dim), strict=True))
-    return {"model_type": "qwen3", "max_position_embeddings": 40_960, **sizes, **more}
+    return {
+        "model_type": "qwen3",
+        "max_position_embeddings": 40_960,
+        "dtype": "bfloat16",
+        **sizes,
+        **more,
+    }
 
 
 def drafter(algorithm, layers, taps, **more):
@@ -142,6 +153,7 @@ def test_the_benchmark_runs_six_servers_with_commands_that_parse(monkeypatch):
         ("Qwen/Qwen3-30B-A3B --engine vllm --gpu-memory 40GiB", "Raise --tensor-parallel-size"),
         ("Qwen/Qwen3-8B --engine vllm --tensor-parallel-size 3", "cannot share the model's 32"),
         ("Qwen/Qwen3-8B --device cuda --gpu-memory 16GiB", "cuda:0 lacks"),
+        ("Qwen/Qwen3-8B --replicas 200", "cpu lacks"),
         ("Qwen/Qwen3-30B-A3B", "Try --engine vllm"),
         (
             "Qwen/Qwen3-8B --engine vllm --gpu-memory-utilization 0.95 "
@@ -165,6 +177,77 @@ def test_the_visible_gpus_are_found_and_vllm_leaves_what_others_hold(monkeypatch
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-b,0")
     gpus = list_gpus()
     assert [gpu.free_bytes for gpu in gpus] == [60 * GIB, 81000 * 2**20]
-    assert (share_for_vllm(gpus), share_for_vllm(gpus[1:])) == (0.73, 0.92)
+    assert (share_for_vllm(gpus), share_for_vllm(gpus[1:])) == (0.72, 0.92)
     with pytest.raises(UserError, match="more than 2 GPUs"):
         dry_run("Qwen/Qwen3-8B --engine vllm --tensor-parallel-size 4")
+    with pytest.raises(UserError, match="3 replicas need 3 GPUs, and there are 2"):
+        dry_run("Qwen/Qwen3-8B --engine vllm --replicas 3")
+
+
+def test_replicas_on_the_cpu_share_its_memory(tiny_model, capsys):
+    dry_run(f"{tiny_model} --replicas 3 --kv-cache-memory-bytes 512MiB")
+    printed = capsys.readouterr().out
+    assert re.search(r"2 more replicas +2\.0", printed)
+    assert "GPU" not in printed
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_weights_take_what_the_kernels_hold(tmp_path, monkeypatch, dtype, is_tied):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "vocab_size": 4096}
+    save_tiny_model(tmp_path / "model", "qwen3", dtype, tie_word_embeddings=is_tied, **sizes)
+    held, keep = [4096 * 128 * dtype.itemsize], Arena._keep  # the embedding stays as it is
+    monkeypatch.setattr(
+        Arena, "_keep", lambda self, one: held.append(one.nbytes) or keep(self, one)
+    )
+    backend = make_engine(tmp_path / "model").model.backend
+    assert ModelSize(tmp_path / "model").bytes_on(backend) == pytest.approx(sum(held), rel=0.03)
+    (tmp_path / "model/model.safetensors").unlink()
+    assert ModelSize(tmp_path / "model").bytes_on(backend) == pytest.approx(sum(held), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("flags", "free_gib", "is_reserved"),
+    [("", 67, False), ("--admin-key=a", 67, True), ("--learn=b --drafter=lookup", 80, True)],
+)
+def test_vllm_leaves_the_room_for_a_swap_that_a_dry_run_shows(
+    monkeypatch, capsys, flags, free_gib, is_reserved
+):
+    install(monkeypatch, "nvidia-smi", f"echo '0, GPU-a, 81920, {free_gib * 1024}'")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    dry_run(command := f"Qwen/Qwen3-8B --engine vllm --drafter {next(iter(DRAFTERS))} {flags}")
+    printed = capsys.readouterr().out
+    assert ("Room to swap the drafter" in printed) == is_reserved
+
+    args = build_parser().parse_args(["serve", *command.split()])
+    own = serve._commands(args).for_verifier(DrafterChoice(args.drafter, 0, "host:1"))
+    verifier = build_parser().parse_args(["verifier", *own])
+    share = choose_share(engines.vllm_settings(verifier), engines._reserve_for_swaps(verifier))
+    assert f"vLLM takes {share:.0%}" in printed
+
+
+MIG_LISTING = """GPU 0: NVIDIA A100-SXM4-80GB (UUID: GPU-a)
+  MIG 3g.40gb     Device  0: (UUID: MIG-b)
+  MIG 1g.10gb     Device  1: (UUID: MIG-c)"""
+MIG_REPORT = "".join(
+    f"<mig_device><fb_memory_usage><total>{size} MiB</total><free>{size - 1024} MiB</free>"
+    "</fb_memory_usage></mig_device>"
+    for size in (40 * 1024, 10 * 1024)
+).join(["<nvidia_smi_log><gpu><mig_devices>", "</mig_devices></gpu></nvidia_smi_log>"])
+
+
+@pytest.mark.parametrize(("visible", "gib"), [("MIG-c", 10), ("0", 40), ("MIG-b,MIG-c", 40)])
+def test_a_mig_instance_is_a_gpu(monkeypatch, visible, gib):
+    answers = (
+        f"-L) echo '{MIG_LISTING}';; -q) echo '{MIG_REPORT}';; *) echo '0, GPU-a, [N/A], [N/A]'"
+    )
+    install(monkeypatch, "nvidia-smi", f"case $1 in {answers};; esac")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert list_gpus() == [(gib * GIB, (gib - 1) * GIB)]
+
+
+@pytest.mark.parametrize(("flags", "is_warned"), [([], True), (["--drafter-device=cpu"], False)])
+def test_a_drafter_that_finds_no_gpu_beside_vllm_says_so(caplog, flags, is_warned):
+    args = build_parser().parse_args(["replica", "--engine=vllm", *flags])
+    assert "--device=cpu" in serve._commands(args).for_drafter(DrafterChoice("bundled"))
+    assert ("No GPU was found" in caplog.text) == is_warned

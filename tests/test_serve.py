@@ -1,11 +1,14 @@
 """`paradraft serve` as a whole: starting, refusing to, and ending."""
 
 import os
+import re
 import signal
 import socket
+import stat
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import openai
 import pytest
@@ -35,6 +38,8 @@ def test_the_default_server_is_closed_and_within_3_gb_and_ends_with_its_gateway(
         caches_when_full += drafter.cache.num_free * backend.bytes_per_block(drafter.config.decoder)
         assert sum(process.memory_full_info().pss for process in family) + caches_when_full < 3e9
         assert not any("libtorch" in region.path for region in server.process.memory_maps())
+        (folder,) = {*re.findall(r"/tmp/paradraft-\w+", str([one.cmdline() for one in family]))}
+        assert stat.S_IMODE(Path(folder).stat().st_mode) == 0o700
         server.process.kill()
         wait_until(lambda: all(map(has_ended, family)))
 

@@ -38,7 +38,7 @@ stop() {
 
 # One server at a time, since each fills the GPUs. None gets prefix hits from repeated prompts.
 bench() {
-  local ours=("${OURS[@]}" --port "$PORT" --engine-arg no-enable-prefix-caching)
+  local ours=("${OURS[@]}" --port "$PORT" --no-enable-prefix-caching)
   local stock=(serve "$MODEL" "${ENGINE[@]}" --host 127.0.0.1 --port "$PORT")
   stock+=(--no-enable-prefix-caching --language-model-only)
   trap stop EXIT

@@ -56,6 +56,12 @@ def test_the_gpu_service_is_the_charts_reference_deployment(island):
         assert getattr(ours, name) == getattr(charts, name)
 
 
+def test_prometheus_may_use_the_gateways_name_without_any_key(island):
+    services = read_services(island, "gpu")
+    for name in ("gateway", "gpu"):
+        assert build_parser().parse_args(services[name]["command"]).allowed_hosts == ["gateway"]
+
+
 def test_its_commands_serve_and_pass_their_health_checks(island, smollm):
     services, processes, checks = read_services(island), [], []
     for name in reversed(CPU):

@@ -1,11 +1,23 @@
 """`--ray-address`, against a cluster on loopback that another process holds."""
 
 import os
+import subprocess
 import sys
 
 import psutil
+import pytest
 
-from support.processes import ADMIN_KEY, TEXT, has_ended, run_cli, running, serving, wait_until
+from deployment.chart import pods, render
+from support.processes import (
+    ADMIN_KEY,
+    PARADRAFT,
+    TEXT,
+    has_ended,
+    run_cli,
+    running,
+    serving,
+    wait_until,
+)
 
 CLUSTER = """
 import os, sys
@@ -38,3 +50,25 @@ def test_it_joins_with_the_token_reserves_its_cpus_and_leaves_nothing(tiny_model
             assert len({*workers} & {*cluster.children(recursive=True)}) == 2
             wait_until(lambda: free_cpus() == 4)
         wait_until(lambda: all(map(has_ended, workers)) and free_cpus() == 6, 90)
+
+
+@pytest.mark.parametrize(
+    "is_as_rendered", [True, False], ids=["the chart's pod", "containers apart"]
+)
+def test_the_gateways_container_finds_the_head_only_among_its_processes(tiny_model, is_as_rendered):
+    """Each container has a PID namespace of its own, unless the pod shares one."""
+    head = pods(render("values-2xa100-ray.yaml"))["gateway"]["spec"]
+    is_shared = is_as_rendered and head.get("shareProcessNamespace")
+    apart = ["unshare", "--map-current-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    with running(program=[sys.executable, "-c", CLUSTER], stdin=-1) as cluster:
+        env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # stays on loopback
+        env["RAY_AUTH_TOKEN"] = cluster.banner.split()[1]
+        program = [*([] if is_shared else apart), *PARADRAFT]
+        flags = [tiny_model, "--ray-address", cluster.address, "--threads=1"]
+        if is_as_rendered:
+            with serving(*flags, ray=True, env=env, program=program) as server:
+                assert server.post(TEXT, prompt="a", max_tokens=1)["usage"]["completion_tokens"]
+        else:
+            command = [*program, "serve", "--port=0", *flags]
+            refused = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
+            assert (refused.returncode, "Ray did not start" in refused.stderr) == (2, True)

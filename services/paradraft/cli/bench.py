@@ -1,7 +1,6 @@
 """`paradraft bench`."""
 
 import json
-import os
 from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -15,7 +14,7 @@ from paradraft.cores import count_cores
 from paradraft.deployment import WITHOUT_NETWORK
 from paradraft.errors import UserError
 from paradraft.model_files import DEFAULT_MODEL
-from paradraft.prompt_files import Messages, read_numbered_prompts, read_prompts
+from paradraft.prompt_files import Chat, read_numbered_prompts, read_prompts
 
 if TYPE_CHECKING:
     from paradraft.bench.endpoint import Contender
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 
 DEFAULT_REPEATS, DEFAULT_REQUESTS_PER_USER = 3, 3
 
-PromptSets = list[tuple[Path, list[Messages]]]
+PromptSets = list[tuple[Path, list[Chat]]]
 
 
 def define(parser: options.Parser) -> None:
@@ -105,7 +104,9 @@ def run(args: Namespace) -> None:
     from paradraft.bench import plot
     from paradraft.bench.endpoint import find_contenders
 
-    prompt_sets = [(path, read_prompts(path, args.max_prompts)) for path in args.prompts]
+    prompt_sets = [
+        (path, read_prompts(path, args.max_prompts, args.prompt_column)) for path in args.prompts
+    ]
     _check(args)
     if args.plot:
         plot.check_target(args.plot)
@@ -131,12 +132,12 @@ def run(args: Namespace) -> None:
 
 def _try_likeliest_refusals(args: Namespace, contenders: list["Contender"], path: Path) -> None:
     """The longest prompt of each order of roles, so that a refusal does not end a long run."""
-    rows = read_numbered_prompts(path)[: args.max_prompts]
-    rows.sort(key=lambda row: sum(len(message["content"]) for message in row[1]))
-    longest = {tuple(message["role"] for message in row[1]): row for row in rows}
-    for (line, messages), contender in product(longest.values(), contenders):
+    rows = read_numbered_prompts(path, args.prompt_column)[: args.max_prompts]
+    rows.sort(key=lambda row: sum(len(message["content"]) for message in row[1].messages))
+    longest = {tuple(message["role"] for message in row[1].messages): row for row in rows}
+    for (line, chat), contender in product(longest.values(), contenders):
         try:
-            contender.try_prompt(messages, _settings(args))
+            contender.try_prompt(chat, _settings(args))
         except UserError as error:
             raise UserError(f"{path}, line {line}: {error}") from error
 
@@ -216,18 +217,20 @@ def _check(args: Namespace) -> None:
 def _start_servers(args: Namespace, children: ExitStack) -> list["Contender"]:
     """Plain decoding first, and then each drafter."""
     from paradraft.bench.endpoint import find_contenders
+    from paradraft.rpc.security import ensure_token
 
     model, flags = args.model or DEFAULT_MODEL, options.given(args, workers.FLAGS)
 
     def start(name: str, source: str, flags: dict[str, Any]) -> "Contender":
         address = workers.start_verifier(children, model, source, flags).wait_for_address()
         gateway = children.enter_context(Child("gateway", [model, f"--verifier-address={address}"]))
-        key = os.environ.get(options.API_KEY_VARIABLE)  # which the child inherits
+        key = next(iter(options.api_keys()), None)  # which the child inherits
         _, speculative = find_contenders(gateway.wait_for_address(), model, key)
         return replace(speculative, name=name)
 
     if not args.drafter:
         return []
+    ensure_token()
     contenders = [start("plain", "none", options.given(args, options.HARDWARE_FLAGS))]
     for source in dict.fromkeys(args.drafter):
         contenders.append(start(source, source, flags))
@@ -237,7 +240,7 @@ def _start_servers(args: Namespace, children: ExitStack) -> list["Contender"]:
     return contenders
 
 
-def _time_rounds(args: Namespace, prompts: list[Messages]) -> "RoundTimes":
+def _time_rounds(args: Namespace, prompts: list[Chat]) -> "RoundTimes":
     sources = [source for source in args.drafter or () if source not in WITHOUT_NETWORK]
     if not sources:
         return {}

@@ -50,12 +50,12 @@ def run(args: Namespace) -> None:
     from paradraft.bench.endpoint import find_contenders
 
     cases = [
-        Case(f"{path}, line {line}, {name}", messages, Sampling(t, seed=line), args.max_tokens)
+        Case(f"{path}, line {line}, {name}", chat, Sampling(t, seed=line), args.max_tokens)
         for path in args.prompts
-        for line, messages in read_numbered_prompts(path)[: args.max_prompts]
+        for line, chat in read_numbered_prompts(path, args.prompt_column)[: args.max_prompts]
         for name, t in [("greedy", 0), (f"seed {line}", args.temperature or DEFAULT_TEMPERATURE)]
     ]
-    server = find_contenders(args.url, None, args.api_key)[0]
+    server = find_contenders(args.url, None, next(iter(options.api_keys(args)), None))[0]
     if server.speculation is None:
         raise UserError(f"{args.url} is not a Paradraft server.")
     if server.engine == "vllm":  # a margin includes the noise, and vLLM's is its own

@@ -1,14 +1,14 @@
 """`paradraft serve --dry-run`."""
 
 from argparse import Namespace
+from dataclasses import replace
 
 import psutil
 
 from paradraft.cli import engines, options, workers
 from paradraft.deployment import WITHOUT_NETWORK
-from paradraft.drafter.checkpoint import read_config
 from paradraft.gpus import list_gpus
-from paradraft.plan.budget import GIB, Budget, Drafter, plan_drafter, plan_native, plan_vllm
+from paradraft.plan.budget import GIB, Budget, plan_drafter, plan_native, plan_vllm
 from paradraft.rpc.tensor_link import why_no_link
 from paradraft.verifier.native.loading import EngineSettings
 
@@ -16,29 +16,32 @@ A100_BYTES = 79 * GIB + GIB // 4  # what CUDA finds on the 80 GB card
 MAX_ASSUMED_GPUS = 64
 
 
-def run(args: Namespace, source: str) -> None:
+def run(args: Namespace, source: str, *, may_swap: bool) -> None:
     is_vllm, sizes = args.engine == "vllm", [gpu.total_bytes for gpu in list_gpus()]
     if is_assumed := bool(args.gpu_memory or not sizes):
-        sizes = [args.gpu_memory or A100_BYTES] * MAX_ASSUMED_GPUS
+        sizes = [args.gpu_memory or A100_BYTES] * (MAX_ASSUMED_GPUS * args.replicas)
     gpus = {f"cuda:{index}": size for index, size in enumerate(sizes)}
     budget, drafter = Budget({"cpu": psutil.virtual_memory().total, **gpus}), None
     device = "cuda:0" if is_vllm else _numbered(args.device or "cpu")
+    hardware = replace(options.hardware(args), device=device)
 
-    if source not in WITHOUT_NETWORK:
+    if source not in WITHOUT_NETWORK or args.learn:
         flags = options.given(args, workers.SERVE_FLAGS)
-        place = _numbered(workers.place_drafter(flags, has_gpus=True))
-        drafter = Drafter(read_config(source, args.model), place)
+        place = replace(hardware, device=_numbered(workers.place_drafter(flags, has_gpus=True)))
+        drafter = engines.expect_drafter(args.model, source, place, may_be_swapped=may_swap)
         plan_drafter(budget, drafter)
     if is_vllm:
         plan_vllm(budget, args.model, engines.vllm_settings(args), drafter)
     else:
         settings = EngineSettings(**options.given(args, options.ENGINE_FLAGS))
-        plan_native(budget, args.model, settings, device, drafter)
+        plan_native(budget, args.model, settings, hardware, drafter)
+    if args.replicas > 1 and args.ray_address:
+        budget.notes.append("Each replica takes as much, wherever it runs.")
+    elif args.replicas > 1:
+        budget.replicate(args.replicas)
 
     print(f"{args.model} on the {args.engine or 'native'} engine, with the drafter {source}")
     _show(budget)
-    if args.replicas > 1:
-        print(f"Each of the {args.replicas} replicas takes as much, on GPUs of its own.")
     if drafter and args.transport == "nccl" and (obstacle := why_no_link(device, drafter.device)):
         print(f"Hidden states would go by gRPC: {obstacle}.")
     if is_assumed and gpus.keys() & budget.holdings.keys():

@@ -8,11 +8,15 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from paradraft.cli import learning, options
+from paradraft.deployment import DrafterChoice
 from paradraft.errors import UserError
 from paradraft.generation import DEFAULT_DRAFT_TIMEOUT_MS
 from paradraft.learning.store import RecordingSettings
+from paradraft.model_files import find_model
 
 if TYPE_CHECKING:
+    from paradraft.nn.hardware import Hardware
+    from paradraft.plan import budget
     from paradraft.speculation.interface import Drafter
     from paradraft.verifier.interface import Engine
     from paradraft.verifier.native.engine import Engine as NativeEngine
@@ -55,18 +59,47 @@ def open_engine(args: Namespace) -> Iterator["Engine"]:
     if args.drafter_address or recording or not args.no_lookup:
         given = options.given(args, ("drafter_address", "draft_timeout_ms", "transport"))
         plugin = PluginOptions(lookup=not args.no_lookup, recording=recording, **given)
-    settings = vllm_settings(args)
-    with closing(load_engine(args.model, settings, plugin, args.num_speculative_tokens)) as engine:
+    settings, reserved = vllm_settings(args), _reserve_for_swaps(args)
+    engine = load_engine(args.model, settings, plugin, args.num_speculative_tokens, reserved)
+    with closing(engine):
         log.info("%s runs on vLLM, up to %d tokens.", args.model, engine.max_model_len)
         yield engine
 
 
+def _reserve_for_swaps(args: Namespace) -> dict[int, int]:
+    from paradraft.nn.hardware import Hardware
+    from paradraft.plan.budget import room_for_swaps
+
+    if not args.swap_room:
+        return {}
+    source, device = args.swap_room
+    drafter = expect_drafter(args.model, source, Hardware(device=device), may_be_swapped=True)
+    room = room_for_swaps(drafter, is_running=DrafterChoice(source).is_neural)
+    return {int(device.partition(":")[2] or 0): room}
+
+
+def expect_drafter(
+    model: str, source: str, hardware: "Hardware", *, may_be_swapped: bool
+) -> "budget.Drafter":
+    """In place of lookup, the largest that --learn may make."""
+    from paradraft.drafter.checkpoint import read_config
+    from paradraft.nn.outline import read_outline
+    from paradraft.plan import budget
+    from paradraft.training.design import Shape, design_config
+
+    if DrafterChoice(source).is_neural:
+        config = read_config(source, model)
+    else:
+        config = design_config(Shape(algorithm="dspark"), read_outline(find_model(model)))
+    return budget.Drafter(config, model, hardware, may_be_swapped)
+
+
 def _prepare_recording(args: Namespace) -> RecordingSettings | None:
-    """`serve` has made the folder. If it is damaged or out of reach now, requests come first."""
+    """The folder has been made. If it is damaged or out of reach now, requests come first."""
     from paradraft.learning.folder import Folder
     from paradraft.learning.recorder import prepare_recording
 
-    folder = Folder(args.learn) if args.checked else Folder.prepare(args.learn)
+    folder = Folder(args.learn)
     try:
         folder.read()
     except UserError as error:

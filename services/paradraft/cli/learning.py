@@ -1,6 +1,7 @@
 """The flags of `--learn`, and `paradraft learn`, which manages its folder."""
 
 from argparse import Namespace
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -61,6 +62,13 @@ def check_flags(args: Namespace) -> None:
         raise UserError("--learn-max-disk must be at least 1MB.")
 
 
+def holding_folder(args: Namespace, *, alone: bool) -> AbstractContextManager[None]:
+    """Before anything there is changed."""
+    from paradraft.learning.folder import Folder
+
+    return Folder.prepare(args.learn).held(alone=alone) if args.learn else nullcontext()
+
+
 def limits(args: Namespace) -> Limits:
     usual = Limits()
     return Limits(args.learn_max_disk or usual.max_bytes, args.learn_max_age or usual.max_age_hours)
@@ -102,6 +110,7 @@ def _open(args: Namespace) -> "Folder":
     from paradraft.learning.folder import Folder
 
     folder = Folder(args.folder)
+    folder.expire()
     folder.read()  # so that no other folder is touched
     return folder
 
@@ -156,9 +165,11 @@ def _unpin(args: Namespace) -> None:
 
 
 def _purge(args: Namespace) -> None:
-    folder = _open(args)
+    from paradraft.learning.folder import Folder
+
+    folder = Folder(args.folder)
     print(f"Deleted {folder.purge(versions=args.versions)} records.")
     if args.versions:
         print("Deleted every learned drafter.")
-    elif num_left := len(folder.read().versions):
+    elif num_left := len(folder.list_versions()):
         print(f"Learned drafters can reveal users' text, and {num_left} remain. See --versions.")

@@ -19,7 +19,13 @@ if TYPE_CHECKING:
 Parser = argparse.ArgumentParser
 
 HARDWARE_FLAGS = ("device", "kernels", "threads")
-ENGINE_FLAGS = ("max_model_len", "kv_cache_memory_bytes", "max_num_seqs", "max_num_batched_tokens")
+ENGINE_FLAGS = (
+    "max_model_len",
+    "kv_cache_memory_bytes",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "no_enable_prefix_caching",
+)
 VLLM_FLAGS = ("tensor_parallel_size", "gpu_memory_utilization", "engine_arg")
 SPECULATION_FLAGS = (
     "num_speculative_tokens",
@@ -65,13 +71,35 @@ def add_api_key(parser: Parser) -> None:
     parser.add_argument(
         "--api-key",
         type=values.not_empty,
-        default=os.environ.get(API_KEY_VARIABLE) or None,
-        help="the API's bearer token (default: $PARADRAFT_API_KEY, or none)",
+        action="append",
+        help="the API's bearer token; repeat it for several (default: $PARADRAFT_API_KEY, or none)",
     )
+
+
+def api_keys(args: argparse.Namespace | None = None) -> list[str]:
+    """The variable holds one a line."""
+    lines = os.environ.get(API_KEY_VARIABLE, "").splitlines()
+    return (args and args.api_key) or list(filter(None, map(str.strip, lines)))
 
 
 def add_api(parser: Parser) -> None:
     add_api_key(parser)
+    parser.add_argument(
+        "--allowed-origins",
+        type=values.origins,
+        action="extend",
+        default=[],
+        metavar="ORIGIN[,...]",
+        help="web pages that may call the API, besides those on loopback",
+    )
+    parser.add_argument(
+        "--allowed-hosts",
+        type=values.hosts,
+        action="extend",
+        default=[],
+        metavar="NAME[,...]",
+        help="names by which clients reach the server, besides its addresses and local names",
+    )
     parser.add_argument(
         "--served-model-name",
         type=values.not_empty,
@@ -145,6 +173,12 @@ def add_prompts(parser: Parser) -> None:
     parser.add_argument(
         "--max-prompts", type=values.integer(1), metavar="N", help="from each file (default: all)"
     )
+    parser.add_argument(
+        "--prompt-column",
+        type=values.not_empty,
+        metavar="NAME",
+        help="the key or column that holds the prompts (default: one of the usual names)",
+    )
 
 
 def add_hardware(parser: Parser, usual_device: str = "cpu") -> None:
@@ -187,11 +221,28 @@ def add_engine(parser: Parser) -> None:
     group = parser.add_argument_group("engine", "The defaults are the native engine's.")
     for flag, help_text in {
         "--max-model-len": "most tokens in a prompt and its completion (default: the model's)",
-        "--kv-cache-memory-bytes": "(default: 0.75 to 4 GiB, to hold a sequence of full length)",
         "--max-num-seqs": "most sequences in a step (default: 64)",
         "--max-num-batched-tokens": "most tokens in a step (default: 384)",
     }.items():
         group.add_argument(flag, type=values.integer(1), metavar="N", help=help_text)
+    group.add_argument(
+        "--kv-cache-memory-bytes",
+        type=values.cache_size,
+        metavar="SIZE",
+        help="such as 2GiB (default: 0.75 to 4 GiB, to hold a sequence of full length)",
+    )
+    group.add_argument(
+        "--no-enable-prefix-caching",
+        action="store_true",
+        help="let no request use what another has computed",
+    )
+    group.add_argument(
+        "--enable-prefix-caching",
+        action="store_false",
+        dest="no_enable_prefix_caching",
+        default=False,
+        help="(the default)",
+    )
 
 
 def add_speculation(parser: Parser) -> None:

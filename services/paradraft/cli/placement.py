@@ -2,7 +2,6 @@
 
 import math
 import os
-import secrets
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +16,7 @@ from paradraft.cluster.child import Child
 from paradraft.cluster.keeper import Launch
 from paradraft.cores import count_cores
 from paradraft.errors import UserError
-from paradraft.rpc.security import TLS_VARIABLE, TOKEN_VARIABLE
+from paradraft.rpc.security import TLS_VARIABLE, TOKEN_VARIABLE, ensure_token
 
 _FOR_WORKERS = (TOKEN_VARIABLE, TLS_VARIABLE, logs.FORMAT_VARIABLE)
 
@@ -26,7 +25,7 @@ _FOR_WORKERS = (TOKEN_VARIABLE, TLS_VARIABLE, logs.FORMAT_VARIABLE)
 def open_sites(args: Namespace, commands: Commands) -> Iterator[tuple[Sequence[Launch], Commands]]:
     """With the commands, which may have gained a thread count."""
     threads = args.threads or max(1, count_cores() // args.replicas)
-    os.environ[TOKEN_VARIABLE] = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(32)
+    ensure_token()
     if not args.ray_address:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if args.no_ray:

@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from paradraft.cli import engines, learning, options, services, values, workers
 from paradraft.cluster import child
@@ -60,7 +61,7 @@ def run(args: Namespace) -> None:
     if args.dry_run:
         from paradraft.cli import dry_run
 
-        dry_run.run(args, source)
+        dry_run.run(args, source, may_swap=_may_swap(args))
         return
     from paradraft.cli.placement import open_sites
     from paradraft.cluster.supervisor import Supervisor
@@ -69,27 +70,26 @@ def run(args: Namespace) -> None:
     def announce(url: str) -> None:
         print(f"Serving {args.model} at {url}/v1 (drafter: {supervisor.source})", flush=True)
 
-    gateway = services.open_gateway(args)
-    with (
-        open_sites(args, _commands(args)) as (sites, commands),
-        closing(Supervisor(sites, commands, source)) as supervisor,
-    ):
-        supervisor.start()
-        gateway.run(supervised(supervisor), supervisor, announce)
+    with learning.holding_folder(args, alone=True):
+        gateway = services.open_gateway(args)
+        with (
+            open_sites(args, _commands(args)) as (sites, commands),
+            closing(Supervisor(sites, commands, source)) as supervisor,
+        ):
+            supervisor.start()
+            gateway.run(supervised(supervisor), supervisor, announce)
 
 
 def run_replica(args: Namespace) -> None:
     from paradraft.cluster.keeper import Keeper
-    from paradraft.learning.folder import Folder
     from paradraft.rpc.security import check_host
 
     choice = DrafterChoice(_checked_source(args))
     commands = _commands(args)
     check_host(args.host)
-    if args.learn:
-        Folder.prepare(args.learn)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with ExitStack() as stack:
+        stack.enter_context(learning.holding_folder(args, alone=False))
         if choice.is_neural and commands.has_drafter_worker:
             arguments = commands.for_drafter(choice)
             keeper = Keeper("drafter", 0, child.Child, lambda: arguments)
@@ -124,7 +124,14 @@ def _define_workers(parser: options.Parser, port: int) -> None:
 def _commands(args: Namespace) -> workers.Commands:
     of_learning = (name for name in learning.RECORDING_FLAGS + workers.FOR_TRAINER if name in args)
     flags = options.given(args, (*workers.SERVE_FLAGS, "stall_seconds", *of_learning))
-    return workers.Commands.for_this_machine(args.model, flags)
+    commands = workers.Commands.for_this_machine(args.model, flags)
+    return replace(commands, may_swap=_may_swap(args))
+
+
+def _may_swap(args: Namespace) -> bool:
+    """A replica cannot know what its gateways will ask."""
+    is_asked = "admin_key" not in args or bool(args.admin_key or args.learn)
+    return is_asked and not args.drafter_in_process
 
 
 def _checked_source(args: Namespace, *, will_learn: bool = False) -> str:

@@ -3,10 +3,12 @@
 import argparse
 import asyncio
 import gc
+import json
 import os
 import time
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import fields
 from typing import TYPE_CHECKING, get_args
 
@@ -52,6 +54,8 @@ def define_verifier(parser: options.Parser) -> None:
     learning.add_recording(parser)
     # By `serve`, whose flags for a neural drafter also hold for one that is swapped in later.
     parser.add_argument("--checked", action="store_true", help=argparse.SUPPRESS)
+    # Also by `serve`: the drafter that may be swapped, and the GPU that needs room for that.
+    parser.add_argument("--swap-room", type=json.loads, help=argparse.SUPPRESS)
     parser.set_defaults(run=run_verifier, announce=child.announce)
 
 
@@ -110,14 +114,16 @@ def run_gateway(args: Namespace) -> None:
 
     child.follow_parent()
     verifiers = ByName(args.verifier_address or [USUAL_VERIFIER])
-    open_gateway(args).run(verifiers, None, child.announce)
+    with learning.holding_folder(args, alone=False):
+        open_gateway(args).run(verifiers, None, child.announce)
 
 
 def open_gateway(args: Namespace) -> "GatewayServer":
     from paradraft.gateway.served_model import ServedModel
     from paradraft.gateway.server import GatewayServer, GatewaySettings
 
-    if args.admin_key and args.admin_key == args.api_key:
+    args.api_key = options.api_keys(args)
+    if args.admin_key in args.api_key:
         raise UserError("--admin-key must differ from --api-key, which every client has.")
     model = ServedModel(args.model, **options.given(args, options.API_FLAGS))
     settings = {field.name: getattr(args, field.name) for field in fields(GatewaySettings)}
@@ -136,7 +142,8 @@ def run_verifier(args: Namespace) -> None:
     from paradraft.verifier.worker import ServiceSettings, serve
 
     settings = ServiceSettings(*(getattr(args, name) for name in ServiceSettings._fields))
-    with engines.open_engine(args) as engine:
+    holding = nullcontext() if args.checked else learning.holding_folder(args, alone=False)
+    with holding, engines.open_engine(args) as engine:
         gc.freeze()  # or a collection would walk all of torch's objects in the middle of a stream
         asyncio.run(serve(args.model, engine, settings, args.announce))
 

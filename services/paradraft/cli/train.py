@@ -50,6 +50,7 @@ def run(args: Namespace) -> None:
         data_dir=args.data_dir or Path(f"{args.out.resolve()}.data"),
         max_disk_bytes=args.max_disk,
         max_prompts=args.max_prompts,
+        prompt_column=args.prompt_column,
         max_tokens=args.max_tokens,
         quantize_answers=args.quantize_answers,
         hardware=options.hardware(args),
@@ -62,7 +63,8 @@ def run(args: Namespace) -> None:
     print("Acceptance by position:", *(f"{share:.0%}" for share in acceptance))
     if fit:
         print(f"Error of its confidences: {fit.error_after:.1%}, from {fit.error_before:.1%} raw")
-    print("Reuse its answers with:", shlex.join(["--data-dir", str(job.data_dir.resolve())]))
+    reuse = ["--data-dir", str(job.data_dir.resolve()), "--max-tokens", str(job.max_tokens)]
+    print("Reuse its answers with:", shlex.join(reuse))
     command = ["paradraft", "serve", job.model, "--drafter", str(job.out.resolve())]
     if job.vllm:
         command += workers.spell(options.given(args, ("engine", *options.VLLM_FLAGS)))

@@ -1,5 +1,7 @@
 """The command lines of the workers, from the flags of `serve` or `bench`."""
 
+import json
+import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -12,6 +14,8 @@ from paradraft.deployment import WITHOUT_NETWORK, DrafterChoice
 from paradraft.errors import UserError
 from paradraft.gpus import list_gpus
 
+log = logging.getLogger(__name__)
+
 FLAGS = (*options.HARDWARE_FLAGS, *options.SPECULATION_FLAGS, "drafter_in_process")
 SERVE_FLAGS = (*FLAGS, *options.ENGINE_FLAGS, *options.VLLM_FLAGS, "engine", "drafter_device")
 FOR_TRAINER = (*learning.TRAINER_FLAGS, "chat_template")
@@ -23,6 +27,7 @@ class Commands:
     flags: dict[str, Any]  # by their names in a Namespace
     has_gpus: bool
     threads: int | None = None  # unless the flags have them
+    may_swap: bool = False
 
     @classmethod
     def for_this_machine(cls, model: str, flags: dict[str, Any]) -> Self:
@@ -60,6 +65,9 @@ class Commands:
         flags = {
             name: value for name, value in self._flags.items() if name in options.HARDWARE_FLAGS
         }
+        is_unplaced = self.flags.get("engine") == "vllm" and "drafter_device" not in self.flags
+        if is_unplaced and not self.has_gpus:
+            log.warning("No GPU was found, so the drafter runs on the CPU. See --drafter-device.")
         flags |= {"device": self._drafter_device, "drafter": choice.source}
         return [*spell(flags), f"--drafter-version={choice.version}", self.model]
 
@@ -74,6 +82,9 @@ class Commands:
             flags["drafter_address"] = choice.address
         elif choice.is_neural:
             flags["drafter"] = choice.source
+        may_need_room = self.may_swap and (choice.is_neural or self.has_trainer)
+        if may_need_room and flags.get("engine") == "vllm" and self._drafter_device != "cpu":
+            flags["swap_room"] = json.dumps([choice.source, self._drafter_device])
         return [*spell(flags), "--checked", self.model]
 
     @property

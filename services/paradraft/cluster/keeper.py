@@ -108,10 +108,11 @@ class Keeper:
                 try:
                     worker, address = self._start(port, patience)
                     break
-                except (UserError, OSError) as error:
+                except Exception as error:  # nothing else would ever try again
                     if self._closed.is_set():
                         return
-                    log.error("The %s did not restart: %s", self._name, error)
+                    is_bug = not isinstance(error, UserError | OSError)
+                    log.error("The %s did not restart: %s", self._name, error, exc_info=is_bug)
                     self.is_failing, backoff = True, _lengthen(backoff)
                     if self._on_restart and "Cannot listen" in str(error):
                         port = "0"

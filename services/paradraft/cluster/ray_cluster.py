@@ -51,8 +51,9 @@ def local_cluster(num_cpus: int) -> Iterator[None]:
         # Without this file in its home, Ray asks the clouds' metadata services where it is.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         sizes = {"num_cpus": num_cpus, "object_store_memory": OBJECT_STORE_BYTES}
+        inside = f"{folder}/ray"  # Ray opens its own folder to everyone
         with _connected(
-            folder, address="local", include_dashboard=False, _temp_dir=folder, **sizes
+            folder, address="local", include_dashboard=False, _temp_dir=inside, **sizes
         ):
             afterwards.enter_context(sweeping(folder))
             yield

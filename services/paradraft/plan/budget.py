@@ -6,28 +6,37 @@ from typing import NamedTuple
 
 import torch
 
+from paradraft import gpus
 from paradraft.drafter import checkpoint
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.local import count_cache_blocks
 from paradraft.errors import UserError
-from paradraft.gpus import Gpu, share_for_vllm
 from paradraft.model_files import find_model
-from paradraft.nn.backend import BLOCK_SIZE
+from paradraft.nn.backend import BLOCK_SIZE, Backend
 from paradraft.nn.config import read_model_config
+from paradraft.nn.hardware import Hardware, open_backend
 from paradraft.nn.torch_backend import TorchBackend
-from paradraft.plan.sizes import VALUE_BYTES, ModelSize
+from paradraft.plan.sizes import VALUE_BYTES, ModelSize, read_dtype
 from paradraft.verifier.native.loading import EngineSettings, size_cache
 from paradraft.verifier.vllm.loading import VllmSettings
 from paradraft.verifier.vllm.options import STATE_CACHE_BYTES
 
 GIB = 2**30
 VLLM_WORKING_BYTES = 5 * GIB  # activations, logits, CUDA graphs and communication
-WORKING_BYTES = {"cpu": GIB // 2, "cuda": 2 * GIB}  # of one of our own workers
+WORKING_BYTES = {"cpu": GIB // 2, "cuda": gpus.WORKING_BYTES}  # of one of our own workers
+
+_SWAP = "Room to swap the drafter"
 
 
 class Drafter(NamedTuple):
     config: DrafterConfig
-    device: str
+    model: str
+    hardware: Hardware
+    may_be_swapped: bool
+
+    @property
+    def device(self) -> str:
+        return self.hardware.device
 
 
 @dataclass
@@ -49,6 +58,18 @@ class Budget:
     def left_on(self, device: str) -> int:
         return self.capacities[device] - sum(self.holdings.get(device, {}).values())
 
+    def replicate(self, count: int) -> None:
+        """They share the host, and each has GPUs of its own, up to the last that it names."""
+        if on_host := sum(self.holdings.get("cpu", {}).values()):
+            self.hold("cpu", f"{count - 1} more replica{'s' * (count > 2)}", (count - 1) * on_host)
+        numbers = [int(device.partition(":")[2]) for device in self.holdings if device != "cpu"]
+        if not numbers:
+            return
+        needed, found = count * (max(numbers) + 1), len(self.capacities) - 1
+        self.notes.append(f"Each of the {count} replicas takes as much, on {needed} GPUs in all.")
+        if needed > found:
+            self.obstacles.append(f"{count} replicas need {needed} GPUs, and there are {found}")
+
     def check(self) -> None:
         lacks = [(device, -self.left_on(device)) for device in self.holdings]
         too_full = [f"{device} lacks {lack / GIB:.1f} GiB" for device, lack in lacks if lack > 0]
@@ -57,23 +78,29 @@ class Budget:
 
 
 def plan_drafter(budget: Budget, drafter: Drafter) -> None:
-    config, device = drafter
-    backend = _like_backend(device)
-    num_weights = sum(map(math.prod, checkpoint.tensor_shapes(config).values()))
-    cache_bytes = count_cache_blocks(config, backend) * backend.bytes_per_block(config.decoder)
-    budget.hold(device, "The drafter's weights", VALUE_BYTES * num_weights)
-    budget.hold(device, "The drafter's KV cache", cache_bytes)
-    budget.hold(device, "The drafter's working memory", WORKING_BYTES[backend.device.type])
+    device = drafter.device
+    for what, num_bytes in _size_drafter(drafter).items():
+        budget.hold(device, what, num_bytes)
+
+
+def room_for_swaps(drafter: Drafter, *, is_running: bool) -> int:
+    """What a GPU must keep free, beside the drafter if that is already there."""
+    sizes = _size_drafter(drafter)
+    return sizes[_SWAP] if is_running else sum(sizes.values())
 
 
 def plan_native(
-    budget: Budget, model: str, settings: EngineSettings, device: str, drafter: Drafter | None
+    budget: Budget,
+    model: str,
+    settings: EngineSettings,
+    hardware: Hardware,
+    drafter: Drafter | None,
 ) -> None:
-    folder, backend = find_model(model), _like_backend(device)
+    folder, backend, device = find_model(model), _like_backend(hardware), hardware.device
     config, size = read_model_config(folder), ModelSize(folder)
     block_bytes = backend.bytes_per_block(config)
     num_blocks, length = size_cache(settings, config.rope.max_positions, block_bytes)
-    budget.hold(device, "The model's weights", size.weight_bytes)
+    budget.hold(device, "The model's weights", size.bytes_on(backend))
     budget.hold(device, "The model's KV cache", num_blocks * block_bytes)
     if drafter:
         row_bytes = VALUE_BYTES * drafter.config.feature_width
@@ -100,15 +127,15 @@ def plan_vllm(budget: Budget, model: str, settings: VllmSettings, drafter: Draft
         raise UserError(
             f"--tensor-parallel-size {count} needs more than {len(budget.capacities) - 1} GPUs."
         )
-    gpus = [Gpu(budget.capacities[device], budget.left_on(device)) for device in devices]
-    share = settings.gpu_memory_utilization or share_for_vllm(gpus)
-    room = int(share * min(gpu.total_bytes for gpu in gpus)) - VLLM_WORKING_BYTES - state_bytes
-    cache_bytes = settings.kv_cache_memory_bytes or max(0, room - size.weight_bytes // count)
+    cards = [gpus.Gpu(budget.capacities[device], budget.left_on(device)) for device in devices]
+    share = settings.gpu_memory_utilization or gpus.share_for_vllm(cards)
+    room = int(share * min(card.total_bytes for card in cards)) - VLLM_WORKING_BYTES - state_bytes
+    cache_bytes = settings.kv_cache_memory_bytes or max(0, room - size.bytes_on_vllm // count)
 
     if drafter:
         budget.hold(devices[0], "Hidden states", state_bytes)
     for device in devices:
-        budget.hold(device, "The model's weights", size.weight_bytes // count)
+        budget.hold(device, "The model's weights", size.bytes_on_vllm // count)
         budget.hold(device, "The model's KV cache", cache_bytes)
         budget.hold(device, "The model's working memory", VLLM_WORKING_BYTES)
     needed = size.kv_bytes(length, count)
@@ -124,6 +151,22 @@ def plan_vllm(budget: Budget, model: str, settings: VllmSettings, drafter: Draft
         )
 
 
-def _like_backend(device: str) -> TorchBackend:
-    """Only for its sizes, so the device need not exist."""
-    return TorchBackend(torch.device(device), torch.float32 if device == "cpu" else torch.bfloat16)
+def _size_drafter(drafter: Drafter) -> dict[str, int]:
+    config, backend = drafter.config, _like_backend(drafter.hardware).for_guessing()
+    stored, counts = read_dtype(find_model(drafter.model)), checkpoint.tensor_shapes(config)
+    in_table = stored.itemsize * math.prod(counts.pop(checkpoint.EMBEDDING))
+    weights = in_table + backend.bytes_per_weight(stored) * sum(map(math.prod, counts.values()))
+    cache = count_cache_blocks(config, backend) * backend.bytes_per_block(config.decoder)
+    return {
+        "The drafter's weights": weights,
+        "The drafter's KV cache": cache,
+        "The drafter's working memory": WORKING_BYTES[backend.device.type],
+        **({_SWAP: weights + cache} if drafter.may_be_swapped else {}),
+    }
+
+
+def _like_backend(hardware: Hardware) -> Backend:
+    """Only for its sizes, so a GPU need not exist."""
+    if hardware.device == "cpu":
+        return open_backend(hardware)
+    return TorchBackend(torch.device(hardware.device), torch.bfloat16)

@@ -1,11 +1,16 @@
 """A verifier's weights and KV cache, for dense and mixture-of-experts models with attention."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from paradraft.errors import UserError
+from paradraft.nn.backend import Backend
 from paradraft.nn.config import explaining_config
 from paradraft.nn.outline import Outline, read_outline, read_text_config
+from paradraft.nn.weights import WeightFiles, read_embedding
 
 VALUE_BYTES = 2  # bf16
 
@@ -23,8 +28,9 @@ class ModelSize:
         outline, hidden = self.outline, self.outline.hidden_size
         with explaining_config():
             self._layers = _read_attention(config, outline)
-            table = outline.vocab_size * hidden * (1 if outline.tied_embeddings else 2)
-            in_layers = sum(
+            self._num_in_table = outline.vocab_size * hidden
+            table = self._num_in_table * (1 if outline.tied_embeddings else 2)
+            self._num_in_layers = in_layers = sum(
                 hidden
                 * layer.head_dim
                 * (2 * outline.num_heads + (1 + layer.has_values) * layer.num_kv_heads)
@@ -32,7 +38,16 @@ class ModelSize:
                 for depth, layer in enumerate(self._layers)
             )
             self.num_weights = table + in_layers
-            self.weight_bytes = VALUE_BYTES * table + in_layers * _read_bits(config) // 8
+            self.bytes_on_vllm = VALUE_BYTES * table + in_layers * _read_bits(config) // 8
+        self.dtype = read_dtype(folder)
+
+    def bytes_on(self, backend: Backend) -> int:
+        outline, dtype = self.outline, self.dtype
+        for_head = backend.bytes_per_head_weight(
+            dtype, outline.hidden_size, is_tied=outline.tied_embeddings
+        )
+        in_layers = self._num_in_layers * backend.bytes_per_weight(dtype)
+        return self._num_in_table * (dtype.itemsize + for_head) + in_layers
 
     def kv_bytes(self, num_tokens: int, num_gpus: int = 1) -> int:
         """Of one sequence, on each GPU. Heads that are too few to share out are repeated."""
@@ -44,6 +59,15 @@ class ModelSize:
             * min(num_tokens, window or num_tokens)
             for heads, head_dim, window, _ in self._layers
         )
+
+
+def read_dtype(folder: Path) -> torch.dtype:
+    """The weights' own, if they are here. A config that names none may hide the widest."""
+    with suppress(UserError):
+        return read_embedding(WeightFiles(folder), read_outline(folder)).dtype
+    config = read_text_config(folder)
+    named = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+    return named.get(str(config.get("dtype") or config.get("torch_dtype")), torch.float32)
 
 
 def _read_attention(config: dict[str, Any], outline: Outline) -> list[_Attention]:

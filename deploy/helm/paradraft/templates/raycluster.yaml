@@ -31,6 +31,7 @@ spec:
         labels: {{- include "paradraft.gatewayLabels" . | nindent 10 }}
       spec:
         {{- include "paradraft.pod" (list . .Values.gateway) | nindent 8 }}
+        shareProcessNamespace: true  # a driver finds its node by the raylet's process
         containers:
           - name: ray-head
             {{- include "paradraft.container" . | nindent 12 }}
