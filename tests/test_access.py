@@ -50,10 +50,14 @@ def is_closed(connection):
 
 def is_healthy(connection):
     connection.sendall(HEALTH)
+    return read_reply(connection).startswith(b"HTTP/1.1 200")
+
+
+def read_reply(connection):
     reply = b""
     while part := not reply.endswith(b"}") and connection.recv(1000):
         reply += part
-    return reply.startswith(b"HTTP/1.1 200")
+    return reply
 
 
 @pytest.mark.parametrize(
@@ -148,7 +152,9 @@ def test_unfinished_requests_time_out_and_a_used_connection_is_kept(server):
         kept, dripping, *stalled = (
             stack.enter_context(connect(server, one)) for one in [b"", HALF + b"a: ", *openings]
         )
-        assert is_healthy(kept)
+        kept.sendall(HALF + b"content-length: 2\r\n\r\n")
+        assert read_reply(kept).startswith(b"HTTP/1.1 401")
+        kept.sendall(b"{}")
         with pytest.raises(ConnectionError):  # noqa: PT012
             for _ in range(60):
                 dripping.sendall(b"a")

@@ -36,14 +36,15 @@ def test_a_second_server_is_refused_before_it_touches_anything(folder, tiny_mode
     def contents():
         return {path: path.read_bytes() for path in folder.path.rglob("*.*") if path.is_file()}
 
+    older_than_the_last_limit = record(folder, 3, 4)
     with serving(tiny_model, "--learn", folder.path):
-        assert len(record(folder, 1, 1.5)) == 2
         before = contents()
         for command in ("serve", "verifier", "replica"):
             flags = ["--port=0", "--learn", folder.path, "--learn-max-age=0.01"]
             result = run_cli(command, tiny_model, *flags)
             assert (result.returncode, "Another server" in result.stderr) == (2, True)
         assert contents() == before
+    assert folder.store.entries("traffic") == older_than_the_last_limit != []
 
 
 @pytest.mark.parametrize("ledger", ['{"format_version": 1, "ser', "[]", None])
@@ -78,7 +79,7 @@ def test_so_does_a_service_while_no_verifier_runs(folder, tiny_model, service):
         stack.enter_context(
             running(service, tiny_model, *flags, "--learn", folder.path, program=program)
         )
-        assert folder.store.entries("traffic") == [new]
+        wait_until(lambda: folder.store.entries("traffic") == [new])
         record(folder, 1.9999)
         wait_until(lambda: folder.store.entries("traffic") == [new])
 
@@ -86,4 +87,5 @@ def test_so_does_a_service_while_no_verifier_runs(folder, tiny_model, service):
 def test_a_folder_that_states_no_limit_loses_nothing(tmp_path):
     folder = Folder.prepare(tmp_path)
     folder.store.add([made_up_record(age_hours=1000)], Limits(max_age_hours=2000))
-    assert Folder.prepare(tmp_path).store.entries("traffic")
+    folder.expire()
+    assert folder.store.entries("traffic")

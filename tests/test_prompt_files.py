@@ -140,6 +140,10 @@ def test_a_chat_log_keeps_its_system_message_and_tools_and_is_rendered_as_served
         ("p.csv", 'prompt\n"Read\n| a |\n|---|"', ["Read\n| a |\n|---|"]),
         ("p.csv", "Question\nid,prompt\n1,Hi", ["Hi"]),
         ("p.txt", "id, prompt\n1, Hi", ["Hi"]),
+        ("p.txt", "Spell out these: a,question,b\nHi", ["Spell out these: a,question,b", "Hi"]),
+        ("p.txt", "Hi\nQuestion\nWhy?", ["Hi", "Question", "Why?"]),
+        ("p.md", "Ours\n| id | prompt |\n|:-:|-|\n| 1 | Hi |", ["Hi"]),
+        ("p.csv", "prompt,tools\nHi,hammer", ["Hi"]),
         (
             "p.md",
             '# Ours\n\n| # | **Prompt** |\n|--:|:--|\n| 1 | "a" \\| b |\n| | |\n',
@@ -151,6 +155,11 @@ def test_a_chat_log_keeps_its_system_message_and_tools_and_is_rendered_as_served
 )
 def test_a_row_is_read_as_it_was_typed(tmp_path, name, content, expected):
     assert texts_of(tmp_path / name, content) == expected
+
+
+def test_tools_beside_a_text_are_kept_too(tmp_path):
+    (path := tmp_path / "p").write_text(json.dumps({"prompt": "Hi", "tools": '[{"name": "f"}]'}))
+    assert read_prompts(path)[0].tools == [{"type": "function", "function": {"name": "f"}}]
 
 
 @pytest.mark.parametrize(
@@ -194,6 +203,12 @@ def test_any_table_that_a_csv_writer_makes_reads_back(tmp_path, seed):
         ("p", json.dumps({"messages": [user("b")], "tools": ["saw"]}), 1, "a tool lacks"),
         ("p.tsv", 'id\tprompt\n1\t"Unclosed\n2\tHi\n3\tCut it to 5"\n', 2, "one row or 3"),
         ("p.csv", 'prompt,tag\n"Unclosed,a\nHi,b\nCut 5",c\n', 2, "one row or 3"),
+        ("p.tsv", 'prompt\n"Unclosed\nHi\n5"', 2, "one row or 3"),
+        ("p.tsv", 'prompt\tnote\n"Unclosed\t\nHi\t\n5"\t', 2, "one row or 3"),
+        ("p.tsv", 'id\tprompt\tnote\n1\t"Unclosed\t\n2\tHi\n3\t5"\tsay "hi"', 2, "one row or 3"),
+        ("p.csv", 'id, prompt\n1, "Unclosed\n2, Hi\n3, 5"', 2, "one row or 3"),
+        ("p.txt", "id, prompt\n1, Hello there, friend\n2, Hi", 1, "header or a prompt"),
+        ("p.txt", "id; prompt; notes\n1; Hi", 1, "header or a prompt"),
         ("p.txt", "Our prompts\nid,prompt\n1,Hi\n", 2, "under a title"),
         (
             "p.txt",

@@ -212,6 +212,8 @@ def test_a_beginning_that_cannot_be_continued_is_refused(tmp_path, begun, fields
         {"pattern": r"\bword"},
         {"$ref": "https://example.invalid/city"},
         {"$ref": "#/$defs/missing"},
+        {"$ref": "#no-anchor"},
+        {"$ref": "#/components/odd"},
         {"type": "str"},
         {"required": True},
         {"type": "integer", "minimum": 1e30},
@@ -223,6 +225,7 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(tmp_path, une
     model, code = make_model(tmp_path), {"type": "string", "pattern": "^[0-9]{3}$"}
     properties = {"code": code, "extra": {"anyOf": [{"items": unenforceable}]}}
     parameters = {"properties": properties, "required": ["code"], "additionalProperties": False}
+    parameters["components"] = {"odd": {"pattern": "(?=a)"}}
 
     def call(strict):
         tools = [{"function": {"name": "f", "parameters": parameters, "strict": strict}}]
@@ -247,14 +250,23 @@ def test_a_wide_object_can_be_followed_to_its_end(tmp_path, count):
         grammar.advance(token)
 
 
+def test_required_properties_part_a_wide_object(tmp_path):
+    schema = {"properties": {f"p{n}": {} for n in range(3000)}, "required": ["p1500"]}
+    job = plan(
+        make_model(tmp_path), ChatBody, messages=ask("Hi"), structured_outputs={"json": schema}
+    )
+    assert "p2999" in job.prompts[0].request.rules.grammar
+
+
 def test_a_wider_one_is_refused_by_the_gateway(tmp_path):
-    wide = {"items": {"anyOf": 2 * [{"properties": {f"p{n}": {} for n in range(1001)}}]}}
+    half = {"properties": {f"p{n}": {} for n in range(1001)}}
+    wide = {"items": {"anyOf": [half, {"$ref": "#/$defs/half"}]}, "$defs": {"half": half}}
     tools = [{"function": {"name": "f", "parameters": wide}}]
     for fields in [
         {"structured_outputs": {"json": wide}},
         {"tools": tools, "tool_choice": "required"},
     ]:
-        with pytest.raises(UserError, match="2002 optional properties, and this server takes 2000"):
+        with pytest.raises(UserError, match=r"2002 optional properties in a row.* takes 2000"):
             plan(make_model(tmp_path), ChatBody, messages=ask("Hi"), **fields)
 
 
@@ -266,3 +278,10 @@ def test_an_unknown_format_is_refused_until_it_is_named(tmp_path):
     job = plan(named, ChatBody, messages=ask("Hi"), tools=TOOLS)
     tokens = [*named.tokenizer.encode('{"name": "time", "parameters": {}}'), 0]
     assert complete(named, job, tokens, lambda: 3)[-1].finish_reason == "tool_calls"
+
+
+def test_a_tag_within_a_begun_answer_is_text(tmp_path):
+    begun = {"role": "assistant", "content": '{"a": "<think> or </think>", "b": "<think>'}
+    fields = {"continue_final_message": True, "response_format": {"type": "json_object"}}
+    job = plan(make_model(tmp_path), ChatBody, messages=[*ask("Hi"), begun], **fields)
+    assert job.prompts[0].request.rules.grammar_prefix == begun["content"]

@@ -12,7 +12,7 @@ DEFAULT_DRAFT_TIMEOUT_MS = 200
 MAX_TOP_LOGPROBS = 20
 MAX_OPEN_SEQUENCES = 1024  # running or queued
 LARGEST_USUAL_BATCH = 256  # vLLM's, unless --max-num-seqs says otherwise
-# Of one object in a schema. Each takes four items of the parser, which has 2,000 on vLLM.
+# In a row, in a schema. Each takes four items of the parser, which has 2,000 on vLLM.
 MAX_OPTIONAL_PROPERTIES = {"native": 2000, "vllm": 450}
 MAX_BIAS = 100
 MIN_REPETITION_PENALTY, MAX_REPETITION_PENALTY = 0.01, 100

@@ -68,8 +68,13 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         super().on_message_complete()
-        if not self.cycle.response_complete:
-            self._stop_waiting()
+        self._stop_waiting()
+        if self.cycle.response_complete:  # it was refused before its body had come
+            self._unused[self] = None
+            self._unset_keepalive_if_required()
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.timeout_keep_alive_handler
+            )
 
     def on_response_complete(self) -> None:
         if not (self.pipeline or self.transport.is_closing()):

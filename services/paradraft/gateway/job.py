@@ -118,7 +118,10 @@ def _count_held_logprobs(request: Request, body: Body) -> int:
 def _expect(body: ChatBody, prompt: str, model: ServedModel) -> Expectation:
     end, names = prompt.rstrip(), [function.name for function in body.callable_functions]
     begun = body.begun_text
-    is_thinking = end.endswith(THINK) or (THINK in begun and END_THINK not in begun)
+    if begun.strip():
+        is_thinking = begun.lstrip().startswith(THINK) and END_THINK not in begun
+    else:
+        is_thinking = end.endswith(THINK)
     may_think = not (end.endswith(END_THINK) or body.continue_final_message)
     if body.structure or body.must_call:  # a model that never thinks must not be offered to
         may_think &= END_THINK in model.tokenizer.template(with_tools=bool(names)).source
@@ -130,9 +133,11 @@ def _expect(body: ChatBody, prompt: str, model: ServedModel) -> Expectation:
 
 def _find_begun_answer(body: ChatBody, expected: Expectation) -> str:
     """What the client has already written of the text that must fit the format."""
-    _, thought, answer = body.begun_text.rpartition(END_THINK)
     if expected.is_thinking:
         return ""
+    _, thought, answer = body.begun_text.partition(END_THINK)
+    if not thought or body.begun_text.lstrip().startswith(("{", "[")):  # there, a tag is text
+        thought, answer = "", body.begun_text
     tags = expected.tool_format
     if tags and tags.closing and tags.opening in answer.rpartition(tags.closing)[2]:
         raise invalid("continue_final_message", "a tool call cannot be continued")

@@ -1,7 +1,8 @@
 """JSON schemas before they become a grammar: how wide they may be, and what may be passed over."""
 
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from copy import deepcopy
 from itertools import islice
 from typing import Any
@@ -12,6 +13,7 @@ from llguidance import LLMatcher
 from paradraft.errors import UserError
 from paradraft.gateway.bodies.schema import Json
 
+MAX_REFERENCE_DEPTH = 64  # to which widths are added up
 MAX_PASSED_OVER = 256  # different keywords in a request. The verifier refuses any further ones
 
 _ALTERNATIVES = ("anyOf", "oneOf", "allOf")
@@ -27,9 +29,22 @@ _MAY_FAIL = (
 
 def check_width(schema: Json, limit: int) -> None:
     """The parser follows every optional property that may come next, and fails beyond its room."""
-    if (width := max(map(_count_optional, _walk(schema)))) > limit:
+
+    def count_first(node: Any, depth: int) -> int:
+        """Those that may open an object of that schema."""
+        if not isinstance(node, dict) or depth > MAX_REFERENCE_DEPTH:
+            return 0
+        if id(node) not in counted:
+            counted[id(node)] = 0  # for a reference back to it
+            others = [_resolve(node.get("$ref"), schema), *_alternatives(node)]
+            counted[id(node)] = _runs(node)[0] + sum(count_first(one, depth + 1) for one in others)
+        return counted[id(node)]
+
+    counted: dict[int, int] = {}
+    width = max(max(count_first(node, 0), *_runs(node)) for node in _reach(schema))
+    if width > limit:
         raise UserError(
-            f"An object in the schema has {width} optional properties, and this server takes "
+            f"The schema has {width} optional properties in a row, and this server takes "
             f"{limit}. Make some of them required, or nest them."
         )
 
@@ -38,10 +53,11 @@ def pass_over_unenforceable(schemas: Sequence[Json]) -> list[Json]:
     """Each keyword is tried by itself: a chain of references could overflow this thread's stack."""
     schemas, places = deepcopy([*schemas]), dict[str, list[tuple[Json, str]]]()
     for schema in schemas:
-        nodes = list(_walk(schema))
-        ids = [str(node["$id"]) for node in nodes if "$id" in node]
+        nodes = _reach(schema)
+        names = {str(node["$id"]) for node in nodes if "$id" in node}
+        names |= {f"#{node['$anchor']}" for node in nodes if "$anchor" in node}
         for node in nodes:
-            if "$ref" in node and not _can_resolve(node["$ref"], schema, ids):
+            if "$ref" in node and not _can_resolve(str(node["$ref"]), schema, names):
                 del node["$ref"]
             for keyword in _MAY_FAIL:
                 if keyword in node:
@@ -49,43 +65,62 @@ def pass_over_unenforceable(schemas: Sequence[Json]) -> list[Json]:
     for trial in islice(_find_failing(list(places)), MAX_PASSED_OVER):
         for node, keyword in places[trial]:
             del node[keyword]
+            if keyword == "patternProperties":  # or it would forbid what those allowed
+                node.pop("additionalProperties", None)
     return schemas
 
 
-def _walk(schema: Any) -> Iterator[Json]:
-    if isinstance(schema, list):
-        for item in schema:
-            yield from _walk(item)
-    elif isinstance(schema, dict):
-        yield schema
-        yield from _walk([schema.get(keyword) for keyword in _WITH_SCHEMAS])
-        for keyword in _WITH_NAMED_SCHEMAS:
-            if isinstance(named := schema.get(keyword), dict):
-                yield from _walk(list(named.values()))
+def _reach(schema: Json) -> list[Json]:
+    """Every schema within it, and those that its references point to."""
+    found: dict[int, Json] = {}
+    waiting: list[Any] = [schema]
+    while waiting:
+        if isinstance(node := waiting.pop(), list):
+            waiting += node
+        elif isinstance(node, dict) and id(node) not in found:
+            found[id(node)] = node
+            waiting += [_resolve(node.get("$ref"), schema), *map(node.get, _WITH_SCHEMAS)]
+            for named in map(node.get, _WITH_NAMED_SCHEMAS):
+                waiting += named.values() if isinstance(named, dict) else ()
+    return list(found.values())
 
 
-def _count_optional(node: Any) -> int:
-    if not isinstance(node, dict):
-        return 0
-    names, required = node.get("properties"), node.get("required")
-    optional = {*names} if isinstance(names, dict) else set()
-    optional -= {*map(str, required)} if isinstance(required, list) else set()
-    lists = [node[keyword] for keyword in _ALTERNATIVES if isinstance(node.get(keyword), list)]
-    return len(optional) + sum(_count_optional(one) for listed in lists for one in listed)
+def _alternatives(node: Json) -> list[Any]:
+    lists = (node.get(keyword) for keyword in _ALTERNATIVES)
+    return [one for listed in lists if isinstance(listed, list) for one in listed]
 
 
-def _can_resolve(reference: Any, schema: Json, ids: Sequence[str]) -> bool:
-    document, _, pointer = str(reference).partition("#")
-    if document:
-        return any(own.endswith(document) for own in ids)
+def _runs(node: Json) -> list[int]:
+    """How many optional properties lie before, between and after the required ones."""
+    names, listed, runs = node.get("properties"), node.get("required"), [0]
+    required = {*map(str, listed)} if isinstance(listed, list) else set()
+    for name in names if isinstance(names, dict) else ():
+        runs[-1:] = [runs[-1], 0] if name in required else [runs[-1] + 1]
+    return runs
+
+
+def _resolve(reference: Any, schema: Json) -> Any:
+    """None unless it is a path within the schema."""
+    if not (isinstance(reference, str) and re.fullmatch(r"#(/.*)?", reference)):
+        return None
     found: Any = schema
     try:
-        for step in unquote(pointer).split("/")[1:]:
+        for step in unquote(reference).split("/")[1:]:
             name = step.replace("~1", "/").replace("~0", "~")
             found = found[int(name) if isinstance(found, list) else name]
     except (LookupError, TypeError, ValueError):
-        return len(ids) > 1  # it may start from a nested document
-    return True
+        return None
+    return found
+
+
+def _can_resolve(reference: str, schema: Json, names: Collection[str]) -> bool:
+    """`names` are its anchors, and the ids of its documents."""
+    if document := reference.partition("#")[0]:
+        return any(name.endswith(document) for name in names)
+    if reference in names or _resolve(reference, schema) is not None:
+        return True
+    # A path may also start from a nested document.
+    return any(name != schema.get("$id") and not name.startswith("#") for name in names)
 
 
 def _alone(node: Json, keyword: str) -> str:

@@ -50,7 +50,6 @@ class Folder:
             folder._create()
         except OSError as error:
             raise UserError(f"Cannot learn in {folder.path}: {error}") from error
-        folder.expire()
         folder.read()
         return folder
 
@@ -84,8 +83,8 @@ class Folder:
 
     async def keep_expiring(self) -> None:
         while True:
-            await asyncio.sleep(EXPIRY_SECONDS)
             await asyncio.to_thread(self.expire)
+            await asyncio.sleep(EXPIRY_SECONDS)
 
     def read(self) -> Ledger:
         if not self._ledger.is_file():

@@ -57,7 +57,7 @@ def _split(text: str, suffix: str, column: str | None) -> Iterable[Row]:
         return []
     if suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
         return rows.json_rows(text)
-    table = Table(text, column)
+    table = Table(text, column, is_tsv=suffix == ".tsv")
     return table.rows() if suffix in _TABLE_SUFFIXES or table.is_evident() else rows.text_rows(text)
 
 

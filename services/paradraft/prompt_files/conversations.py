@@ -36,7 +36,7 @@ def parse_chat(row: Any, column: str | None) -> Chat:
     fields = {"prompt": row} if isinstance(row, str) else _fold_keys(row)
     if "custom_id" in fields and isinstance(fields.get("body"), dict):  # a line of OpenAI's batches
         fields = _fold_keys(fields["body"])
-    key, tools = _choose_key(fields, column), []
+    key, tools = _choose_key(fields, column), fields.get("tools")
     match fields[key]:
         case str(text) if key not in ("messages", "conversations"):
             is_task = key in TASK_KEYS and not column
@@ -49,7 +49,7 @@ def parse_chat(row: Any, column: str | None) -> Chat:
         case [str(first), *_] if key not in ("messages", "conversations"):
             messages = [_message("user", first)]  # later turns reply to answers that we lack
         case list(items):
-            messages, tools = list(map(_parse_message, items)), _parse_tools(fields.get("tools"))
+            messages = list(map(_parse_message, items))
         case _:
             raise ValueError(f"{key} is not a list of messages")
 
@@ -63,6 +63,8 @@ def parse_chat(row: Any, column: str | None) -> Chat:
         if messages[0]["role"] == "system":
             raise ValueError("its system key and its first message differ. Keep one of them")
         messages.insert(0, system)
+    is_label = isinstance(fields[key], str) and "{" not in str(tools)  # such as a column of names
+    tools = [] if is_label else _parse_tools(tools)
     json.dumps([messages, tools], ensure_ascii=False).encode()  # refuses half of a surrogate pair
     return Chat(messages, tools or ())
 

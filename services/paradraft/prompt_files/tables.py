@@ -15,7 +15,7 @@ MAX_CELL_CHARACTERS = 2**27
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, commas are text
-_MARKDOWN_RULE = re.compile(r"(?=.*\|)(?=.*--)[-|: ]+")
+_MARKDOWN_RULE = re.compile(r"(?=.*\|)(?=.*-)[-|: ]+")
 _LIST_IN_CELL = re.compile(r"\s*\[")
 _MESSAGES_IN_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""", re.IGNORECASE)
 _SAY_WHICH = "Name the file .csv if it is a table, or save its prompts as JSON Lines"
@@ -32,8 +32,8 @@ class _Header(NamedTuple):
 class Table:
     """A text, read as one. `column` is where the user says that the prompts are."""
 
-    def __init__(self, text: str, column: str | None) -> None:
-        self._lines, self._column = text.split("\n"), column
+    def __init__(self, text: str, column: str | None, *, is_tsv: bool) -> None:
+        self._lines, self._column, self._is_tsv = text.split("\n"), column, is_tsv
         self._keys = [column] if column else PROMPT_KEYS
         self._markdown_header = self._find_markdown_header()
 
@@ -43,16 +43,17 @@ class Table:
             return True
         if not (header := self._find_header()):
             return False
-        is_sentence = header.delimiter + " " in self._lines[header.line - 1].strip()
-        fits = self._find_fits(header)
+        is_spaced, fits = self._is_spaced(header), self._find_fits(header)
+        all_fit = bool(fits) and all(fits)
         if any(line.strip() for line in self._lines[: header.line - 1]):
-            if fits and all(fits) and not is_sentence:
+            is_heading = header.names in ([key] for key in TASK_KEYS)
+            if all_fit and not (is_spaced or is_heading):
                 raise BadRowError(header.line, f"this may be a header under a title. {_SAY_WHICH}")
             return False
-        has_short_names = all(len(name.split()) <= 2 for name in header.names)
-        if not is_sentence or (fits and all(fits) and has_short_names):
+        num_words = max(len(name.split()) for name in header.names)
+        if (num_words <= 2 and all_fit) or (not is_spaced and (num_words <= 2 or any(fits))):
             return True
-        if fits and fits[0]:
+        if any(fits) or num_words == 1:
             raise BadRowError(header.line, f"this may be a header or a prompt. {_SAY_WHICH}")
         return False
 
@@ -124,20 +125,42 @@ class Table:
                 cells, end = lines[start].split(header.delimiter), start + 1
                 if len(cells) != len(header.names) or any(cell.count('"') % 2 for cell in cells):
                     raise BadRowError(end, f"its quotes do not match ({error})") from error
-            if _may_be_rows(lines[start:end], header):
+            if end > start + 1 and self._may_be_rows(lines[start:end], header):
                 raise BadRowError(
                     start + 1,
                     f"its quote ends on line {end}, so this is one row or {end - start}. "
-                    "Quote every cell, doubling any quote inside it",
+                    "Quote every cell, doubling any quote inside it, or use JSON Lines",
                 )
             yield start + 1, [cell.strip() for cell in cells]
             start = end
+
+    def _may_be_rows(self, lines: Sequence[str], header: _Header) -> bool:
+        """Whether a cell of several lines reads as well as rows, two of them with a stray quote."""
+        text, delimiter, width = "\n".join(lines), header.delimiter, len(header.names)
+        if '""' in text or f'"{delimiter}"' in text:  # a program wrote those
+            return False
+        if width == 1:  # any lines fit, so only a mark for inches, in a format typed by hand, tells
+            return self._is_tsv and text[-2:-1].isdecimal()
+        rows = [line.split(delimiter) for line in lines if line.strip()]
+        fewest = 2 if delimiter == "\t" else width  # a tab is seldom text
+        is_numbered = rows[0][0].strip().isdecimal()
+        return all(
+            fewest <= len(cells) <= width
+            and cells[0][:1].strip()
+            and cells[0].strip().isdecimal() == is_numbered
+            and (self._is_spaced(header) or not cells[1].startswith(" "))
+            for cells in rows
+        )
+
+    def _is_spaced(self, header: _Header) -> bool:
+        """As a sentence is."""
+        return header.delimiter + " " in self._lines[header.line - 1].strip()
 
     def _cut_markdown(self, header: _Header) -> Iterator[_Cells]:
         for line, content in enumerate(self._lines[header.line + 1 :], header.line + 2):
             if content.strip() and "|" not in content:
                 raise BadRowError(line, "this is below the table, so it may be no prompt")
-            if not _MARKDOWN_RULE.fullmatch(content.strip()):
+            if not (_MARKDOWN_RULE.fullmatch(content.strip()) and "--" in content):
                 yield line, _markdown_cells(content)
 
     def _read_cell(self, name: str, cell: str, line: int) -> Any:
@@ -154,17 +177,3 @@ class Table:
 def _markdown_cells(line: str) -> list[str]:
     inner = re.sub(r"^\||(?<!\\)\|$", "", line.strip())
     return [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", inner)]
-
-
-def _may_be_rows(lines: Sequence[str], header: _Header) -> bool:
-    """Whether a cell of several lines reads as well as rows, two of which have a stray quote."""
-    rows = [line.split(header.delimiter) for line in lines if line.strip()]
-    if len(rows) < 2 or len(header.names) < 2 or "".join(lines).count('"') != 2:
-        return False
-    is_numbered = rows[0][0].strip().isdecimal()
-    return all(
-        len(cells) == len(header.names)
-        and all(cell and not cell.startswith(" ") for cell in cells[:2])
-        and cells[0].strip().isdecimal() == is_numbered
-        for cells in rows
-    )

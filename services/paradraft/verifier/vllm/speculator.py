@@ -81,6 +81,7 @@ class ParadraftSpeculator(BaseSpeculator):
             request.prompt_len,
             params.stop_token_ids or (),
             extras.get(RECORDING, "none"),
+            # The drafter lacks vLLM's noise, which decides at a high temperature.
             not (params.structured_outputs or params.logit_bias or params.temperature > 1),
         )
         tokens, num_cached = request.prefill_token_ids, request.num_computed_tokens
