@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?=
 
+# Without bytecode on disk, each of the tests' many processes would compile vLLM for half a minute.
+unexport PYTHONDONTWRITEBYTECODE
+
 PROTOS := $(wildcard protos/paradraft/rpc/*.proto)
 PROTOC_BIN := .venv/protoc/bin
 STUBS ?= services
