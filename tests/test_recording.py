@@ -20,6 +20,7 @@ from paradraft.learning.folder import Folder
 from paradraft.learning.recorder import TrafficRecorder, prepare_recording
 from paradraft.learning.records import read_record
 from paradraft.learning.store import Limits, key_of_prompt
+from paradraft.speculation.recording import Ended
 from support.drafters import ScriptedDrafter, foresight
 from support.learning import SOME_EVIDENCE, assert_states_are_the_models, made_up_record
 from support.models import add, generate, make_engine, random_tokens, save_tiny_model
@@ -81,6 +82,15 @@ def test_a_cancelled_request_is_kept_and_one_that_opts_out_is_not(engine, folder
     engine.remove(9)
     (entry,) = recorded(folder, 1)
     assert (entry.prompt_key, entry.num_generated) == (key_of_prompt(cancelled.prompt), 10)
+
+
+def test_states_that_are_nan_are_not_kept(engine, folder):
+    def read_states(start, end):
+        return torch.full((end - start, 2, 60), torch.nan)
+
+    engine.recorder.record(Ended(0, [*range(9)], 2, "traffic", (1, 4), read_states))
+    wait_until(lambda: engine.recorder.stats.dropped["no_states"] == 1)
+    assert folder.store.entries("traffic") == []
 
 
 def test_only_the_end_of_a_long_prompt_is_kept(engine, folder):

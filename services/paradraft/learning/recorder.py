@@ -14,7 +14,7 @@ from paradraft.learning.records import Record, encode_record
 from paradraft.learning.store import Entry, Kind, Limits, RecordingSettings, key_of_prompt
 from paradraft.model_files import find_model
 from paradraft.nn.outline import read_outline
-from paradraft.nn.weights import read_fingerprint
+from paradraft.nn.weights import is_finite, read_fingerprint
 from paradraft.speculation.interface import usual_taps
 from paradraft.speculation.recording import Ended, RecorderStats
 
@@ -123,6 +123,9 @@ class TrafficRecorder:
     def _write(self, queued: list[_Queued]) -> None:
         stats, written = self.stats, list[Entry]()
         try:
+            sound = [one for one in queued if is_finite(one.record.states)]  # or training fails
+            stats.dropped["no_states"] += len(queued) - len(sound)
+            queued = sound
             records = dict(map(_encode, queued))
             held = self._store.add([*records.items()], self._limits)
             written = [entry for entry in held if entry in records]
