@@ -39,7 +39,7 @@ serve: install
 
 # Two files at a time, since most tests wait for a process to start.
 test: install $(ORACLES)/installed
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-clients: install $(CLIENTS)/installed
 	$(BIN)/pytest tests/clients/check_clients.py $(ARGS)

@@ -5,6 +5,13 @@ from support.drafters import save_random_drafter
 from support.models import save_tiny_model
 from support.processes import serving
 
+SLOW_FILES = {"serve", "learning", "training", "packaging", "check", "api_guards", "trainer"}
+
+
+def pytest_collection_modifyitems(items):
+    """The slow files first, so that no worker is left to finish one of them alone."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW_FILES)
+
 
 @pytest.fixture(scope="session")
 def smollm():

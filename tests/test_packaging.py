@@ -59,9 +59,8 @@ def kernel_libraries(worker):
     ]
 
 
-@pytest.mark.parametrize("package", [build_wheel, commit_to_git])
-def test_an_installed_server_has_its_kernels_and_its_drafter(source, tmp_path, smollm, package):
-    with serving(**install(package(source), tmp_path / "site")) as server:
+def test_an_installed_server_has_its_kernels_and_its_drafter(source, tmp_path, smollm):
+    with serving(**install(build_wheel(source), tmp_path / "site")) as server:
         assert server.answer(QUESTION) == server.answer(QUESTION, speculation=False)
         assert server.accepted() > 5
         for role in ("verifier", "drafter"):
@@ -69,8 +68,8 @@ def test_an_installed_server_has_its_kernels_and_its_drafter(source, tmp_path, s
             assert library.startswith(str(tmp_path / "site"))
 
 
-def test_without_a_compiler_it_runs_on_torch_and_says_so(source, tmp_path, server):
-    options = install(source, tmp_path / "site", CC="false")
+def test_from_git_without_a_compiler_it_runs_on_torch_and_says_so(source, tmp_path, server):
+    options = install(commit_to_git(source), tmp_path / "site", CC="false")
     with serving(stderr=subprocess.PIPE, **options) as fallback:
         assert fallback.answer(QUESTION, max_tokens=24) == server.answer(QUESTION, max_tokens=24)
         assert fallback.accepted() > 0

@@ -72,4 +72,5 @@ def test_the_gateways_container_finds_the_head_only_among_its_processes(tiny_mod
             env["RAY_gcs_server_request_timeout_seconds"] = "5"
             command = [*program, "serve", "--port=0", *flags]
             refused = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
-            assert (refused.returncode, "No node info found" in refused.stderr) == (2, True)
+            assert refused.returncode == 2
+            assert "No node info found" in refused.stderr, refused.stderr

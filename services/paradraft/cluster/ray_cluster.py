@@ -80,7 +80,8 @@ def _connected(home: str, **options: Any) -> Iterator[None]:
         try:
             ray.init(logging_level=logging.ERROR, **options)
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-            raise UserError(f"Ray did not start: {error}. --no-ray does without it.") from error
+            reason = f"{error} ({error.__cause__})" if error.__cause__ else error
+            raise UserError(f"Ray did not start: {reason}. --no-ray does without it.") from error
         finally:
             signal.signal(signal.SIGTERM, own_handler)  # Ray's would end the workers before a drain
     try:
