@@ -20,6 +20,11 @@ class Gpu(NamedTuple):
 _ByNames = dict[tuple[str, str], Gpu]  # an index and a UUID, as CUDA_VISIBLE_DEVICES gives them
 
 
+def gpu_number(device: str) -> int:
+    """Of `cuda` or `cuda:N`."""
+    return int(device.partition(":")[2] or 0)
+
+
 def list_gpus() -> list[Gpu]:
     """In CUDA's order, if they are all alike. Empty when nvidia-smi is missing or cannot tell."""
     try:

@@ -224,7 +224,7 @@ def _start_servers(args: Namespace, children: ExitStack) -> list["Contender"]:
     def start(name: str, source: str, flags: dict[str, Any]) -> "Contender":
         address = workers.start_verifier(children, model, source, flags).wait_for_address()
         gateway = children.enter_context(Child("gateway", [model, f"--verifier-address={address}"]))
-        key = next(iter(options.api_keys()), None)  # which the child inherits
+        key = options.key_to_send()  # which the child inherits
         _, speculative = find_contenders(gateway.wait_for_address(), model, key)
         return replace(speculative, name=name)
 

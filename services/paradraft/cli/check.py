@@ -55,7 +55,7 @@ def run(args: Namespace) -> None:
         for line, chat in read_numbered_prompts(path, args.prompt_column)[: args.max_prompts]
         for name, t in [("greedy", 0), (f"seed {line}", args.temperature or DEFAULT_TEMPERATURE)]
     ]
-    server = find_contenders(args.url, None, next(iter(options.api_keys(args)), None))[0]
+    server = find_contenders(args.url, None, options.key_to_send(args))[0]
     if server.speculation is None:
         raise UserError(f"{args.url} is not a Paradraft server.")
     if server.engine == "vllm":  # a margin includes the noise, and vLLM's is its own

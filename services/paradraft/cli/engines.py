@@ -11,6 +11,7 @@ from paradraft.cli import learning, options
 from paradraft.deployment import DrafterChoice
 from paradraft.errors import UserError
 from paradraft.generation import DEFAULT_DRAFT_TIMEOUT_MS
+from paradraft.gpus import gpu_number
 from paradraft.learning.store import RecordingSettings
 from paradraft.model_files import find_model
 
@@ -75,7 +76,7 @@ def _reserve_for_swaps(args: Namespace) -> dict[int, int]:
     source, device = args.swap_room
     drafter = expect_drafter(args.model, source, Hardware(device=device), may_be_swapped=True)
     room = room_for_swaps(drafter, is_running=DrafterChoice(source).is_neural)
-    return {int(device.partition(":")[2] or 0): room}
+    return {gpu_number(device): room}
 
 
 def expect_drafter(

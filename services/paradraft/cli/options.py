@@ -82,6 +82,10 @@ def api_keys(args: argparse.Namespace | None = None) -> list[str]:
     return (args and args.api_key) or list(filter(None, map(str.strip, lines)))
 
 
+def key_to_send(args: argparse.Namespace | None = None) -> str | None:
+    return next(iter(api_keys(args)), None)
+
+
 def add_api(parser: Parser) -> None:
     add_api_key(parser)
     parser.add_argument(

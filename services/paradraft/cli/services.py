@@ -17,7 +17,7 @@ from paradraft.cli import engines, learning, options, values
 from paradraft.cluster import child
 from paradraft.deployment import Role
 from paradraft.errors import UserError
-from paradraft.gpus import list_gpus
+from paradraft.gpus import gpu_number, list_gpus
 from paradraft.model_files import BUNDLED
 
 if TYPE_CHECKING:
@@ -170,7 +170,7 @@ def run_trainer(args: Namespace) -> None:
     from paradraft.trainer.worker import TrainerSettings, serve
 
     device = args.learn_device or "cpu"
-    if device != "cpu" and int(device.partition(":")[2] or 0) >= (count := len(list_gpus())):
+    if device != "cpu" and gpu_number(device) >= (count := len(list_gpus())):
         raise UserError(f"--learn-device {device} needs a GPU, and there are {count}.")
     template = Attempt(
         model=args.model,

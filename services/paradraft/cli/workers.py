@@ -12,7 +12,7 @@ from paradraft.cli import learning, options, services
 from paradraft.cluster.child import Child
 from paradraft.deployment import WITHOUT_NETWORK, DrafterChoice
 from paradraft.errors import UserError
-from paradraft.gpus import list_gpus
+from paradraft.gpus import gpu_number, list_gpus
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ class Commands:
 
 
 def _count_gpus_up_to(device: str) -> int:
-    return 0 if device == "cpu" else int(device.partition(":")[2] or 0) + 1
+    return 0 if device == "cpu" else gpu_number(device) + 1
 
 
 def start_verifier(children: ExitStack, model: str, source: str, flags: dict[str, Any]) -> Child:

@@ -62,7 +62,7 @@ class Budget:
         """They share the host, and each has GPUs of its own, up to the last that it names."""
         if on_host := sum(self.holdings.get("cpu", {}).values()):
             self.hold("cpu", f"{count - 1} more replica{'s' * (count > 2)}", (count - 1) * on_host)
-        numbers = [int(device.partition(":")[2]) for device in self.holdings if device != "cpu"]
+        numbers = [gpus.gpu_number(device) for device in self.holdings if device != "cpu"]
         if not numbers:
             return
         needed, found = count * (max(numbers) + 1), len(self.capacities) - 1

@@ -93,7 +93,7 @@ class Shortcut:
         self._exchange(key.encode(), OPENING_SECONDS)
 
     def call(self, request: bytes, seconds: float) -> bytes:
-        return self._exchange(_HEADER.pack(len(request), False) + request, seconds)
+        return self._exchange(_frame(request), seconds)
 
     def close(self) -> None:
         self._connection.close()
@@ -143,8 +143,12 @@ def is_own_user(connection: socket.socket) -> bool:
     return _CREDENTIALS.unpack(peer)[1] == os.geteuid()
 
 
+def _frame(message: bytes, *, is_error: bool = False) -> bytes:
+    return _HEADER.pack(len(message), is_error) + message
+
+
 def _send(connection: socket.socket, message: bytes, *, is_error: bool = False) -> None:
-    connection.sendall(_HEADER.pack(len(message), is_error) + message, socket.MSG_NOSIGNAL)
+    connection.sendall(_frame(message, is_error=is_error), socket.MSG_NOSIGNAL)
 
 
 def _receive(connection: socket.socket, deadline: float | None) -> bytes:
