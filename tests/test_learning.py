@@ -55,6 +55,10 @@ def wait_for(server, **wanted):
     wait_until(lambda: wanted.items() <= learning_of(server).items(), PATIENCE)
 
 
+def drafts_in(report):
+    return sum(point["drafts"] for point in report["history"])
+
+
 def learn(*arguments):
     done = run_cli("learn", *arguments)
     assert done.returncode == 0, done.stderr
@@ -100,7 +104,8 @@ def learned(model, tmp_path_factory):
         wait_for(server, version=1)
         seen["accepted after"] = accepted_on_unseen(server)
         seen["after"] = send_traffic(server, UNSEEN, learn=False)
-        wait_until(lambda: accepted_on_unseen(server) and learning_of(server)["history"])
+        # The history is sampled by the clock, so a short one may hold only a hard request's drafts.
+        wait_until(lambda: accepted_on_unseen(server) and drafts_in(learning_of(server)) > 500)
         seen["admin"] = server.admin("drafter").json()
         seen["restarts"] = server.metric("paradraft:worker_restarts_total", role="trainer")
         seen["metrics"] = {
@@ -138,7 +143,8 @@ def test_the_admin_route_and_the_metrics_say_what_it_learned_from(learned):
     assert report["recorded"] == {"requests": 100, "tokens": 6000, "dropped": 0}
     assert 60 < version["requests"] <= 100 - version["held_out_requests"]
     assert version["after"]["accepted_length"] > 1.3 * version["before"]["accepted_length"]
-    assert report["history"][-1]["accepted_length"] > 1.3
+    num_tokens = sum(point["drafts"] * point["accepted_length"] for point in report["history"])
+    assert num_tokens / drafts_in(report) > 1.3
     assert [*seen["metrics"].values()] == [1, 60 * version["requests"], 100]
     assert len({entry.prompt_key for entry in store.entries("general")}) > 40
 
