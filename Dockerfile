@@ -21,7 +21,7 @@ RUN --mount=type=cache,target=/root/.cache/uv \
     && /opt/uv/bin/uv pip install --python /opt/paradraft --link-mode copy --compile-bytecode \
         "$@" "ray[default]"
 # An install succeeds without the C kernels, and would then be slow.
-RUN /opt/paradraft/bin/python -c "from paradraft.nn.c_library import load_library; assert load_library()"
+RUN /opt/paradraft/bin/python -c "from paradraft.kernels.cpu.library import load_library; assert load_library()"
 
 FROM ${DEVICE}
 # KubeRay probes with wget, and starts Ray in a login shell, which resets PATH.

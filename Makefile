@@ -90,8 +90,8 @@ check-protos:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml setup.py $(wildcard services/paradraft/nn/csrc/*) | $(BIN)/python
-	rm -f services/paradraft/nn/_kernels*.so  # or a failed build would leave the old kernels
+.venv/installed: pyproject.toml setup.py $(wildcard services/paradraft/kernels/cpu/csrc/*) | $(BIN)/python
+	rm -f services/paradraft/kernels/cpu/_kernels*.so  # or a failed build would leave the old kernels
 	$(BIN)/python -m pip install --editable ".[dev]"
 	touch $@
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCE = Path("services/paradraft/nn/csrc")
+SOURCE = Path("services/paradraft/kernels/cpu/csrc")
 KERNELS = Extension(
-    "paradraft.nn._kernels",
+    "paradraft.kernels.cpu._kernels",
     sources=sorted(map(str, SOURCE.glob("*.c"))),
     depends=sorted(map(str, SOURCE.glob("*.h"))),
     # Left to itself, the compiler may fuse a multiply and an add in one copy of a loop and not in

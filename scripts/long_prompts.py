@@ -12,7 +12,7 @@ from pathlib import Path
 
 from paradraft.gateway.chat_template import Messages
 from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.model_files import DEFAULT_MODEL, find_model
+from paradraft.models.hub import DEFAULT_MODEL, find_model
 from paradraft.prompt_files import Chat, read_prompts
 
 

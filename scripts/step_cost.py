@@ -4,7 +4,7 @@ import argparse
 from statistics import median
 
 from paradraft.cli import options, values
-from paradraft.nn.hardware import open_backend
+from paradraft.kernels.hardware import open_backend
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 from paradraft.verifier.native.profile import time_step
 

@@ -15,8 +15,8 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from paradraft.model_files import DEFAULT_MODEL, find_model
-from paradraft.nn.outline import read_outline
+from paradraft.models.dimensions import read_outline
+from paradraft.models.hub import DEFAULT_MODEL, find_model
 from paradraft.training.algorithms.network import Network
 from paradraft.training.batches import Batch, Example, pack
 from paradraft.training.design import Shape, build_network, design_config

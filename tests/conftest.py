@@ -1,6 +1,6 @@
 import pytest
 
-from paradraft.model_files import DEFAULT_MODEL, find_model
+from paradraft.models.hub import DEFAULT_MODEL, find_model
 from support.drafters import save_random_drafter
 from support.models import save_tiny_model
 from support.processes import serving

@@ -11,8 +11,8 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from paradraft.generation import Request, Rules
-from paradraft.sampling import Sampling
+from paradraft.core.generation import Request, Rules
+from paradraft.core.sampling import Sampling
 from paradraft.speculation.interface import Distribution, Draft
 from paradraft.verifier.native.acceptance import accept
 from support.drafters import ScriptedDrafter

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.training.answer_store import AnswerStore, Manifest
 from paradraft.training.shard import Answer
 

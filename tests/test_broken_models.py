@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from paradraft.errors import BrokenModelError
-from paradraft.generation import Request
+from paradraft.core.errors import BrokenModelError
+from paradraft.core.generation import Request
 from support.drafters import ScriptedDrafter
 from support.models import ALL_KERNELS, add, generate, make_engine, save_changed
 from support.processes import TEXT, serving

@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.model_files import BUNDLED, BUNDLED_FOLDER, DEFAULT_MODEL
+from paradraft.models.hub import BUNDLED, BUNDLED_FOLDER, DEFAULT_MODEL
 from paradraft.training.evaluation import LoggedDrafter, roll_out
 from support.models import make_engine
 

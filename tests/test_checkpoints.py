@@ -9,14 +9,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from paradraft.core.errors import UserError
+from paradraft.core.sampling import Sampling
 from paradraft.drafter.checkpoint import read_checkpoint
 from paradraft.drafter.formats import parse_config
 from paradraft.drafter.formats.speculators import describe
 from paradraft.drafter.local import LocalDrafter
-from paradraft.errors import UserError
-from paradraft.model_files import BUNDLED_FOLDER
-from paradraft.nn.config import parse_decoder_config
-from paradraft.sampling import Sampling
+from paradraft.models.hub import BUNDLED_FOLDER
+from paradraft.models.spec import parse_decoder_config
 from paradraft.speculation.interface import Context, DraftRequest
 from support.drafters import save_random_drafter
 from support.hub import serving_hub

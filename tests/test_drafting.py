@@ -10,13 +10,13 @@ import pytest
 import torch
 from scipy.stats import kstest
 
+from paradraft.core.generation import Request, Rules
+from paradraft.core.sampling import Sampling
 from paradraft.drafter.context_cache import ContextCache
 from paradraft.drafter.drawing import MAX_SUPPORT
 from paradraft.drafter.local import LocalDrafter
-from paradraft.generation import Request, Rules
-from paradraft.nn.backend import slots_of
-from paradraft.nn.torch_backend import TorchBackend
-from paradraft.sampling import Sampling
+from paradraft.kernels.backend import slots_of
+from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.speculation.interface import Context, Draft, DraftRequest
 from paradraft.training.batches import Example, pack
 from support.drafters import (

@@ -14,10 +14,10 @@ import transformers
 
 from paradraft.cli import engines, serve
 from paradraft.cli.main import build_parser
-from paradraft.deployment import DrafterChoice
-from paradraft.errors import UserError
-from paradraft.gpus import list_gpus, share_for_vllm
-from paradraft.nn.c_weights import Arena
+from paradraft.core.deployment import DrafterChoice
+from paradraft.core.errors import UserError
+from paradraft.core.gpus import list_gpus, share_for_vllm
+from paradraft.kernels.cpu.packing import Arena
 from paradraft.plan.sizes import ModelSize
 from paradraft.verifier.vllm.loading import choose_share
 from support.models import make_engine, save_tiny_model

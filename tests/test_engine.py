@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paradraft.errors import UserError
-from paradraft.generation import Request
-from paradraft.sampling import Sampling
+from paradraft.core.errors import UserError
+from paradraft.core.generation import Request
+from paradraft.core.sampling import Sampling
 from paradraft.speculation import feed
 from paradraft.speculation.interface import Draft
 from support.drafters import ScriptedDrafter, foresight

@@ -11,15 +11,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
+from paradraft.core.generation import Request, Rules
+from paradraft.core.sampling import Sampling
 from paradraft.gateway import chores
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.routing import fleet as fleets
 from paradraft.gateway.routing.discovery import ByName
 from paradraft.gateway.routing.failover import Failover
 from paradraft.gateway.routing.swaps import Swaps
-from paradraft.generation import Request, Rules
-from paradraft.sampling import Sampling
 from paradraft.speculation.switchboard import Switchboard
 from paradraft.verifier import worker
 from support.models import make_engine, random_tokens

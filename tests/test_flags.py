@@ -6,7 +6,7 @@ import pytest
 
 from paradraft.cli import learning, options, serve, values, workers
 from paradraft.cli.main import build_parser
-from paradraft.deployment import DrafterChoice
+from paradraft.core.deployment import DrafterChoice
 from paradraft.verifier.vllm.options import PluginOptions
 from support.processes import TEXT, serving
 

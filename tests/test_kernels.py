@@ -6,8 +6,8 @@ import time
 import pytest
 import torch
 
-from paradraft.nn.backend import Span
-from paradraft.nn.weights import Projection
+from paradraft.kernels.backend import Span
+from paradraft.models.weights import Projection
 from support.models import (
     INSTRUCTION_SETS,
     make_backend,

@@ -7,8 +7,8 @@ import shutil
 import pytest
 import torch
 
-from paradraft.errors import UserError
-from paradraft.nn.torch_backend import TorchBackend
+from paradraft.core.errors import UserError
+from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 from support.models import (
     ALL_KERNELS,

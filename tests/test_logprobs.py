@@ -7,7 +7,7 @@ from tokenizers import decoders, models
 from transformers import AutoTokenizer
 
 from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.model_files import DEFAULT_MODEL
+from paradraft.models.hub import DEFAULT_MODEL
 from support.models import load_reference
 
 QUESTION = "Mia has 14 pencils and buys 6 more. How many pencils does she have now?"

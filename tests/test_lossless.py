@@ -7,9 +7,9 @@ from itertools import zip_longest
 
 import pytest
 
+from paradraft.core.generation import Request, Rules
+from paradraft.core.sampling import Sampling
 from paradraft.drafter.local import LocalDrafter
-from paradraft.generation import Request, Rules
-from paradraft.sampling import Sampling
 from paradraft.speculation.interface import Distribution, Draft
 from paradraft.speculation.policy import FixedLength, Plan
 from support.drafters import ALGORITHMS, ScriptedDrafter, foresight, save_random_drafter

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from paradraft.nn.outline import read_outline
+from paradraft.models.dimensions import read_outline
 from paradraft.training import design, objective
 from paradraft.training.algorithms import dspark
 from paradraft.training.algorithms.network import Network

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 
 from oracles.cases import NUM_DRAFTS, NUM_VERIFIER_LAYERS, RECIPES, SEQUENCES, TOKEN_IDS, WINDOW
 from oracles.relabelled import RELABELLED, relabel
+from paradraft.core.errors import UserError
+from paradraft.core.sampling import Sampling
 from paradraft.drafter.checkpoint import read_checkpoint
 from paradraft.drafter.export import export
 from paradraft.drafter.local import LocalDrafter
-from paradraft.errors import UserError
-from paradraft.sampling import Sampling
 from paradraft.speculation.interface import Context, DraftRequest
 from paradraft.training.batches import Example, pack
 from paradraft.training.design import build_network

@@ -54,9 +54,7 @@ def install(requirement, target, **environment):
 
 
 def kernel_libraries(worker):
-    return [
-        region.path for region in worker.memory_maps() if "paradraft/nn/_kernels" in region.path
-    ]
+    return [region.path for region in worker.memory_maps() if "kernels/cpu/_kernels" in region.path]
 
 
 def test_an_installed_server_has_its_kernels_and_its_drafter(source, tmp_path, smollm):

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.gateway.bodies.chat import ChatBody
 from paradraft.gateway.served_model import ServedModel
 from paradraft.prompt_files import Chat, read_numbered_prompts, read_prompts

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from paradraft.nn.quantization import bound_errors, quantize_rows
-from paradraft.nn.weights import Projection
-from paradraft.sampling import Sampling
+from paradraft.core.sampling import Sampling
+from paradraft.kernels.cpu.quantization import bound_errors, quantize_rows
+from paradraft.models.weights import Projection
 from support.models import INSTRUCTION_SETS, make_backend, make_engine, prefill
 
 SETTINGS = [

@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from paradraft.errors import UserError
-from paradraft.generation import Request
+from paradraft.core.errors import UserError
+from paradraft.core.files import locked
+from paradraft.core.generation import Request
 from paradraft.learning import recorder as recording
-from paradraft.learning.files import locked
 from paradraft.learning.folder import Folder
 from paradraft.learning.recorder import TrafficRecorder, prepare_recording
 from paradraft.learning.records import read_record

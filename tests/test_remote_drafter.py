@@ -8,14 +8,14 @@ from functools import partial
 import pytest
 import torch
 
-from paradraft.deployment import DrafterChoice
+from paradraft.core.deployment import DrafterChoice
+from paradraft.core.errors import OverloadedError, UserError
+from paradraft.core.generation import Request
+from paradraft.core.sampling import Sampling
 from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.worker import DrafterService, serving
-from paradraft.errors import OverloadedError, UserError
-from paradraft.generation import Request
-from paradraft.nn.c_resources import map_huge_pages
+from paradraft.kernels.cpu.resources import map_huge_pages
 from paradraft.rpc.shortcut import Shortcut
-from paradraft.sampling import Sampling
 from paradraft.speculation.remote import RemoteDrafter
 from paradraft.speculation.switchboard import Switchboard
 from paradraft.verifier.vllm.loading import VllmSettings

@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import LogitsProcessorList
 
+from paradraft.core.generation import Request, Rules
+from paradraft.core.sampling import Sampling
 from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.generation import Request, Rules
-from paradraft.sampling import Sampling
 from support.drafters import ScriptedDrafter, foresight
 from support.models import add, generate, lark, load_reference, make_engine, random_tokens
 

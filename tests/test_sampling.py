@@ -5,7 +5,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from paradraft.sampling import GREEDY, Sampling
+from paradraft.core.sampling import GREEDY, Sampling
 from support.models import ALL_KERNELS, INSTRUCTION_SETS, make_backend
 
 SETTINGS = [

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from paradraft.generation import Request
-from paradraft.nn.backend import BLOCK_SIZE, slots_of
+from paradraft.core.generation import Request
+from paradraft.kernels.backend import BLOCK_SIZE, slots_of
 from paradraft.speculation.interface import Draft
 from paradraft.verifier.native.block_pool import BlockPool
 from paradraft.verifier.native.scheduler import Scheduler

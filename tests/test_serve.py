@@ -14,7 +14,7 @@ import openai
 import pytest
 
 from paradraft.drafter.local import LocalDrafter
-from paradraft.model_files import BUNDLED, DEFAULT_MODEL
+from paradraft.models.hub import BUNDLED, DEFAULT_MODEL
 from paradraft.verifier.native.loading import MIN_DEFAULT_CACHE_BYTES
 from support.models import make_backend
 from support.processes import ADMIN_KEY, has_ended, run_cli, serving, wait_until

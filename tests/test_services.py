@@ -8,11 +8,11 @@ import grpc
 import pytest
 import yaml
 
-from paradraft.generation import Request
+from paradraft.core.generation import Request
+from paradraft.core.sampling import Sampling
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc, verifier_pb2_grpc
 from paradraft.rpc.messages import encode_request
 from paradraft.rpc.transport import CHANNEL_OPTIONS
-from paradraft.sampling import Sampling
 from support.models import save_tiny_model
 from support.processes import Server, run_cli, running, wait_until
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.rpc import shortcut
 from paradraft.rpc.shortcut import Shortcut, ShortcutServer, connect_to, name_of
 

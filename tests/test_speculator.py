@@ -8,8 +8,8 @@ from functools import partial
 import pytest
 import torch
 
-from paradraft.generation import Request
-from paradraft.sampling import Sampling
+from paradraft.core.generation import Request
+from paradraft.core.sampling import Sampling
 from paradraft.speculation.budget import ByToken
 from paradraft.speculation.chances import Chances
 from paradraft.speculation.controller import LengthController

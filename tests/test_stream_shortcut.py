@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, closing
 import grpc
 import pytest
 
-from paradraft.errors import OverloadedError, UserError
+from paradraft.core.errors import OverloadedError, UserError
 from paradraft.rpc.stream_shortcut import StreamCall, StreamServer
 from paradraft.rpc.verifier_pb2 import (
     FINISH_REASON_LENGTH,

@@ -9,9 +9,9 @@ from contextlib import closing, contextmanager
 import psutil
 import pytest
 
-from paradraft.generation import Request
+from paradraft.core.generation import Request
+from paradraft.core.sampling import Sampling
 from paradraft.rpc.tensor_link import why_no_link
-from paradraft.sampling import Sampling
 from paradraft.speculation import remote, route
 from support.models import generate, make_engine, random_tokens
 from support.processes import running, wait_until

@@ -8,13 +8,13 @@ from tokenizers import Tokenizer as Codec
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.gateway.bodies.chat import ChatBody
 from paradraft.gateway.bodies.text import CompletionBody
 from paradraft.gateway.served_model import ServedModel
 from paradraft.gateway.text_stream import Detokenizer
 from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.model_files import read_eos_tokens
+from paradraft.models.hub import read_eos_tokens
 from paradraft.verifier.grammar import GrammarCompiler
 from support.jobs import complete, plan
 from support.models import lark, save_byte_tokenizer

@@ -7,7 +7,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.bodies.chat import ChatBody
 from paradraft.gateway.replies import Reply

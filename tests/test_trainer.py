@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from paradraft.cli.workers import Commands
+from paradraft.core.generation import Request
 from paradraft.drafter.checkpoint import HEAD, read_checkpoint
 from paradraft.drafter.local import LocalDrafter
 from paradraft.gateway.learning.acceptance import Counts, History, Meter, Probation
-from paradraft.generation import Request
 from paradraft.learning.folder import Folder
 from paradraft.learning.ledger import Ledger
 from paradraft.learning.recorder import TrafficRecorder, prepare_recording

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from paradraft.cli.main import build_parser
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.training.answer_store import AnswerStore, Manifest
 from paradraft.training.saved_run import SavedRun
 from support.drafters import ALGORITHMS

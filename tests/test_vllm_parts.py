@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paradraft.cli.main import build_parser
+from paradraft.core.errors import UserError
 from paradraft.drafter.checkpoint import read_checkpoint
-from paradraft.errors import UserError
 from paradraft.speculation.budget import ByWidth
 from paradraft.verifier.vllm.loading import VERSION
 from paradraft.verifier.vllm.options import PluginOptions

@@ -8,7 +8,7 @@ import grpc
 import pytest
 import trustme
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.rpc import security, verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.probe import Probe
 from support.drafters import save_random_drafter

@@ -17,8 +17,9 @@ from unittest.mock import patch
 
 import torch
 
-from paradraft.nn import c_backend, c_library, hardware
-from paradraft.nn.c_weights import Arena
+from paradraft.kernels import hardware
+from paradraft.kernels.cpu import backend, library
+from paradraft.kernels.cpu.packing import Arena
 
 ROOT = Path(__file__).parents[2]
 LANES, VOCAB_SIZE = 4, 261  # of the tiny models
@@ -43,7 +44,7 @@ class EmulatedMachine(nullcontext):
 
     def __init__(self, instruction_set, num_threads):
         super().__init__()
-        self.kernels, self.seconds, self.arena = self, c_library.Seconds(), Arena(LANES)
+        self.kernels, self.seconds, self.arena = self, library.Seconds(), Arena(LANES)
         descriptor, address = os.memfd_create("kernels"), next(_addresses)
         os.ftruncate(descriptor, REGION_BYTES)
         _libc.mmap(*map(ctypes.c_long, (address, REGION_BYTES, 3, 1, descriptor, 0)))
@@ -105,7 +106,7 @@ class EmulatedMachine(nullcontext):
         return self._call("probabilities", logits, rows, width, self._send_bytes(draws), output)
 
     def draft_chain(self, _, chain, batch, states, tokens, num_drafts, draws, guesses):
-        width, chain = chain.decoder[0].hidden_size, c_library.Chain.from_buffer_copy(chain)
+        width, chain = chain.decoder[0].hidden_size, library.Chain.from_buffer_copy(chain)
         chain.embedding = self._send(chain.embedding, VOCAB_SIZE * width // 2)
         chain.token_ids = self._send(chain.token_ids, chain.head.num_outputs)
         decoder, context = self._send_pass(chain.decoder[0], batch)
@@ -142,7 +143,7 @@ class EmulatedMachine(nullcontext):
         return copy
 
     def _call(self, name, *words, number=0.0):
-        offset, padding = getattr(c_library.Kernels, name).offset, [0] * (7 - len(words))
+        offset, padding = getattr(library.Kernels, name).offset, [0] * (7 - len(words))
         self._process.stdin.write(struct.pack("8qd", offset, *words, *padding, number))
         self._process.stdin.flush()
         (status,) = struct.unpack("i", self._process.stdout.read(4))
@@ -153,6 +154,6 @@ class EmulatedMachine(nullcontext):
 
 
 # On import, which comes before any test lists the instruction sets.
-c_backend.Machine = EmulatedMachine
-for module in (c_library, hardware):
+backend.Machine = EmulatedMachine
+for module in (library, hardware):
     module.available_instruction_sets = lambda: ["neon", "portable"]

@@ -13,14 +13,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from paradraft.core.generation import Request
+from paradraft.core.sampling import Sampling
 from paradraft.drafter.drawing import Drawing
 from paradraft.drafter.local import LocalDrafter
-from paradraft.generation import Request
-from paradraft.nn.backend import Span, blocks_for
-from paradraft.nn.cuda import backend as cuda
-from paradraft.nn.torch_backend import TorchBackend
+from paradraft.kernels.backend import Span, blocks_for
+from paradraft.kernels.cuda import backend as cuda
+from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.rpc.tensor_link import TensorLink
-from paradraft.sampling import Sampling
 from paradraft.speculation.interface import Context, DraftRequest
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 from support.drafters import ALGORITHMS, save_random_drafter
@@ -148,8 +148,8 @@ def test_nccl_moves_a_tensor_and_a_peers_death_is_an_error():
 COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from paradraft.nn.config import AttentionMask
-from paradraft.nn.cuda.attention import attend_tile, kernel_constants
+from paradraft.models.spec import AttentionMask
+from paradraft.kernels.cuda.attention import attend_tile, kernel_constants
 
 for shape in [(32, 8, 128, AttentionMask()), (32, 16, 256, AttentionMask(2048, causal=False))]:
     constants = kernel_constants(*shape)

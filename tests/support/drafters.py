@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from paradraft.drafter import checkpoint
-from paradraft.nn.outline import read_outline
+from paradraft.models.dimensions import read_outline
 from paradraft.speculation.interface import Draft, DrafterSpec
 from paradraft.training.algorithms import NETWORKS
 from paradraft.training.algorithms.network import Frozen, Teacher

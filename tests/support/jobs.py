@@ -2,9 +2,9 @@
 
 import json
 
+from paradraft.core.generation import Output
 from paradraft.gateway.completion import Completion
 from paradraft.gateway.job import Limits, plan_job
-from paradraft.generation import Output
 
 
 def plan(model, body_type, **fields):

@@ -11,10 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from paradraft.nn.backend import Span, blocks_for
-from paradraft.nn.c_library import available_instruction_sets
-from paradraft.nn.config import read_model_config
-from paradraft.nn.hardware import Hardware, open_backend
+from paradraft.kernels.backend import Span, blocks_for
+from paradraft.kernels.cpu.library import available_instruction_sets
+from paradraft.kernels.hardware import Hardware, open_backend
+from paradraft.models.spec import read_model_config
 from paradraft.verifier.grammar import GrammarCompiler
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from paradraft.core.generation import Request
 from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.worker import serving
-from paradraft.generation import Request
 from paradraft.speculation.interface import Draft
 from paradraft.verifier.vllm.loading import VllmSettings, load_engine
 from paradraft.verifier.vllm.options import PluginOptions

@@ -13,9 +13,9 @@ import psutil
 import pytest
 from vllm import LLM, SamplingParams
 
+from paradraft.core.generation import Request
 from paradraft.drafter.export import export, vllm_settings
 from paradraft.drafter.local import LocalDrafter
-from paradraft.generation import Request
 from support.drafters import save_random_drafter
 from support.models import VOCAB_SIZE, generate, make_backend, make_engine, random_tokens
 from support.processes import TEXT, running, wait_until

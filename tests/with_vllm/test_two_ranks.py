@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.verifier.vllm.loading import VllmSettings, load_engine
 from paradraft.verifier.vllm.options import PluginOptions
 from support.drafters import save_random_drafter

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 from tqdm import tqdm
 
 from paradraft.bench.endpoint import Contender, check_status, explaining_failure
+from paradraft.core.sampling import Sampling
 from paradraft.prompt_files import Chat
-from paradraft.sampling import Sampling
 
 NUM_ALTERNATIVES = 5
 
@@ -105,7 +105,7 @@ def _margin(sampling: Sampling, position: int, ours: Position, theirs: Position)
     if not sampling.is_greedy:
         import torch  # slow, and seldom needed
 
-        from paradraft.nn.torch_sampling import gumbel_noise
+        from paradraft.kernels.reference.sampling import gumbel_noise
 
         key = sampling.draw_at(position).noise_key
         noise = gumbel_noise(torch.tensor([ours.token, theirs.token]), key).tolist()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from paradraft.bench.counters import Counters, parse_counters
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.prompt_files import Chat
 
 TIMEOUT = httpx.Timeout(600, connect=5)

@@ -5,8 +5,8 @@ import mmap
 import time
 from statistics import median
 
-from paradraft.nn import c_library
-from paradraft.nn.c_resources import ThreadPool, map_huge_pages
+from paradraft.kernels.cpu import library
+from paradraft.kernels.cpu.resources import ThreadPool, map_huge_pages
 
 MAX_BYTES = 2**30  # far beyond any cache, so a larger model takes longer in proportion
 NUM_PASSES = 5
@@ -19,9 +19,9 @@ class MemoryFloor:
 
     def measure(self, weight_bytes: int) -> float | None:
         """In seconds. None without the C kernels."""
-        if c_library.load_library() is None:
+        if library.load_library() is None:
             return None
-        threads = ThreadPool(c_library.available_instruction_sets()[0], self._num_threads)
+        threads = ThreadPool(library.available_instruction_sets()[0], self._num_threads)
         buffer = self._fill(min(weight_bytes, MAX_BYTES))
         address, times = ctypes.addressof(ctypes.c_char.from_buffer(buffer)), []
         with threads:

@@ -17,15 +17,15 @@ from typing import Any, get_args
 import torch
 
 from paradraft.bench import random_models
+from paradraft.core.errors import UserError
+from paradraft.core.generation import Transport
+from paradraft.core.sampling import GREEDY, Sampling
 from paradraft.drafter.config import Algorithm
 from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.worker import serving
-from paradraft.errors import UserError
-from paradraft.generation import Transport
-from paradraft.nn.backend import Backend, Span, blocks_for
-from paradraft.nn.hardware import Hardware, open_backend
+from paradraft.kernels.backend import Backend, Span, blocks_for
+from paradraft.kernels.hardware import Hardware, open_backend
 from paradraft.rpc.tensor_link import identify, why_no_link
-from paradraft.sampling import GREEDY, Sampling
 from paradraft.speculation.interface import NO_DRAFT, STATE_DTYPE, Context, Draft, DraftRequest
 from paradraft.speculation.remote import RemoteDrafter
 from paradraft.verifier.native.model import LanguageModel

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from paradraft.bench.comparison import Result
 from paradraft.bench.report import RoundTimes
 from paradraft.bench.sweep import Point
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

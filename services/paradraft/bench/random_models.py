@@ -7,9 +7,9 @@ from torch import Tensor
 
 from paradraft.drafter.checkpoint import Checkpoint, tensor_shapes
 from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, DrafterConfig, Origin
-from paradraft.nn.backend import Backend
-from paradraft.nn.config import parse_decoder_config
-from paradraft.nn.weights import Fingerprint, WeightFiles
+from paradraft.kernels.backend import Backend
+from paradraft.models.spec import parse_decoder_config
+from paradraft.models.weights import Fingerprint, WeightFiles
 from paradraft.verifier.native.model import LanguageModel
 
 QWEN3_8B = {

@@ -12,12 +12,12 @@ from statistics import median
 from tqdm import tqdm
 
 from paradraft.bench.report import RoundTimes
+from paradraft.core.errors import UserError
+from paradraft.core.generation import MAX_DRAFT_TOKENS, Request
 from paradraft.drafter.local import LocalDrafter
-from paradraft.errors import UserError
 from paradraft.gateway.served_model import ServedModel
-from paradraft.generation import MAX_DRAFT_TOKENS, Request
-from paradraft.nn.backend import Backend
-from paradraft.nn.hardware import Hardware, open_backend
+from paradraft.kernels.backend import Backend
+from paradraft.kernels.hardware import Hardware, open_backend
 from paradraft.prompt_files import Chat
 from paradraft.speculation.interface import Draft, DraftRequest
 from paradraft.verifier.native.engine import Engine

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from paradraft.bench.sweep import Point
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 
 FORMAT_VERSION = 1
 

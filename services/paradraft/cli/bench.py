@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from paradraft.cli import options, values, workers
 from paradraft.cluster.child import Child
-from paradraft.cores import count_cores
-from paradraft.deployment import WITHOUT_NETWORK
-from paradraft.errors import UserError
-from paradraft.model_files import DEFAULT_MODEL
+from paradraft.core.cores import count_cores
+from paradraft.core.deployment import WITHOUT_NETWORK
+from paradraft.core.errors import UserError
+from paradraft.models.hub import DEFAULT_MODEL
 from paradraft.prompt_files import Chat, read_numbered_prompts, read_prompts
 
 if TYPE_CHECKING:

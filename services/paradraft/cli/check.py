@@ -5,9 +5,9 @@ from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from paradraft.cli import options, values
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
+from paradraft.core.sampling import Sampling
 from paradraft.prompt_files import read_numbered_prompts
-from paradraft.sampling import Sampling
 
 if TYPE_CHECKING:
     from paradraft.bench.check import Difference

@@ -6,8 +6,8 @@ from dataclasses import replace
 import psutil
 
 from paradraft.cli import engines, options, workers
-from paradraft.deployment import WITHOUT_NETWORK
-from paradraft.gpus import list_gpus
+from paradraft.core.deployment import WITHOUT_NETWORK
+from paradraft.core.gpus import list_gpus
 from paradraft.plan.budget import GIB, Budget, plan_drafter, plan_native, plan_vllm
 from paradraft.rpc.tensor_link import why_no_link
 from paradraft.verifier.native.loading import EngineSettings

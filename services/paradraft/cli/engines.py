@@ -8,15 +8,15 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from paradraft.cli import learning, options
-from paradraft.deployment import DrafterChoice
-from paradraft.errors import UserError
-from paradraft.generation import DEFAULT_DRAFT_TIMEOUT_MS
-from paradraft.gpus import gpu_number
+from paradraft.core.deployment import DrafterChoice
+from paradraft.core.errors import UserError
+from paradraft.core.generation import DEFAULT_DRAFT_TIMEOUT_MS
+from paradraft.core.gpus import gpu_number
 from paradraft.learning.store import RecordingSettings
-from paradraft.model_files import find_model
+from paradraft.models.hub import find_model
 
 if TYPE_CHECKING:
-    from paradraft.nn.hardware import Hardware
+    from paradraft.kernels.hardware import Hardware
     from paradraft.plan import budget
     from paradraft.speculation.interface import Drafter
     from paradraft.verifier.interface import Engine
@@ -68,7 +68,7 @@ def open_engine(args: Namespace) -> Iterator["Engine"]:
 
 
 def _reserve_for_swaps(args: Namespace) -> dict[int, int]:
-    from paradraft.nn.hardware import Hardware
+    from paradraft.kernels.hardware import Hardware
     from paradraft.plan.budget import room_for_swaps
 
     if not args.swap_room:
@@ -84,7 +84,7 @@ def expect_drafter(
 ) -> "budget.Drafter":
     """In place of lookup, the largest that --learn may make."""
     from paradraft.drafter.checkpoint import read_config
-    from paradraft.nn.outline import read_outline
+    from paradraft.models.dimensions import read_outline
     from paradraft.plan import budget
     from paradraft.training.design import Shape, design_config
 
@@ -110,7 +110,7 @@ def _prepare_recording(args: Namespace) -> RecordingSettings | None:
 
 
 def _load_native(args: Namespace) -> "NativeEngine":
-    from paradraft.nn.hardware import open_backend
+    from paradraft.kernels.hardware import open_backend
     from paradraft.verifier.native.loading import EngineSettings, load_engine
 
     backend = open_backend(options.hardware(args))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paradraft.cli import options, values
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.learning.store import Limits
 
 if TYPE_CHECKING:

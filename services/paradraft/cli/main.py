@@ -4,10 +4,11 @@ import argparse
 import signal
 import sys
 
-from paradraft import __version__, logs
+from paradraft import __version__
 from paradraft.cli import bench, check, export, learning, serve, services, train
 from paradraft.cluster import child
-from paradraft.errors import UserError
+from paradraft.core import logs
+from paradraft.core.errors import UserError
 
 EXIT_USER_ERROR = 2
 

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from paradraft.cli import values
-from paradraft.generation import (
+from paradraft.core.generation import (
     DEFAULT_DRAFT_TIMEOUT_MS,
     MAX_OPEN_SEQUENCES,
     Transport,
 )
-from paradraft.model_files import DEFAULT_MODEL
+from paradraft.models.hub import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from paradraft.nn.hardware import Hardware
+    from paradraft.kernels.hardware import Hardware
 
 Parser = argparse.ArgumentParser
 
@@ -296,6 +296,6 @@ def flag(name: str) -> str:
 
 
 def hardware(args: argparse.Namespace) -> "Hardware":
-    from paradraft.nn.hardware import Hardware
+    from paradraft.kernels.hardware import Hardware
 
     return Hardware(**given(args, HARDWARE_FLAGS))

@@ -8,14 +8,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from paradraft import logs
 from paradraft.cli import services
 from paradraft.cli.workers import Commands
 from paradraft.cluster import ray_cluster
 from paradraft.cluster.child import Child
 from paradraft.cluster.keeper import Launch
-from paradraft.cores import count_cores
-from paradraft.errors import UserError
+from paradraft.core import logs
+from paradraft.core.cores import count_cores
+from paradraft.core.errors import UserError
 from paradraft.rpc.security import TLS_VARIABLE, TOKEN_VARIABLE, ensure_token
 
 _FOR_WORKERS = (TOKEN_VARIABLE, TLS_VARIABLE, logs.FORMAT_VARIABLE)

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from paradraft.cli import engines, learning, options, services, values, workers
 from paradraft.cluster import child
-from paradraft.deployment import DrafterChoice
-from paradraft.errors import UserError
-from paradraft.model_files import BUNDLED, DEFAULT_MODEL
+from paradraft.core.deployment import DrafterChoice
+from paradraft.core.errors import UserError
+from paradraft.models.hub import BUNDLED, DEFAULT_MODEL
 
 
 def define(parser: options.Parser) -> None:

@@ -12,13 +12,13 @@ from contextlib import nullcontext
 from dataclasses import fields
 from typing import TYPE_CHECKING, get_args
 
-from paradraft import logs
 from paradraft.cli import engines, learning, options, values
 from paradraft.cluster import child
-from paradraft.deployment import Role
-from paradraft.errors import UserError
-from paradraft.gpus import gpu_number, list_gpus
-from paradraft.model_files import BUNDLED
+from paradraft.core import logs
+from paradraft.core.deployment import Role
+from paradraft.core.errors import UserError
+from paradraft.core.gpus import gpu_number, list_gpus
+from paradraft.models.hub import BUNDLED
 
 if TYPE_CHECKING:
     from paradraft.gateway.server import GatewayServer
@@ -152,7 +152,7 @@ def run_drafter(args: Namespace) -> None:
     _prepare_worker(args.host)
     from paradraft.drafter.local import LocalDrafter
     from paradraft.drafter.worker import serving
-    from paradraft.nn.hardware import open_backend
+    from paradraft.kernels.hardware import open_backend
 
     hardware = options.hardware(args)
     drafter = LocalDrafter(args.drafter, args.model, open_backend(hardware))

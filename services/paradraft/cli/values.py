@@ -8,7 +8,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
 
-from paradraft.generation import MAX_DRAFT_TOKENS
+from paradraft.core.generation import MAX_DRAFT_TOKENS
 
 
 def integer(low: int, high: float = math.inf) -> Callable[[str], int]:

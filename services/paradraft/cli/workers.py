@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from paradraft.cli import learning, options, services
 from paradraft.cluster.child import Child
-from paradraft.deployment import WITHOUT_NETWORK, DrafterChoice
-from paradraft.errors import UserError
-from paradraft.gpus import gpu_number, list_gpus
+from paradraft.core.deployment import WITHOUT_NETWORK, DrafterChoice
+from paradraft.core.errors import UserError
+from paradraft.core.gpus import gpu_number, list_gpus
 
 log = logging.getLogger(__name__)
 

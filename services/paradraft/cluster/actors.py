@@ -15,8 +15,8 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from paradraft.deployment import Role
-from paradraft.errors import UserError
+from paradraft.core.deployment import Role
+from paradraft.core.errors import UserError
 
 log = logging.getLogger(__name__)
 

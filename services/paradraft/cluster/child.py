@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Self
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 
 _IS_CHILD = "PARADRAFT_CHILD"
 _LISTENING, _FAILED = "Listening on ", "Failed: "

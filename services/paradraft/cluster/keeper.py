@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Protocol
 
-from paradraft.deployment import Role, WorkerState
-from paradraft.errors import UserError
+from paradraft.core.deployment import Role, WorkerState
+from paradraft.core.errors import UserError
 from paradraft.rpc.probe import Probe
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from paradraft.cluster.sweeper import sweeping
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 
 OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray takes. Nothing is put there
 

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Protocol
 
 from paradraft.cluster.keeper import Keeper, Launch
-from paradraft.deployment import MAX_SWAP_SECONDS, DrafterChoice, Role, WorkerState
-from paradraft.errors import UserError
+from paradraft.core.deployment import MAX_SWAP_SECONDS, DrafterChoice, Role, WorkerState
+from paradraft.core.errors import UserError
 
 
 class Commands(Protocol):

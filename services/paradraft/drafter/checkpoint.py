@@ -13,13 +13,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from paradraft.core.errors import UserError
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.formats import parse_config, speculators
-from paradraft.errors import UserError
-from paradraft.model_files import MASK_EMBEDDING_FILE, find_drafter, find_model, read_json
-from paradraft.nn import weights
-from paradraft.nn.outline import Outline, read_outline
-from paradraft.nn.weights import Shapes, WeightFiles, save_tensors
+from paradraft.models import weights
+from paradraft.models.dimensions import Outline, read_outline
+from paradraft.models.hub import MASK_EMBEDDING_FILE, find_drafter, find_model, read_json
+from paradraft.models.weights import Shapes, WeightFiles, save_tensors
 
 log = logging.getLogger(__name__)
 

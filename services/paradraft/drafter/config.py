@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from paradraft.errors import UserError
-from paradraft.nn.config import DecoderConfig, parse_decoder_config
+from paradraft.core.errors import UserError
+from paradraft.models.spec import DecoderConfig, parse_decoder_config
 
 Algorithm = Literal["eagle3", "peagle", "dflash", "dspark"]
 

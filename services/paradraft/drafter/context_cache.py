@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from paradraft.nn.backend import BLOCK_SIZE, Span, blocks_for
+from paradraft.kernels.backend import BLOCK_SIZE, Span, blocks_for
 
 
 @dataclass

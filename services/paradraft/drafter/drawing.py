@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from paradraft.nn.backend import Backend, FusedChain, Span
-from paradraft.sampling import Draw, Sampling
+from paradraft.core.sampling import Draw, Sampling
+from paradraft.kernels.backend import Backend, FusedChain, Span
 from paradraft.speculation.interface import Distribution, Draft, DraftRequest
 
 MAX_SUPPORT = 64  # of a distribution that travels. It is cut before the draw, which keeps it exact

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from paradraft.core.errors import UserError
 from paradraft.drafter import checkpoint
 from paradraft.drafter.config import DrafterConfig
-from paradraft.errors import UserError
-from paradraft.model_files import find_drafter, read_json
+from paradraft.models.hub import find_drafter, read_json
 
 log = logging.getLogger(__name__)
 

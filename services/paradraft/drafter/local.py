@@ -8,16 +8,16 @@ from dataclasses import replace
 
 import torch
 
+from paradraft.core.errors import UserError
+from paradraft.core.generation import LARGEST_USUAL_BATCH, MAX_DRAFT_TOKENS
+from paradraft.core.sampling import Sampling
 from paradraft.drafter.algorithms import NETWORKS
 from paradraft.drafter.algorithms.network import NewRows
 from paradraft.drafter.checkpoint import Checkpoint, read_checkpoint
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.context_cache import ContextCache
 from paradraft.drafter.drawing import Drawing
-from paradraft.errors import UserError
-from paradraft.generation import LARGEST_USUAL_BATCH, MAX_DRAFT_TOKENS
-from paradraft.nn.backend import BLOCK_SIZE, Backend, blocks_for
-from paradraft.sampling import Sampling
+from paradraft.kernels.backend import BLOCK_SIZE, Backend, blocks_for
 from paradraft.speculation.feed import MAX_EXTEND_BYTES
 from paradraft.speculation.interface import (
     NO_DRAFT,

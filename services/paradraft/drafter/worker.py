@@ -13,10 +13,10 @@ import grpc
 import torch
 from torch import Tensor
 
+from paradraft.core.errors import OverloadedError, UserError, is_lack_of_memory
+from paradraft.core.generation import check_tokens
 from paradraft.drafter.local import LocalDrafter
-from paradraft.errors import OverloadedError, UserError, is_lack_of_memory
-from paradraft.generation import check_tokens
-from paradraft.nn.hardware import Hardware, open_backend
+from paradraft.kernels.hardware import Hardware, open_backend
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.messages import decode_sampling
 from paradraft.rpc.security import TokenCheck, listen

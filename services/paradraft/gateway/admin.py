@@ -6,8 +6,8 @@ import pydantic
 from fastapi import Request
 from fastapi.responses import JSONResponse
 
-from paradraft.deployment import Supervision, WorkerState
-from paradraft.errors import UserError
+from paradraft.core.deployment import Supervision, WorkerState
+from paradraft.core.errors import UserError
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.bodies.schema import Json, Schema
 from paradraft.gateway.learning.promoter import Promoter

@@ -7,7 +7,8 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
+from paradraft.core.generation import MAX_OPTIONAL_PROPERTIES
 from paradraft.gateway import playground, tokenizing
 from paradraft.gateway.access import key_of, require_key
 from paradraft.gateway.admin import Admin
@@ -26,7 +27,6 @@ from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.runner import Runner
 from paradraft.gateway.served_model import ServedModel
 from paradraft.gateway.web import install_error_handlers, read_body
-from paradraft.generation import MAX_OPTIONAL_PROPERTIES
 
 LARGE_BODY_BYTES = 2**17
 

@@ -13,7 +13,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 
 Messages = Sequence[Mapping[str, Any]]
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from paradraft.core.generation import FinishReason, Output
 from paradraft.gateway.job import Job
 from paradraft.gateway.logprobs import Scored
 from paradraft.gateway.message_parser import Delta, MessageParser
 from paradraft.gateway.text_stream import Detokenizer, HiddenStops, StopStrings
 from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.generation import FinishReason, Output
 
 
 class Piece(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.gateway.bodies.schema import Json, invalid
 from paradraft.gateway.bodies.structure import Function, StructuredOutputs
 from paradraft.gateway.message_parser import END_THINK, THINK, Expectation

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from paradraft.core.generation import MAX_OPTIONAL_PROPERTIES, Logprobs, Request, Rules
+from paradraft.core.sampling import Sampling
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.bodies.chat import ChatBody
 from paradraft.gateway.bodies.generation import SamplingFields
@@ -17,8 +19,6 @@ from paradraft.gateway.message_parser import END_THINK, THINK, Expectation
 from paradraft.gateway.served_model import ServedModel
 from paradraft.gateway.text_stream import Detokenizer
 from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.generation import MAX_OPTIONAL_PROPERTIES, Logprobs, Request, Rules
-from paradraft.sampling import Sampling
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions; a chat may fill the context
 MAX_HELD_LOGPROBS = 2**22  # of prompts and of replies that do not stream, with their alternatives

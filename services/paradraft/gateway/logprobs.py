@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from paradraft.core.generation import Logprobs
 from paradraft.gateway.bodies.schema import Json
 from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.generation import Logprobs
 
 FLOOR = -9999.0  # JSON has no infinity
 

@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from paradraft.deployment import Supervision
-from paradraft.durations import BUCKET_SECONDS
+from paradraft.core.deployment import Supervision
+from paradraft.core.durations import BUCKET_SECONDS
 from paradraft.gateway.learning.promoter import Promoter
 from paradraft.gateway.learning.report import collect_learning
 from paradraft.gateway.replica_metrics import describe_replicas

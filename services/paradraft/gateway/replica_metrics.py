@@ -7,9 +7,9 @@ from typing import get_args
 from prometheus_client import Metric
 from prometheus_client.utils import floatToGoString
 
-from paradraft.durations import BUCKET_SECONDS
+from paradraft.core.durations import BUCKET_SECONDS
+from paradraft.core.generation import OffReason
 from paradraft.gateway.routing.fleet import Fleet
-from paradraft.generation import OffReason
 from paradraft.rpc.verifier_pb2 import Durations, GetStatsResponse, RecorderStats
 
 _BOUNDS = [*map(floatToGoString, BUCKET_SECONDS), "+Inf"]

@@ -4,8 +4,8 @@ import time
 import uuid
 from contextlib import aclosing
 
-from paradraft import logs
-from paradraft.errors import UserError
+from paradraft.core import logs
+from paradraft.core.errors import UserError
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.metrics import Metrics
 from paradraft.gateway.runner import Pieces

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.gateway.api_errors import turned_away
 from paradraft.gateway.completion import Completion, Piece
 from paradraft.gateway.job import Job

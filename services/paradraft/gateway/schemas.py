@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.gateway.bodies.schema import Json
 
 MAX_REFERENCE_DEPTH = 64  # to which widths are added up

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pydantic
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.bodies.chat import Conversation
 from paradraft.gateway.bodies.generation import SamplingFields
@@ -21,7 +21,7 @@ from paradraft.gateway.tool_formats import (
     spell_out_tools,
     split_calls,
 )
-from paradraft.model_files import find_model, read_json
+from paradraft.models.hub import find_model, read_json
 from paradraft.prompt_files import Chat
 
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message"}

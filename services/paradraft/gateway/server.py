@@ -14,8 +14,8 @@ from types import FrameType
 
 import uvicorn
 
-from paradraft.deployment import Supervision
-from paradraft.errors import UserError
+from paradraft.core.deployment import Supervision
+from paradraft.core.errors import UserError
 from paradraft.gateway.access import BrowserGuard
 from paradraft.gateway.admin import Admin
 from paradraft.gateway.app import Gateway, create_app

@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.gateway.chat_template import ChatTemplate, Messages
-from paradraft.model_files import load_codec, read_json
+from paradraft.models.hub import load_codec, read_json
 
 _PART_LENGTH, _TOKENS_PER_CUT = 2**15, 64  # the second is the most that cutting a text may add
 

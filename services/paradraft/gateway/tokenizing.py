@@ -4,13 +4,13 @@ from contextlib import suppress
 
 from pydantic_core import from_json
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
+from paradraft.core.generation import check_tokens
 from paradraft.gateway.bodies.chat import TokenizeChatBody
 from paradraft.gateway.bodies.schema import Json
 from paradraft.gateway.bodies.text import MAX_TOKENIZED, DetokenizeBody, TokenizeTextBody
 from paradraft.gateway.job import Limits
 from paradraft.gateway.served_model import ServedModel
-from paradraft.generation import check_tokens
 
 
 def tokenize(data: bytes, model: ServedModel, limits: Limits) -> Json:

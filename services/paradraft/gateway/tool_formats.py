@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.gateway.chat_template import ChatTemplate, Messages
 
 

@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.gateway.api_errors import ApiError
 
 MAX_BODY_BYTES = 4 * 2**20

@@ -12,9 +12,9 @@ from typing import Self, get_args
 
 import pydantic
 
-from paradraft.deployment import WITHOUT_NETWORK
-from paradraft.errors import UserError
-from paradraft.learning.files import (
+from paradraft.core.deployment import WITHOUT_NETWORK
+from paradraft.core.errors import UserError
+from paradraft.core.files import (
     locked,
     make_private_folder,
     open_private,
@@ -24,7 +24,7 @@ from paradraft.learning.files import (
 from paradraft.learning.ledger import FORMAT_VERSION, Choice, Ledger
 from paradraft.learning.presence import Presence
 from paradraft.learning.store import Kind, Store
-from paradraft.model_files import BUNDLED, read_json
+from paradraft.models.hub import BUNDLED, read_json
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from paradraft.deployment import WITHOUT_NETWORK
-from paradraft.errors import UserError
+from paradraft.core.deployment import WITHOUT_NETWORK
+from paradraft.core.errors import UserError
 
 FORMAT_VERSION = 1
 KEPT_VERSIONS = 8

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, cast, get_args
 
-from paradraft.errors import UserError
-from paradraft.learning.files import open_private, try_to_lock
+from paradraft.core.errors import UserError
+from paradraft.core.files import open_private, try_to_lock
 
 Activity = Literal["absent", "waiting", "pinned", "answering", "training", "yielding", "failing"]
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.learning.folder import Folder
 from paradraft.learning.records import Record, encode_record
 from paradraft.learning.store import Entry, Kind, Limits, RecordingSettings, key_of_prompt
-from paradraft.model_files import find_model
-from paradraft.nn.outline import read_outline
-from paradraft.nn.weights import is_finite, read_fingerprint
+from paradraft.models.dimensions import read_outline
+from paradraft.models.hub import find_model
+from paradraft.models.weights import is_finite, read_fingerprint
 from paradraft.speculation.interface import usual_taps
 from paradraft.speculation.recording import Ended, RecorderStats
 

@@ -14,7 +14,7 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-from paradraft.learning.files import UNFINISHED, locked, make_private_folder, write_whole
+from paradraft.core.files import UNFINISHED, locked, make_private_folder, write_whole
 
 MAX_RECORDS = 8192  # of each kind
 GENERAL_SHARE = 0.25  # of the size, at most

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import torch
 
-from paradraft import gpus
+from paradraft.core import gpus
+from paradraft.core.errors import UserError
 from paradraft.drafter import checkpoint
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.local import count_cache_blocks
-from paradraft.errors import UserError
-from paradraft.model_files import find_model
-from paradraft.nn.backend import BLOCK_SIZE, Backend
-from paradraft.nn.config import read_model_config
-from paradraft.nn.hardware import Hardware, open_backend
-from paradraft.nn.torch_backend import TorchBackend
+from paradraft.kernels.backend import BLOCK_SIZE, Backend
+from paradraft.kernels.hardware import Hardware, open_backend
+from paradraft.kernels.reference.backend import TorchBackend
+from paradraft.models.hub import find_model
+from paradraft.models.spec import read_model_config
 from paradraft.plan.sizes import VALUE_BYTES, ModelSize, read_dtype
 from paradraft.verifier.native.loading import EngineSettings, size_cache
 from paradraft.verifier.vllm.loading import VllmSettings

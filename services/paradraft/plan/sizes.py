@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paradraft.errors import UserError
-from paradraft.nn.backend import Backend
-from paradraft.nn.config import explaining_config
-from paradraft.nn.outline import Outline, read_outline, read_text_config
-from paradraft.nn.weights import WeightFiles, read_embedding
+from paradraft.core.errors import UserError
+from paradraft.kernels.backend import Backend
+from paradraft.models.dimensions import Outline, read_outline, read_text_config
+from paradraft.models.spec import explaining_config
+from paradraft.models.weights import WeightFiles, read_embedding
 
 VALUE_BYTES = 2  # bf16
 

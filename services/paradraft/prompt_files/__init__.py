@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.prompt_files import rows
 from paradraft.prompt_files.conversations import Chat, parse_chat
 from paradraft.prompt_files.rows import BadRowError, Row

@@ -4,9 +4,9 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from paradraft.generation import FinishReason, Logprobs, Output, Recording, Request, Rules
+from paradraft.core.generation import FinishReason, Logprobs, Output, Recording, Request, Rules
+from paradraft.core.sampling import Sampling
 from paradraft.rpc import sampling_pb2, verifier_pb2
-from paradraft.sampling import Sampling
 
 FINISH_CODES: dict[FinishReason | None, verifier_pb2.FinishReason.ValueType] = {
     None: verifier_pb2.FINISH_REASON_UNSPECIFIED,

@@ -2,7 +2,7 @@
 
 import grpc
 
-from paradraft.deployment import Role
+from paradraft.core.deployment import Role
 from paradraft.rpc import (
     drafter_pb2,
     drafter_pb2_grpc,

@@ -11,7 +11,7 @@ from typing import Any
 
 import grpc
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.rpc.transport import CHANNEL_OPTIONS, join_address
 
 TOKEN_VARIABLE = "PARADRAFT_WORKER_TOKEN"

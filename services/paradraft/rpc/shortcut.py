@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.rpc.transport import MAX_MESSAGE_BYTES
 
 MAX_CONNECTIONS = 8  # that have given the key

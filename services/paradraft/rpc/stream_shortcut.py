@@ -17,7 +17,7 @@ from contextlib import aclosing, closing, suppress
 import grpc
 from google.protobuf.message import DecodeError
 
-from paradraft.errors import BrokenModelError, OverloadedError, UserError
+from paradraft.core.errors import BrokenModelError, OverloadedError, UserError
 from paradraft.rpc.shortcut import connect_to, is_own_user, listen_at
 from paradraft.rpc.transport import MAX_MESSAGE_BYTES
 from paradraft.rpc.verifier_pb2 import GenerateRequest, GenerateResponse, Shortcut

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 
 
 def encode_tensor(tensor: Tensor) -> bytes:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from paradraft.generation import MAX_DRAFT_TOKENS, OffReason
+from paradraft.core.generation import MAX_DRAFT_TOKENS, OffReason
 from paradraft.speculation.account import ALLOWANCE, Account
 from paradraft.speculation.budget import ByToken, Survival
 from paradraft.speculation.costs import Load, RoundCosts, StepCosts

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from paradraft.generation import MAX_DRAFT_TOKENS
-from paradraft.sampling import Sampling
+from paradraft.core.generation import MAX_DRAFT_TOKENS
+from paradraft.core.sampling import Sampling
 from paradraft.speculation.grammar_drafts import Constraint
 from paradraft.speculation.interface import Context, Drafter, DrafterSpec
 

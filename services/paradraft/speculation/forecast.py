@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from statistics import fmean
 from typing import NamedTuple
 
-from paradraft.generation import OffReason
+from paradraft.core.generation import OffReason
 from paradraft.speculation.budget import ByToken, Survival, worth
 from paradraft.speculation.costs import Load, RoundCosts, StepCosts
 

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from paradraft.errors import UserError
-from paradraft.sampling import Sampling
+from paradraft.core.errors import UserError
+from paradraft.core.sampling import Sampling
 
 STATE_DTYPE = torch.bfloat16  # of hidden states that leave the verifier
 NUM_TAPS = 4

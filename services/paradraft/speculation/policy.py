@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from paradraft.generation import OffReason
+from paradraft.core.generation import OffReason
 from paradraft.speculation.budget import Survival
 from paradraft.speculation.costs import Load
 from paradraft.speculation.forecast import Offer

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from paradraft.generation import Recording
+from paradraft.core.generation import Recording
 
 
 class Ended(NamedTuple):

@@ -10,9 +10,9 @@ import grpc
 import torch
 from google.protobuf.message import DecodeError
 
-from paradraft.deployment import MAX_SWAP_SECONDS, DrafterChoice
-from paradraft.errors import OverloadedError, UserError
-from paradraft.generation import MAX_DRAFT_TOKENS, Transport
+from paradraft.core.deployment import MAX_SWAP_SECONDS, DrafterChoice
+from paradraft.core.errors import OverloadedError, UserError
+from paradraft.core.generation import MAX_DRAFT_TOKENS, Transport
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.messages import encode_sampling
 from paradraft.rpc.probe import PATIENCE_SECONDS

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from paradraft.deployment import DrafterChoice
-from paradraft.durations import Durations
-from paradraft.generation import MAX_DRAFT_TOKENS, OffReason
+from paradraft.core.deployment import DrafterChoice
+from paradraft.core.durations import Durations
+from paradraft.core.generation import MAX_DRAFT_TOKENS, OffReason
 from paradraft.speculation.acceptance_watch import AcceptanceWatch
 from paradraft.speculation.budget import worth
 from paradraft.speculation.chances import Chances, Guess

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from paradraft.deployment import DrafterChoice
-from paradraft.errors import UserError
+from paradraft.core.deployment import DrafterChoice
+from paradraft.core.errors import UserError
 from paradraft.speculation.remote import RemoteDrafter
 from paradraft.speculation.speculator import SpeculationStatus
 

@@ -5,17 +5,17 @@ from typing import NamedTuple, cast
 
 import torch
 
-from paradraft.deployment import DrafterChoice
+from paradraft.core.deployment import DrafterChoice
+from paradraft.core.errors import UserError
 from paradraft.drafter.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from paradraft.drafter.config import Algorithm, DrafterConfig
 from paradraft.drafter.local import LocalDrafter
-from paradraft.errors import UserError
+from paradraft.kernels.hardware import Hardware, open_backend
 from paradraft.learning.folder import Folder
 from paradraft.learning.ledger import Evidence
 from paradraft.learning.records import Record
-from paradraft.model_files import find_model
-from paradraft.nn.hardware import Hardware, open_backend
-from paradraft.nn.outline import read_outline
+from paradraft.models.dimensions import read_outline
+from paradraft.models.hub import find_model
 from paradraft.trainer.attempt import Attempt, Outcome
 from paradraft.trainer.curriculum import Curriculum
 from paradraft.trainer.scoring import Replay, is_clearly_better, replay, summarize

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.learning.records import Record, read_record
 from paradraft.learning.store import Entry, Store
 from paradraft.trainer.selection import select

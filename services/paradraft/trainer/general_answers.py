@@ -9,11 +9,11 @@ from typing import cast
 
 import grpc
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
+from paradraft.core.generation import Request
 from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.generation import Request
 from paradraft.learning.store import Entry, key_of_prompt
-from paradraft.model_files import find_model
+from paradraft.models.hub import find_model
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.messages import encode_request
 from paradraft.rpc.security import call_metadata, open_async_channel

@@ -13,8 +13,8 @@ import threading
 
 from pydantic import TypeAdapter, ValidationError
 
-from paradraft import logs
-from paradraft.errors import UserError
+from paradraft.core import logs
+from paradraft.core.errors import UserError
 from paradraft.trainer.attempt import Attempt, Outcome
 
 NICENESS = 10

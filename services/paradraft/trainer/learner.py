@@ -11,7 +11,7 @@ from typing import Any
 
 import grpc
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.learning.folder import Folder
 from paradraft.learning.ledger import Ledger
 from paradraft.learning.presence import Presence

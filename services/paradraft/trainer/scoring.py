@@ -6,10 +6,10 @@ from itertools import takewhile
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from paradraft.core.sampling import Sampling
 from paradraft.drafter.local import LocalDrafter
 from paradraft.learning.ledger import Score
 from paradraft.learning.records import Record
-from paradraft.sampling import Sampling
 from paradraft.speculation.interface import Context, DraftRequest
 
 MIN_GAIN = 0.02  # in accepted length

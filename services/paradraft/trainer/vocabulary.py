@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from paradraft.drafter.checkpoint import HEAD, Checkpoint
-from paradraft.model_files import find_model
-from paradraft.nn import weights
-from paradraft.nn.outline import read_outline
+from paradraft.models import weights
+from paradraft.models.dimensions import read_outline
+from paradraft.models.hub import find_model
 from paradraft.training.shard import Answer
 
 MAX_GROWN_SIZE = 6144  # each output costs time in every round

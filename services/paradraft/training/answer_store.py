@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from paradraft.errors import UserError
-from paradraft.model_files import read_json
+from paradraft.core.errors import UserError
+from paradraft.models.hub import read_json
 from paradraft.training.shard import Answer, Shard, write_shard
 
 log = logging.getLogger(__name__)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paradraft.core.errors import UserError
 from paradraft.drafter.checkpoint import EMBEDDING, HEAD, Checkpoint, made_for
 from paradraft.drafter.config import Algorithm, DrafterConfig, Origin
-from paradraft.errors import UserError
-from paradraft.model_files import find_model
-from paradraft.nn import weights
-from paradraft.nn.outline import Outline, read_outline
+from paradraft.models import weights
+from paradraft.models.dimensions import Outline, read_outline
+from paradraft.models.hub import find_model
 from paradraft.speculation.interface import usual_taps
 from paradraft.training.algorithms import NETWORKS
 from paradraft.training.algorithms.network import Frozen, Network, Teacher

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from paradraft.core.generation import Output, Request
+from paradraft.core.sampling import Sampling
 from paradraft.drafter.local import LocalDrafter
-from paradraft.generation import Output, Request
-from paradraft.nn.backend import Backend
-from paradraft.sampling import Sampling
+from paradraft.kernels.backend import Backend
 from paradraft.speculation.interface import Draft, DraftRequest
 from paradraft.training.questions import Prompt
 from paradraft.verifier.interface import Engine

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from paradraft.nn.config import AttentionMask, DecoderConfig
+from paradraft.models.spec import AttentionMask, DecoderConfig
 from paradraft.training.batches import Rows
 
 ROWS_AT_A_TIME = 32

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from paradraft.core.errors import UserError
 from paradraft.drafter import checkpoint
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.config import Calibration, DrafterConfig
-from paradraft.errors import UserError
-from paradraft.model_files import find_model
-from paradraft.nn.hardware import Hardware
-from paradraft.nn.outline import read_outline
-from paradraft.nn.weights import read_fingerprint
+from paradraft.kernels.hardware import Hardware
+from paradraft.models.dimensions import read_outline
+from paradraft.models.hub import find_model
+from paradraft.models.weights import read_fingerprint
 from paradraft.training import saved_run
 from paradraft.training.algorithms.network import Network
 from paradraft.training.answer_store import AnswerStore, Manifest

@@ -9,10 +9,10 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import NamedTuple
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
+from paradraft.core.sampling import Sampling
 from paradraft.gateway.served_model import ServedModel
 from paradraft.prompt_files import read_numbered_prompts
-from paradraft.sampling import Sampling
 
 log = logging.getLogger(__name__)
 

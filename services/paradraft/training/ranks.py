@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor, distributed
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 
 # A rank may wait long for another's answers. When one dies, torchrun ends the others.
 PATIENCE = timedelta(hours=24)

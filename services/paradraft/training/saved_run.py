@@ -9,8 +9,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from paradraft.errors import UserError
-from paradraft.nn.weights import save_tensors
+from paradraft.core.errors import UserError
+from paradraft.models.weights import save_tensors
 
 FILE_NAME = "training-state.safetensors"
 FORMAT_VERSION = "1"

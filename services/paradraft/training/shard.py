@@ -12,8 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from paradraft.errors import UserError
-from paradraft.nn.weights import save_tensors
+from paradraft.core.errors import UserError
+from paradraft.models.weights import save_tensors
 from paradraft.speculation.interface import STATE_DTYPE
 
 

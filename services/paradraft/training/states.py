@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from tqdm import tqdm
 
-from paradraft.errors import UserError
+from paradraft.core.errors import UserError
 from paradraft.speculation.interface import STATE_DTYPE
 from paradraft.training.answer_store import AnswerStore
 from paradraft.training.shard import Answer

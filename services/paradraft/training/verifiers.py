@@ -6,11 +6,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from paradraft.errors import UserError
-from paradraft.generation import Request
-from paradraft.nn.backend import Span, blocks_for
-from paradraft.nn.c_backend import CBackend
-from paradraft.nn.hardware import Hardware, open_backend
+from paradraft.core.errors import UserError
+from paradraft.core.generation import Request
+from paradraft.kernels.backend import Span, blocks_for
+from paradraft.kernels.cpu.backend import CBackend
+from paradraft.kernels.hardware import Hardware, open_backend
 from paradraft.speculation.interface import STATE_DTYPE
 from paradraft.speculation.recording import Ended
 from paradraft.training.answer_store import AnswerStore

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from paradraft.core.generation import Request
 from paradraft.drafter.worker import serving
-from paradraft.generation import Request
-from paradraft.model_files import find_model
-from paradraft.nn.hardware import Hardware, open_backend
-from paradraft.nn.outline import read_outline
+from paradraft.kernels.hardware import Hardware, open_backend
+from paradraft.models.dimensions import read_outline
+from paradraft.models.hub import find_model
 from paradraft.rpc.security import ensure_token
 from paradraft.speculation.interface import STATE_DTYPE
 from paradraft.training.answer_store import AnswerStore

@@ -9,9 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 
-from paradraft.durations import Durations
-from paradraft.errors import OverloadedError
-from paradraft.generation import MAX_OPEN_SEQUENCES, Output, Request, Rules
+from paradraft.core.durations import Durations
+from paradraft.core.errors import OverloadedError
+from paradraft.core.generation import MAX_OPEN_SEQUENCES, Output, Request, Rules
 from paradraft.verifier.grammar import Grammar, GrammarCompiler
 from paradraft.verifier.interface import Engine
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from paradraft.errors import UserError
-from paradraft.model_files import load_codec
+from paradraft.core.errors import UserError
+from paradraft.models.hub import load_codec
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

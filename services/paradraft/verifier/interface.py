@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from paradraft.deployment import DrafterChoice
-from paradraft.generation import Output, Request
+from paradraft.core.deployment import DrafterChoice
+from paradraft.core.generation import Output, Request
 from paradraft.speculation.speculator import SpeculationStatus
 from paradraft.speculation.switchboard import BetweenSteps
 from paradraft.verifier.grammar import Grammar

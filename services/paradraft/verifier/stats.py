@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import get_args
 
-from paradraft.generation import MAX_DRAFT_TOKENS
+from paradraft.core.generation import MAX_DRAFT_TOKENS
 from paradraft.speculation.interface import Draft, DraftSource
 from paradraft.speculation.recording import RecorderStats
 

@@ -16,16 +16,16 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from paradraft.deployment import DrafterChoice
-from paradraft.durations import Durations
-from paradraft.errors import OverloadedError, UserError
-from paradraft.model_files import find_model
+from paradraft.core.deployment import DrafterChoice
+from paradraft.core.durations import Durations
+from paradraft.core.errors import OverloadedError, UserError
+from paradraft.core.threads import run_detached
+from paradraft.models.hub import find_model
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.messages import decode_request, encode_output
 from paradraft.rpc.security import AsyncTokenCheck, listen
 from paradraft.rpc.stream_shortcut import StreamServer, status_of
 from paradraft.rpc.transport import SERVER_OPTIONS
-from paradraft.threads import run_detached
 from paradraft.verifier.engine_thread import EngineThread
 from paradraft.verifier.grammar import GrammarCompiler
 from paradraft.verifier.interface import Engine

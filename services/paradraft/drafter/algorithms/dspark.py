@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from paradraft.core.sampling import Sampling
 from paradraft.drafter.algorithms.dflash import DFlash
 from paradraft.drafter.algorithms.network import Indices, NewRows, peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.drawing import Drawing
-from paradraft.nn.backend import Backend
-from paradraft.nn.torch_sampling import upload
-from paradraft.sampling import Sampling
+from paradraft.kernels.backend import Backend
+from paradraft.kernels.reference.sampling import upload
 from paradraft.speculation.interface import Draft
 
 

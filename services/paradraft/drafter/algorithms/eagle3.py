@@ -12,7 +12,7 @@ from torch import Tensor
 from paradraft.drafter.algorithms.network import Indices, Network, NewRows, peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.drawing import Drawing
-from paradraft.nn.backend import Backend, ChainParts, FusedChain, Span
+from paradraft.kernels.backend import Backend, ChainParts, FusedChain, Span
 from paradraft.speculation.interface import Draft
 
 

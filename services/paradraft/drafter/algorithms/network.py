@@ -9,8 +9,8 @@ from torch import Tensor
 
 from paradraft.drafter.checkpoint import EMBEDDING, Checkpoint
 from paradraft.drafter.drawing import Drawing
-from paradraft.nn.backend import Backend, RowFunction, Span
-from paradraft.nn.weights import Projection, assemble_layer
+from paradraft.kernels.backend import Backend, RowFunction, Span
+from paradraft.models.weights import Projection, assemble_layer
 from paradraft.speculation.interface import Draft
 
 Indices = list[int] | Tensor

@@ -9,7 +9,7 @@ from paradraft.drafter.algorithms.eagle3 import Eagle3
 from paradraft.drafter.algorithms.network import NewRows
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.drawing import Drawing
-from paradraft.nn.backend import Backend
+from paradraft.kernels.backend import Backend
 from paradraft.speculation.interface import Draft
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from paradraft.core.errors import UserError
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.formats import flat, speculators
-from paradraft.errors import UserError
-from paradraft.nn.outline import Outline
+from paradraft.models.dimensions import Outline
 
 
 def parse_config(config: dict[str, Any], name: str, model: Outline) -> DrafterConfig:

@@ -1,11 +1,11 @@
 """The z-lab, DeepSpec and flat EAGLE-3 formats: a Transformers config with a few more keys."""
 
+from paradraft.core.errors import UserError
 from paradraft.drafter.config import DrafterConfig, Origin
 from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
-from paradraft.errors import UserError
-from paradraft.nn.config import whole_number
-from paradraft.nn.outline import Outline
+from paradraft.models.dimensions import Outline
+from paradraft.models.spec import whole_number
 
 _ZLAB_BLOCK_SIZE = 16
 _ZLAB_KEYS = {

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
-from paradraft.errors import UserError
-from paradraft.nn.config import whole_number
-from paradraft.nn.outline import Outline
+from paradraft.core.errors import UserError
+from paradraft.models.dimensions import Outline
+from paradraft.models.spec import whole_number
 
 Config = dict[str, Any]
 

@@ -4,12 +4,12 @@ import logging
 import math
 from typing import get_args
 
+from paradraft.core.errors import UserError
 from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, Calibration, DrafterConfig, Origin
 from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
-from paradraft.errors import UserError
-from paradraft.nn.config import whole_number
-from paradraft.nn.outline import Outline
+from paradraft.models.dimensions import Outline
+from paradraft.models.spec import whole_number
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from paradraft import generation
+from paradraft.core import generation
 from paradraft.gateway.bodies.schema import IdleValues, Schema, invalid
 from paradraft.gateway.bodies.structure import ResponseFormat, StructuredOutputs
 

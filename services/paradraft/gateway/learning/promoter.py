@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from paradraft.deployment import DrafterChoice
-from paradraft.errors import UserError
+from paradraft.core.deployment import DrafterChoice
+from paradraft.core.errors import UserError
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.learning.acceptance import History, Meter, Probation
 from paradraft.gateway.routing.fleet import CHECK_SECONDS, Fleet

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
 
-from paradraft.generation import Request
+from paradraft.core.generation import Request
 
 TOKENS_PER_KEY = 64
 MAX_KEYS = 2**14

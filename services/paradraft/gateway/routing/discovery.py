@@ -6,7 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 
-from paradraft.deployment import Supervision
+from paradraft.core.deployment import Supervision
 from paradraft.rpc.transport import host_of, join_address
 
 LOOKUP_SECONDS = 2.0

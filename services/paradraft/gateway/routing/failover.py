@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 
+from paradraft.core.generation import Output, Request
 from paradraft.gateway.api_errors import lasting_failure
 from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.routing.replica import VerifierLostError
-from paradraft.generation import Output, Request
 
 log = logging.getLogger(__name__)
 

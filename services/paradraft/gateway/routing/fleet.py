@@ -5,12 +5,12 @@ import math
 import time
 from functools import partial
 
+from paradraft.core.generation import Request
 from paradraft.gateway.api_errors import ApiError, turned_away
 from paradraft.gateway.chores import persist
 from paradraft.gateway.routing.affinity import keys_of
 from paradraft.gateway.routing.discovery import Discovery
 from paradraft.gateway.routing.replica import Replica
-from paradraft.generation import Request
 from paradraft.rpc.verifier_pb2 import DescribeResponse
 
 CHECK_SECONDS = 0.5

@@ -8,10 +8,10 @@ from typing import Any, cast
 
 import grpc
 
-from paradraft.deployment import MAX_SWAP_SECONDS, DrafterChoice
+from paradraft.core.deployment import MAX_SWAP_SECONDS, DrafterChoice
+from paradraft.core.generation import Output, Request
 from paradraft.gateway.api_errors import ApiError, lasting_failure, turned_away
 from paradraft.gateway.routing.affinity import Prefixes
-from paradraft.generation import Output, Request
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.messages import decode_output, encode_request
 from paradraft.rpc.security import call_metadata, open_async_channel

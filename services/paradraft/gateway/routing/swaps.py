@@ -6,12 +6,12 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from paradraft.deployment import DrafterChoice, Supervision
-from paradraft.errors import UserError, is_lack_of_memory
+from paradraft.core.deployment import DrafterChoice, Supervision
+from paradraft.core.errors import UserError, is_lack_of_memory
+from paradraft.core.threads import run_detached
 from paradraft.gateway.api_errors import ApiError, turned_away
 from paradraft.gateway.routing.fleet import CHECK_SECONDS, Fleet
 from paradraft.gateway.routing.replica import Replica, VerifierLostError
-from paradraft.threads import run_detached
 
 log = logging.getLogger(__name__)
 

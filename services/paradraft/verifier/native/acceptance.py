@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from paradraft.nn.backend import Backend
-from paradraft.sampling import Draw
+from paradraft.core.sampling import Draw
+from paradraft.kernels.backend import Backend
 from paradraft.speculation.interface import Distribution
 from paradraft.verifier.native.scheduler import Chunk
 

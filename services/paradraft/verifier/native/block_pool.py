@@ -4,7 +4,7 @@ from array import array
 from collections import OrderedDict
 from hashlib import sha256
 
-from paradraft.nn.backend import BLOCK_SIZE, blocks_for
+from paradraft.kernels.backend import BLOCK_SIZE, blocks_for
 from paradraft.verifier.native.sequence import SequenceState
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from paradraft.deployment import DrafterChoice
-from paradraft.errors import BrokenModelError, UserError
-from paradraft.generation import Logprobs, Output, Request, Rules
-from paradraft.nn.backend import Span
+from paradraft.core.deployment import DrafterChoice
+from paradraft.core.errors import BrokenModelError, UserError
+from paradraft.core.generation import Logprobs, Output, Request, Rules
+from paradraft.kernels.backend import Span
 from paradraft.speculation.controller import LengthController
 from paradraft.speculation.costs import Load, StepCosts
 from paradraft.speculation.feed import Target

@@ -3,11 +3,11 @@
 import logging
 from dataclasses import dataclass
 
-from paradraft.errors import UserError
-from paradraft.model_files import find_model, read_eos_tokens
-from paradraft.nn.backend import BLOCK_SIZE, Backend, blocks_for
-from paradraft.nn.config import read_model_config
-from paradraft.nn.weights import WeightFiles
+from paradraft.core.errors import UserError
+from paradraft.kernels.backend import BLOCK_SIZE, Backend, blocks_for
+from paradraft.models.hub import find_model, read_eos_tokens
+from paradraft.models.spec import read_model_config
+from paradraft.models.weights import WeightFiles
 from paradraft.verifier.native.engine import Engine
 from paradraft.verifier.native.model import LanguageModel
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from paradraft.nn import weights
-from paradraft.nn.backend import Backend, Span
-from paradraft.nn.config import DecoderConfig
-from paradraft.sampling import GREEDY, Draw
+from paradraft.core.sampling import GREEDY, Draw
+from paradraft.kernels.backend import Backend, Span
+from paradraft.models import weights
+from paradraft.models.spec import DecoderConfig
 
 
 class LanguageModel:

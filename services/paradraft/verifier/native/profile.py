@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Sequence
 
-from paradraft.nn.backend import BLOCK_SIZE, Span, blocks_for
-from paradraft.sampling import GREEDY
+from paradraft.core.sampling import GREEDY
+from paradraft.kernels.backend import BLOCK_SIZE, Span, blocks_for
 from paradraft.speculation.costs import StepCosts
 from paradraft.verifier.native.model import LanguageModel
 

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from paradraft.nn.backend import BLOCK_SIZE
+from paradraft.kernels.backend import BLOCK_SIZE
 from paradraft.speculation.budget import ByToken
 from paradraft.speculation.interface import NO_DRAFT, Draft
 from paradraft.verifier.native.block_pool import BlockPool

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from paradraft.generation import Logprobs
+from paradraft.core.generation import Logprobs
 from paradraft.verifier.native.model import LanguageModel
 from paradraft.verifier.native.scheduler import Chunk
 

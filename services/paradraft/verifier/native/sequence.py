@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from paradraft.generation import FinishReason, Request
-from paradraft.sampling import GREEDY, Draw
+from paradraft.core.generation import FinishReason, Request
+from paradraft.core.sampling import GREEDY, Draw
 from paradraft.speculation.interface import NO_DRAFT, Draft
 from paradraft.verifier.native.steering import Steering
 

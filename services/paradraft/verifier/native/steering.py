@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor
 
-from paradraft.generation import Request
+from paradraft.core.generation import Request
 from paradraft.verifier.grammar import Grammar
 
 

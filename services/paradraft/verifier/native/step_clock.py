@@ -2,7 +2,7 @@
 
 import time
 
-from paradraft.nn.backend import Backend, KernelSeconds
+from paradraft.kernels.backend import Backend, KernelSeconds
 from paradraft.speculation.rounds import RoundCost
 from paradraft.verifier.stats import EngineStats
 

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from paradraft.generation import Output
+from paradraft.core.generation import Output
 from paradraft.speculation.costs import Load
 from paradraft.speculation.policy import Step, Tally
 from paradraft.verifier.native.scheduler import Chunk

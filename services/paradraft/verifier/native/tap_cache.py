@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paradraft.nn.backend import BLOCK_SIZE, Span, slots_of
-from paradraft.nn.torch_sampling import upload
+from paradraft.kernels.backend import BLOCK_SIZE, Span, slots_of
+from paradraft.kernels.reference.sampling import upload
 from paradraft.speculation.interface import STATE_DTYPE
 
 MAX_UNSTORED_ROWS = 64  # storing several steps at once makes a paused drafter nearly free

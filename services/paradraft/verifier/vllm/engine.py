@@ -9,9 +9,9 @@ from vllm.exceptions import VLLMClientError
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from paradraft.deployment import DrafterChoice
-from paradraft.errors import BrokenModelError, UserError
-from paradraft.generation import FinishReason, Output, Request
+from paradraft.core.deployment import DrafterChoice
+from paradraft.core.errors import BrokenModelError, UserError
+from paradraft.core.generation import FinishReason, Output, Request
 from paradraft.speculation.speculator import SpeculationStatus
 from paradraft.speculation.switchboard import BetweenSteps
 from paradraft.verifier.grammar import Grammar

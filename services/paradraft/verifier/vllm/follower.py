@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paradraft.generation import Recording
-from paradraft.nn.torch_sampling import upload
-from paradraft.sampling import Sampling
+from paradraft.core.generation import Recording
+from paradraft.core.sampling import Sampling
+from paradraft.kernels.reference.sampling import upload
 from paradraft.speculation.costs import Load
 from paradraft.speculation.feed import Target
 from paradraft.speculation.interface import NO_DRAFT, Draft

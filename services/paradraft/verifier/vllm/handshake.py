@@ -5,9 +5,9 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
-from paradraft.model_files import find_model
-from paradraft.nn.outline import read_outline
-from paradraft.nn.weights import read_fingerprint
+from paradraft.models.dimensions import read_outline
+from paradraft.models.hub import find_model
+from paradraft.models.weights import read_fingerprint
 from paradraft.speculation.interface import DrafterSpec
 from paradraft.speculation.remote import RemoteDrafter
 from paradraft.verifier.vllm.options import PluginOptions

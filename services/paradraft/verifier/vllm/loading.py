@@ -8,12 +8,12 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from paradraft.errors import UserError
-from paradraft.generation import LARGEST_USUAL_BATCH
-from paradraft.gpus import Gpu, list_gpus, share_for_vllm
+from paradraft.core.errors import UserError
+from paradraft.core.generation import LARGEST_USUAL_BATCH
+from paradraft.core.gpus import Gpu, list_gpus, share_for_vllm
 from paradraft.learning.recorder import layers_to_record
-from paradraft.model_files import find_model, read_eos_tokens
-from paradraft.nn.weights import read_fingerprint
+from paradraft.models.hub import find_model, read_eos_tokens
+from paradraft.models.weights import read_fingerprint
 from paradraft.rpc.shortcut import make_key
 from paradraft.verifier.vllm.handshake import learn_taps
 from paradraft.verifier.vllm.options import METHOD, WORKER_CLASS, PluginOptions, draft_widths

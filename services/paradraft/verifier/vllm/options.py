@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
-from paradraft.errors import UserError
-from paradraft.generation import DEFAULT_DRAFT_TIMEOUT_MS, Transport
+from paradraft.core.errors import UserError
+from paradraft.core.generation import DEFAULT_DRAFT_TIMEOUT_MS, Transport
 from paradraft.learning.store import RecordingSettings
 
 METHOD = "paradraft"

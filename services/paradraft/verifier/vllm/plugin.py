@@ -8,8 +8,8 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
     register_speculative_method,
 )
 
-from paradraft.errors import UserError
-from paradraft.generation import MAX_DRAFT_TOKENS
+from paradraft.core.errors import UserError
+from paradraft.core.generation import MAX_DRAFT_TOKENS
 from paradraft.verifier.vllm.options import METHOD, PluginOptions
 
 

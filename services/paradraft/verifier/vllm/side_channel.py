@@ -10,8 +10,8 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from paradraft.deployment import MAX_SWAP_SECONDS, DrafterChoice
-from paradraft.errors import OverloadedError, UserError
+from paradraft.core.deployment import MAX_SWAP_SECONDS, DrafterChoice
+from paradraft.core.errors import OverloadedError, UserError
 from paradraft.rpc.shortcut import Shortcut, ShortcutServer
 from paradraft.rpc.tensors import decode_tensor, encode_tensor
 from paradraft.rpc.transport import MAX_MESSAGE_BYTES

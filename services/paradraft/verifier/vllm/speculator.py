@@ -12,9 +12,9 @@ from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-from paradraft import logs
+from paradraft.core import logs
+from paradraft.kernels.reference.sampling import upload
 from paradraft.learning.recorder import TrafficRecorder
-from paradraft.nn.torch_sampling import upload
 from paradraft.speculation.budget import ByWidth
 from paradraft.speculation.controller import LengthController
 from paradraft.speculation.costs import StepCosts

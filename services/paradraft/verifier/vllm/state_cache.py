@@ -9,7 +9,7 @@ from itertools import accumulate, takewhile
 import torch
 from torch import Tensor
 
-from paradraft.nn.torch_sampling import upload
+from paradraft.kernels.reference.sampling import upload
 from paradraft.speculation.interface import STATE_DTYPE
 
 

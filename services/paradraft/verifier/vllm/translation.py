@@ -9,8 +9,8 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
-from paradraft.errors import UserError
-from paradraft.generation import Logprobs, Request
+from paradraft.core.errors import UserError
+from paradraft.core.generation import Logprobs, Request
 from paradraft.verifier.grammar import NO_FORCING
 from paradraft.verifier.vllm.options import COUNT_DRAFTS_AS, RECORDING, SPECULATION
 

@@ -1,0 +1,1 @@
+"""What every other package shares: requests, settings, errors, logs and the machine."""

@@ -1,0 +1,144 @@
+"""What a model needs from the hardware. The C kernels and torch both provide it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from paradraft.core.sampling import Draw
+from paradraft.models.spec import DecoderConfig
+from paradraft.models.weights import LayerWeights, Projection
+
+BLOCK_SIZE = 32  # tokens in a KV block; csrc/kernels.h has the same
+
+RowFunction = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
+
+
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)
+
+
+class Span(NamedTuple):
+    """Consecutive rows of one sequence."""
+
+    blocks: Sequence[int]  # the sequence's KV blocks, these rows' included
+    start: int  # the first row's place in those blocks
+    position: int  # its RoPE position; beyond `start` when earlier context is missing
+    num_rows: int
+
+
+def slots_of(blocks: Sequence[int], start: int, end: int) -> list[int]:
+    """Where a sequence's places lie among all the cache's tokens."""
+    return [blocks[i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for i in range(start, end)]
+
+
+class Decoder(Protocol):
+    """A stack of decoder layers with its paged KV cache."""
+
+    def forward(
+        self,
+        hidden: Tensor,
+        spans: Sequence[Span],
+        tap_layers: Sequence[int] = (),
+        first_input: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Runs and caches the spans' rows. May overwrite `hidden` [rows, hidden_size].
+
+        Returns the residual stream after the last layer, and [rows, taps, hidden_size] of it after
+        each of `tap_layers` layers, which ascend. The first layer's attention reads `first_input`
+        in place of the normed `hidden`, as EAGLE's does.
+        """
+
+    def store_context(self, context: Tensor, spans: Sequence[Span]) -> None:
+        """Caches in every layer the keys and values of the same rows, as block drafters do."""
+
+
+class Head(Protocol):
+    """From normed final states to the vocabulary."""
+
+    def logits(self, rows: Tensor) -> Tensor: ...
+
+    def draw(self, rows: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """The very tokens that `sample` draws from `logits`, but it may find them sooner."""
+
+
+class ChainParts(NamedTuple):
+    """An EAGLE drafter, from its fused states on."""
+
+    embedding: Tensor
+    token_norm: RowFunction
+    state_norm: RowFunction
+    decoder: Decoder
+    final_norm: RowFunction
+    head: RowFunction
+    token_ids: Tensor  # of the head's outputs
+    norm_before_residual: bool
+    norm_output: bool
+
+
+class FusedChain(Protocol):
+    def __call__(
+        self, states: Tensor, tokens: Sequence[int], spans: Sequence[Span], draws: Sequence[Draw]
+    ) -> list[tuple[int, float]]:
+        """Tokens with their chances, span by span. `draws` go draft by draft."""
+
+
+class KernelSeconds(NamedTuple):
+    """Running totals."""
+
+    matmuls: float  # and the rest of the decoder, but for its attention
+    attention: float
+    head: float
+    sampling: float
+
+
+class Backend(Protocol):
+    """Builds layers. They all belong to one thread at a time."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of activations
+    is_bit_exact: bool  # a row's results do not depend on its batch or on the threads
+
+    def for_guessing(self) -> "Backend":
+        """The same threads, for layers that may trade precision for speed, as a drafter's may."""
+
+    def linear(self, projection: Projection) -> RowFunction: ...
+
+    def head(self, weight: Tensor) -> Head: ...
+
+    def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction: ...
+
+    def decoder(
+        self, config: DecoderConfig, layers: Iterable[LayerWeights], num_blocks: int
+    ) -> Decoder: ...
+
+    def fuse_chain(self, parts: ChainParts) -> FusedChain | None:
+        """A quicker way than to call the parts in turn, if it has one."""
+
+    def bytes_per_block(self, config: DecoderConfig) -> int: ...
+
+    def bytes_per_weight(self, stored: torch.dtype) -> int:
+        """The most that it holds for a matrix whose file has that type."""
+
+    def bytes_per_head_weight(self, stored: torch.dtype, width: int, *, is_tied: bool) -> int:
+        """The same for the output head, beside the embedding as it is stored."""
+
+    def indices(self, values: Sequence[int]) -> Tensor:
+        """On the device. Neither this nor `sample` waits for it."""
+
+    def sample(
+        self, logits: Tensor, draws: Sequence[Draw], token_ids: Tensor | None = None
+    ) -> Tensor:
+        """A column for each row. `token_ids` (int32) names a reduced vocabulary's columns."""
+
+    def probabilities(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """What `sample` draws from, in fp32."""
+
+    def working(self) -> AbstractContextManager[None]:
+        """Keeps the threads ready for a burst of calls. Outside it they leave the cores alone."""
+
+    def seconds(self) -> KernelSeconds | None:
+        """None unless it times its kernels."""

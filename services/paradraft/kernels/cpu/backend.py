@@ -1,0 +1,93 @@
+"""The backend on the C kernels."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from copy import copy
+
+import torch
+from torch import Tensor
+
+from paradraft.core.sampling import Draw
+from paradraft.kernels.backend import (
+    Backend,
+    ChainParts,
+    Decoder,
+    FusedChain,
+    Head,
+    KernelSeconds,
+    RowFunction,
+)
+from paradraft.kernels.cpu import decoder, layers
+from paradraft.kernels.cpu.chain import CChain
+from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
+from paradraft.models.spec import DecoderConfig
+from paradraft.models.weights import LayerWeights, Projection
+
+
+class CBackend:
+    device = torch.device("cpu")
+    dtype = torch.float32
+    is_bit_exact = True
+
+    def __init__(self, instruction_set: str, num_threads: int) -> None:
+        self.name = instruction_set
+        self.machine = Machine(instruction_set, num_threads)
+        self._quantizes = False
+
+    def for_guessing(self) -> Backend:
+        twin = copy(self)
+        twin._quantizes = True
+        return twin
+
+    def linear(self, projection: Projection) -> RowFunction:
+        matrix = self.machine.arena.matrix(projection, quantize=self._quantizes)
+        return layers.CLinear(self.machine, matrix)
+
+    def head(self, weight: Tensor) -> Head:
+        return layers.CHead(self.machine, weight)
+
+    def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction:
+        return layers.CNorm(self.machine, gain, epsilon)
+
+    def fuse_chain(self, parts: ChainParts) -> FusedChain | None:
+        return CChain(self.machine, parts) if self._quantizes else None  # it rounds the embedding
+
+    def decoder(
+        self, config: DecoderConfig, layers: Iterable[LayerWeights], num_blocks: int
+    ) -> Decoder:
+        return decoder.CDecoder(self.machine, config, layers, num_blocks, quantize=self._quantizes)
+
+    def bytes_per_block(self, config: DecoderConfig) -> int:
+        return decoder.bytes_per_block(config)
+
+    def bytes_per_weight(self, stored: torch.dtype) -> int:
+        return 1 if self._quantizes else 2 if stored == torch.bfloat16 else 4
+
+    def bytes_per_head_weight(self, stored: torch.dtype, width: int, *, is_tied: bool) -> int:
+        has_rough_copy = width <= layers.MAX_SCREENED_WIDTH
+        return self.bytes_per_weight(stored) + has_rough_copy
+
+    def indices(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values)
+
+    def sample(
+        self, logits: Tensor, draws: Sequence[Draw], token_ids: Tensor | None = None
+    ) -> Tensor:
+        return layers.sample(self.machine, logits, draws, token_ids)
+
+    def probabilities(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        shape = len(draws), logits.shape[1]
+        source, output = address_of(logits, *shape), torch.empty(shape)
+        status = self.machine.kernels.probabilities(
+            self.machine.pool, source, *shape, layers.describe_draws(draws), output.data_ptr()
+        )
+        check_memory(status)
+        return output
+
+    def working(self) -> AbstractContextManager[None]:
+        return self.machine
+
+    def seconds(self) -> KernelSeconds:
+        spent = self.machine.seconds
+        matmuls = spent.decoder - spent.attention
+        return KernelSeconds(matmuls, spent.attention, spent.linear, spent.sampling)

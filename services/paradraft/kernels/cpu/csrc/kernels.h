@@ -1,0 +1,123 @@
+/* What Python calls. The structs are mirrored field for field in ../library.py.
+ *
+ * The rule behind lossless speculation: the order in which one row's sums are taken depends on
+ * nothing but that row. Batch mates, chunk boundaries and threads only decide who computes it.
+ */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "pool.h"
+
+#define BLOCK_SIZE 32 /* tokens in a KV block */
+
+#define NUM_STREAMS 4
+
+typedef enum { FP32, BF16, INT8 } Format;
+
+/* Weights in panels of 2 * lanes outputs, packed by ../packing.py as panel.h reads them. */
+typedef struct {
+    const char *weights;
+    const float *bias; /* padded to whole panels, or NULL */
+    const float *input_scales, *output_scales; /* an INT8 weight stands for its product with both */
+    size_t stream_bytes;
+    int32_t num_inputs, num_outputs;
+    Format format;
+} Matrix;
+
+/* An output head, with a rough copy that can rule out nearly every token. */
+typedef struct {
+    Matrix exact, rough;
+    /* The most by which each output of the two can differ, over the length of the scaled input. */
+    const float *error_bounds;
+} Head;
+
+typedef struct {
+    Matrix qkv, output, gate_up, down;
+    const float *attention_norm, *mlp_norm;
+    const float *query_norm, *key_norm; /* or NULL */
+    float *cache;   /* [block][kv head]: keys [padded dim][token], values [token][padded dim] */
+    int32_t window; /* a row sees keys fewer than this many places back; 0 for all */
+    int32_t causal; /* otherwise a row also sees the rest of its span */
+} Layer;
+
+typedef struct {
+    const Layer *layers;
+    const float *inverse_frequencies;
+    int32_t num_layers, hidden_size, intermediate_size;
+    int32_t num_heads, num_kv_heads, head_dim, padded_head_dim;
+    float norm_epsilon, rope_magnitude;
+} Decoder;
+
+/* Consecutive rows of one sequence. */
+typedef struct {
+    int32_t num_rows;
+    int32_t start;    /* the first row's place in the sequence's cache */
+    int32_t position; /* the first row's RoPE position */
+    int32_t table;    /* where the sequence's blocks begin in Batch.blocks */
+} Span;
+
+typedef struct {
+    const Span *spans;
+    const int32_t *blocks;
+    int32_t num_spans, num_rows;
+} Batch;
+
+typedef struct {
+    uint64_t noise_key;
+    float temperature; /* 0 is greedy */
+    float top_p;
+    int32_t top_k; /* 0 keeps all */
+    float max_gap; /* of a scaled logit below the largest; finite */
+} Draw;
+
+/* An EAGLE drafter, from its fused states on. */
+typedef struct {
+    const Decoder *decoder;
+    Matrix head;
+    const uint16_t *embedding; /* bf16 */
+    const int32_t *token_ids;  /* of the head's outputs */
+    const float *token_norm, *state_norm, *final_norm;
+    int32_t norm_before_residual, norm_output;
+} Chain;
+
+typedef struct {
+    int32_t token;
+    float chance;
+} Guess;
+
+/* One instruction set's kernels. Those that return int give 0, or -1 when out of memory. */
+typedef struct {
+    int32_t lanes;
+    void (*linear)(Pool *, const Matrix *, const float *input, float *output, int num_rows);
+    void (*rms_norm)(Pool *, const float *input, const float *gain, float *output, int num_rows,
+                     int width, float epsilon);
+    /* Updates hidden in place, and copies it to taps [row][tap] after tap_layers[tap] layers.
+     * The first layer's attention reads first_input, or the normed hidden when that is NULL. */
+    int (*forward)(Pool *, const Decoder *, const Batch *, float *hidden, const float *first_input,
+                   const int32_t *tap_layers, int num_taps, float *taps);
+    /* Caches, in every layer, the keys and values of the same rows. */
+    int (*store_context)(Pool *, const Decoder *, const Batch *, const float *context);
+    /* Gives each row's column. token_ids names the columns, or is NULL when they are the ids. */
+    int (*sample)(Pool *, const float *logits, int num_rows, int width, const int32_t *token_ids,
+                  const Draw *draws, int32_t *columns);
+    /* Gives what sample would from the exact head's logits. No draw may have top_k or top_p. */
+    int (*draw)(Pool *, const Head *, const float *input, int num_rows, const Draw *draws,
+                int32_t *columns);
+    /* Gives what sample draws from, as [row][column]. */
+    int (*probabilities)(Pool *, const float *logits, int num_rows, int width, const Draw *draws,
+                         float *output);
+    /* Runs the context's rows, and drafts on from each span. draws is [draft][span], and guesses
+     * [span][draft]. Overwrites states. */
+    int (*draft_chain)(Pool *, const Chain *, const Batch *context, float *states,
+                       const int32_t *tokens, int num_drafts, const Draw *draws, Guess *guesses);
+    /* Only reads, to show how fast memory can be read. */
+    void (*read_memory)(Pool *, const char *data, size_t num_bytes);
+} Kernels;
+
+extern const Kernels avx512_vnni_kernels, avx512_kernels, avx2_kernels, neon_kernels,
+    portable_kernels;
+
+/* NULL when this CPU lacks the instruction set. */
+const Kernels *find_kernels(const char *instruction_set);

@@ -1,0 +1,131 @@
+"""ctypes mirrors of csrc/kernels.h and csrc/pool.h. ctypes releases the GIL during each call."""
+
+import ctypes
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int,
+    c_int32,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+)
+from functools import cache
+from importlib.util import find_spec
+
+INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "neon", "portable")  # fastest first
+NUM_STREAMS = 4
+FP32, BF16, INT8 = range(3)
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("weights", "bias", "input_scales", "output_scales")),
+        ("stream_bytes", c_size_t),
+        *((name, c_int32) for name in ("num_inputs", "num_outputs", "format")),
+    )
+
+
+class Head(ctypes.Structure):
+    _fields_ = (("exact", Matrix), ("rough", Matrix), ("error_bounds", c_void_p))
+
+
+class Layer(ctypes.Structure):
+    _fields_ = (
+        *((name, Matrix) for name in ("qkv", "output", "gate_up", "down")),
+        *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
+        ("cache", c_void_p),
+        ("window", c_int32),
+        ("causal", c_int32),
+    )
+
+
+class Decoder(ctypes.Structure):
+    _fields_ = (
+        ("layers", POINTER(Layer)),
+        ("inverse_frequencies", c_void_p),
+        *((name, c_int32) for name in ("num_layers", "hidden_size", "intermediate_size")),
+        *((name, c_int32) for name in ("num_heads", "num_kv_heads", "head_dim", "padded_head_dim")),
+        ("norm_epsilon", c_float),
+        ("rope_magnitude", c_float),
+    )
+
+
+class Batch(ctypes.Structure):
+    _fields_ = (
+        ("spans", c_char_p),
+        ("blocks", c_char_p),
+        ("num_spans", c_int32),
+        ("num_rows", c_int32),
+    )
+
+
+class Draw(ctypes.Structure):
+    _fields_ = (
+        ("noise_key", c_uint64),
+        ("temperature", c_float),
+        ("top_p", c_float),
+        ("top_k", c_int32),
+        ("max_gap", c_float),
+    )
+
+
+class Chain(ctypes.Structure):
+    _fields_ = (
+        ("decoder", POINTER(Decoder)),
+        ("head", Matrix),
+        *((name, c_void_p) for name in ("embedding", "token_ids")),
+        *((name, c_void_p) for name in ("token_norm", "state_norm", "final_norm")),
+        *((name, c_int32) for name in ("norm_before_residual", "norm_output")),
+    )
+
+
+class Guess(ctypes.Structure):
+    _fields_ = (("token", c_int32), ("chance", c_float))
+
+
+class Seconds(ctypes.Structure):
+    _fields_ = tuple((name, c_double) for name in ("decoder", "attention", "linear", "sampling"))
+
+
+_Pool = _Data = c_void_p
+_PASS = (_Pool, POINTER(Decoder), POINTER(Batch))
+_CHAIN = (_Pool, POINTER(Chain), POINTER(Batch))
+
+
+class Kernels(ctypes.Structure):
+    _fields_ = (
+        ("lanes", c_int32),
+        ("linear", CFUNCTYPE(None, _Pool, POINTER(Matrix), _Data, _Data, c_int)),
+        ("rms_norm", CFUNCTYPE(None, _Pool, _Data, _Data, _Data, c_int, c_int, c_float)),
+        ("forward", CFUNCTYPE(c_int, *_PASS, _Data, _Data, _Data, c_int, _Data)),
+        ("store_context", CFUNCTYPE(c_int, *_PASS, _Data)),
+        ("sample", CFUNCTYPE(c_int, _Pool, _Data, c_int, c_int, _Data, POINTER(Draw), _Data)),
+        ("draw", CFUNCTYPE(c_int, _Pool, POINTER(Head), _Data, c_int, POINTER(Draw), _Data)),
+        ("probabilities", CFUNCTYPE(c_int, _Pool, _Data, c_int, c_int, POINTER(Draw), _Data)),
+        ("draft_chain", CFUNCTYPE(c_int, *_CHAIN, _Data, _Data, c_int, POINTER(Draw), _Data)),
+        ("read_memory", CFUNCTYPE(None, _Pool, _Data, c_size_t)),
+    )
+
+
+@cache
+def load_library() -> ctypes.CDLL | None:
+    """None when the package was installed without a C compiler."""
+    spec = find_spec("paradraft.kernels.cpu._kernels")
+    if spec is None:
+        return None
+    library = ctypes.CDLL(spec.origin)
+    library.find_kernels.restype = POINTER(Kernels)
+    library.pool_create.restype = _Pool
+    library.pool_seconds.argtypes, library.pool_seconds.restype = [_Pool], POINTER(Seconds)
+    for function in (library.pool_destroy, library.pool_wake, library.pool_rest):
+        function.argtypes, function.restype = [_Pool], None
+    return library
+
+
+def available_instruction_sets() -> list[str]:
+    library = load_library()
+    return [name for name in INSTRUCTION_SETS if library and library.find_kernels(name.encode())]

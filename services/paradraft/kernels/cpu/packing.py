@@ -1,0 +1,97 @@
+"""Memory that the C kernels read: packed matrices, gains and KV caches."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from paradraft.kernels.cpu import library
+from paradraft.kernels.cpu.quantization import (
+    MAX_QUANTIZED_INPUTS,
+    Quantized,
+    bound_errors,
+    quantize_rows,
+)
+from paradraft.kernels.cpu.resources import map_huge_pages
+from paradraft.models.weights import Projection
+
+_SLAB_BYTES = 64 * 2**20
+_CACHE_LINE = 64
+
+
+class Arena:
+    """Owns what C points to, in huge pages: a step reads every weight, and would thrash the TLB."""
+
+    def __init__(self, lanes: int) -> None:
+        self._lanes = lanes
+        self._slabs: list[Tensor] = []
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def allocate(self, num_bytes: int) -> Tensor:
+        """Zeroed bytes, which take up memory only once they are written."""
+        if num_bytes > len(self._free):
+            slab = map_huge_pages(max(num_bytes, _SLAB_BYTES))
+            self._free = torch.frombuffer(slab, dtype=torch.uint8)
+            self._slabs.append(self._free)
+        taken = self._free[:num_bytes]
+        self._free = self._free[num_bytes + -num_bytes % _CACHE_LINE :]
+        return taken
+
+    def floats(self, tensor: Tensor | None) -> int | None:
+        return None if tensor is None else self._keep(tensor.float())
+
+    def matrix(self, *parts: Projection, quantize: bool = False) -> library.Matrix:
+        """One part fills both halves of each panel. Two, a gate and its up, share them."""
+        num_outputs, num_inputs = parts[0].weight.shape
+        matrix = library.Matrix(num_inputs=num_inputs, num_outputs=num_outputs)
+        if biases := [part.bias[:, None] for part in parts if part.bias is not None]:
+            matrix.bias = self.floats(self._in_halves(biases))
+        halves = self._in_halves([part.weight for part in parts])
+        if quantize and num_inputs <= MAX_QUANTIZED_INPUTS:
+            self._keep_quantized(matrix, quantize_rows(halves.flatten(0, 2)))
+        # fp16 and fp32 weights stay wide, because rounding them would change the model.
+        elif halves.dtype == torch.bfloat16 or (halves.bfloat16() == halves).all():
+            self._keep_panels(matrix, halves.bfloat16().permute(0, 3, 2, 1), library.BF16)
+        else:
+            self._keep_panels(matrix, halves.float().permute(0, 3, 1, 2), library.FP32)
+        return matrix
+
+    def head(self, exact: library.Matrix, weight: Tensor) -> library.Head:
+        padded = self._in_halves([weight]).flatten(0, 2)
+        rough = library.Matrix(num_inputs=exact.num_inputs, num_outputs=exact.num_outputs)
+        self._keep_quantized(rough, quantized := quantize_rows(padded))
+        return library.Head(exact, rough, self.floats(bound_errors(padded, quantized)))
+
+    def _in_halves(self, parts: list[Tensor]) -> Tensor:
+        """[panel, half, lane, input]"""
+        rows_per_panel = 2 * self._lanes // len(parts)
+        shares = [
+            _pad_to(part, 0, rows_per_panel).unflatten(0, (-1, rows_per_panel)) for part in parts
+        ]
+        panels = torch.cat(shares, dim=1) if len(shares) > 1 else shares[0]
+        return panels.unflatten(1, (2, self._lanes))
+
+    def _keep_quantized(self, matrix: library.Matrix, quantized: Quantized) -> None:
+        matrix.input_scales = self.floats(quantized.input_scales)
+        matrix.output_scales = self.floats(quantized.output_scales)
+        pairs = _pad_to(quantized.integers, 1, 2).unflatten(1, (-1, 2))
+        panels = pairs.unflatten(0, (-1, 2, self._lanes)).permute(0, 3, 2, 4, 1)
+        self._keep_panels(matrix, panels.flatten(3), library.INT8)
+
+    def _keep_panels(self, matrix: library.Matrix, panels: Tensor, weight_format: int) -> None:
+        """Deals the inputs of `panels` [panel, input, ...] out to streams, as csrc/panel.h says."""
+        panels = _pad_to(panels, 1, library.NUM_STREAMS)
+        streams = panels.unflatten(1, (-1, library.NUM_STREAMS)).movedim(2, 0)
+        matrix.weights, matrix.stream_bytes = self._keep(streams), streams[0].nbytes
+        matrix.format = weight_format
+
+    def _keep(self, tensor: Tensor) -> int:
+        copy = self.allocate(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
+        return copy.copy_(tensor).data_ptr()
+
+
+def _pad_to(tensor: Tensor, dim: int, multiple: int) -> Tensor:
+    """With zeros. It makes no copy where none are needed."""
+    num_missing = -tensor.shape[dim] % multiple
+    return (
+        pad(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [0, num_missing]) if num_missing else tensor
+    )

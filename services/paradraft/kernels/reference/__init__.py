@@ -1,0 +1,1 @@
+"""Plain torch: the reference for the other kernels, and their fallback."""

@@ -1,0 +1,150 @@
+"""Decoder layers with a paged KV cache, in plain torch."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from paradraft.kernels.backend import BLOCK_SIZE, Backend, RowFunction, Span, blocks_for, slots_of
+from paradraft.models.spec import AttentionMask, DecoderConfig
+from paradraft.models.weights import LayerWeights
+
+
+class Batch(NamedTuple):
+    """Where a pass's rows lie."""
+
+    rotate: Callable[[Tensor], Tensor]  # heads to their positions
+    slots: Tensor
+    attend: Callable[[Tensor, Tensor, Tensor, AttentionMask], Tensor]  # queries, keys, values
+
+
+Pass = Callable[..., list[Tensor]]  # takes a Batch, and then tensors with as many rows
+
+
+def places_of(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
+    """Each row's position, and its slot in the cache."""
+    positions = [span.position + row for span in spans for row in range(span.num_rows)]
+    slots = [slot for s in spans for slot in slots_of(s.blocks, s.start, s.start + s.num_rows)]
+    return positions, slots
+
+
+class TorchLayer:
+    def __init__(
+        self,
+        backend: Backend,
+        config: DecoderConfig,
+        weights: LayerWeights,
+        mask: AttentionMask,
+        num_blocks: int,
+    ) -> None:
+        def norm(gain: Tensor | None) -> RowFunction:
+            return (lambda x: x) if gain is None else backend.rms_norm(gain, config.norm_epsilon)
+
+        self._config = config
+        self._mask = mask
+        self._attention_norm, self._mlp_norm = norm(weights.attention_norm), norm(weights.mlp_norm)
+        self._query_norm, self._key_norm = norm(weights.query_norm), norm(weights.key_norm)
+        self._qkv, self._output = backend.linear(weights.qkv), backend.linear(weights.output)
+        self._gate, self._up = backend.linear(weights.gate), backend.linear(weights.up)
+        self._down = backend.linear(weights.down)
+        shape = (2, num_blocks, BLOCK_SIZE, config.num_kv_heads, config.head_dim)
+        self._keys, self._values = torch.empty(shape, device=backend.device, dtype=backend.dtype)
+
+    def forward(self, hidden: Tensor, batch: Batch, source: Tensor | None) -> Tensor:
+        source = self._attention_norm(hidden) if source is None else source
+        queries = batch.rotate(self._query_norm(self.project_and_cache(source, batch)))
+        hidden = hidden + self._output(batch.attend(queries, self._keys, self._values, self._mask))
+        normed = self._mlp_norm(hidden)
+        return hidden + self._down(functional.silu(self._gate(normed)) * self._up(normed))
+
+    def project_and_cache(self, rows: Tensor, batch: Batch) -> Tensor:
+        """Caches the rows' keys and values, and returns their raw queries."""
+        config = self._config
+        heads = self._qkv(rows).unflatten(1, (-1, config.head_dim))
+        queries, keys, values = heads.split([config.num_heads, *2 * [config.num_kv_heads]], dim=1)
+        self._keys.flatten(0, 1).index_copy_(0, batch.slots, batch.rotate(self._key_norm(keys)))
+        self._values.flatten(0, 1).index_copy_(0, batch.slots, values)
+        return queries
+
+
+class TorchDecoder:
+    def __init__(
+        self,
+        backend: Backend,
+        config: DecoderConfig,
+        layers: Iterable[LayerWeights],
+        num_blocks: int,
+    ) -> None:
+        self._backend = backend
+        self._layers = [
+            TorchLayer(backend, config, weights, mask, num_blocks)
+            for weights, mask in zip(layers, config.masks, strict=True)
+        ]
+        frequencies = config.rope.inverse_frequencies.to(backend.device)
+        self._rope = replace(config.rope, inverse_frequencies=frequencies)
+
+    def forward(
+        self,
+        hidden: Tensor,
+        spans: Sequence[Span],
+        tap_layers: Sequence[int] = (),
+        first_input: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        inputs = [hidden] if first_input is None else [hidden, first_input]
+        streams, num_rows = self._execute(self._run_layers, spans, inputs), len(hidden)
+        taps = hidden.new_empty(num_rows, len(tap_layers), hidden.shape[1])
+        for tap, depth in enumerate(tap_layers):
+            taps[:, tap] = streams[depth][:num_rows]
+        return streams[-1][:num_rows].clone(), taps
+
+    def store_context(self, context: Tensor, spans: Sequence[Span]) -> None:
+        self._execute(self._cache_everywhere, spans, [context])
+
+    def _execute(self, run: Pass, spans: Sequence[Span], inputs: list[Tensor]) -> list[Tensor]:
+        """The results may have spare rows, and hold only until the next call."""
+        backend = self._backend
+        positions, slots = map(backend.indices, places_of(spans))
+        tables = [backend.indices(s.blocks[: blocks_for(s.start + s.num_rows)]) for s in spans]
+        rotate = self._rope.rotation(positions, backend.dtype)
+        return run(Batch(rotate, slots, partial(_attend, spans, tables)), *inputs)
+
+    def _run_layers(
+        self, batch: Batch, hidden: Tensor, first_input: Tensor | None = None
+    ) -> list[Tensor]:
+        """The residual stream at every depth."""
+        streams = [hidden]
+        for depth, layer in enumerate(self._layers):
+            streams.append(layer.forward(streams[-1], batch, None if depth else first_input))
+        return streams
+
+    def _cache_everywhere(self, batch: Batch, context: Tensor) -> list[Tensor]:
+        for layer in self._layers:
+            layer.project_and_cache(context, batch)
+        return []
+
+
+def _attend(
+    spans: Sequence[Span],
+    tables: list[Tensor],
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: AttentionMask,
+) -> Tensor:
+    attended, by_span = [], queries.split([span.num_rows for span in spans])
+    for span, blocks, own_queries in zip(spans, tables, by_span, strict=True):
+        end = span.start + span.num_rows
+        places = torch.arange(end, device=queries.device)
+        distance = places[span.start :, None] - places
+        visible = distance < (mask.window or end)
+        if mask.causal:
+            visible &= distance >= 0
+        own = own_queries, *(cache[blocks].flatten(0, 1)[:end] for cache in (keys, values))
+        q, k, v = (heads.transpose(0, 1)[None] for heads in own)
+        by_head = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+        attended.append(by_head[0].transpose(0, 1).flatten(1))
+    return torch.cat(attended)

@@ -1,0 +1,1 @@
+"""The user's model: where its files are, and what they describe."""

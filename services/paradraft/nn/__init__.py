@@ -1,1 +1,0 @@
-"""Layers and kernels that the verifier and the drafter share."""
