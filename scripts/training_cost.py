@@ -15,12 +15,12 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from paradraft.models.dimensions import read_outline
+from paradraft.models.dimensions import read_dimensions
 from paradraft.models.hub import DEFAULT_MODEL, find_model
-from paradraft.training.algorithms.network import Network
-from paradraft.training.batches import Batch, Example, pack
+from paradraft.training.algorithms.network import TrainableNetwork
+from paradraft.training.data.batches import Batch, Example, pack
+from paradraft.training.data.shard import Answer
 from paradraft.training.design import Shape, build_network, design_config
-from paradraft.training.shard import Answer
 
 CPU = torch.device("cpu")
 NO_LIMIT = 10**9
@@ -36,7 +36,7 @@ WAYS = {
 }
 
 
-def measure(network: Network, batch: Batch) -> tuple[float, float]:
+def measure(network: TrainableNetwork, batch: Batch) -> tuple[float, float]:
     """Seconds and megabytes."""
     kept: dict[int, int] = {}
 
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=[128, 256, 512, 1024])
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    verifier = read_outline(find_model(DEFAULT_MODEL))
+    verifier = read_dimensions(find_model(DEFAULT_MODEL))
     tokens = torch.randint(verifier.vocab_size, [max(args.lengths) + 2])
     states = torch.randn(len(tokens) - 1, 5, verifier.hidden_size).bfloat16()
 

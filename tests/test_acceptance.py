@@ -11,7 +11,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from paradraft.core.generation import Request, Rules
+from paradraft.core.generation import LogitRules, Request
 from paradraft.core.sampling import Sampling
 from paradraft.speculation.interface import Distribution, Draft
 from paradraft.verifier.native.acceptance import accept
@@ -69,7 +69,7 @@ def sample_with_a_biased_drafter(model, next_logits, is_probabilistic=False, log
             prompt=PROMPT,
             max_tokens=LENGTH,
             sampling=sampling,
-            rules=Rules(logit_bias=logit_bias or {}),
+            rules=LogitRules(logit_bias=logit_bias or {}),
             is_seeded=False,
             ignore_eos=True,
         )

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from paradraft.core.errors import UserError
-from paradraft.training.answer_store import AnswerStore, Manifest
-from paradraft.training.shard import Answer
+from paradraft.training.data.answer_store import AnswerStore, Manifest
+from paradraft.training.data.shard import Answer
 
 MANIFEST = Manifest("0123456789abcdef", max_tokens=8, layers_fingerprint="base")
 ANSWER_BYTES = 4 * 2 * 500 * 2

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from paradraft.gateway import responses
+from paradraft.gateway import streaming
 from support.models import save_tiny_model
 from support.processes import CHAT, TEXT, ask, num_accepted, serving, wait_until
 
@@ -60,7 +60,7 @@ def test_a_client_that_stops_reading_holds_up_nobody(server):
 
 
 def test_a_client_that_never_reads_again_is_dropped(monkeypatch):
-    monkeypatch.setattr(responses, "MAX_STALL_SECONDS", 0.01)
+    monkeypatch.setattr(streaming, "MAX_STALL_SECONDS", 0.01)
     closed = []
 
     async def pieces():
@@ -76,7 +76,7 @@ def test_a_client_that_never_reads_again_is_dropped(monkeypatch):
     reply = SimpleNamespace(
         is_stream=True, id="1", chunk=dict, announcements=list, count_logprobs=len
     )
-    asyncio.run(responses.CompletionResponse(reply, pieces())({}, block, block))
+    asyncio.run(streaming.CompletionResponse(reply, pieces())({}, block, block))
     assert closed
 
 

@@ -10,11 +10,11 @@ from statistics import fmean
 
 import pytest
 
-from paradraft.speculation.budget import ByToken
-from paradraft.speculation.controller import LengthController
-from paradraft.speculation.costs import Load, StepCosts
-from paradraft.speculation.forecast import Offer
-from paradraft.speculation.policy import Drafting, FixedLength, Step, Tally
+from paradraft.speculation.control.budget import ByToken
+from paradraft.speculation.control.controller import LengthController
+from paradraft.speculation.control.costs import Load, StepCosts
+from paradraft.speculation.control.forecast import Offer
+from paradraft.speculation.control.policy import Drafting, FixedLength, Step, Tally
 
 BLOCK = 6
 LOADS = [1, 2, 4, 8, 16, 32]
@@ -72,7 +72,7 @@ class Simulation:
 
 
 def test_it_needs_no_tensors():
-    code = "import sys, paradraft.speculation.controller; sys.exit('torch' in sys.modules)"
+    code = "import sys, paradraft.speculation.control.controller; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -10,15 +10,15 @@ import pytest
 import torch
 from scipy.stats import kstest
 
-from paradraft.core.generation import Request, Rules
+from paradraft.core.generation import LogitRules, Request
 from paradraft.core.sampling import Sampling
 from paradraft.drafter.context_cache import ContextCache
-from paradraft.drafter.drawing import MAX_SUPPORT
 from paradraft.drafter.local import LocalDrafter
+from paradraft.drafter.sampler import MAX_SUPPORT
 from paradraft.kernels.backend import slots_of
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.speculation.interface import Context, Draft, DraftRequest
-from paradraft.training.batches import Example, pack
+from paradraft.training.data.batches import Example, pack
 from support.drafters import (
     ALGORITHMS,
     ScriptedDrafter,
@@ -182,10 +182,10 @@ def test_calibration_follows_the_requests_temperature(tmp_path, tiny_drafter, ti
 @pytest.mark.parametrize(
     ("share_right", "rules", "num_warnings"),
     [
-        (0.02, Rules(), 1),
-        (0.3, Rules(), 0),
-        (0.02, Rules(grammar=lark("start: /(?s:.{400})/")), 0),
-        (0.02, Rules(logit_bias={0: -100}), 0),
+        (0.02, LogitRules(), 1),
+        (0.3, LogitRules(), 0),
+        (0.02, LogitRules(grammar=lark("start: /(?s:.{400})/")), 0),
+        (0.02, LogitRules(logit_bias={0: -100}), 0),
     ],
 )
 def test_a_drafter_that_is_hardly_ever_right_gets_one_warning(

@@ -10,8 +10,8 @@ import torch
 from paradraft.core.errors import UserError
 from paradraft.core.generation import Request
 from paradraft.core.sampling import Sampling
-from paradraft.speculation import feed
 from paradraft.speculation.interface import Draft
+from paradraft.speculation.sources import context_sync
 from support.drafters import ScriptedDrafter, foresight
 from support.models import (
     ALL_KERNELS,
@@ -89,7 +89,7 @@ def test_a_full_prefix_hit_recomputes_at_most_32_tokens(tiny_model):
 def test_the_drafter_gets_each_committed_state_once_even_after_a_prefix_hit(
     tiny_model, monkeypatch
 ):
-    monkeypatch.setattr(feed, "MAX_EXTEND_BYTES", 8000)  # a third of the prompt's states
+    monkeypatch.setattr(context_sync, "MAX_EXTEND_BYTES", 8000)  # a third of the prompt's states
     text = PROMPT + generate(make_engine(tiny_model), [REQUEST])[0]
     _, taps = prefill(make_engine(tiny_model).model, text, tap_layers=(1, 3))
     drafter = ScriptedDrafter(foresight([text, text], random.Random(0)))

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from paradraft.core.errors import UserError
-from paradraft.core.generation import Request, Rules
+from paradraft.core.generation import LogitRules, Request
 from paradraft.core.sampling import Sampling
 from paradraft.gateway import chores
 from paradraft.gateway.api_errors import ApiError
@@ -20,7 +20,7 @@ from paradraft.gateway.routing import fleet as fleets
 from paradraft.gateway.routing.discovery import ByName
 from paradraft.gateway.routing.failover import Failover
 from paradraft.gateway.routing.swaps import Swaps
-from paradraft.speculation.switchboard import Switchboard
+from paradraft.speculation.remote.manager import DrafterManager
 from paradraft.verifier import worker
 from support.models import make_engine, random_tokens
 
@@ -46,7 +46,7 @@ class Verifier:
 
     def restart_with(self, *, lookup):
         """As far as its choice of drafter goes."""
-        self.engine.switchboard = Switchboard(None, lambda *_: None, "", lookup=lookup)
+        self.engine.manager = DrafterManager(None, lambda *_: None, "", lookup=lookup)
 
     def _listening(self, address):
         self.address = address
@@ -109,7 +109,7 @@ def _quick_checks(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_wherever_a_verifier_dies_no_token_or_logprob_is_lost_or_repeated(tiny_model, seed):
-    rules = Rules(frequency_penalty=0.5, repetition_penalty=1.2, min_tokens=9)
+    rules = LogitRules(frequency_penalty=0.5, repetition_penalty=1.2, min_tokens=9)
     request = request_with(seed, rules=rules, num_logprobs=2, num_prompt_logprobs=1)
     rng, steps = random.Random(seed), itertools.count()
     fatal = {seed % 3, rng.randrange(6, 12), rng.randrange(16, 22)}  # the first is in the prompt

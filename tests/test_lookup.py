@@ -1,4 +1,4 @@
-from paradraft.speculation.lookup import Lookup
+from paradraft.speculation.sources.lookup import Lookup
 
 
 def test_the_longest_match_wins_over_the_latest():

@@ -7,11 +7,11 @@ from itertools import zip_longest
 
 import pytest
 
-from paradraft.core.generation import Request, Rules
+from paradraft.core.generation import LogitRules, Request
 from paradraft.core.sampling import Sampling
 from paradraft.drafter.local import LocalDrafter
+from paradraft.speculation.control.policy import FixedLength, Plan
 from paradraft.speculation.interface import Distribution, Draft
-from paradraft.speculation.policy import FixedLength, Plan
 from support.drafters import ALGORITHMS, ScriptedDrafter, foresight, save_random_drafter
 from support.models import INSTRUCTION_SETS, VOCAB_SIZE, add, lark, make_engine, random_tokens
 
@@ -23,7 +23,7 @@ GRAMMAR = lark('start: ("name: " /[a-z]{1,6}/ ", age: " /[0-9]+/ "; ")+')
 
 def random_rules(rng, max_tokens):
     has_grammar = rng.random() < 0.3
-    return Rules(
+    return LogitRules(
         logit_bias=dict.fromkeys(random_tokens(rng, rng.choice([0, 9])), rng.uniform(-5, 5)),
         repetition_penalty=rng.choice([1, 1.3]),
         frequency_penalty=rng.choice([0, -0.2, 1]),
@@ -35,7 +35,7 @@ def random_rules(rng, max_tokens):
 
 def random_request(rng):
     max_tokens = rng.randint(1, 120)
-    rules = random_rules(rng, max_tokens) if rng.random() < 0.5 else Rules()
+    rules = random_rules(rng, max_tokens) if rng.random() < 0.5 else LogitRules()
     return Request(
         prompt=SHARED_PREFIX[: rng.choice([0, 40, 70])] + random_tokens(rng, rng.randint(1, 30)),
         max_tokens=max_tokens,

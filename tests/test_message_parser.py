@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from paradraft.gateway.message_parser import Delta, Expectation, MessageParser
+from paradraft.gateway.message_parser import Delta, MessageParser, OutputFormat
 from paradraft.gateway.tool_formats import HERMES, LLAMA
 
 NAMES = ["get", "get_time"]
-TAGGED = Expectation(may_think=True, tool_format=HERMES, tool_names=NAMES)
-BARE = Expectation(may_think=True, tool_format=LLAMA, tool_names=NAMES)
+TAGGED = OutputFormat(may_think=True, tool_format=HERMES, tool_names=NAMES)
+BARE = OutputFormat(may_think=True, tool_format=LLAMA, tool_names=NAMES)
 TRICKY = r'{"a": "} </tool_call> \" \\", "b": {"c": []}}'
 
 
@@ -35,7 +35,7 @@ def parse(parts, expected, is_cut=False):
         (TAGGED, "<think>\nHm.\n</think>\n\n  Yes <think>", "Hm.", "  Yes <think>", []),
         (TAGGED, "<think>cut </thi", "cut </thi", "", []),
         (TAGGED._replace(is_thinking=True), "Hm.</think>Yes", "Hm.", "Yes", []),
-        (Expectation(), f"<think>a</think>{tagged()}", "", f"<think>a</think>{tagged()}", []),
+        (OutputFormat(), f"<think>a</think>{tagged()}", "", f"<think>a</think>{tagged()}", []),
         (TAGGED, f"<think>{tagged()}</think>No", tagged(), "No", []),
         (TAGGED, f"So:\n{tagged('get', TRICKY)}\nDone", "", "So:Done", [("get", TRICKY)]),
         (

@@ -9,17 +9,17 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from paradraft.models.dimensions import read_outline
+from paradraft.models.dimensions import read_dimensions
 from paradraft.training import design, objective
 from paradraft.training.algorithms import dspark
-from paradraft.training.algorithms.network import Network
-from paradraft.training.batches import Batches, Example, pack
+from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.calibration import fit_confidences
+from paradraft.training.data.batches import Batches, Example, pack
+from paradraft.training.data.questions import plan_questions
+from paradraft.training.data.shard import Answer
 from paradraft.training.design import Shape, design_config
 from paradraft.training.evaluation import Round
 from paradraft.training.head_start import attend_to_recent_context
-from paradraft.training.questions import plan_questions
-from paradraft.training.shard import Answer
 from support.drafters import ALGORITHMS, random_network
 from support.models import TINY, VOCAB_SIZE
 
@@ -128,7 +128,7 @@ def test_dsparks_loss_has_its_three_parts(tiny_model, progress):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_bf16_and_fp32_agree_and_reach_every_weight(tiny_model, monkeypatch, algorithm):
-    config = design_config(Shape(algorithm=algorithm), read_outline(tiny_model))
+    config = design_config(Shape(algorithm=algorithm), read_dimensions(tiny_model))
     states, losses = STATES[:, [0, 1, 2, 2]].bfloat16(), []
     for dtype in (torch.float32, torch.bfloat16):
         monkeypatch.setattr(design, "fastest_dtype", lambda _, dtype=dtype: dtype)
@@ -160,7 +160,7 @@ def test_calibration_finds_what_distorted_the_confidences():
 def test_dropping_chains_after_a_miss_gives_the_weighed_loss_for_less_work(tiny_model):
     network = random_network(tiny_model, "eagle3")
     batch = batch_of(network, *[dict.fromkeys(range(5, 119), 4)] * 8)
-    weighed, rows = Network.score(network, batch, 0), []
+    weighed, rows = TrainableNetwork.score(network, batch, 0), []
     network.norm.register_forward_hook(lambda _, inputs, outputs: rows.append(len(outputs)))
     dropped = network.score(batch, 0)
     assert dropped.loss.item() == pytest.approx(weighed.loss.item(), rel=0.02)

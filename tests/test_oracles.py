@@ -18,9 +18,9 @@ from paradraft.drafter.checkpoint import read_checkpoint
 from paradraft.drafter.export import export
 from paradraft.drafter.local import LocalDrafter
 from paradraft.speculation.interface import Context, DraftRequest
-from paradraft.training.batches import Example, pack
+from paradraft.training.data.batches import Example, pack
+from paradraft.training.data.shard import Answer
 from paradraft.training.design import build_network
-from paradraft.training.shard import Answer
 from support.drafters import ALGORITHMS, save_random_drafter
 from support.models import ALL_KERNELS, make_backend, make_engine, prefill, save_tiny_model
 

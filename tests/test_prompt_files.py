@@ -11,7 +11,7 @@ from paradraft.core.errors import UserError
 from paradraft.gateway.bodies.chat import ChatBody
 from paradraft.gateway.served_model import ServedModel
 from paradraft.prompt_files import Chat, read_numbered_prompts, read_prompts
-from paradraft.training.questions import encode_prompts
+from paradraft.training.data.questions import encode_prompts
 from support.jobs import plan
 
 TEXTS = ["Grüße, 🙂\u2028 you", 'Say "a;b|c"\n\nand\tstop', "[1, 2] is a list"]

@@ -27,12 +27,12 @@ def mixed_draws(count, settings=SETTINGS):
 
 
 def rough_product(backend, weight, rows):
-    return backend.for_guessing().linear(Projection(weight))(rows)
+    return backend.quantized().linear(Projection(weight))(rows)
 
 
 @with_each_set
 def test_a_quantised_product_is_close_at_any_shape_and_with_uneven_channels(kernels):
-    backend, rng = make_backend(kernels).for_guessing(), random.Random(0)
+    backend, rng = make_backend(kernels).quantized(), random.Random(0)
     torch.manual_seed(0)
     for _ in range(30):
         num_rows, num_inputs, num_outputs = (rng.randint(1, 120) for _ in range(3))

@@ -15,9 +15,9 @@ from paradraft.core.sampling import Sampling
 from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.worker import DrafterService, serving
 from paradraft.kernels.cpu.resources import map_huge_pages
-from paradraft.rpc.shortcut import Shortcut
-from paradraft.speculation.remote import RemoteDrafter
-from paradraft.speculation.switchboard import Switchboard
+from paradraft.rpc.local_channel import LocalChannel
+from paradraft.speculation.remote.client import RemoteDrafter
+from paradraft.speculation.remote.manager import DrafterManager
 from paradraft.verifier.vllm.loading import VllmSettings
 from support.models import generate, make_backend, make_engine, random_tokens, save_fine_tune
 from support.processes import wait_until
@@ -99,7 +99,9 @@ def test_a_drafter_that_forgot_everything_is_sent_the_context_again(linked):
 
 
 def test_rounds_go_by_grpc_where_the_shortcut_does_not_reach(tiny_model, tiny_drafter, monkeypatch):
-    monkeypatch.setattr("paradraft.speculation.route.Shortcut", lambda _: Shortcut("elsewhere"))
+    monkeypatch.setattr(
+        "paradraft.speculation.remote.transport.LocalChannel", lambda _: LocalChannel("elsewhere")
+    )
     local = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend())
     engine = make_engine(tiny_model)
     with serving(local, "127.0.0.1", 0) as address:
@@ -133,7 +135,7 @@ def test_a_drafter_that_answers_the_wrong_batch_is_dropped(linked, tiny_model):
 
 
 @pytest.fixture
-def switchboard(tiny_model, tiny_drafter):
+def manager(tiny_model, tiny_drafter):
     """Of an engine whose drafter is being accepted, and a check that it still is."""
 
     def install(drafter, use_lookup):
@@ -152,33 +154,31 @@ def switchboard(tiny_model, tiny_drafter):
     )
     with (
         serving(local, "127.0.0.1", 0) as address,
-        closing(Switchboard(dial, install, address, lookup=False)) as switchboard,
+        closing(DrafterManager(dial, install, address, lookup=False)) as manager,
     ):
-        yield switchboard, check_still_drafting
+        yield manager, check_still_drafting
 
 
 def test_a_swap_to_a_worker_of_a_fine_tune_leaves_the_old_drafter(
-    switchboard, tiny_model, tiny_drafter, tmp_path
+    manager, tiny_model, tiny_drafter, tmp_path
 ):
-    switchboard, check_still_drafting = switchboard
+    manager, check_still_drafting = manager
     other = LocalDrafter(
         str(tiny_drafter), str(save_fine_tune(tmp_path, tiny_model)), make_backend()
     )
     with serving(other, "127.0.0.1", 0) as address, pytest.raises(UserError, match="another model"):
-        switchboard.switch(DrafterChoice(str(tiny_drafter), 1, address), lambda change: change())
+        manager.switch(DrafterChoice(str(tiny_drafter), 1, address), lambda change: change())
     check_still_drafting()
 
 
 @pytest.mark.parametrize(
     "allocate", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: map_huge_pages(2**60)]
 )
-def test_a_lack_of_memory_is_no_fault_of_the_drafter(
-    switchboard, tiny_drafter, monkeypatch, allocate
-):
-    switchboard, check_still_drafting = switchboard
+def test_a_lack_of_memory_is_no_fault_of_the_drafter(manager, tiny_drafter, monkeypatch, allocate):
+    manager, check_still_drafting = manager
     monkeypatch.setattr("paradraft.drafter.worker.LocalDrafter", lambda *_: allocate())
     with pytest.raises(OverloadedError, match="finds no memory"):
-        switchboard.switch(DrafterChoice(str(tiny_drafter), 1), lambda change: change())
+        manager.switch(DrafterChoice(str(tiny_drafter), 1), lambda change: change())
     check_still_drafting()
 
 

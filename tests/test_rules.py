@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import LogitsProcessorList
 
-from paradraft.core.generation import Request, Rules
+from paradraft.core.generation import LogitRules, Request
 from paradraft.core.sampling import Sampling
 from paradraft.gateway.tokenizer import Tokenizer
 from support.drafters import ScriptedDrafter, foresight
@@ -38,15 +38,15 @@ def openai_penalties(frequency, presence):
 @pytest.mark.parametrize(
     ("rules", "reference"),
     [
-        (Rules(repetition_penalty=1.4), {"repetition_penalty": 1.4}),
-        (Rules(frequency_penalty=0.7), openai_penalties(0.7, 0)),
-        (Rules(frequency_penalty=-0.1, presence_penalty=1.5), openai_penalties(-0.1, 1.5)),
+        (LogitRules(repetition_penalty=1.4), {"repetition_penalty": 1.4}),
+        (LogitRules(frequency_penalty=0.7), openai_penalties(0.7, 0)),
+        (LogitRules(frequency_penalty=-0.1, presence_penalty=1.5), openai_penalties(-0.1, 1.5)),
         (
-            Rules(logit_bias={7: 3.0, 9: 2.5}, repetition_penalty=1.2),
+            LogitRules(logit_bias={7: 3.0, 9: 2.5}, repetition_penalty=1.2),
             {"sequence_bias": {(7,): 3.0, (9,): 2.5}, "repetition_penalty": 1.2},
         ),
         (
-            Rules(logit_bias={0: 100.0}, min_tokens=17),
+            LogitRules(logit_bias={0: 100.0}, min_tokens=17),
             {"sequence_bias": {(0,): 100.0}, "min_new_tokens": 17},
         ),
     ],
@@ -68,14 +68,14 @@ def test_a_stop_token_ends_an_accepted_draft_even_when_eos_is_ignored(tiny_model
 
 
 def test_a_resumed_request_remembers_what_its_rules_have_seen(tiny_model):
-    rules = Rules(frequency_penalty=2, grammar=lark('start: /[a-f]{20}/ "-" /[0-9]{9}/'))
+    rules = LogitRules(frequency_penalty=2, grammar=lark('start: /[a-f]{20}/ "-" /[0-9]{9}/'))
     request = Request(prompt=PROMPT, max_tokens=60, rules=rules)
     (whole,) = generate(make_engine(tiny_model), [request])
     assert generate(make_engine(tiny_model), [replace(request, generated=whole[:9])]) == [whole[9:]]
 
 
 def test_forced_tokens_are_free_drafts_and_forbidden_ones_are_not_verified(tiny_model):
-    rules = Rules(grammar=lark('start: "The number is " /[0-9]{3}/ ", and that is all."'))
+    rules = LogitRules(grammar=lark('start: "The number is " /[0-9]{3}/ ", and that is all."'))
     request, engine = Request(prompt=PROMPT, max_tokens=60, rules=rules), make_engine(tiny_model)
     tokenizer = Tokenizer(tiny_model)
     drafter = ScriptedDrafter(lambda *_: tokenizer.encode("!!!!"))
@@ -87,7 +87,7 @@ def test_forced_tokens_are_free_drafts_and_forbidden_ones_are_not_verified(tiny_
 
 
 def test_text_that_is_forced_for_ever_is_not_followed_to_its_end(tiny_model):
-    rules = Rules(grammar=lark('start: /[ab]/ loop\nloop: "again and " loop'))
+    rules = LogitRules(grammar=lark('start: /[ab]/ loop\nloop: "again and " loop'))
     engine = make_engine(tiny_model)
     engine.speculate(ScriptedDrafter(lambda *_: []), use_lookup=False, fixed_length=8)
     (tokens,) = generate(engine, [Request(prompt=PROMPT, max_tokens=401, rules=rules)])
@@ -98,7 +98,7 @@ def test_text_that_is_forced_for_ever_is_not_followed_to_its_end(tiny_model):
 def test_a_grammar_that_breaks_down_ends_only_its_own_request(tiny_model):
     engine, outputs = make_engine(tiny_model), []
     broken = Request(
-        prompt=PROMPT, max_tokens=9, generated=[5], rules=Rules(grammar=lark('start: "a"'))
+        prompt=PROMPT, max_tokens=9, generated=[5], rules=LogitRules(grammar=lark('start: "a"'))
     )
     add(engine, 0, broken)
     add(engine, 1, Request(prompt=PROMPT, max_tokens=9, ignore_eos=True))
@@ -131,6 +131,6 @@ def test_prompt_logprobs_are_those_of_transformers_despite_a_cached_prefix(tiny_
 def test_an_end_token_that_is_also_text_cannot_end_a_grammar_half_way(tiny_model):
     engine = make_engine(tiny_model)
     engine.eos_tokens = frozenset([0, full_stop := 14])
-    request = Request(prompt=[1], max_tokens=20, rules=Rules(grammar=lark('start: "a.b"')))
+    request = Request(prompt=[1], max_tokens=20, rules=LogitRules(grammar=lark('start: "a.b"')))
     assert generate(engine, [request]) == [[65, full_stop, 66, 0]]
     assert generate(engine, [replace(request, stop_tokens=[full_stop])]) == [[65, full_stop]]

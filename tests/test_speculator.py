@@ -10,14 +10,14 @@ import torch
 
 from paradraft.core.generation import Request
 from paradraft.core.sampling import Sampling
-from paradraft.speculation.budget import ByToken
-from paradraft.speculation.chances import Chances
-from paradraft.speculation.controller import LengthController
-from paradraft.speculation.costs import Load, StepCosts
-from paradraft.speculation.feed import Target
+from paradraft.speculation.control.budget import ByToken
+from paradraft.speculation.control.calibrator import Calibrator
+from paradraft.speculation.control.controller import LengthController
+from paradraft.speculation.control.costs import Load, StepCosts
+from paradraft.speculation.control.policy import FixedLength, Step, Tally
 from paradraft.speculation.interface import Distribution, Draft
-from paradraft.speculation.policy import FixedLength, Step, Tally
-from paradraft.speculation.rounds import Rounds
+from paradraft.speculation.sources.context_sync import DraftInput
+from paradraft.speculation.sources.model import ModelDrafts
 from paradraft.speculation.speculator import Speculator
 from paradraft.verifier.native.acceptance import draw_by_rejection
 from support.drafters import ScriptedDrafter, foresight
@@ -28,14 +28,14 @@ NEARLY_FREE_ROWS = {1: 1.0, 32: 1.5}
 
 def propose(policy, draft, tokens, room=100, sampling=None, use_lookup=True):
     """The first draft for one sequence, whose drafter offers `draft`."""
-    rounds = Rounds(ScriptedDrafter(lambda *_: draft), 100, is_probabilistic=True)
+    rounds = ModelDrafts(ScriptedDrafter(lambda *_: draft), 100, is_probabilistic=True)
     speculator = Speculator(policy, rounds, use_lookup=use_lookup)
     speculator.begin_step()
 
     def read_states(start, end):
         return torch.zeros(end - start, 2, 1)
 
-    target = Target(0, tokens, sampling or Sampling(), False, room, read_states)
+    target = DraftInput(0, tokens, sampling or Sampling(), False, room, read_states)
     return speculator.propose([target], Load(1, 1, len(tokens)))[0]
 
 
@@ -54,10 +54,10 @@ def test_a_long_match_spares_the_round():
     def is_asked(tokens):
         drafter = ScriptedDrafter(lambda *_: [7])
         speculator = Speculator(
-            adaptive(), Rounds(drafter, 100, is_probabilistic=False), use_lookup=True
+            adaptive(), ModelDrafts(drafter, 100, is_probabilistic=False), use_lookup=True
         )
         speculator.begin_step()
-        target = Target(0, tokens, Sampling(), True, 9, lambda a, b: torch.zeros(b - a, 2, 1))
+        target = DraftInput(0, tokens, Sampling(), True, 9, lambda a, b: torch.zeros(b - a, 2, 1))
         speculator.propose([target], Load(1, 1, len(tokens)))
         return bool(drafter.contexts)
 
@@ -89,7 +89,7 @@ def test_a_fixed_length_holds_however_unlikely_the_draft():
 
 @pytest.mark.parametrize("truth_of", [lambda claim: claim**3, lambda _: 0.02, math.sqrt])
 def test_chances_come_to_match_what_is_accepted(truth_of):
-    rng, chances, errors = random.Random(0), Chances(), []
+    rng, chances, errors = random.Random(0), Calibrator(), []
     for _ in range(3000):
         claims = [rng.random(), rng.random()]
         guess = chances.calibrate(Draft([1, 1], claims), (), is_greedy=True, min_survival=0)
@@ -100,7 +100,7 @@ def test_chances_come_to_match_what_is_accepted(truth_of):
 
 
 def test_a_token_that_both_sources_draft_comes_to_count_as_likelier():
-    chances = Chances()
+    chances = Calibrator()
 
     def chance(rival, truth):
         guess = chances.calibrate(Draft([1], [0.5]), [rival], is_greedy=True, min_survival=0)
@@ -122,7 +122,7 @@ def test_a_paused_drafter_gets_hardly_any_states_and_catches_up_later(tiny_model
     engine = make_engine(tiny_model)
     policy = adaptive({1: 1.0, 5: 1.0, 50: 12.0})
     engine.speculator = Speculator(
-        policy, Rounds(drafter, 261, is_probabilistic=False), use_lookup=False
+        policy, ModelDrafts(drafter, 261, is_probabilistic=False), use_lookup=False
     )
     monkeypatch.setattr(policy._probes, "end_step", lambda *_: None)
     policy._probes.is_open = False

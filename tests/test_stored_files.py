@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from paradraft.learning.folder import Folder
 from paradraft.learning.records import read_record
-from paradraft.trainer.curriculum import Curriculum
+from paradraft.training.online.curriculum import Curriculum
 from support.learning import assert_states_are_the_models, learning_of, send_traffic
 from support.processes import run_cli, serving
 

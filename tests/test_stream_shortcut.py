@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from paradraft.core.errors import OverloadedError, UserError
-from paradraft.rpc.stream_shortcut import StreamCall, StreamServer
+from paradraft.rpc.local_stream import StreamCall, StreamServer
 from paradraft.rpc.verifier_pb2 import (
     FINISH_REASON_LENGTH,
     GenerateRequest,

@@ -12,7 +12,7 @@ import pytest
 from paradraft.core.generation import Request
 from paradraft.core.sampling import Sampling
 from paradraft.rpc.tensor_link import why_no_link
-from paradraft.speculation import remote, route
+from paradraft.speculation.remote import client, transport
 from support.models import generate, make_engine, random_tokens
 from support.processes import running, wait_until
 
@@ -45,7 +45,7 @@ def linked(tiny_model, tiny_drafter):
         flags = [tiny_model, "--drafter", tiny_drafter, "--port=0", "--threads=1"]
         engine, program = make_engine(tiny_model), [sys.executable, "-c", FAILING % signal_number]
         with running("drafter", *flags, program=program) as process:
-            drafter = remote.RemoteDrafter(
+            drafter = client.RemoteDrafter(
                 process.address,
                 model="tiny",
                 fingerprint=engine.model.fingerprint,
@@ -64,7 +64,7 @@ def linked(tiny_model, tiny_drafter):
 def test_states_go_by_the_link_or_say_why_not_and_give_the_same_drafts(linked, monkeypatch, caplog):
     with linked(round_seconds=20) as (engine, drafter, process):
         with monkeypatch.context() as patch:
-            patch.setattr(route, "encode_tensor", lambda _: 1 / 0)
+            patch.setattr(transport, "encode_tensor", lambda _: 1 / 0)
             by_link = generate(engine, REQUESTS), engine.stats.accepted_by_source["model"]
         listening = [one for one in process.net_connections() if one.status == "LISTEN"]
         assert {one.laddr.ip.removeprefix("::ffff:") for one in listening} == {"127.0.0.1"}
@@ -84,9 +84,9 @@ def test_a_missed_deadline_keeps_a_link_whose_transfer_finished(linked, monkeypa
         monkeypatch.undo()
         raise TimeoutError
 
-    exchange = route.Route.exchange
+    exchange = transport.DrafterTransport.exchange
     with caplog.at_level(logging.INFO), linked(round_seconds=20) as (engine, drafter, _):
-        monkeypatch.setattr(route.Route, "exchange", too_late)
+        monkeypatch.setattr(transport.DrafterTransport, "exchange", too_late)
         generate(engine, REQUESTS)
         wait_until(lambda: drafter.is_available)
         before = engine.stats.accepted_by_source["model"]

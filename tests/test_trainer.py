@@ -13,21 +13,21 @@ from paradraft.cli.workers import Commands
 from paradraft.core.generation import Request
 from paradraft.drafter.checkpoint import HEAD, read_checkpoint
 from paradraft.drafter.local import LocalDrafter
-from paradraft.gateway.learning.acceptance import Counts, History, Meter, Probation
+from paradraft.gateway.promotion.acceptance import Counts, History, Meter, Probation
 from paradraft.learning.folder import Folder
 from paradraft.learning.ledger import Ledger
 from paradraft.learning.recorder import TrafficRecorder, prepare_recording
 from paradraft.learning.records import read_record
 from paradraft.learning.store import Limits
 from paradraft.rpc.verifier_pb2 import GetStatsResponse
-from paradraft.trainer import candidate
-from paradraft.trainer.attempt import Attempt
-from paradraft.trainer.curriculum import Curriculum
-from paradraft.trainer.scoring import Replay, is_clearly_better, replay
-from paradraft.trainer.selection import select
-from paradraft.trainer.vocabulary import adapt_vocabulary
+from paradraft.training.data.shard import Answer
 from paradraft.training.design import build_network
-from paradraft.training.shard import Answer
+from paradraft.training.online import candidate
+from paradraft.training.online.attempt import Attempt
+from paradraft.training.online.curriculum import Curriculum
+from paradraft.training.online.scoring import Replay, is_clearly_better, replay
+from paradraft.training.online.selection import select
+from paradraft.training.online.vocabulary import adapt_vocabulary
 from support.drafters import ALGORITHMS, random_network, save_random_drafter
 from support.learning import SOME_EVIDENCE, made_up_record, save_learnable_model
 from support.models import generate, load_reference, make_backend, make_engine, random_tokens

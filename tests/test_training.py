@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from paradraft.cli.main import build_parser
 from paradraft.core.errors import UserError
-from paradraft.training.answer_store import AnswerStore, Manifest
+from paradraft.training.data.answer_store import AnswerStore, Manifest
 from paradraft.training.saved_run import SavedRun
 from support.drafters import ALGORITHMS
 from support.learning import save_learnable_model

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from paradraft.cli.main import build_parser
 from paradraft.core.errors import UserError
 from paradraft.drafter.checkpoint import read_checkpoint
-from paradraft.speculation.budget import ByWidth
+from paradraft.speculation.control.budget import ByWidth
 from paradraft.verifier.vllm.loading import VERSION
 from paradraft.verifier.vllm.options import PluginOptions
 from paradraft.verifier.vllm.state_cache import StateCache, extend_keys

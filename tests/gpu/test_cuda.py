@@ -15,8 +15,8 @@ import torch
 
 from paradraft.core.generation import Request
 from paradraft.core.sampling import Sampling
-from paradraft.drafter.drawing import Drawing
 from paradraft.drafter.local import LocalDrafter
+from paradraft.drafter.sampler import DraftSampler
 from paradraft.kernels.backend import Span, blocks_for
 from paradraft.kernels.cuda import backend as cuda
 from paradraft.kernels.reference.backend import TorchBackend
@@ -122,7 +122,7 @@ def test_a_round_waits_for_the_gpu_only_at_its_end(model, tmp_path, monkeypatch,
         return call
 
     monkeypatch.setattr(drafter.network, "draft", with_sync_mode("error", drafter.network.draft))
-    monkeypatch.setattr(Drawing, "finish", with_sync_mode("default", Drawing.finish))
+    monkeypatch.setattr(DraftSampler, "finish", with_sync_mode("default", DraftSampler.finish))
     assert [len(one.tokens) for one in drafter.draft(requests_at(0, 3))] == [4, 4]
 
 
@@ -148,10 +148,10 @@ def test_nccl_moves_a_tensor_and_a_peers_death_is_an_error():
 COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from paradraft.models.spec import AttentionMask
+from paradraft.models.spec import LayerSpec
 from paradraft.kernels.cuda.attention import attend_tile, kernel_constants
 
-for shape in [(32, 8, 128, AttentionMask()), (32, 16, 256, AttentionMask(2048, causal=False))]:
+for shape in [(32, 8, 128, LayerSpec()), (32, 16, 256, LayerSpec(2048, causal=False))]:
     constants = kernel_constants(*shape)
     types = dict(zip(attend_tile.arg_names, 2 * ["*i64"] + 4 * ["*bf16"]))
     types |= dict.fromkeys(constants, "constexpr")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from paradraft.drafter import checkpoint
-from paradraft.models.dimensions import read_outline
+from paradraft.models.dimensions import read_dimensions
 from paradraft.speculation.interface import Draft, DrafterSpec
 from paradraft.training.algorithms import NETWORKS
 from paradraft.training.algorithms.network import Frozen, Teacher
@@ -22,7 +22,7 @@ def random_network(model_folder, algorithm="dspark", token_ids=None, window=40):
     torch.manual_seed(1)
     token_ids = torch.tensor(token_ids or range(1, VOCAB_SIZE, 3))
     shape = Shape(algorithm=algorithm, draft_vocab_size=len(token_ids))
-    config = design_config(shape, read_outline(model_folder))
+    config = design_config(shape, read_dimensions(model_folder))
     config = replace(config, tap_layers=(1, 3), layers=config.layers | {"sliding_window": window})
     head = verifier.lm_head.weight[token_ids]
     frozen = Frozen(

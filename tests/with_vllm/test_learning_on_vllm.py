@@ -3,7 +3,7 @@
 from paradraft.learning.folder import Folder
 from paradraft.learning.records import read_record
 from paradraft.learning.store import Limits, key_of_prompt
-from paradraft.trainer.general_answers import ENOUGH_TOKENS, read_general_prompts
+from paradraft.training.online.general_answers import ENOUGH_TOKENS, read_general_prompts
 from support.learning import (
     assert_states_are_the_models,
     learning_of,

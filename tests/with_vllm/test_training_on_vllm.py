@@ -5,7 +5,7 @@ import re
 import torch
 
 from paradraft.cli.main import build_parser
-from paradraft.training.shard import Shard
+from paradraft.training.data.shard import Shard
 from support.models import ALIGNED, load_reference, save_tiny_model
 
 

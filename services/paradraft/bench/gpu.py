@@ -27,7 +27,7 @@ from paradraft.kernels.backend import Backend, Span, blocks_for
 from paradraft.kernels.hardware import Hardware, open_backend
 from paradraft.rpc.tensor_link import identify, why_no_link
 from paradraft.speculation.interface import NO_DRAFT, STATE_DTYPE, Context, Draft, DraftRequest
-from paradraft.speculation.remote import RemoteDrafter
+from paradraft.speculation.remote.client import RemoteDrafter
 from paradraft.verifier.native.model import LanguageModel
 
 BATCHES = (1, 8, 32)

@@ -20,7 +20,7 @@ from paradraft.kernels.backend import Backend
 from paradraft.kernels.hardware import Hardware, open_backend
 from paradraft.prompt_files import Chat
 from paradraft.speculation.interface import Draft, DraftRequest
-from paradraft.verifier.native.engine import Engine
+from paradraft.verifier.native.engine import NativeEngine
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 
 NUM_PROMPTS = 5
@@ -67,7 +67,7 @@ def time_rounds(
 
 
 def _run_rounds(
-    engine: Engine, drafter: _TimedDrafter, length: int, sequence_id: int, request: Request
+    engine: NativeEngine, drafter: _TimedDrafter, length: int, sequence_id: int, request: Request
 ) -> list[float]:
     drafter.milliseconds = []
     engine.speculate(drafter, use_lookup=False, fixed_length=length)

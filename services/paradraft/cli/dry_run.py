@@ -8,7 +8,7 @@ import psutil
 from paradraft.cli import engines, options, workers
 from paradraft.core.deployment import WITHOUT_NETWORK
 from paradraft.core.gpus import list_gpus
-from paradraft.plan.budget import GIB, Budget, plan_drafter, plan_native, plan_vllm
+from paradraft.plan.budget import GIB, MemoryPlan, plan_drafter, plan_native, plan_vllm
 from paradraft.rpc.tensor_link import why_no_link
 from paradraft.verifier.native.loading import EngineSettings
 
@@ -21,7 +21,7 @@ def run(args: Namespace, source: str, *, may_swap: bool) -> None:
     if is_assumed := bool(args.gpu_memory or not sizes):
         sizes = [args.gpu_memory or A100_BYTES] * (MAX_ASSUMED_GPUS * args.replicas)
     gpus = {f"cuda:{index}": size for index, size in enumerate(sizes)}
-    budget, drafter = Budget({"cpu": psutil.virtual_memory().total, **gpus}), None
+    budget, drafter = MemoryPlan({"cpu": psutil.virtual_memory().total, **gpus}), None
     device = "cuda:0" if is_vllm else _numbered(args.device or "cpu")
     hardware = replace(options.hardware(args), device=device)
 
@@ -54,7 +54,7 @@ def run(args: Namespace, source: str, *, may_swap: bool) -> None:
     print("It fits.")
 
 
-def _show(budget: Budget) -> None:
+def _show(budget: MemoryPlan) -> None:
     for device, held in sorted(budget.holdings.items()):
         print(f"\n{device}, {budget.capacities[device] / GIB:.1f} GiB")
         for what, num_bytes in [*held.items(), ("Free", budget.left_on(device))]:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from paradraft.plan import budget
     from paradraft.speculation.interface import Drafter
     from paradraft.verifier.interface import Engine
-    from paradraft.verifier.native.engine import Engine as NativeEngine
+    from paradraft.verifier.native.engine import NativeEngine
     from paradraft.verifier.vllm.loading import VllmSettings
 
 log = logging.getLogger(__name__)
@@ -84,14 +84,14 @@ def expect_drafter(
 ) -> "budget.Drafter":
     """In place of lookup, the largest that --learn may make."""
     from paradraft.drafter.checkpoint import read_config
-    from paradraft.models.dimensions import read_outline
+    from paradraft.models.dimensions import read_dimensions
     from paradraft.plan import budget
     from paradraft.training.design import Shape, design_config
 
     if DrafterChoice(source).is_neural:
         config = read_config(source, model)
     else:
-        config = design_config(Shape(algorithm="dspark"), read_outline(find_model(model)))
+        config = design_config(Shape(algorithm="dspark"), read_dimensions(find_model(model)))
     return budget.Drafter(config, model, hardware, may_be_swapped)
 
 
@@ -125,8 +125,8 @@ def _load_native(args: Namespace) -> "NativeEngine":
 
 def _speculate(args: Namespace, engine: "NativeEngine") -> None:
     from paradraft.drafter.local import LocalDrafter
-    from paradraft.speculation.remote import RemoteDrafter
-    from paradraft.speculation.switchboard import Switchboard
+    from paradraft.speculation.remote.client import RemoteDrafter
+    from paradraft.speculation.remote.manager import DrafterManager
 
     def install(drafter: "Drafter | None", use_lookup: bool) -> None:
         engine.speculate(
@@ -149,4 +149,4 @@ def _speculate(args: Namespace, engine: "NativeEngine") -> None:
         transport=args.transport or "auto",
         device=model.backend.device,
     )
-    engine.switchboard = Switchboard(dial, install, args.drafter_address or "", lookup=lookup)
+    engine.manager = DrafterManager(dial, install, args.drafter_address or "", lookup=lookup)

@@ -166,8 +166,8 @@ def run_drafter(args: Namespace) -> None:
 
 def run_trainer(args: Namespace) -> None:
     _prepare_worker(args.host)
-    from paradraft.trainer.attempt import Attempt
-    from paradraft.trainer.worker import TrainerSettings, serve
+    from paradraft.training.online.attempt import Attempt
+    from paradraft.training.online.worker import TrainerSettings, serve
 
     device = args.learn_device or "cpu"
     if device != "cpu" and gpu_number(device) >= (count := len(list_gpus())):

@@ -27,7 +27,7 @@ OffReason = Literal[  # why no draft rounds run
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class LogitRules:
     """What changes the logits before a draw, in the order of application."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class Request:
     max_tokens: int  # `generated` counts towards it. 0 only runs the prompt
     generated: Sequence[int] = ()  # by an earlier verifier, whose stream this request resumes
     sampling: Sampling = field(default_factory=Sampling)
-    rules: Rules = field(default_factory=Rules)
+    rules: LogitRules = field(default_factory=LogitRules)
     is_seeded: bool = True  # otherwise its seed is arbitrary, and any fair draw will do
     num_logprobs: int | None = None  # alternatives at each position. None asks for no logprobs
     num_prompt_logprobs: int | None = None  # the same, from the prompt's second token on

@@ -17,7 +17,7 @@ from paradraft.core.errors import UserError
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.formats import parse_config, speculators
 from paradraft.models import weights
-from paradraft.models.dimensions import Outline, read_outline
+from paradraft.models.dimensions import Dimensions, read_dimensions
 from paradraft.models.hub import MASK_EMBEDDING_FILE, find_drafter, find_model, read_json
 from paradraft.models.weights import Shapes, WeightFiles, save_tensors
 
@@ -39,7 +39,7 @@ class Checkpoint:
 
 def read_config(source: str, model: str) -> DrafterConfig:
     """Downloads no weights."""
-    folder, model_config = find_drafter(source), read_outline(find_model(model))
+    folder, model_config = find_drafter(source), read_dimensions(find_model(model))
     config = parse_config(read_json(folder / "config.json"), source, model_config)
     _check_fit(config, model, model_config)
     if (folder / MASK_EMBEDDING_FILE).exists():
@@ -50,7 +50,7 @@ def read_config(source: str, model: str) -> DrafterConfig:
 
 
 def read_checkpoint(source: str, model: str) -> Checkpoint:
-    config, model_config = read_config(source, model), read_outline(find_model(model))
+    config, model_config = read_config(source, model), read_dimensions(find_model(model))
     tensors = _read_tensors(config, source)
     token_ids = _take_token_ids(config, tensors)
     if config.rotates_neighbours:
@@ -126,7 +126,7 @@ def made_for(config: DrafterConfig, model: str) -> DrafterConfig:
     return replace(config, origin=origin)
 
 
-def _check_fit(config: DrafterConfig, model: str, model_config: Outline) -> None:
+def _check_fit(config: DrafterConfig, model: str, model_config: Dimensions) -> None:
     mismatches = [
         f"its {name} is {ours}, and the model's is {theirs}"
         for name, ours, theirs in [

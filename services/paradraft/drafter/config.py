@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from paradraft.core.errors import UserError
-from paradraft.models.spec import DecoderConfig, parse_decoder_config
+from paradraft.models.spec import ModelSpec, parse_decoder_config
 
 Algorithm = Literal["eagle3", "peagle", "dflash", "dspark"]
 
@@ -96,7 +96,7 @@ class DrafterConfig:
         return any(self.layers.get(key) is False for key in ("rope_is_neox_style", "is_neox_style"))
 
     @cached_property
-    def decoder(self) -> DecoderConfig:
+    def decoder(self) -> ModelSpec:
         # Only Qwen's config class drops the window when use_sliding_window is not set.
         keeps_window = {"use_sliding_window": True} if self.layers["model_type"] == "llama" else {}
         decoder = parse_decoder_config(self.layers | keeps_window)

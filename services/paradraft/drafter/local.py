@@ -16,9 +16,8 @@ from paradraft.drafter.algorithms.network import NewRows
 from paradraft.drafter.checkpoint import Checkpoint, read_checkpoint
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.context_cache import ContextCache
-from paradraft.drafter.drawing import Drawing
+from paradraft.drafter.sampler import DraftSampler
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, blocks_for
-from paradraft.speculation.feed import MAX_EXTEND_BYTES
 from paradraft.speculation.interface import (
     NO_DRAFT,
     STATE_DTYPE,
@@ -27,6 +26,7 @@ from paradraft.speculation.interface import (
     DrafterSpec,
     DraftRequest,
 )
+from paradraft.speculation.sources.context_sync import MAX_EXTEND_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class LocalDrafter:
         self, source: str | Checkpoint, model: str, backend: Backend, *, is_exact: bool = False
     ) -> None:
         """Unless `is_exact`, the backend may quantise it, which changes no text."""
-        backend = backend if is_exact else backend.for_guessing()
+        backend = backend if is_exact else backend.quantized()
         checkpoint = read_checkpoint(source, model) if isinstance(source, str) else source
         self.config = config = checkpoint.config
         self.source = source if isinstance(source, str) else ""
@@ -89,9 +89,9 @@ class LocalDrafter:
         drafts = [NO_DRAFT] * len(requests)
         if not rows:
             return drafts
-        drawing = Drawing([requests[i] for i in placed], self.network.backend, self._token_ids)
+        sampler = DraftSampler([requests[i] for i in placed], self.network.backend, self._token_ids)
         with self.network.backend.working():
-            made = self.network.draft(rows, drawing, num_drafts)
+            made = self.network.draft(rows, sampler, num_drafts)
         for index, draft in zip(placed, made, strict=True):
             drafts[index] = draft
         self.pass_seconds = time.perf_counter() - began

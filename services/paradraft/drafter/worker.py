@@ -18,10 +18,10 @@ from paradraft.core.generation import check_tokens
 from paradraft.drafter.local import LocalDrafter
 from paradraft.kernels.hardware import Hardware, open_backend
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
+from paradraft.rpc.local_channel import LocalServer
+from paradraft.rpc.local_stream import status_of
 from paradraft.rpc.messages import decode_sampling
 from paradraft.rpc.security import TokenCheck, listen
-from paradraft.rpc.shortcut import ShortcutServer
-from paradraft.rpc.stream_shortcut import status_of
 from paradraft.rpc.tensor_link import TRANSFER_SECONDS, TensorLink, identify, why_no_link
 from paradraft.rpc.tensors import decode_tensor
 from paradraft.rpc.transport import MAX_DETAILS, MAX_MESSAGE_BYTES, SERVER_OPTIONS, host_of
@@ -42,7 +42,7 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
         self._drafter = drafter
         self._latest = drafter, version  # which the next handshake puts in its place
         self._lock = threading.Lock()
-        self._shortcut = ShortcutServer(self._draft_by_shortcut)
+        self._shortcut = LocalServer(self._draft_by_shortcut)
         self._link: TensorLink | None = None
 
     def close(self) -> None:

@@ -10,9 +10,9 @@ from paradraft.core.deployment import Supervision, WorkerState
 from paradraft.core.errors import UserError
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.bodies.schema import Json, Schema
-from paradraft.gateway.learning.promoter import Promoter
-from paradraft.gateway.learning.report import describe_learning
 from paradraft.gateway.metrics import Metrics
+from paradraft.gateway.promotion.promoter import Promoter
+from paradraft.gateway.promotion.report import describe_learning
 from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.routing.replica import Replica
 from paradraft.gateway.routing.swaps import Swaps

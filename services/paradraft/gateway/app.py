@@ -22,10 +22,10 @@ from paradraft.gateway.offload import offload
 from paradraft.gateway.openapi import describe_api
 from paradraft.gateway.replies import Reply
 from paradraft.gateway.request_record import RequestRecord
-from paradraft.gateway.responses import CompletionResponse
 from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.runner import Runner
 from paradraft.gateway.served_model import ServedModel
+from paradraft.gateway.streaming import CompletionResponse
 from paradraft.gateway.web import install_error_handlers, read_body
 
 LARGE_BODY_BYTES = 2**17

@@ -11,7 +11,7 @@ from paradraft.gateway.text_stream import Detokenizer, HiddenStops, StopStrings
 from paradraft.gateway.tokenizer import Tokenizer
 
 
-class Piece(NamedTuple):
+class ChoiceDelta(NamedTuple):
     """What one step added to one choice."""
 
     choice: int
@@ -36,7 +36,7 @@ class Completion:
         self._parser = MessageParser(job.expected)
         self._num_tokens, self._num_characters = 0, len(prompt.echo.text)
 
-    def push(self, output: Output) -> Piece:
+    def push(self, output: Output) -> ChoiceDelta:
         tokens, scored, reason = output.tokens, [], output.finish_reason
         # One at a time, so that a stop inside an accepted draft counts as in plain decoding.
         for count, token in enumerate(output.tokens, 1):
@@ -53,7 +53,7 @@ class Completion:
             is_cut = reason == "length" or bool(is_by_client)
             self._parser.end(self._hidden.without_signs(self._stops.held_text), is_cut=is_cut)
         has_called = reason == "stop" and self._parser.has_made_calls
-        return Piece(
+        return ChoiceDelta(
             self._choice,
             self._parser.take(),
             tokens,

@@ -9,7 +9,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from paradraft.core.errors import UserError
 from paradraft.gateway.bodies.schema import Json, invalid
 from paradraft.gateway.bodies.structure import Function, StructuredOutputs
-from paradraft.gateway.message_parser import END_THINK, THINK, Expectation
+from paradraft.gateway.message_parser import END_THINK, THINK, OutputFormat
 from paradraft.gateway.schemas import check_width, pass_over_unenforceable
 from paradraft.gateway.tool_formats import ToolFormat
 
@@ -24,7 +24,7 @@ _NO_PARAMETERS = {"additionalProperties": False}
 
 def write_grammar(
     structure: StructuredOutputs | None,
-    expected: Expectation,
+    expected: OutputFormat,
     functions: Sequence[Function],
     added_ids: Mapping[str, int],
     *,

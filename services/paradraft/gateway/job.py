@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from paradraft.core.generation import MAX_OPTIONAL_PROPERTIES, Logprobs, Request, Rules
+from paradraft.core.generation import MAX_OPTIONAL_PROPERTIES, LogitRules, Logprobs, Request
 from paradraft.core.sampling import Sampling
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.bodies.chat import ChatBody
@@ -15,7 +15,7 @@ from paradraft.gateway.bodies.generation import SamplingFields
 from paradraft.gateway.bodies.schema import invalid
 from paradraft.gateway.bodies.text import CompletionBody
 from paradraft.gateway.grammars import write_grammar
-from paradraft.gateway.message_parser import END_THINK, THINK, Expectation
+from paradraft.gateway.message_parser import END_THINK, THINK, OutputFormat
 from paradraft.gateway.served_model import ServedModel
 from paradraft.gateway.text_stream import Detokenizer
 from paradraft.gateway.tokenizer import Tokenizer
@@ -55,7 +55,7 @@ class Prompt:
 class Job(NamedTuple):
     body: Body
     prompts: list[Prompt]
-    expected: Expectation
+    expected: OutputFormat
     begins_text: bool = False  # otherwise its text goes on from the prompt's, or from a grammar
 
     @property
@@ -77,7 +77,7 @@ def plan_job(body: Body, model: ServedModel, limits: Limits, api_key: str = "") 
         expected, functions = _expect(body, text, model), body.callable_functions
         begun = _find_begun_answer(body, expected)
     else:
-        inputs, expected, functions, begun = body.prompts, Expectation(), [], ""
+        inputs, expected, functions, begun = body.prompts, OutputFormat(), [], ""
     grammar = write_grammar(
         body.structure,
         expected,
@@ -115,7 +115,7 @@ def _count_held_logprobs(request: Request, body: Body) -> int:
     return sum(length * (1 + num_top) for length, num_top in pairs if num_top is not None)
 
 
-def _expect(body: ChatBody, prompt: str, model: ServedModel) -> Expectation:
+def _expect(body: ChatBody, prompt: str, model: ServedModel) -> OutputFormat:
     end, names = prompt.rstrip(), [function.name for function in body.callable_functions]
     begun = body.begun_text
     if begun.strip():
@@ -126,12 +126,12 @@ def _expect(body: ChatBody, prompt: str, model: ServedModel) -> Expectation:
     if body.structure or body.must_call:  # a model that never thinks must not be offered to
         may_think &= END_THINK in model.tokenizer.template(with_tools=bool(names)).source
     tool_format = model.tool_format() if names else None
-    return Expectation(
+    return OutputFormat(
         may_think, is_thinking, tool_format, names, body.may_call_several, body.must_call
     )
 
 
-def _find_begun_answer(body: ChatBody, expected: Expectation) -> str:
+def _find_begun_answer(body: ChatBody, expected: OutputFormat) -> str:
     """What the client has already written of the text that must fit the format."""
     if expected.is_thinking:
         return ""
@@ -163,7 +163,7 @@ def _make_request(
             seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
             min_p=chosen.min_p,
         ),
-        rules=Rules(
+        rules=LogitRules(
             logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
             repetition_penalty=chosen.repetition_penalty,
             frequency_penalty=body.frequency_penalty,

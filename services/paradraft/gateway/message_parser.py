@@ -37,7 +37,7 @@ class Delta:
             self.calls.setdefault(number, Call(call.name)).arguments += call.arguments
 
 
-class Expectation(NamedTuple):
+class OutputFormat(NamedTuple):
     """What to look for. By default, nothing: all text is content."""
 
     may_think: bool = False
@@ -57,7 +57,7 @@ class Expectation(NamedTuple):
 class MessageParser:
     """What looks like a call but is not one, or names no known tool, stays content."""
 
-    def __init__(self, expected: Expectation) -> None:
+    def __init__(self, expected: OutputFormat) -> None:
         self._num_calls, self._has_opening = 0, False
         self.has_made_calls = False  # and the last one is whole
         self.is_done = False  # before the text has ended, that means its one call is complete

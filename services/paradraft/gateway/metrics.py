@@ -10,8 +10,8 @@ from prometheus_client.registry import Collector
 
 from paradraft.core.deployment import Supervision
 from paradraft.core.durations import BUCKET_SECONDS
-from paradraft.gateway.learning.promoter import Promoter
-from paradraft.gateway.learning.report import collect_learning
+from paradraft.gateway.promotion.promoter import Promoter
+from paradraft.gateway.promotion.report import collect_learning
 from paradraft.gateway.replica_metrics import describe_replicas
 from paradraft.gateway.routing.fleet import Fleet
 

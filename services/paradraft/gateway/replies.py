@@ -1,4 +1,4 @@
-"""Pieces as OpenAI's response objects and chunks."""
+"""A job's deltas as OpenAI's response objects and chunks."""
 
 import time
 import uuid
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from paradraft.gateway.bodies.chat import ChatBody
 from paradraft.gateway.bodies.schema import Json
 from paradraft.gateway.bodies.text import CompletionBody
-from paradraft.gateway.completion import Piece
+from paradraft.gateway.completion import ChoiceDelta
 from paradraft.gateway.job import Job
 from paradraft.gateway.logprobs import LogprobWriter, Scored
 from paradraft.gateway.message_parser import Call, Delta
@@ -33,8 +33,8 @@ class Reply:
             "model": job.body.model or model.names[0],
         }
 
-    def whole(self, pieces: Sequence[Piece]) -> Json:
-        by_choice = [list[Piece]() for _ in range(self._job.num_choices)]
+    def whole(self, pieces: Sequence[ChoiceDelta]) -> Json:
+        by_choice = [list[ChoiceDelta]() for _ in range(self._job.num_choices)]
         for piece in pieces:
             self._usage.count(piece)
             by_choice[piece.choice].append(piece)
@@ -42,19 +42,19 @@ class Reply:
         about_prompt = self._about_prompt(0) if self._is_chat else {}
         return {**self._common, "choices": choices, **about_prompt, **self._totals()}
 
-    def count_logprobs(self, pieces: Sequence[Piece]) -> int:
+    def count_logprobs(self, pieces: Sequence[ChoiceDelta]) -> int:
         """Roughly, how many these pieces would add to the reply."""
         opening = {piece.choice for piece in pieces} - self._opened
         positions = [entry.logprobs for piece in pieces for entry in piece.scored]
         positions += [one for choice in opening for one in self._job.prompt_of(choice).logprobs]
         return len(positions) and len(positions) * (1 + len(positions[0].top))
 
-    def announcements(self) -> list[Piece]:
+    def announcements(self) -> list[ChoiceDelta]:
         """The openai client expects a chat's choices to appear in order, without logprobs."""
         choices = range(self._body.n) if self._is_chat and self._body.n > 1 else ()
-        return [Piece(choice, Delta(), (), (), None) for choice in choices]
+        return [ChoiceDelta(choice, Delta(), (), (), None) for choice in choices]
 
-    def chunk(self, piece: Piece) -> Json | None:
+    def chunk(self, piece: ChoiceDelta) -> Json | None:
         """None for a piece whose text is all held back."""
         body, is_opening = self._body, piece.choice not in self._opened
         self._usage.count(piece)
@@ -80,7 +80,7 @@ class Reply:
         metrics = {"metrics": usage.describe_speculation()} if self._body.return_metrics else {}
         return {"usage": usage.describe_tokens(), **metrics}
 
-    def _choice(self, piece: Piece, *, is_opening: bool) -> Json:
+    def _choice(self, piece: ChoiceDelta, *, is_opening: bool) -> Json:
         body = self._body
         if isinstance(body, ChatBody):
             message = self._message(piece.delta, is_opening=is_opening)
@@ -109,7 +109,7 @@ class Reply:
             function = {"name": call.name, **function}
         return {**described, "function": function}
 
-    def _text(self, body: CompletionBody, piece: Piece, *, is_opening: bool) -> Json:
+    def _text(self, body: CompletionBody, piece: ChoiceDelta, *, is_opening: bool) -> Json:
         prompt = self._job.prompt_of(piece.choice)
         text, scored, first_token = piece.delta.content, piece.scored, None
         if is_opening and body.echo:
@@ -132,7 +132,7 @@ class Reply:
         return fields
 
 
-def _join(pieces: Sequence[Piece]) -> Piece:
+def _join(pieces: Sequence[ChoiceDelta]) -> ChoiceDelta:
     delta = Delta()
     for piece in pieces:
         delta.extend(piece.delta)

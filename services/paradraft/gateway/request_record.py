@@ -8,7 +8,7 @@ from paradraft.core import logs
 from paradraft.core.errors import UserError
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.metrics import Metrics
-from paradraft.gateway.runner import Pieces
+from paradraft.gateway.runner import Deltas
 
 CLIENT_LEFT = 499
 
@@ -28,7 +28,7 @@ class RequestRecord:
         self._log(error.status, error.code)
         return error
 
-    async def follow(self, pieces: Pieces) -> Pieces:
+    async def follow(self, pieces: Deltas) -> Deltas:
         status: int | None = CLIENT_LEFT
         try:
             async with aclosing(pieces):

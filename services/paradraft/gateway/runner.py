@@ -6,14 +6,14 @@ from contextlib import aclosing
 
 from paradraft.core.errors import UserError
 from paradraft.gateway.api_errors import turned_away
-from paradraft.gateway.completion import Completion, Piece
+from paradraft.gateway.completion import ChoiceDelta, Completion
 from paradraft.gateway.job import Job
 from paradraft.gateway.metrics import Metrics
 from paradraft.gateway.routing.failover import Failover
 from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.tokenizer import Tokenizer
 
-Pieces = AsyncGenerator[Piece]
+Deltas = AsyncGenerator[ChoiceDelta]
 
 
 class Runner:
@@ -35,7 +35,7 @@ class Runner:
             message = f"The queue is full: it has {self._num_open} of {self._max_open} choices."
             raise turned_away("overloaded", message)
 
-    async def run(self, job: Job, arrival: float) -> Pieces:
+    async def run(self, job: Job, arrival: float) -> Deltas:
         """Closing it cancels the verifier's work."""
         self.check_room(job.num_choices)
         choices = [self._run_choice(job, index, arrival) for index in range(job.num_choices)]
@@ -51,7 +51,7 @@ class Runner:
         finally:
             self._num_open -= num_unfinished
 
-    async def _run_choice(self, job: Job, index: int, arrival: float) -> Pieces:
+    async def _run_choice(self, job: Job, index: int, arrival: float) -> Deltas:
         prompt, choice = job.prompt_of(index), index % job.body.n
         if choice:
             await prompt.has_run.wait()  # and then it is in the prefix cache
@@ -71,11 +71,11 @@ class Runner:
                     return
 
 
-async def _merge(streams: Sequence[Pieces]) -> Pieces:
+async def _merge(streams: Sequence[Deltas]) -> Deltas:
     """In the order of arrival. One's error ends them all."""
-    queue: asyncio.Queue[Piece | Exception] = asyncio.Queue(len(streams))
+    queue: asyncio.Queue[ChoiceDelta | Exception] = asyncio.Queue(len(streams))
 
-    async def forward(stream: Pieces) -> None:
+    async def forward(stream: Deltas) -> None:
         try:
             async with aclosing(stream):
                 async for piece in stream:

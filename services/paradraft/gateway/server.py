@@ -21,8 +21,8 @@ from paradraft.gateway.admin import Admin
 from paradraft.gateway.app import Gateway, create_app
 from paradraft.gateway.chores import persist
 from paradraft.gateway.connections import KEEP_ALIVE_SECONDS, Connection
-from paradraft.gateway.learning.promoter import Promoter
 from paradraft.gateway.metrics import Metrics
+from paradraft.gateway.promotion.promoter import Promoter
 from paradraft.gateway.routing.discovery import Discovery
 from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.routing.swaps import Swaps

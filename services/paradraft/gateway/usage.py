@@ -3,7 +3,7 @@
 from collections import Counter
 
 from paradraft.gateway.bodies.schema import Json
-from paradraft.gateway.completion import Piece
+from paradraft.gateway.completion import ChoiceDelta
 from paradraft.gateway.job import Job
 
 
@@ -13,7 +13,7 @@ class Usage:
         self._num_tokens = self._num_draft_tokens = self._longest_draft = 0
         self._drafts_by_accepted = Counter[int]()
 
-    def count(self, piece: Piece) -> None:
+    def count(self, piece: ChoiceDelta) -> None:
         self._num_tokens += len(piece.tokens)
         if piece.num_draft_tokens:
             self._num_draft_tokens += piece.num_draft_tokens

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paradraft.core.sampling import Draw
-from paradraft.models.spec import DecoderConfig
+from paradraft.models.spec import ModelSpec
 from paradraft.models.weights import LayerWeights, Projection
 
 BLOCK_SIZE = 32  # tokens in a KV block; csrc/kernels.h has the same
@@ -102,7 +102,7 @@ class Backend(Protocol):
     dtype: torch.dtype  # of activations
     is_bit_exact: bool  # a row's results do not depend on its batch or on the threads
 
-    def for_guessing(self) -> "Backend":
+    def quantized(self) -> "Backend":
         """The same threads, for layers that may trade precision for speed, as a drafter's may."""
 
     def linear(self, projection: Projection) -> RowFunction: ...
@@ -112,13 +112,13 @@ class Backend(Protocol):
     def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction: ...
 
     def decoder(
-        self, config: DecoderConfig, layers: Iterable[LayerWeights], num_blocks: int
+        self, config: ModelSpec, layers: Iterable[LayerWeights], num_blocks: int
     ) -> Decoder: ...
 
     def fuse_chain(self, parts: ChainParts) -> FusedChain | None:
         """A quicker way than to call the parts in turn, if it has one."""
 
-    def bytes_per_block(self, config: DecoderConfig) -> int: ...
+    def bytes_per_block(self, config: ModelSpec) -> int: ...
 
     def bytes_per_weight(self, stored: torch.dtype) -> int:
         """The most that it holds for a matrix whose file has that type."""

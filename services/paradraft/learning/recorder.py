@@ -12,7 +12,7 @@ from paradraft.core.errors import UserError
 from paradraft.learning.folder import Folder
 from paradraft.learning.records import Record, encode_record
 from paradraft.learning.store import Entry, Kind, Limits, RecordingSettings, key_of_prompt
-from paradraft.models.dimensions import read_outline
+from paradraft.models.dimensions import read_dimensions
 from paradraft.models.hub import find_model
 from paradraft.models.weights import is_finite, read_fingerprint
 from paradraft.speculation.interface import usual_taps
@@ -39,7 +39,7 @@ class _Queued(NamedTuple):
 def prepare_recording(folder: Folder, model: str, limits: Limits) -> RecordingSettings:
     """Refuses a folder whose states came from other weights."""
     files = find_model(model, weights=True)
-    outline = read_outline(files)
+    outline = read_dimensions(files)
     fingerprint = "".join(read_fingerprint(files))
     with folder.edit() as ledger:
         if ledger.model_fingerprint not in ("", fingerprint):

@@ -12,7 +12,7 @@ _CENTRED_GAINS = ("gemma", "gemma2", "gemma3", "qwen3_next", "qwen3_5", "qwen3_5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outline:
+class Dimensions:
     vocab_size: int
     hidden_size: int
     num_layers: int
@@ -26,13 +26,13 @@ class Outline:
     logit_cap: float | None  # logits approach it smoothly
 
 
-def read_outline(folder: Path) -> Outline:
+def read_dimensions(folder: Path) -> Dimensions:
     config = read_text_config(folder)
     family = str(config.get("model_type")).removesuffix("_text")
     with explaining_config():
         hidden_size = whole_number(config["hidden_size"])
         num_heads = whole_number(config["num_attention_heads"])
-        return Outline(
+        return Dimensions(
             vocab_size=whole_number(config["vocab_size"]),
             hidden_size=hidden_size,
             num_layers=whole_number(config["num_hidden_layers"]),

@@ -18,13 +18,13 @@ ARCHITECTURES = {
 
 
 @dataclass(frozen=True)
-class AttentionMask:
+class LayerSpec:
     window: int | None = None  # a row sees keys fewer than this many places back
     causal: bool = True  # otherwise a row also sees the rest of its span
 
 
 @dataclass(frozen=True)
-class DecoderConfig:
+class ModelSpec:
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -33,7 +33,7 @@ class DecoderConfig:
     head_dim: int
     norm_epsilon: float
     rope: Rope
-    masks: tuple[AttentionMask, ...]  # one a layer
+    masks: tuple[LayerSpec, ...]  # one a layer
     has_qk_norms: bool
     biased_projections: frozenset[str]
     tied_embeddings: bool
@@ -43,7 +43,7 @@ class DecoderConfig:
         return len(self.masks)
 
 
-def read_model_config(folder: Path) -> DecoderConfig:
+def read_model_config(folder: Path) -> ModelSpec:
     """The config of a verifier, or a refusal that names what is not supported."""
     config = read_json(folder / "config.json")
     model_type = config.get("model_type")
@@ -60,14 +60,14 @@ def read_model_config(folder: Path) -> DecoderConfig:
     return parse_decoder_config(config)
 
 
-def parse_decoder_config(config: dict[str, Any]) -> DecoderConfig:
+def parse_decoder_config(config: dict[str, Any]) -> ModelSpec:
     if config.get("hidden_act", "silu") != "silu":
         raise UserError(f"The activation {config['hidden_act']!r} is not supported; silu is.")
     with explaining_config():
         num_heads = whole_number(config["num_attention_heads"])
         hidden_size = whole_number(config["hidden_size"])
         head_dim = whole_number(config.get("head_dim") or hidden_size // num_heads)
-        parsed = DecoderConfig(
+        parsed = ModelSpec(
             vocab_size=whole_number(config["vocab_size"]),
             hidden_size=hidden_size,
             intermediate_size=whole_number(config["intermediate_size"]),
@@ -102,15 +102,15 @@ def whole_number(value: Any) -> int:
     return value
 
 
-def _read_masks(config: dict[str, Any]) -> tuple[AttentionMask, ...]:
+def _read_masks(config: dict[str, Any]) -> tuple[LayerSpec, ...]:
     window = config.get("sliding_window") if config.get("use_sliding_window") else None
     num_full_layers = config.get("max_window_layers", 28)
     layer_types = config.get("layer_types") or [
         "full_attention" if layer < num_full_layers else "sliding_attention"
         for layer in range(config["num_hidden_layers"])
     ]
-    sliding = AttentionMask(window and whole_number(window))
-    masks = {"full_attention": AttentionMask(), "sliding_attention": sliding}
+    sliding = LayerSpec(window and whole_number(window))
+    masks = {"full_attention": LayerSpec(), "sliding_attention": sliding}
     if unknown := set(layer_types) - set(masks):
         raise UserError(f"The layer type {min(unknown)!r} is not supported.")
     return tuple(masks[layer_type] for layer_type in layer_types)

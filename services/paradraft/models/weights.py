@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from paradraft.core.errors import UserError
-from paradraft.models.dimensions import Outline, read_outline
+from paradraft.models.dimensions import Dimensions, read_dimensions
 from paradraft.models.hub import weight_paths
-from paradraft.models.spec import DecoderConfig
+from paradraft.models.spec import ModelSpec
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -98,7 +98,7 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str
         shutil.rmtree(staging, ignore_errors=True)  # with whatever a killed writer left
 
 
-def read_layers(files: WeightFiles, config: DecoderConfig) -> Iterator[LayerWeights]:
+def read_layers(files: WeightFiles, config: ModelSpec) -> Iterator[LayerWeights]:
     shapes = layer_shapes(config, config.hidden_size)
     for layer in range(config.num_layers):
         yield assemble_layer(
@@ -106,18 +106,18 @@ def read_layers(files: WeightFiles, config: DecoderConfig) -> Iterator[LayerWeig
         )
 
 
-def read_embedding(files: WeightFiles, config: DecoderConfig | Outline) -> Tensor:
+def read_embedding(files: WeightFiles, config: ModelSpec | Dimensions) -> Tensor:
     name = _HEAD if config.tied_embeddings and _EMBEDDING not in files else _EMBEDDING
     return files.read(name, config.vocab_size, config.hidden_size)
 
 
-def read_output_head(files: WeightFiles, config: DecoderConfig | Outline) -> Tensor:
+def read_output_head(files: WeightFiles, config: ModelSpec | Dimensions) -> Tensor:
     """A stored head counts even where the config ties it, as in Transformers."""
     name = _EMBEDDING if config.tied_embeddings and _HEAD not in files else _HEAD
     return files.read(name, config.vocab_size, config.hidden_size)
 
 
-def read_final_norm(files: WeightFiles, config: DecoderConfig | Outline) -> Tensor:
+def read_final_norm(files: WeightFiles, config: ModelSpec | Dimensions) -> Tensor:
     return files.read("model.norm.weight", config.hidden_size)
 
 
@@ -137,7 +137,7 @@ class Fingerprint(NamedTuple):
         return (embedding or self.embedding, layers or self.layers) == self
 
 
-def fingerprint(files: WeightFiles, config: DecoderConfig | Outline) -> Fingerprint:
+def fingerprint(files: WeightFiles, config: ModelSpec | Dimensions) -> Fingerprint:
     embedding, of_layers = read_embedding(files, config), sha256()
     sample = embedding[:: max(1, len(embedding) // 64)].cpu().float().contiguous()
     for layer in (config.num_layers // 2, config.num_layers - 1):
@@ -149,10 +149,10 @@ def fingerprint(files: WeightFiles, config: DecoderConfig | Outline) -> Fingerpr
 
 
 def read_fingerprint(folder: Path) -> Fingerprint:
-    return fingerprint(WeightFiles(folder), read_outline(folder))
+    return fingerprint(WeightFiles(folder), read_dimensions(folder))
 
 
-def layer_shapes(config: DecoderConfig, attention_width: int) -> Shapes:
+def layer_shapes(config: ModelSpec, attention_width: int) -> Shapes:
     """The tensors of one layer, whose attention reads rows of `attention_width`."""
     hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
     projections = {

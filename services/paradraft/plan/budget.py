@@ -40,7 +40,7 @@ class Drafter(NamedTuple):
 
 
 @dataclass
-class Budget:
+class MemoryPlan:
     """Its devices are `cpu` and `cuda:N`."""
 
     capacities: dict[str, int]
@@ -77,7 +77,7 @@ class Budget:
             raise UserError(f"It will not fit: {'; '.join(reasons)}.")
 
 
-def plan_drafter(budget: Budget, drafter: Drafter) -> None:
+def plan_drafter(budget: MemoryPlan, drafter: Drafter) -> None:
     device = drafter.device
     for what, num_bytes in _size_drafter(drafter).items():
         budget.hold(device, what, num_bytes)
@@ -90,7 +90,7 @@ def room_for_swaps(drafter: Drafter, *, is_running: bool) -> int:
 
 
 def plan_native(
-    budget: Budget,
+    budget: MemoryPlan,
     model: str,
     settings: EngineSettings,
     hardware: Hardware,
@@ -111,7 +111,9 @@ def plan_native(
     )
 
 
-def plan_vllm(budget: Budget, model: str, settings: VllmSettings, drafter: Drafter | None) -> None:
+def plan_vllm(
+    budget: MemoryPlan, model: str, settings: VllmSettings, drafter: Drafter | None
+) -> None:
     """After the drafter, which starts first."""
     size, count = ModelSize(find_model(model)), settings.tensor_parallel_size
     length = settings.max_model_len or size.outline.max_positions
@@ -152,7 +154,7 @@ def plan_vllm(budget: Budget, model: str, settings: VllmSettings, drafter: Draft
 
 
 def _size_drafter(drafter: Drafter) -> dict[str, int]:
-    config, backend = drafter.config, _like_backend(drafter.hardware).for_guessing()
+    config, backend = drafter.config, _like_backend(drafter.hardware).quantized()
     stored, counts = read_dtype(find_model(drafter.model)), checkpoint.tensor_shapes(config)
     in_table = stored.itemsize * math.prod(counts.pop(checkpoint.EMBEDDING))
     weights = in_table + backend.bytes_per_weight(stored) * sum(map(math.prod, counts.values()))

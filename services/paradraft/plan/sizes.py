@@ -8,7 +8,7 @@ import torch
 
 from paradraft.core.errors import UserError
 from paradraft.kernels.backend import Backend
-from paradraft.models.dimensions import Outline, read_outline, read_text_config
+from paradraft.models.dimensions import Dimensions, read_dimensions, read_text_config
 from paradraft.models.spec import explaining_config
 from paradraft.models.weights import WeightFiles, read_embedding
 
@@ -24,7 +24,7 @@ class _Attention(NamedTuple):
 
 class ModelSize:
     def __init__(self, folder: Path) -> None:
-        self.outline, config = read_outline(folder), read_text_config(folder)
+        self.outline, config = read_dimensions(folder), read_text_config(folder)
         outline, hidden = self.outline, self.outline.hidden_size
         with explaining_config():
             self._layers = _read_attention(config, outline)
@@ -64,13 +64,13 @@ class ModelSize:
 def read_dtype(folder: Path) -> torch.dtype:
     """The weights' own, if they are here. A config that names none may hide the widest."""
     with suppress(UserError):
-        return read_embedding(WeightFiles(folder), read_outline(folder)).dtype
+        return read_embedding(WeightFiles(folder), read_dimensions(folder)).dtype
     config = read_text_config(folder)
     named = {"bfloat16": torch.bfloat16, "float16": torch.float16}
     return named.get(str(config.get("dtype") or config.get("torch_dtype")), torch.float32)
 
 
-def _read_attention(config: dict[str, Any], outline: Outline) -> list[_Attention]:
+def _read_attention(config: dict[str, Any], outline: Dimensions) -> list[_Attention]:
     kinds = config.get("layer_types") or ["full_attention"] * outline.num_layers
     if config.get("kv_lora_rank") or set(kinds) - {"full_attention", "sliding_attention"}:
         raise UserError("--dry-run cannot size latent or linear attention. vLLM checks at start.")

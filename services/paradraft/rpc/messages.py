@@ -4,7 +4,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from paradraft.core.generation import FinishReason, Logprobs, Output, Recording, Request, Rules
+from paradraft.core.generation import FinishReason, LogitRules, Logprobs, Output, Recording, Request
 from paradraft.core.sampling import Sampling
 from paradraft.rpc import sampling_pb2, verifier_pb2
 
@@ -92,8 +92,8 @@ def decode_output(message: verifier_pb2.GenerateResponse) -> Output:
     )
 
 
-def _decode_rules(message: verifier_pb2.Rules) -> Rules:
-    return Rules(
+def _decode_rules(message: verifier_pb2.Rules) -> LogitRules:
+    return LogitRules(
         logit_bias=dict(message.logit_bias),
         repetition_penalty=_optional(message, "repetition_penalty", 1.0),
         frequency_penalty=message.frequency_penalty,

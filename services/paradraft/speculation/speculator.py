@@ -10,17 +10,17 @@ from typing import NamedTuple
 from paradraft.core.deployment import DrafterChoice
 from paradraft.core.durations import Durations
 from paradraft.core.generation import MAX_DRAFT_TOKENS, OffReason
-from paradraft.speculation.acceptance_watch import AcceptanceWatch
-from paradraft.speculation.budget import worth
-from paradraft.speculation.chances import Chances, Guess
-from paradraft.speculation.costs import Load
-from paradraft.speculation.feed import Target
-from paradraft.speculation.forecast import Offer
-from paradraft.speculation.grammar_drafts import cut_to_grammar, with_forced_tokens
+from paradraft.speculation.control.acceptance_watch import AcceptanceWatch
+from paradraft.speculation.control.budget import worth
+from paradraft.speculation.control.calibrator import Calibrator, Guess
+from paradraft.speculation.control.costs import Load
+from paradraft.speculation.control.forecast import Offer
+from paradraft.speculation.control.policy import Drafting, LengthPolicy, Plan
 from paradraft.speculation.interface import NO_DRAFT, Draft, DrafterSpec
-from paradraft.speculation.lookup import Lookup
-from paradraft.speculation.policy import Drafting, LengthPolicy, Plan
-from paradraft.speculation.rounds import NO_ROUND, Round, RoundCost, Rounds
+from paradraft.speculation.sources.context_sync import DraftInput
+from paradraft.speculation.sources.grammar import cut_to_grammar, with_forced_tokens
+from paradraft.speculation.sources.lookup import Lookup
+from paradraft.speculation.sources.model import NO_ROUND, ModelDrafts, Round, RoundCost
 
 _NO_GUESS = Guess(NO_DRAFT, ())
 
@@ -54,12 +54,14 @@ class _Progress:
 
 
 class Speculator:
-    def __init__(self, policy: LengthPolicy, rounds: Rounds | None, *, use_lookup: bool) -> None:
+    def __init__(
+        self, policy: LengthPolicy, rounds: ModelDrafts | None, *, use_lookup: bool
+    ) -> None:
         self.policy = policy
         self.round_cost = RoundCost()
         self._rounds = rounds
         self._use_lookup = use_lookup
-        self._chances = Chances()
+        self._calibrator = Calibrator()
         self._watch = AcceptanceWatch()
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
         self._spec: DrafterSpec | None = None
@@ -85,11 +87,11 @@ class Speculator:
         self._spec = self._rounds.drafter.spec if self._rounds else None
         return self._spec.tap_layers if self._spec else None
 
-    def propose(self, targets: Sequence[Target], load: Load) -> list[Draft]:
+    def propose(self, targets: Sequence[DraftInput], load: Load) -> list[Draft]:
         began = time.perf_counter()
         self.round_cost = RoundCost()
         plan = self.policy.plan(load, self._spec.block_size if self._spec else 0)
-        self._chances.next_step()
+        self._calibrator.next_step()
         has_work = plan.round_length or (plan.lookup_length and self._use_lookup)
         has_grammar = any(target.grammar for target in targets)
         was_idle, self._is_idle = self._is_idle, not (has_work or has_grammar)
@@ -122,13 +124,13 @@ class Speculator:
         if self._rounds:
             self._rounds.release(sequence_id)
 
-    def _look_up(self, target: Target, plan: Plan) -> Draft:
+    def _look_up(self, target: DraftInput, plan: Plan) -> Draft:
         length = min(plan.lookup_length, target.room) if self._use_lookup else 0
         lookup = self._progress[target.sequence_id].lookup
         draft = lookup.draft(target.tokens, length) if length else NO_DRAFT
         return cut_to_grammar(draft, target.grammar)
 
-    def _run_round(self, targets: Sequence[Target], plan: Plan) -> Round:
+    def _run_round(self, targets: Sequence[DraftInput], plan: Plan) -> Round:
         if not (targets and plan.round_length and self._rounds and self._spec):
             return NO_ROUND
         if plan.is_probe:
@@ -139,7 +141,9 @@ class Speculator:
         self.round_cost = RoundCost(hop, round_.pass_seconds)
         return round_
 
-    def _guess(self, target: Target, by_model: Draft, by_lookup: Draft, plan: Plan) -> _Progress:
+    def _guess(
+        self, target: DraftInput, by_model: Draft, by_lookup: Draft, plan: Plan
+    ) -> _Progress:
         """Judges the sequence's last two guesses, and makes the next."""
         progress = self._progress[target.sequence_id]
         if truth := target.tokens[progress.position :]:
@@ -156,7 +160,7 @@ class Speculator:
         def calibrate(draft: Draft, rival: Draft) -> Guess:
             if not draft.tokens:
                 return _NO_GUESS
-            return self._chances.calibrate(
+            return self._calibrator.calibrate(
                 draft,
                 () if by_model.distributions else rival.tokens,  # a sampled token must stay unseen
                 is_greedy=target.sampling.is_greedy,
@@ -168,7 +172,7 @@ class Speculator:
         progress.by_lookup = calibrate(by_lookup, by_model)
         return progress
 
-    def _cut(self, targets: Sequence[Target], drafts: list[Draft], plan: Plan) -> list[Draft]:
+    def _cut(self, targets: Sequence[DraftInput], drafts: list[Draft], plan: Plan) -> list[Draft]:
         lengths = self.policy.choose_lengths(
             [draft.survival for draft in drafts],
             may_look_ahead=not any(draft.distributions for draft in drafts),

@@ -12,12 +12,12 @@ from paradraft.core.errors import UserError
 from paradraft.drafter.checkpoint import EMBEDDING, HEAD, Checkpoint, made_for
 from paradraft.drafter.config import Algorithm, DrafterConfig, Origin
 from paradraft.models import weights
-from paradraft.models.dimensions import Outline, read_outline
+from paradraft.models.dimensions import Dimensions, read_dimensions
 from paradraft.models.hub import find_model
 from paradraft.speculation.interface import usual_taps
 from paradraft.training.algorithms import NETWORKS
-from paradraft.training.algorithms.network import Frozen, Network, Teacher
-from paradraft.training.shard import Answer
+from paradraft.training.algorithms.network import Frozen, Teacher, TrainableNetwork
+from paradraft.training.data.shard import Answer
 
 DRAFT_VOCAB_SIZE = 4096
 MLP_RATIO = 1.75
@@ -46,7 +46,7 @@ class Shape:
     draft_vocab_size: int | None = None
 
 
-def design_config(shape: Shape, verifier: Outline) -> DrafterConfig:
+def design_config(shape: Shape, verifier: Dimensions) -> DrafterConfig:
     """Its mask token is provisional until `build_network` has seen the answers."""
     if (shape.draft_vocab_size or 0) > verifier.vocab_size:
         raise UserError(f"--draft-vocab-size exceeds the model's {verifier.vocab_size} tokens.")
@@ -69,9 +69,9 @@ def build_network(
     answers: Sequence[Answer],
     read_states: Callable[[Answer], Tensor],
     device: torch.device,
-) -> Network:
+) -> TrainableNetwork:
     folder = find_model(model, weights=True)
-    verifier, files = read_outline(folder), weights.WeightFiles(folder)
+    verifier, files = read_dimensions(folder), weights.WeightFiles(folder)
     verifier_head = weights.read_output_head(files, verifier)
     if isinstance(design, Checkpoint):
         config, token_ids = replace(design.config, calibration=None), design.token_ids
@@ -102,7 +102,9 @@ def build_network(
     return network
 
 
-def tensors_to_store(network: Network, design: DrafterConfig | Checkpoint) -> dict[str, Tensor]:
+def tensors_to_store(
+    network: TrainableNetwork, design: DrafterConfig | Checkpoint
+) -> dict[str, Tensor]:
     tensors = network.standard_tensors() | {HEAD: network.frozen.head}
     if isinstance(design, Checkpoint) and EMBEDDING not in design.borrowed:
         tensors[EMBEDDING] = network.frozen.embedding
@@ -116,7 +118,7 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" or has_bf16 else torch.float32
 
 
-def _describe_layers(verifier: Outline, num_layers: int) -> dict[str, Any]:
+def _describe_layers(verifier: Dimensions, num_layers: int) -> dict[str, Any]:
     return {
         "model_type": "qwen3",
         "vocab_size": verifier.vocab_size,

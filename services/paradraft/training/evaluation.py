@@ -12,7 +12,7 @@ from paradraft.core.sampling import Sampling
 from paradraft.drafter.local import LocalDrafter
 from paradraft.kernels.backend import Backend
 from paradraft.speculation.interface import Draft, DraftRequest
-from paradraft.training.questions import Prompt
+from paradraft.training.data.questions import Prompt
 from paradraft.verifier.interface import Engine
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from paradraft.training.algorithms.network import Network
-from paradraft.training.batches import Batch
+from paradraft.training.algorithms.network import TrainableNetwork
+from paradraft.training.data.batches import Batch
 
 BATCHES_FOR_HEAD_START = 4
 QUERY_STRENGTHS = (3.0, 1.5, 0.7)  # for each head in turn, so that some look further back
@@ -20,7 +20,7 @@ RIDGE = 0.3
 
 
 @torch.no_grad()
-def attend_to_recent_context(network: Network, batches: Sequence[Batch]) -> None:
+def attend_to_recent_context(network: TrainableNetwork, batches: Sequence[Batch]) -> None:
     head_dim = network.config.decoder.head_dim
     num_fast_pairs, by_head = max(1, head_dim // 6), (-1, head_dim)
     for layer in network.layers:
@@ -45,7 +45,7 @@ def attend_to_recent_context(network: Network, batches: Sequence[Batch]) -> None
             gain.fill_(NORM_GAIN)
 
 
-def _known_rows(network: Network, chain_rows: Tensor) -> Tensor:
+def _known_rows(network: TrainableNetwork, chain_rows: Tensor) -> Tensor:
     """1 for the rows of a chain that hold a real token, and 0 for masks."""
     config, known = network.config, chain_rows.new_zeros(len(chain_rows))
     if config.algorithm == "eagle3":
@@ -55,7 +55,9 @@ def _known_rows(network: Network, chain_rows: Tensor) -> Tensor:
     return known
 
 
-def _inputs_of(modules: list[nn.Module], network: Network, batch: Batch) -> list[list[Tensor]]:
+def _inputs_of(
+    modules: list[nn.Module], network: TrainableNetwork, batch: Batch
+) -> list[list[Tensor]]:
     """What each module is given, call by call, in one pass."""
     seen: dict[nn.Module, list[Tensor]] = {module: [] for module in modules}
     hooks = [

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from paradraft.models.spec import AttentionMask, DecoderConfig
-from paradraft.training.batches import Rows
+from paradraft.models.spec import LayerSpec, ModelSpec
+from paradraft.training.data.batches import Rows
 
 ROWS_AT_A_TIME = 32
 
@@ -45,7 +45,7 @@ class RMSNorm(nn.RMSNorm):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: DecoderConfig, mask: AttentionMask, width: int) -> None:
+    def __init__(self, config: ModelSpec, mask: LayerSpec, width: int) -> None:
         super().__init__()
         self._config = config
         self._mask = mask
@@ -115,7 +115,7 @@ def _widen(heads: Tensor) -> Tensor:
 
 
 class MLP(nn.Module):
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, config: ModelSpec) -> None:
         super().__init__()
         bias = "up_proj" in config.biased_projections
         self.gate_proj = Linear(config.hidden_size, config.intermediate_size, bias)
@@ -128,7 +128,7 @@ class MLP(nn.Module):
 
 class Layer(nn.Module):
     def __init__(
-        self, config: DecoderConfig, mask: AttentionMask, attention_width: int, branch_scale: float
+        self, config: ModelSpec, mask: LayerSpec, attention_width: int, branch_scale: float
     ) -> None:
         super().__init__()
         self._branch_scale = branch_scale

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from paradraft.training.algorithms.network import Network
-from paradraft.training.batches import Batch, Batches
+from paradraft.training.algorithms.network import TrainableNetwork
+from paradraft.training.data.batches import Batch, Batches
 from paradraft.training.optimizer import Optimizer
 from paradraft.training.ranks import Ranks
 from paradraft.training.saved_run import Progress, SavedRun
@@ -40,7 +40,7 @@ class Budget(NamedTuple):
 
 class Loop:
     def __init__(
-        self, network: Network, batches: BatchSource, ranks: Ranks, *, rate_share: float
+        self, network: TrainableNetwork, batches: BatchSource, ranks: Ranks, *, rate_share: float
     ) -> None:
         _keep_freed_memory()
         self.optimizer = Optimizer(network)
@@ -59,7 +59,13 @@ class Loop:
 
 
 def optimize(
-    network: Network, batches: Batches, budget: Budget, run: SavedRun, ranks: Ranks, *, is_new: bool
+    network: TrainableNetwork,
+    batches: Batches,
+    budget: Budget,
+    run: SavedRun,
+    ranks: Ranks,
+    *,
+    is_new: bool,
 ) -> None:
     loop = Loop(network, batches.__getitem__, ranks, rate_share=1 if is_new else FINE_TUNING_SHARE)
     optimizer, progress = loop.optimizer, run.progress
@@ -93,7 +99,7 @@ def _take_batches(progress: Progress, ranks: Ranks) -> range:
 
 
 def _compute_gradients(
-    network: Network, batches: BatchSource, indices: range, spent: float, ranks: Ranks
+    network: TrainableNetwork, batches: BatchSource, indices: range, spent: float, ranks: Ranks
 ) -> list[float]:
     network.zero_grad()
     scores: list[Tensor] = []

@@ -7,7 +7,7 @@ always iterates in bf16, which takes seconds a step on a CPU without it.
 import torch
 from torch import Tensor
 
-from paradraft.training.algorithms.network import Network
+from paradraft.training.algorithms.network import TrainableNetwork
 
 MOMENTUM = 0.95
 WEIGHT_DECAY = 0.1
@@ -16,7 +16,7 @@ COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
 
 class Optimizer:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: TrainableNetwork) -> None:
         self._dtype = network.frozen.head.dtype
         self._parameters = dict(network.named_parameters())
         self._momenta = {

@@ -16,22 +16,22 @@ from paradraft.drafter import checkpoint
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.config import Calibration, DrafterConfig
 from paradraft.kernels.hardware import Hardware
-from paradraft.models.dimensions import read_outline
+from paradraft.models.dimensions import read_dimensions
 from paradraft.models.hub import find_model
 from paradraft.models.weights import read_fingerprint
 from paradraft.training import saved_run
-from paradraft.training.algorithms.network import Network
-from paradraft.training.answer_store import AnswerStore, Manifest
-from paradraft.training.batches import Batches, possible_anchors
+from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.calibration import Fit, fit_confidences
+from paradraft.training.data.answer_store import AnswerStore, Manifest
+from paradraft.training.data.batches import Batches, possible_anchors
+from paradraft.training.data.questions import Prompt, Question, encode_prompts, plan_questions
+from paradraft.training.data.shard import Answer
+from paradraft.training.data.states import StateSource
 from paradraft.training.design import Shape, build_network, design_config, tensors_to_store
 from paradraft.training.head_start import BATCHES_FOR_HEAD_START, attend_to_recent_context
 from paradraft.training.loop import Budget, optimize
-from paradraft.training.questions import Prompt, Question, encode_prompts, plan_questions
 from paradraft.training.ranks import Ranks, count_ranks, is_first_rank, join_ranks
 from paradraft.training.saved_run import SavedRun
-from paradraft.training.shard import Answer
-from paradraft.training.states import StateSource
 from paradraft.training.verifiers import NativeVerifier, Verifier
 from paradraft.training.vllm_verifier import VllmVerifier
 from paradraft.verifier.vllm.loading import VllmSettings
@@ -100,7 +100,7 @@ def _train(
 
 def _choose_design(job: TrainingJob) -> DrafterConfig | Checkpoint:
     if job.init is None:
-        return design_config(Shape(**job.shape), read_outline(find_model(job.model)))
+        return design_config(Shape(**job.shape), read_dimensions(find_model(job.model)))
     start = checkpoint.read_checkpoint(job.init, job.model)
     for name, value in job.shape.items():
         if (name, value) != ("algorithm", start.config.algorithm):
@@ -151,7 +151,7 @@ def _fit(
     questions: list[Question],
     run: SavedRun,
     ranks: Ranks,
-) -> Network:
+) -> TrainableNetwork:
     config = design.config if isinstance(design, Checkpoint) else design
     answers, states = _collect_answers(job, config, verifier, questions, ranks)
     run.require({"answers": _digest(answer.tokens.tolist() for answer in answers)})
@@ -174,7 +174,7 @@ def _collect_answers(
     ranks: Ranks,
 ) -> tuple[list[Answer], StateSource]:
     folder = find_model(job.model, weights=True)
-    outline = read_outline(folder)
+    outline = read_dimensions(folder)
     taps = sorted({*config.tap_layers, outline.num_layers})  # the last layer teaches
     fingerprint = read_fingerprint(folder)
     manifest = Manifest(fingerprint.embedding, job.max_tokens, fingerprint.layers)
@@ -214,7 +214,7 @@ def _collect_answers(
 def _save_and_evaluate(
     job: TrainingJob,
     design: DrafterConfig | Checkpoint,
-    network: Network,
+    network: TrainableNetwork,
     verifier: Verifier,
     held_out: list[Prompt],
 ) -> Report:

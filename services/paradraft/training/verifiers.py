@@ -13,11 +13,11 @@ from paradraft.kernels.cpu.backend import CBackend
 from paradraft.kernels.hardware import Hardware, open_backend
 from paradraft.speculation.interface import STATE_DTYPE
 from paradraft.speculation.recording import Ended
-from paradraft.training.answer_store import AnswerStore
+from paradraft.training.data.answer_store import AnswerStore
+from paradraft.training.data.questions import Prompt, Question
+from paradraft.training.data.shard import Answer
 from paradraft.training.evaluation import LoggedDrafter, Rollouts, roll_out, run_to_completion
-from paradraft.training.questions import Prompt, Question
-from paradraft.training.shard import Answer
-from paradraft.verifier.native.engine import Engine
+from paradraft.verifier.native.engine import NativeEngine
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 
 SEQUENCES_ON_A_CPU = 24  # enough to fill the cores. More would outgrow the cache, and be recomputed
@@ -88,13 +88,13 @@ class NativeVerifier:
         engine.speculate(logged, use_lookup=False, fixed_length=logged.spec.block_size)
         return [roll_out(engine, logged, prompts, max_tokens, one) for one in temperatures]
 
-    def _load(self, *, quantize: bool = False) -> Engine:
+    def _load(self, *, quantize: bool = False) -> NativeEngine:
         backend = open_backend(self._hardware)
         if quantize and not isinstance(backend, CBackend):
             raise UserError("--quantize-answers needs the C kernels, on --device cpu.")
         on_cpu = self._hardware.device == "cpu"
         settings = EngineSettings(max_num_seqs=SEQUENCES_ON_A_CPU) if on_cpu else EngineSettings()
-        return load_engine(self._model, settings, backend.for_guessing() if quantize else backend)
+        return load_engine(self._model, settings, backend.quantized() if quantize else backend)
 
 
 class _StoreRecorder:

@@ -13,14 +13,14 @@ from tqdm import tqdm
 from paradraft.core.generation import Request
 from paradraft.drafter.worker import serving
 from paradraft.kernels.hardware import Hardware, open_backend
-from paradraft.models.dimensions import read_outline
+from paradraft.models.dimensions import read_dimensions
 from paradraft.models.hub import find_model
 from paradraft.rpc.security import ensure_token
 from paradraft.speculation.interface import STATE_DTYPE
-from paradraft.training.answer_store import AnswerStore
+from paradraft.training.data.answer_store import AnswerStore
+from paradraft.training.data.questions import Prompt, Question
+from paradraft.training.data.shard import Answer
 from paradraft.training.evaluation import LoggedDrafter, Rollouts, roll_out, run_to_completion
-from paradraft.training.questions import Prompt, Question
-from paradraft.training.shard import Answer
 from paradraft.verifier.vllm.loading import VllmSettings, check_installation, load_engine
 from paradraft.verifier.vllm.options import STATE_CACHE_BYTES, PluginOptions
 
@@ -40,7 +40,7 @@ class VllmVerifier:
         """`longest` is the most tokens that a prompt and its answer may have."""
         check_installation()
         self._model, self._hardware = model, hardware
-        self._outline = read_outline(find_model(model))
+        self._outline = read_dimensions(find_model(model))
         self.max_model_len = min(longest, self._outline.max_positions)
         self._settings = replace(settings, max_model_len=self.max_model_len)
         self._engine: VllmEngine | None = None

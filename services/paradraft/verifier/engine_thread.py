@@ -11,7 +11,7 @@ from queue import SimpleQueue
 
 from paradraft.core.durations import Durations
 from paradraft.core.errors import OverloadedError
-from paradraft.core.generation import MAX_OPEN_SEQUENCES, Output, Request, Rules
+from paradraft.core.generation import MAX_OPEN_SEQUENCES, LogitRules, Output, Request
 from paradraft.verifier.grammar import Grammar, GrammarCompiler
 from paradraft.verifier.interface import Engine
 
@@ -96,7 +96,7 @@ class EngineThread:
             self._traffic_changed.set()
             self._traffic_changed = asyncio.Event()
 
-    async def _compile(self, rules: Rules) -> Grammar | None:
+    async def _compile(self, rules: LogitRules) -> Grammar | None:
         if not rules.grammar:
             return None
         texts = rules.grammar, rules.grammar_prefix

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 from paradraft.core.deployment import DrafterChoice
 from paradraft.core.generation import Output, Request
+from paradraft.speculation.remote.manager import BetweenSteps
 from paradraft.speculation.speculator import SpeculationStatus
-from paradraft.speculation.switchboard import BetweenSteps
 from paradraft.verifier.grammar import Grammar
 from paradraft.verifier.stats import EngineStats
 
@@ -34,7 +34,7 @@ class Engine(Protocol):
         """Waits for no step. It raises an error if the engine has broken while idle."""
 
     def switch_drafter(self, choice: DrafterChoice, between_steps: BetweenSteps) -> None:
-        """As `Switchboard.switch`."""
+        """As `DrafterManager.switch`."""
 
     def validate(self, request: Request) -> None: ...
 

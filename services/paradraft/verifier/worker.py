@@ -22,9 +22,9 @@ from paradraft.core.errors import OverloadedError, UserError
 from paradraft.core.threads import run_detached
 from paradraft.models.hub import find_model
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
+from paradraft.rpc.local_stream import StreamServer, status_of
 from paradraft.rpc.messages import decode_request, encode_output
 from paradraft.rpc.security import AsyncTokenCheck, listen
-from paradraft.rpc.stream_shortcut import StreamServer, status_of
 from paradraft.rpc.transport import SERVER_OPTIONS
 from paradraft.verifier.engine_thread import EngineThread
 from paradraft.verifier.grammar import GrammarCompiler

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paradraft.drafter.algorithms.network import Network, NewRows
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.drafter.drawing import Drawing
+from paradraft.drafter.sampler import DraftSampler
 from paradraft.kernels.backend import Backend
 from paradraft.speculation.interface import Draft
 
@@ -27,9 +27,9 @@ class DFlash(Network):
     def store_context(self, rows: NewRows) -> None:
         self._decoder.store_context(self._context_norm(self._fc(rows.features)), rows.spans)
 
-    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> list[Draft]:
+    def draft(self, rows: NewRows, sampler: DraftSampler, num_drafts: int) -> list[Draft]:
         logits = self._head(self._run_blocks(rows, num_drafts))
-        return self._draft_independently(logits, drawing, num_drafts)
+        return self._draft_independently(logits, sampler, num_drafts)
 
     def _run_blocks(self, rows: NewRows, num_drafts: int) -> Tensor:
         """The normed outputs of each sequence's drafting slots in turn."""

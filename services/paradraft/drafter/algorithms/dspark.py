@@ -13,7 +13,7 @@ from paradraft.core.sampling import Sampling
 from paradraft.drafter.algorithms.dflash import DFlash
 from paradraft.drafter.algorithms.network import Indices, NewRows, peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.drafter.drawing import Drawing
+from paradraft.drafter.sampler import DraftSampler
 from paradraft.kernels.backend import Backend
 from paradraft.kernels.reference.sampling import upload
 from paradraft.speculation.interface import Draft
@@ -29,7 +29,7 @@ class DSpark(DFlash):
         if self.config.enable_confidence_head:
             self._confidence = self._load_linear(checkpoint, "confidence_head.proj")
 
-    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> list[Draft]:
+    def draft(self, rows: NewRows, sampler: DraftSampler, num_drafts: int) -> list[Draft]:
         slots = self._run_blocks(rows, num_drafts)
         logits = self._head(slots).unflatten(0, (-1, num_drafts))
 
@@ -39,14 +39,14 @@ class DSpark(DFlash):
             if self.config.markov_rank:
                 markov_states.append(self._look_up(self._markov_table, tokens))
                 step_logits += self._markov_bias(markov_states[-1])
-            tokens = drawing.draw(step_logits.contiguous())
+            tokens = sampler.draw(step_logits.contiguous())
 
         if not self.config.enable_confidence_head:
-            return drawing.finish(peak_probabilities(logits))
+            return sampler.finish(peak_probabilities(logits))
         if self.config.confidence_head_with_markov:
             slots = torch.cat([slots, torch.stack(markov_states, dim=1).flatten(0, 1)], dim=1)
         scores = self._confidence(slots).float().view(-1, num_drafts)
-        return drawing.finish(self._calibrate(scores, drawing.samplings).sigmoid())
+        return sampler.finish(self._calibrate(scores, sampler.samplings).sigmoid())
 
     def _calibrate(self, scores: Tensor, samplings: Sequence[Sampling]) -> Tensor:
         if (calibration := self.config.calibration) is None:

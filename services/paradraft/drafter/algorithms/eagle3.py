@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paradraft.drafter.algorithms.network import Indices, Network, NewRows, peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.drafter.drawing import Drawing
+from paradraft.drafter.sampler import DraftSampler
 from paradraft.kernels.backend import Backend, ChainParts, FusedChain, Span
 from paradraft.speculation.interface import Draft
 
@@ -47,10 +47,10 @@ class Eagle3(Network):
     def store_context(self, rows: NewRows) -> None:
         self._run(self._fuse(rows.features), rows.next_tokens, rows.spans)
 
-    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> list[Draft]:
+    def draft(self, rows: NewRows, sampler: DraftSampler, num_drafts: int) -> list[Draft]:
         context = self._fuse(rows.features), rows.next_tokens, rows.spans
-        if self._fused and not drawing.wants_distributions:
-            return drawing.draw_chains(self._fused, *context, num_drafts)
+        if self._fused and not sampler.wants_distributions:
+            return sampler.draw_chains(self._fused, *context, num_drafts)
         states = self._look_up(self._run(*context), rows.last_rows)
         tokens: Indices = []
         chances = []
@@ -59,11 +59,11 @@ class Eagle3(Network):
                 states = self._run(states, tokens, rows.scratch(step - 1, 1))
             normed = self._norm(states)
             logits = self._head(normed)
-            tokens = drawing.draw(logits)
+            tokens = sampler.draw(logits)
             chances.append(peak_probabilities(logits))
             if self.config.norm_output:
                 states = normed
-        return drawing.finish(torch.stack(chances, dim=1))
+        return sampler.finish(torch.stack(chances, dim=1))
 
     def _fuse(self, features: Tensor) -> Tensor:
         if norms := self._feature_norms:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paradraft.drafter.checkpoint import EMBEDDING, Checkpoint
-from paradraft.drafter.drawing import Drawing
+from paradraft.drafter.sampler import DraftSampler
 from paradraft.kernels.backend import Backend, RowFunction, Span
 from paradraft.models.weights import Projection, assemble_layer
 from paradraft.speculation.interface import Draft
@@ -58,14 +58,14 @@ class Network(ABC):
     def store_context(self, rows: NewRows) -> None: ...
 
     @abstractmethod
-    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> list[Draft]:
+    def draft(self, rows: NewRows, sampler: DraftSampler, num_drafts: int) -> list[Draft]:
         """Stores the rows, and draws the tokens after each anchor."""
 
     def _draft_independently(
-        self, logits: Tensor, drawing: Drawing, num_drafts: int
+        self, logits: Tensor, sampler: DraftSampler, num_drafts: int
     ) -> list[Draft]:
-        drawing.draw(logits)
-        return drawing.finish(peak_probabilities(logits).view(-1, num_drafts))
+        sampler.draw(logits)
+        return sampler.finish(peak_probabilities(logits).view(-1, num_drafts))
 
     def _look_up(self, table: Tensor, indices: Indices) -> Tensor:
         indices = indices if isinstance(indices, Tensor) else self.backend.indices(indices)

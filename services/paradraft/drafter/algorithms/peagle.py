@@ -8,7 +8,7 @@ import torch
 from paradraft.drafter.algorithms.eagle3 import Eagle3
 from paradraft.drafter.algorithms.network import NewRows
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.drafter.drawing import Drawing
+from paradraft.drafter.sampler import DraftSampler
 from paradraft.kernels.backend import Backend
 from paradraft.speculation.interface import Draft
 
@@ -23,7 +23,7 @@ class PEagle(Eagle3):
     def _fuse_chain(self, checkpoint: Checkpoint, backend: Backend) -> None:
         """It drafts no chain."""
 
-    def draft(self, rows: NewRows, drawing: Drawing, num_drafts: int) -> list[Draft]:
+    def draft(self, rows: NewRows, sampler: DraftSampler, num_drafts: int) -> list[Draft]:
         assert self.config.mask_token is not None
         known_states = torch.cat([self._fuse(rows.features), self._mask_state])
         known_tokens = [*rows.next_tokens, self.config.mask_token]
@@ -40,4 +40,4 @@ class PEagle(Eagle3):
             [span._replace(num_rows=span.num_rows + len(masks)) for span in rows.spans],
         )
         logits = self._head(self._norm(self._look_up(outputs, drafting_rows)))
-        return self._draft_independently(logits, drawing, num_drafts)
+        return self._draft_independently(logits, sampler, num_drafts)

@@ -5,10 +5,10 @@ from typing import Any
 from paradraft.core.errors import UserError
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.formats import flat, speculators
-from paradraft.models.dimensions import Outline
+from paradraft.models.dimensions import Dimensions
 
 
-def parse_config(config: dict[str, Any], name: str, model: Outline) -> DrafterConfig:
+def parse_config(config: dict[str, Any], name: str, model: Dimensions) -> DrafterConfig:
     """Detects the format. The verifier, `model`, decides the taps when a config leaves them out."""
     try:
         if "speculators_model_type" in config:

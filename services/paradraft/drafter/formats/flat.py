@@ -4,7 +4,7 @@ from paradraft.core.errors import UserError
 from paradraft.drafter.config import DrafterConfig, Origin
 from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
-from paradraft.models.dimensions import Outline
+from paradraft.models.dimensions import Dimensions
 from paradraft.models.spec import whole_number
 
 _ZLAB_BLOCK_SIZE = 16
@@ -23,7 +23,7 @@ _NEUTRAL: dict[str, list[object]] = {
 }
 
 
-def parse_zlab(config: Config, model: Outline) -> DrafterConfig:
+def parse_zlab(config: Config, model: Dimensions) -> DrafterConfig:
     own = config.get("dflash_config") or {}
     if unknown := {key for key in own if own[key]} - _ZLAB_KEYS - _NEUTRAL.keys():
         raise UserError(f"Its dflash_config has {min(unknown)}, which is not supported.")
@@ -50,7 +50,7 @@ def parse_deepspec(config: Config) -> DrafterConfig:
     )
 
 
-def parse_eagle(config: Config, model: Outline) -> DrafterConfig:
+def parse_eagle(config: Config, model: Dimensions) -> DrafterConfig:
     architectures = config.get("architectures") or ["not stated"]
     if "draft_vocab_size" not in config and "eagle3" not in architectures[0].lower():
         raise UserError(

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from paradraft.core.errors import UserError
-from paradraft.models.dimensions import Outline
+from paradraft.models.dimensions import Dimensions
 from paradraft.models.spec import whole_number
 
 Config = dict[str, Any]
@@ -33,7 +33,7 @@ def require(
         raise UserError(f"Its {key} is {value!r}, which is not supported. Supported: {choices}.")
 
 
-def read_eagle_fields(config: Config, model: Outline) -> Config:
+def read_eagle_fields(config: Config, model: Dimensions) -> Config:
     """Fields of a DrafterConfig, as are the results of the next two."""
     usual_taps = (2, model.num_layers // 2, model.num_layers - 3)
     taps = config.get(EAGLE_TAPS) or usual_taps

@@ -8,7 +8,7 @@ from paradraft.core.errors import UserError
 from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, Calibration, DrafterConfig, Origin
 from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
-from paradraft.models.dimensions import Outline
+from paradraft.models.dimensions import Dimensions
 from paradraft.models.spec import whole_number
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _CLASSES = {
 _ROPE_KEYS = ("rope_parameters", "rope_theta", "rope_scaling")
 
 
-def parse(config: Config, model: Outline) -> DrafterConfig:
+def parse(config: Config, model: Dimensions) -> DrafterConfig:
     keys.require(config, "paradraft_format_version", [FORMAT_VERSION], FORMAT_VERSION)
     keys.require(config, "speculators_model_type", get_args(Algorithm))
     algorithm, layers = config["speculators_model_type"], config["transformer_layer_config"]
@@ -76,7 +76,7 @@ def describe(config: DrafterConfig, dtype: str) -> Config:
     }
 
 
-def _parse_eagle(config: Config, model: Outline) -> Config:
+def _parse_eagle(config: Config, model: Dimensions) -> Config:
     if config["speculators_model_type"] == "eagle3" and "norm_before_residual" not in config:
         log.warning("The drafter does not state norm_before_residual. Taking true, as vLLM does.")
         config = config | {"norm_before_residual": True}

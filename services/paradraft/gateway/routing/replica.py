@@ -13,9 +13,9 @@ from paradraft.core.generation import Output, Request
 from paradraft.gateway.api_errors import ApiError, lasting_failure, turned_away
 from paradraft.gateway.routing.affinity import Prefixes
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
+from paradraft.rpc.local_stream import MAX_STREAMS, StreamCall
 from paradraft.rpc.messages import decode_output, encode_request
 from paradraft.rpc.security import call_metadata, open_async_channel
-from paradraft.rpc.stream_shortcut import MAX_STREAMS, StreamCall
 
 log = logging.getLogger(__name__)
 

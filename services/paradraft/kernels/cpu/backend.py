@@ -20,7 +20,7 @@ from paradraft.kernels.backend import (
 from paradraft.kernels.cpu import decoder, layers
 from paradraft.kernels.cpu.chain import CChain
 from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
-from paradraft.models.spec import DecoderConfig
+from paradraft.models.spec import ModelSpec
 from paradraft.models.weights import LayerWeights, Projection
 
 
@@ -34,7 +34,7 @@ class CBackend:
         self.machine = Machine(instruction_set, num_threads)
         self._quantizes = False
 
-    def for_guessing(self) -> Backend:
+    def quantized(self) -> Backend:
         twin = copy(self)
         twin._quantizes = True
         return twin
@@ -53,11 +53,11 @@ class CBackend:
         return CChain(self.machine, parts) if self._quantizes else None  # it rounds the embedding
 
     def decoder(
-        self, config: DecoderConfig, layers: Iterable[LayerWeights], num_blocks: int
+        self, config: ModelSpec, layers: Iterable[LayerWeights], num_blocks: int
     ) -> Decoder:
         return decoder.CDecoder(self.machine, config, layers, num_blocks, quantize=self._quantizes)
 
-    def bytes_per_block(self, config: DecoderConfig) -> int:
+    def bytes_per_block(self, config: ModelSpec) -> int:
         return decoder.bytes_per_block(config)
 
     def bytes_per_weight(self, stored: torch.dtype) -> int:

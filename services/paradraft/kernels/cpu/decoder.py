@@ -11,7 +11,7 @@ from paradraft.kernels.backend import BLOCK_SIZE, Span
 from paradraft.kernels.cpu import library
 from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
 from paradraft.kernels.cpu.packing import Arena
-from paradraft.models.spec import AttentionMask, DecoderConfig
+from paradraft.models.spec import LayerSpec, ModelSpec
 from paradraft.models.weights import LayerWeights
 
 _WIDEST_PANEL = 32
@@ -21,7 +21,7 @@ class CDecoder:
     def __init__(
         self,
         machine: Machine,
-        config: DecoderConfig,
+        config: ModelSpec,
         layers: Iterable[LayerWeights],
         num_blocks: int,
         *,
@@ -97,7 +97,7 @@ class CDecoder:
 
 
 def _describe_layer(
-    arena: Arena, weights: LayerWeights, mask: AttentionMask, *, quantize: bool
+    arena: Arena, weights: LayerWeights, mask: LayerSpec, *, quantize: bool
 ) -> library.Layer:
     pack = partial(arena.matrix, quantize=quantize)
     return library.Layer(
@@ -114,10 +114,10 @@ def _describe_layer(
     )
 
 
-def bytes_per_block(config: DecoderConfig) -> int:
+def bytes_per_block(config: ModelSpec) -> int:
     floats_per_token = 2 * config.num_layers * config.num_kv_heads * _padded_head_dim(config)
     return BLOCK_SIZE * floats_per_token * torch.float32.itemsize
 
 
-def _padded_head_dim(config: DecoderConfig) -> int:
+def _padded_head_dim(config: ModelSpec) -> int:
     return config.head_dim + -config.head_dim % _WIDEST_PANEL

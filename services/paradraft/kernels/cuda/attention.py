@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paradraft.kernels.backend import BLOCK_SIZE, Span, blocks_for
-from paradraft.models.spec import AttentionMask
+from paradraft.models.spec import LayerSpec
 
 TILE_FIELDS = 5
 MIN_LANES = 32  # queries in a program
@@ -39,7 +39,7 @@ def attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    mask: AttentionMask,
+    mask: LayerSpec,
 ) -> Tensor:
     """`queries` is [rows, heads, head_dim]. The caches are [blocks, places, KV heads, head_dim]."""
     _, num_heads, head_dim = queries.shape
@@ -53,7 +53,7 @@ def attend(
 
 
 def kernel_constants(
-    num_heads: int, num_kv_heads: int, head_dim: int, mask: AttentionMask
+    num_heads: int, num_kv_heads: int, head_dim: int, mask: LayerSpec
 ) -> dict[str, float]:
     group = num_heads // num_kv_heads
     return {

@@ -15,7 +15,7 @@ from paradraft.kernels.backend import BLOCK_SIZE, Backend, Decoder, Span
 from paradraft.kernels.cuda.attention import TILE_FIELDS, attend, describe_tiles
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.kernels.reference.decoder import Batch, Pass, TorchDecoder, places_of
-from paradraft.models.spec import DecoderConfig
+from paradraft.models.spec import ModelSpec
 from paradraft.models.weights import LayerWeights
 
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # beyond, launches hardly count
@@ -28,7 +28,7 @@ class CudaBackend(TorchBackend):
     name = "Triton"
 
     def decoder(
-        self, config: DecoderConfig, layers: Iterable[LayerWeights], num_blocks: int
+        self, config: ModelSpec, layers: Iterable[LayerWeights], num_blocks: int
     ) -> Decoder:
         return GraphedDecoder(self, config, layers, num_blocks)
 
@@ -39,7 +39,7 @@ class GraphedDecoder(TorchDecoder):
     def __init__(
         self,
         backend: Backend,
-        config: DecoderConfig,
+        config: ModelSpec,
         layers: Iterable[LayerWeights],
         num_blocks: int,
     ) -> None:

@@ -12,7 +12,7 @@ from paradraft.core.sampling import Draw
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, ChainParts, Decoder, Head, RowFunction
 from paradraft.kernels.reference.decoder import TorchDecoder
 from paradraft.kernels.reference.sampling import row_probabilities, sample_rows, upload
-from paradraft.models.spec import DecoderConfig
+from paradraft.models.spec import ModelSpec
 from paradraft.models.weights import LayerWeights, Projection
 
 
@@ -24,7 +24,7 @@ class TorchBackend:
         self.device = device
         self.dtype = dtype
 
-    def for_guessing(self) -> Backend:
+    def quantized(self) -> Backend:
         return self
 
     def head(self, weight: Tensor) -> Head:
@@ -39,14 +39,14 @@ class TorchBackend:
         return partial(functional.rms_norm, normalized_shape=[len(gain)], weight=gain, eps=epsilon)
 
     def decoder(
-        self, config: DecoderConfig, layers: Iterable[LayerWeights], num_blocks: int
+        self, config: ModelSpec, layers: Iterable[LayerWeights], num_blocks: int
     ) -> Decoder:
         return TorchDecoder(self, config, layers, num_blocks)
 
     def fuse_chain(self, parts: ChainParts) -> None:
         return None
 
-    def bytes_per_block(self, config: DecoderConfig) -> int:
+    def bytes_per_block(self, config: ModelSpec) -> int:
         values_per_token = 2 * config.num_layers * config.num_kv_heads * config.head_dim
         return BLOCK_SIZE * values_per_token * self.dtype.itemsize
 

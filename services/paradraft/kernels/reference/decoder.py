@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, RowFunction, Span, blocks_for, slots_of
-from paradraft.models.spec import AttentionMask, DecoderConfig
+from paradraft.models.spec import LayerSpec, ModelSpec
 from paradraft.models.weights import LayerWeights
 
 
@@ -19,7 +19,7 @@ class Batch(NamedTuple):
 
     rotate: Callable[[Tensor], Tensor]  # heads to their positions
     slots: Tensor
-    attend: Callable[[Tensor, Tensor, Tensor, AttentionMask], Tensor]  # queries, keys, values
+    attend: Callable[[Tensor, Tensor, Tensor, LayerSpec], Tensor]  # queries, keys, values
 
 
 Pass = Callable[..., list[Tensor]]  # takes a Batch, and then tensors with as many rows
@@ -36,9 +36,9 @@ class TorchLayer:
     def __init__(
         self,
         backend: Backend,
-        config: DecoderConfig,
+        config: ModelSpec,
         weights: LayerWeights,
-        mask: AttentionMask,
+        mask: LayerSpec,
         num_blocks: int,
     ) -> None:
         def norm(gain: Tensor | None) -> RowFunction:
@@ -75,7 +75,7 @@ class TorchDecoder:
     def __init__(
         self,
         backend: Backend,
-        config: DecoderConfig,
+        config: ModelSpec,
         layers: Iterable[LayerWeights],
         num_blocks: int,
     ) -> None:
@@ -133,7 +133,7 @@ def _attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    mask: AttentionMask,
+    mask: LayerSpec,
 ) -> Tensor:
     attended, by_span = [], queries.split([span.num_rows for span in spans])
     for span, blocks, own_queries in zip(spans, tables, by_span, strict=True):

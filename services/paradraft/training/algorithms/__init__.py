@@ -4,10 +4,10 @@ from paradraft.drafter.config import Algorithm
 from paradraft.training.algorithms.dflash import DFlash
 from paradraft.training.algorithms.dspark import DSpark
 from paradraft.training.algorithms.eagle3 import Eagle3
-from paradraft.training.algorithms.network import Network
+from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.algorithms.peagle import PEagle
 
-NETWORKS: dict[Algorithm, type[Network]] = {
+NETWORKS: dict[Algorithm, type[TrainableNetwork]] = {
     "eagle3": Eagle3,
     "peagle": PEagle,
     "dflash": DFlash,

@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from paradraft.drafter.config import DrafterConfig
-from paradraft.training.algorithms.network import Frozen, Network
-from paradraft.training.batches import Batch
+from paradraft.training.algorithms.network import Frozen, TrainableNetwork
+from paradraft.training.data.batches import Batch
 from paradraft.training.layers import RMSNorm
 
 
-class DFlash(Network):
+class DFlash(TrainableNetwork):
     def __init__(self, config: DrafterConfig, frozen: Frozen) -> None:
         embedding_scale = frozen.embedding.float().square().mean().sqrt().item()
         super().__init__(config, frozen, branch_scale=embedding_scale)

@@ -12,7 +12,7 @@ from paradraft.drafter.config import DrafterConfig
 from paradraft.training import objective
 from paradraft.training.algorithms.dflash import DFlash
 from paradraft.training.algorithms.network import Frozen
-from paradraft.training.batches import Batch
+from paradraft.training.data.batches import Batch
 from paradraft.training.layers import Linear
 from paradraft.training.objective import Score
 

@@ -7,15 +7,15 @@ from torch import Tensor, nn
 
 from paradraft.drafter.config import DrafterConfig
 from paradraft.training import objective
-from paradraft.training.algorithms.network import Frozen, Network
-from paradraft.training.batches import Batch, Rows
+from paradraft.training.algorithms.network import Frozen, TrainableNetwork
+from paradraft.training.data.batches import Batch, Rows
 from paradraft.training.layers import Memory, RMSNorm
 from paradraft.training.objective import WEIGHT_AFTER_MISS, Score
 
 Cache = list[list[list[Memory]]]  # by layer, then by the pass that made it, then by answer
 
 
-class Eagle3(Network):
+class Eagle3(TrainableNetwork):
     max_anchors = 128  # its context passes through the layers, so there is more cost to share
 
     def __init__(self, config: DrafterConfig, frozen: Frozen) -> None:

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from paradraft.drafter.config import DrafterConfig
 from paradraft.training import objective
-from paradraft.training.batches import Batch, Chains
+from paradraft.training.data.batches import Batch, Chains
 from paradraft.training.layers import Layer, RMSNorm, project
 from paradraft.training.objective import Lesson, Score
 
@@ -39,7 +39,7 @@ class Frozen(NamedTuple):
     teacher: Teacher
 
 
-class Network(nn.Module, ABC):
+class TrainableNetwork(nn.Module, ABC):
     max_anchors = 64  # of an answer. More would share the context's cost, fewer vary a batch more
 
     def __init__(self, config: DrafterConfig, frozen: Frozen, branch_scale: float = 1.0) -> None:

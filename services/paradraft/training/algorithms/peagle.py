@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from paradraft.drafter.config import DrafterConfig
 from paradraft.training.algorithms.eagle3 import Eagle3
-from paradraft.training.algorithms.network import Frozen, Network
-from paradraft.training.batches import Batch, Chains
+from paradraft.training.algorithms.network import Frozen, TrainableNetwork
+from paradraft.training.data.batches import Batch, Chains
 from paradraft.training.objective import Score
 
 
@@ -22,7 +22,9 @@ class PEagle(Eagle3):
         self._scales["mask_hidden"] = 1 / frozen.feature_scales
 
     def score(self, batch: Batch, progress: float) -> Score:
-        return Network.score(self, batch, progress)  # one pass cannot wait to see what misses
+        return TrainableNetwork.score(
+            self, batch, progress
+        )  # one pass cannot wait to see what misses
 
     def choose_chains(self, anchors: range, rng: random.Random) -> Chains:
         """A draft is kept only if the one before it is, so a chain has no gaps."""

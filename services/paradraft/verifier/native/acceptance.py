@@ -20,14 +20,14 @@ def accept(chunk: Chunk, logits: Tensor, drawn: Sequence[int], backend: Backend)
     """
     sequence, _, end, draft = chunk
     for row, token in enumerate(drawn):
-        if sequence.steering or draft.distributions:
+        if sequence.processor or draft.distributions:
             scores, draw = logits[row], sequence.request.sampling.draw_at(end + row)
-            if sequence.steering:
-                scores = sequence.steering.apply(scores)
+            if sequence.processor:
+                scores = sequence.processor.apply(scores)
             if row < len(draft.distributions):
                 offer = draft.tokens[row], draft.distributions[row]
                 token = draw_by_rejection(*offer, scores, draw, backend)
-            elif sequence.steering:
+            elif sequence.processor:
                 token = int(backend.sample(scores[None], [draw]))
         yield token
         if row == len(draft.tokens) or token != draft.tokens[row]:

@@ -10,27 +10,27 @@ from torch import Tensor
 
 from paradraft.core.deployment import DrafterChoice
 from paradraft.core.errors import BrokenModelError, UserError
-from paradraft.core.generation import Logprobs, Output, Request, Rules
+from paradraft.core.generation import LogitRules, Logprobs, Output, Request
 from paradraft.kernels.backend import Span
-from paradraft.speculation.controller import LengthController
-from paradraft.speculation.costs import Load, StepCosts
-from paradraft.speculation.feed import Target
+from paradraft.speculation.control.controller import LengthController
+from paradraft.speculation.control.costs import Load, StepCosts
+from paradraft.speculation.control.policy import FixedLength, LengthPolicy
 from paradraft.speculation.interface import Drafter
-from paradraft.speculation.policy import FixedLength, LengthPolicy
 from paradraft.speculation.recording import Ended, Recorder
-from paradraft.speculation.rounds import RoundCost, Rounds
+from paradraft.speculation.remote.manager import BetweenSteps, DrafterManager
+from paradraft.speculation.sources.context_sync import DraftInput
+from paradraft.speculation.sources.model import ModelDrafts, RoundCost
 from paradraft.speculation.speculator import SpeculationStatus, Speculator
-from paradraft.speculation.switchboard import BetweenSteps, Switchboard
 from paradraft.verifier.grammar import Grammar
 from paradraft.verifier.interface import Status
 from paradraft.verifier.native.acceptance import accept
 from paradraft.verifier.native.block_pool import BlockPool
+from paradraft.verifier.native.logits_processor import LogitsProcessor
 from paradraft.verifier.native.model import LanguageModel
 from paradraft.verifier.native.profile import profile_steps
 from paradraft.verifier.native.scheduler import Chunk, Scheduler
 from paradraft.verifier.native.scoring import score, score_prompt
 from paradraft.verifier.native.sequence import SequenceState
-from paradraft.verifier.native.steering import Steering
 from paradraft.verifier.native.step_clock import StepClock
 from paradraft.verifier.native.step_report import describe_step
 from paradraft.verifier.native.tap_cache import TapCache
@@ -48,7 +48,7 @@ class _Verdict(NamedTuple):
     is_broken: bool
 
 
-class Engine:
+class NativeEngine:
     name = "native"
 
     def __init__(
@@ -70,7 +70,7 @@ class Engine:
             self.pool, self.stats, max_sequences=max_sequences, max_rows=max_rows
         )
         self.speculator: Speculator | None = None
-        self.switchboard: Switchboard | None = None
+        self.manager: DrafterManager | None = None
         self.recorder: Recorder | None = None
         self.eos_tokens = eos_tokens
         self._sequences: dict[int, SequenceState] = {}
@@ -100,22 +100,22 @@ class Engine:
             policy = LengthController(self._step_costs)
         rounds = None
         if drafter:
-            rounds = Rounds(drafter, self.vocab_size, is_probabilistic=is_probabilistic)
+            rounds = ModelDrafts(drafter, self.vocab_size, is_probabilistic=is_probabilistic)
         else:
             self._drafter_layers = ()
         has_source = rounds or use_lookup
         self.speculator = Speculator(policy, rounds, use_lookup=use_lookup) if has_source else None
 
     def switch_drafter(self, choice: DrafterChoice, between_steps: BetweenSteps) -> None:
-        if not self.switchboard:
+        if not self.manager:
             raise UserError("A drafter in the verifier's process cannot be swapped.")
-        self.switchboard.switch(choice, between_steps)
+        self.manager.switch(choice, between_steps)
 
     def status(self) -> Status:
         usage = 1 - self.pool.num_free / self.pool.num_blocks
         speculation = current.status() if (current := self.speculator) else SpeculationStatus()
-        if self.switchboard:
-            speculation = self.switchboard.complete(speculation)
+        if self.manager:
+            speculation = self.manager.complete(speculation)
         return Status(len(self.scheduler.running), usage, self.stats, speculation)
 
     def validate(self, request: Request) -> None:
@@ -127,8 +127,8 @@ class Engine:
         stop_tokens = frozenset([*eos_tokens, *request.stop_tokens])
         tokens = [*request.prompt, *request.generated]
         sequence = SequenceState(sequence_id, request, stop_tokens, tokens)
-        if request.rules != Rules():
-            sequence.steering = Steering(request, stop_tokens, grammar)
+        if request.rules != LogitRules():
+            sequence.processor = LogitsProcessor(request, stop_tokens, grammar)
         self._sequences[sequence_id] = sequence
         self.scheduler.waiting.append(sequence)
         self.stats.prompt_tokens += len(request.prompt)
@@ -257,14 +257,14 @@ class Engine:
         if not drafting:
             return RoundCost()
         targets = [
-            Target(
+            DraftInput(
                 sequence.id,
                 sequence.tokens,
                 sequence.request.sampling,
                 sequence.request.is_seeded,
                 room=sequence.num_remaining - 1,
                 read_states=partial(self._read_states, sequence, self._drafter_layers),
-                grammar=sequence.steering.grammar if sequence.steering else None,
+                grammar=sequence.processor.grammar if sequence.processor else None,
                 is_foreseeable=not sequence.request.rules.overrule_the_model,
             )
             for sequence in drafting

@@ -8,7 +8,7 @@ from paradraft.kernels.backend import BLOCK_SIZE, Backend, blocks_for
 from paradraft.models.hub import find_model, read_eos_tokens
 from paradraft.models.spec import read_model_config
 from paradraft.models.weights import WeightFiles
-from paradraft.verifier.native.engine import Engine
+from paradraft.verifier.native.engine import NativeEngine
 from paradraft.verifier.native.model import LanguageModel
 
 log = logging.getLogger(__name__)
@@ -27,13 +27,13 @@ class EngineSettings:
     no_enable_prefix_caching: bool = False
 
 
-def load_engine(source: str, settings: EngineSettings, backend: Backend) -> Engine:
+def load_engine(source: str, settings: EngineSettings, backend: Backend) -> NativeEngine:
     config = read_model_config(find_model(source))  # refuses a model before its weights download
     num_blocks, max_model_len = size_cache(
         settings, config.rope.max_positions, backend.bytes_per_block(config)
     )
     folder = find_model(source, weights=True)
-    return Engine(
+    return NativeEngine(
         LanguageModel(WeightFiles(folder), config, backend, num_blocks),
         eos_tokens=read_eos_tokens(folder),
         max_model_len=max_model_len,

@@ -8,12 +8,12 @@ from torch import Tensor
 from paradraft.core.sampling import GREEDY, Draw
 from paradraft.kernels.backend import Backend, Span
 from paradraft.models import weights
-from paradraft.models.spec import DecoderConfig
+from paradraft.models.spec import ModelSpec
 
 
 class LanguageModel:
     def __init__(
-        self, files: weights.WeightFiles, config: DecoderConfig, backend: Backend, num_blocks: int
+        self, files: weights.WeightFiles, config: ModelSpec, backend: Backend, num_blocks: int
     ) -> None:
         self.config = config
         self.backend = backend
@@ -58,7 +58,7 @@ class LanguageModel:
         return self._head.draw(self._norm(final_states), draws).tolist()
 
 
-def _count_weights(config: DecoderConfig) -> int:
+def _count_weights(config: ModelSpec) -> int:
     """Those that a step multiplies by."""
     attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
     per_layer = attention + 3 * config.intermediate_size

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from paradraft.core.sampling import GREEDY
 from paradraft.kernels.backend import BLOCK_SIZE, Span, blocks_for
-from paradraft.speculation.costs import StepCosts
+from paradraft.speculation.control.costs import StepCosts
 from paradraft.verifier.native.model import LanguageModel
 
 SIZES = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)

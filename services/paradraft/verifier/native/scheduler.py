@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from paradraft.kernels.backend import BLOCK_SIZE
-from paradraft.speculation.budget import ByToken
+from paradraft.speculation.control.budget import ByToken
 from paradraft.speculation.interface import NO_DRAFT, Draft
 from paradraft.verifier.native.block_pool import BlockPool
 from paradraft.verifier.native.sequence import SequenceState
@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
         sequence = self.sequence
         has_logprobs = sequence.request.num_logprobs is not None
         return bool(
-            self.num_draws and (has_logprobs or sequence.steering or self.draft.distributions)
+            self.num_draws and (has_logprobs or sequence.processor or self.draft.distributions)
         )
 
 

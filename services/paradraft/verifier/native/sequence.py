@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from paradraft.core.generation import FinishReason, Request
 from paradraft.core.sampling import GREEDY, Draw
 from paradraft.speculation.interface import NO_DRAFT, Draft
-from paradraft.verifier.native.steering import Steering
+from paradraft.verifier.native.logits_processor import LogitsProcessor
 
 
 @dataclass(eq=False)
@@ -19,7 +19,7 @@ class SequenceState:
     num_scored: int = 0  # prompt tokens whose logprobs have been given
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
-    steering: Steering | None = None
+    processor: LogitsProcessor | None = None
     draft: Draft = NO_DRAFT
     finish_reason: FinishReason | None = None
 
@@ -43,12 +43,12 @@ class SequenceState:
 
     def first_draw_at(self, position: int) -> Draw:
         """A steered sequence draws again from its steered logits, so its first is the cheapest."""
-        return GREEDY if self.steering else self.request.sampling.draw_at(position)
+        return GREEDY if self.processor else self.request.sampling.draw_at(position)
 
     def commit(self, token: int) -> None:
         self.tokens.append(token)
-        if self.steering:
-            self.steering.advance(token)
+        if self.processor:
+            self.processor.advance(token)
         if token in self.stop_tokens and not self._is_text_of_grammar(token):
             self.finish_reason = "stop"
         elif self.num_remaining == 0:
@@ -56,5 +56,5 @@ class SequenceState:
 
     def _is_text_of_grammar(self, token: int) -> bool:
         """A model's end token may be plain text too, and must not end a JSON string half way."""
-        grammar = self.steering and self.steering.grammar
+        grammar = self.processor and self.processor.grammar
         return bool(grammar and not grammar.is_complete and token not in self.request.stop_tokens)

@@ -3,7 +3,7 @@
 import time
 
 from paradraft.kernels.backend import Backend, KernelSeconds
-from paradraft.speculation.rounds import RoundCost
+from paradraft.speculation.sources.model import RoundCost
 from paradraft.verifier.stats import EngineStats
 
 

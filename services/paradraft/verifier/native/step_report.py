@@ -3,8 +3,8 @@
 from statistics import fmean
 
 from paradraft.core.generation import Output
-from paradraft.speculation.costs import Load
-from paradraft.speculation.policy import Step, Tally
+from paradraft.speculation.control.costs import Load
+from paradraft.speculation.control.policy import Step, Tally
 from paradraft.verifier.native.scheduler import Chunk
 from paradraft.verifier.native.step_clock import StepClock
 
@@ -25,7 +25,7 @@ def describe_step(chunks: list[Chunk], outputs: list[Output], clock: StepClock) 
         )
 
     # Rules and logprobs cost the same for each token, whether or not it was drafted.
-    has_extras = any(chunk.sequence.steering or output.logprobs for chunk, output in decoding)
+    has_extras = any(chunk.sequence.processor or output.logprobs for chunk, output in decoding)
     seconds = clock.until_verified if has_extras else clock.elapsed
     load = Load(len(decoding), len(decoding), fmean(chunk.end for chunk, _ in decoding))
     has_prompts = len(decoding) < len(chunks)

@@ -12,8 +12,8 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from paradraft.core.deployment import DrafterChoice
 from paradraft.core.errors import BrokenModelError, UserError
 from paradraft.core.generation import FinishReason, Output, Request
+from paradraft.speculation.remote.manager import BetweenSteps
 from paradraft.speculation.speculator import SpeculationStatus
-from paradraft.speculation.switchboard import BetweenSteps
 from paradraft.verifier.grammar import Grammar
 from paradraft.verifier.interface import Status
 from paradraft.verifier.stats import EngineStats

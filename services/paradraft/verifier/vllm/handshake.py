@@ -5,11 +5,11 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
-from paradraft.models.dimensions import read_outline
+from paradraft.models.dimensions import read_dimensions
 from paradraft.models.hub import find_model
 from paradraft.models.weights import read_fingerprint
 from paradraft.speculation.interface import DrafterSpec
-from paradraft.speculation.remote import RemoteDrafter
+from paradraft.speculation.remote.client import RemoteDrafter
 from paradraft.verifier.vllm.options import PluginOptions
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def learn_taps(options: PluginOptions, model: str) -> tuple[PluginOptions, Draft
         options.drafter_address,
         model=model,
         fingerprint=fingerprint,
-        layers=range(read_outline(folder).num_layers + 1),
+        layers=range(read_dimensions(folder).num_layers + 1),
         round_seconds=0,
         transport="grpc",
     )

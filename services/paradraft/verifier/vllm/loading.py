@@ -14,7 +14,7 @@ from paradraft.core.gpus import Gpu, list_gpus, share_for_vllm
 from paradraft.learning.recorder import layers_to_record
 from paradraft.models.hub import find_model, read_eos_tokens
 from paradraft.models.weights import read_fingerprint
-from paradraft.rpc.shortcut import make_key
+from paradraft.rpc.local_channel import make_key
 from paradraft.verifier.vllm.handshake import learn_taps
 from paradraft.verifier.vllm.options import METHOD, WORKER_CLASS, PluginOptions, draft_widths
 from paradraft.verifier.vllm.side_channel import SideChannel

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from paradraft.core.deployment import MAX_SWAP_SECONDS, DrafterChoice
 from paradraft.core.errors import OverloadedError, UserError
-from paradraft.rpc.shortcut import Shortcut, ShortcutServer
+from paradraft.rpc.local_channel import LocalChannel, LocalServer
 from paradraft.rpc.tensors import decode_tensor, encode_tensor
 from paradraft.rpc.transport import MAX_MESSAGE_BYTES
 from paradraft.speculation.interface import STATE_DTYPE
+from paradraft.speculation.remote.manager import DrafterManager
 from paradraft.speculation.speculator import SpeculationStatus
-from paradraft.speculation.switchboard import Switchboard
 from paradraft.verifier.stats import EngineStats
-from paradraft.verifier.vllm.follower import Follower
 from paradraft.verifier.vllm.state_cache import StateCache, extend_keys
+from paradraft.verifier.vllm.tracker import SequenceTracker
 
 FIGURES_SECONDS, STATES_SECONDS = 1.0, 60.0
 
@@ -28,18 +28,18 @@ _STATUS = TypeAdapter(tuple[EngineStats, SpeculationStatus])
 
 
 def serve(
-    key: str, follower: Follower, switchboard: Switchboard, states: StateCache | None
-) -> ShortcutServer:
+    key: str, tracker: SequenceTracker, manager: DrafterManager, states: StateCache | None
+) -> LocalServer:
     """States tell which texts were served, so only training shares them."""
 
     def answer(request: bytes) -> bytes:
         match json.loads(request):
             case ["status"]:
-                status = switchboard.complete(follower.speculator.status())
-                return _STATUS.dump_json((follower.stats, status))
+                status = manager.complete(tracker.speculator.status())
+                return _STATUS.dump_json((tracker.stats, status))
             case ["switch", choice]:
                 try:
-                    switchboard.switch(DrafterChoice(*choice), follower.between_steps)
+                    manager.switch(DrafterChoice(*choice), tracker.between_steps)
                 except (UserError, OverloadedError) as refusal:
                     may_pass = isinstance(refusal, OverloadedError)
                     return json.dumps([may_pass, str(refusal)]).encode()
@@ -47,13 +47,13 @@ def serve(
                     raise UserError(str(error)) from error  # which is one again at the other end
                 return b""
             case ["draft counts", places]:
-                counts = [follower.draft_counts.get(tuple(place), 0) for place in places]
+                counts = [tracker.draft_counts.get(tuple(place), 0) for place in places]
                 return json.dumps(counts).encode()
             case ["states", keys] if states:
                 return encode_tensor(states.read(keys))
         raise UserError("The plugin does not answer that.")
 
-    return ShortcutServer(answer, key)
+    return LocalServer(answer, key)
 
 
 class SideChannel:
@@ -61,15 +61,15 @@ class SideChannel:
 
     def __init__(self, key: str) -> None:
         self._key = key
-        self._connection: Shortcut | None = None
+        self._connection: LocalChannel | None = None
         self._lock = threading.Lock()
 
     def status(self) -> tuple[EngineStats, SpeculationStatus]:
         return _STATUS.validate_json(self._ask(["status"], FIGURES_SECONDS))
 
     def switch_drafter(self, choice: DrafterChoice) -> None:
-        """On a connection of its own, since it is slow. It refuses as `Switchboard.switch` does."""
-        with closing(Shortcut(self._key)) as connection:
+        """On a connection of its own, since it is slow. It refuses as the manager does."""
+        with closing(LocalChannel(self._key)) as connection:
             refusal = connection.call(json.dumps(["switch", choice]).encode(), MAX_SWAP_SECONDS)
         if refusal:
             may_pass, reason = json.loads(refusal)
@@ -92,7 +92,7 @@ class SideChannel:
 
     def _ask(self, question: list[Any], seconds: float) -> bytes:
         with self._lock:
-            connection, self._connection = self._connection or Shortcut(self._key), None
+            connection, self._connection = self._connection or LocalChannel(self._key), None
             answer = connection.call(json.dumps(question).encode(), seconds)
             self._connection = connection
             return answer

@@ -15,17 +15,16 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from paradraft.core import logs
 from paradraft.kernels.reference.sampling import upload
 from paradraft.learning.recorder import TrafficRecorder
-from paradraft.speculation.budget import ByWidth
-from paradraft.speculation.controller import LengthController
-from paradraft.speculation.costs import StepCosts
+from paradraft.speculation.control.budget import ByWidth
+from paradraft.speculation.control.controller import LengthController
+from paradraft.speculation.control.costs import StepCosts
+from paradraft.speculation.control.policy import FixedLength, LengthPolicy
 from paradraft.speculation.interface import STATE_DTYPE
-from paradraft.speculation.policy import FixedLength, LengthPolicy
-from paradraft.speculation.remote import RemoteDrafter
-from paradraft.speculation.rounds import Rounds
+from paradraft.speculation.remote.client import RemoteDrafter
+from paradraft.speculation.remote.manager import DrafterManager
+from paradraft.speculation.sources.model import ModelDrafts
 from paradraft.speculation.speculator import Speculator
-from paradraft.speculation.switchboard import Switchboard
 from paradraft.verifier.vllm import side_channel
-from paradraft.verifier.vllm.follower import Follower, Settings, Stepped
 from paradraft.verifier.vllm.options import (
     COUNT_DRAFTS_AS,
     RECORDING,
@@ -35,6 +34,7 @@ from paradraft.verifier.vllm.options import (
     draft_widths,
 )
 from paradraft.verifier.vllm.state_cache import StateCache
+from paradraft.verifier.vllm.tracker import SequenceTracker, Settings, Stepped
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +45,17 @@ FIRST_STEP_SECONDS, ROWS_TO_SATURATE, SECONDS_PER_KEY = 0.012, 150, 1e-7
 
 
 class ParadraftSpeculator(BaseSpeculator):
-    """Only the first rank has a follower. The others wait for its drafts, on the CPU."""
+    """Only the first rank has a tracker. The others wait for its drafts, on the CPU."""
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
-        self.follower: Follower | None = None
+        self.tracker: SequenceTracker | None = None
         self._device = device
         self._widest = vllm_config.speculative_config.num_speculative_tokens
         self._model = vllm_config.model_config
         self._parts = ExitStack()
         if get_tp_group().is_first_rank:
             _show_logs()
-            self.follower = self._make_follower(vllm_config)
+            self.tracker = self._make_tracker(vllm_config)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         pass
@@ -69,7 +69,7 @@ class ParadraftSpeculator(BaseSpeculator):
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         request, params = new_req_data, new_req_data.sampling_params
-        if not (self.follower and params) or WARM_UP_ID.match(request.req_id):
+        if not (self.tracker and params) or WARM_UP_ID.match(request.req_id):
             return
         extras = params.extra_args or {}
         number = extras.get(COUNT_DRAFTS_AS)
@@ -85,12 +85,12 @@ class ParadraftSpeculator(BaseSpeculator):
             not (params.structured_outputs or params.logit_bias or params.temperature > 1),
         )
         tokens, num_cached = request.prefill_token_ids, request.num_computed_tokens
-        self.follower.add(request.req_id, tokens, num_cached, settings)
+        self.tracker.add(request.req_id, tokens, num_cached, settings)
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
-        if self.follower:
+        if self.tracker:
             for request_id in finished_req_ids:
-                self.follower.finish(request_id)
+                self.tracker.finish(request_id)
 
     def propose(
         self,
@@ -109,16 +109,16 @@ class ParadraftSpeculator(BaseSpeculator):
     ) -> Tensor:
         drafts: Sequence[Sequence[int]] = [()] * input_batch.num_reqs
         if not dummy_run:
-            if self.follower:
+            if self.tracker:
                 batch = _read_batch(input_batch, num_sampled, num_rejected, last_sampled)
                 width = self._widest if num_speculative_tokens is None else num_speculative_tokens
-                by_request = self.follower.step(batch, aux_hidden_states or (), width)
+                by_request = self.tracker.step(batch, aux_hidden_states or (), width)
                 drafts = [by_request.get(request_id, ()) for request_id in input_batch.req_ids]
             drafts = get_tp_group().broadcast_object(drafts)
         padded = [[*draft, *[PADDING] * (self._widest - len(draft))] for draft in drafts]
         return upload(padded, self._device).view(-1, self._widest)
 
-    def _make_follower(self, config: Any) -> Follower:
+    def _make_tracker(self, config: Any) -> SequenceTracker:
         options = PluginOptions.parse(config.speculative_config.speculator_options)
         widths, states = draft_widths(self._widest), None
         if taps := options.tap_layers:
@@ -126,18 +126,18 @@ class ParadraftSpeculator(BaseSpeculator):
             num_rows = options.state_cache_bytes // (len(taps) * width * STATE_DTYPE.itemsize)
             num_rows = max(num_rows, config.scheduler_config.max_num_batched_tokens)
             states = StateCache(num_rows, len(taps), width, self._device)
-        follower, costs = Follower(widths, taps, states), _guess_step_costs()
+        tracker, costs = SequenceTracker(widths, taps, states), _guess_step_costs()
         if options.recording:
             recorder = self._parts.enter_context(closing(TrafficRecorder(options.recording)))
-            follower.recorder, follower.stats.recording = recorder, recorder.stats
+            tracker.recorder, tracker.stats.recording = recorder, recorder.stats
         is_adaptive = not options.fixed_length and self._can_follow_load(config)
 
         def install(drafter: RemoteDrafter | None, use_lookup: bool) -> None:
             policy: LengthPolicy = FixedLength(self._widest)
             if is_adaptive:
                 policy = LengthController(costs, ByWidth(widths))
-            rounds = Rounds(drafter, self._model.get_vocab_size()) if drafter else None
-            follower.speculator = Speculator(policy, rounds, use_lookup=use_lookup)
+            rounds = ModelDrafts(drafter, self._model.get_vocab_size()) if drafter else None
+            tracker.speculator = Speculator(policy, rounds, use_lookup=use_lookup)
 
         dial = partial(
             RemoteDrafter,
@@ -148,13 +148,13 @@ class ParadraftSpeculator(BaseSpeculator):
             transport=options.transport,
             device=self._device,
         )
-        switchboard = Switchboard(dial, install, options.drafter_address, lookup=options.lookup)
-        self._parts.enter_context(closing(switchboard))
+        manager = DrafterManager(dial, install, options.drafter_address, lookup=options.lookup)
+        self._parts.enter_context(closing(manager))
         if options.side_channel_key:
             shared = states if options.shares_states else None
-            server = side_channel.serve(options.side_channel_key, follower, switchboard, shared)
+            server = side_channel.serve(options.side_channel_key, tracker, manager, shared)
             self._parts.enter_context(closing(server))
-        return follower
+        return tracker
 
     def _can_follow_load(self, config: Any) -> bool:
         has_worker = config.parallel_config.worker_cls == WORKER_CLASS

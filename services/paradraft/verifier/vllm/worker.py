@@ -27,11 +27,11 @@ class Worker(UsualWorker):
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         """Tells the scheduler how many rows to verify. An asynchronous one has already decided."""
-        drafts, follower = super().take_draft_token_ids(), self.model_runner.speculator.follower
-        if not (drafts and follower) or self.vllm_config.scheduler_config.async_scheduling:
+        drafts, tracker = super().take_draft_token_ids(), self.model_runner.speculator.tracker
+        if not (drafts and tracker) or self.vllm_config.scheduler_config.async_scheduling:
             return drafts
         pairs = zip(drafts.req_ids, drafts.draft_token_ids, strict=True)
-        return DraftTokenIds(drafts.req_ids, [ids[: follower.width_for(id_)] for id_, ids in pairs])
+        return DraftTokenIds(drafts.req_ids, [ids[: tracker.width_for(id_)] for id_, ids in pairs])
 
 
 class OwnDraws(RejectionSampler):

@@ -1,0 +1,90 @@
+"""Draws a round's draft tokens from a network's logits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from paradraft.core.sampling import Draw, Sampling
+from paradraft.kernels.backend import Backend, FusedChain, Span
+from paradraft.speculation.interface import Distribution, Draft, DraftRequest
+
+MAX_SUPPORT = 64  # of a distribution that travels. It is cut before the draw, which keeps it exact
+
+
+class DraftSampler:
+    def __init__(
+        self, requests: Sequence[DraftRequest], backend: Backend, token_ids: Tensor
+    ) -> None:
+        """`token_ids` (int32) are the verifier's ids of the logits' columns."""
+        self.samplings = list(map(_sampling_of, requests))
+        self._requests = requests
+        self._backend = backend
+        self._token_ids = token_ids
+        self._tokens: list[Tensor] = []  # [sequences, count] from each draw
+        self._distributions: list[list[Distribution]] = [[] for _ in requests]
+
+    @property
+    def wants_distributions(self) -> bool:
+        return any(request.wants_distributions for request in self._requests)
+
+    def draw_chains(
+        self,
+        chain: FusedChain,
+        states: Tensor,
+        tokens: Sequence[int],
+        spans: Sequence[Span],
+        num_drafts: int,
+    ) -> list[Draft]:
+        """In place of `draw` and `finish`."""
+        draws = [
+            request.sampling.draw_at(request.context.anchor + 1 + step)
+            for step in range(num_drafts)
+            for request in self._requests
+        ]
+        guesses, drafts = chain(states, tokens, spans, draws), []
+        for index, request in enumerate(self._requests):
+            own = guesses[index * num_drafts : index * num_drafts + request.num_tokens]
+            drafts.append(Draft([token for token, _ in own], [chance for _, chance in own]))
+        return drafts
+
+    def draw(self, logits: Tensor) -> Tensor:
+        """The next tokens of each sequence in turn, for which `logits` has equally many rows."""
+        count, draws = len(logits) // len(self._requests), list[Draw]()
+        num_drawn = sum(drawn.shape[1] for drawn in self._tokens)
+        for request, sampling in zip(self._requests, self.samplings, strict=True):
+            first = request.context.anchor + 1 + num_drawn
+            draws += map(sampling.draw_at, range(first, first + count))
+        columns = self._backend.sample(logits, draws, self._token_ids)
+        tokens = self._token_ids.index_select(0, columns)
+        self._tokens.append(tokens.view(-1, count))
+
+        for index, request in enumerate(self._requests):
+            if request.wants_distributions:
+                rows = slice(index * count, (index + 1) * count)
+                self._distributions[index] += (
+                    Distribution(self._token_ids[row > 0].tolist(), row[row > 0].tolist())
+                    for row in self._backend.probabilities(logits[rows], draws[rows])
+                )
+        return tokens
+
+    def finish(self, confidences: Tensor) -> list[Draft]:
+        """`confidences` is [sequences, drafts]. Only here does a round wait for its device."""
+        parts = zip(
+            torch.cat(self._tokens, 1).tolist(),
+            confidences.tolist(),
+            self._distributions,
+            strict=True,
+        )
+        return [
+            Draft(tokens, chances, "model", distributions).cut(request.num_tokens)
+            for request, (tokens, chances, distributions) in zip(self._requests, parts, strict=True)
+        ]
+
+
+def _sampling_of(request: DraftRequest) -> Sampling:
+    sampling = request.sampling
+    if not request.wants_distributions:
+        return sampling
+    return replace(sampling, top_k=min(sampling.top_k or MAX_SUPPORT, MAX_SUPPORT))

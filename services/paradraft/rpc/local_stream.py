@@ -1,0 +1,150 @@
+"""Generate calls between two processes of one machine, each on a Unix socket of its own.
+
+Through gRPC, each step's tokens would wake several threads at each end. A message is its length,
+a gRPC status code, and its bytes: a response, or the details of an error. The request starts with a
+key that only gRPC gives out, so the socket admits nobody whom gRPC would not.
+"""
+
+import asyncio
+import logging
+import secrets
+import socket
+import struct
+import sys
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, closing, suppress
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from paradraft.core.errors import BrokenModelError, OverloadedError, UserError
+from paradraft.rpc.local_channel import connect_to, is_own_user, listen_at
+from paradraft.rpc.transport import MAX_MESSAGE_BYTES
+from paradraft.rpc.verifier_pb2 import GenerateRequest, GenerateResponse, Shortcut
+
+log = logging.getLogger(__name__)
+
+MAX_STREAMS = 64  # of one caller, since each takes a file descriptor. The rest go by gRPC
+BACKLOG = 1024
+REQUEST_SECONDS = 10.0
+
+_HEADER = struct.Struct("<IB")
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+Generate = Callable[[GenerateRequest], AsyncGenerator[GenerateResponse]]
+
+
+class StreamServer:
+    def __init__(self, generate: Generate) -> None:
+        self.shortcut = Shortcut()  # which stays empty on systems without abstract sockets
+        self._generate = generate
+        self._server: asyncio.Server | None = None
+        self._connections: set[asyncio.StreamWriter] = set()
+
+    async def start(self) -> None:
+        if sys.platform == "linux":
+            self.shortcut = Shortcut(name=secrets.token_hex(16), key=secrets.token_bytes(16))
+            listener = listen_at(self.shortcut.name)
+            self._server = await asyncio.start_unix_server(
+                self._serve, sock=listener, backlog=BACKLOG
+            )
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+        for connection in self._connections:
+            connection.close()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._connections.add(writer)
+        try:
+            with closing(writer), suppress(OSError, EOFError, DecodeError, asyncio.CancelledError):
+                if not is_own_user(writer.get_extra_info("socket")):
+                    return
+                async with asyncio.timeout(REQUEST_SECONDS):
+                    key = await reader.readexactly(len(self.shortcut.key))
+                    if not secrets.compare_digest(key, self.shortcut.key):
+                        return
+                    request = GenerateRequest.FromString(await _receive(reader))
+                answer = asyncio.create_task(self._answer(request, writer))
+                try:
+                    await reader.read(1)  # until either end hangs up
+                finally:
+                    answer.cancel()
+        finally:
+            self._connections.remove(writer)
+
+    async def _answer(self, request: GenerateRequest, writer: asyncio.StreamWriter) -> None:
+        with closing(writer):
+            try:
+                async with aclosing(self._generate(request)) as responses:
+                    async for response in responses:
+                        writer.write(_frame(response.SerializeToString()))
+                        with suppress(OSError):  # the caller has left, and a cancellation follows
+                            await writer.drain()
+            except (UserError, OverloadedError) as error:
+                writer.write(_frame(str(error).encode(), status_of(error)))
+            except Exception:
+                log.exception("A Generate call failed.")
+                writer.write(_frame(b"", grpc.StatusCode.UNKNOWN))
+
+
+class StreamCall:
+    """Stands in for gRPC's own call."""
+
+    def __init__(self, shortcut: Shortcut, request: GenerateRequest) -> None:
+        """An OSError means that gRPC must do, as from another machine or network namespace."""
+        if not shortcut.name:
+            raise ConnectionError("the verifier offers no shortcut")
+        self._connection = connect_to(shortcut.name)
+        self._opening = shortcut.key + _frame(request.SerializeToString())
+        self._is_cancelled = False
+
+    async def __aiter__(self) -> AsyncGenerator[GenerateResponse]:
+        try:
+            reader, writer = await asyncio.open_unix_connection(sock=self._connection)
+            with closing(writer):
+                writer.write(self._opening)
+                response = GenerateResponse()
+                while not response.finish_reason:
+                    yield (response := GenerateResponse.FromString(await _receive(reader)))
+        except (OSError, EOFError) as error:
+            if self._is_cancelled:
+                raise asyncio.CancelledError from None
+            raise _failure(grpc.StatusCode.UNAVAILABLE, str(error)) from error
+
+    async def code(self) -> grpc.StatusCode:
+        """After the last response."""
+        return grpc.StatusCode.OK
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)  # which both ends' readers notice
+
+
+def status_of(error: UserError | OverloadedError) -> grpc.StatusCode:
+    match error:
+        case OverloadedError():
+            return grpc.StatusCode.RESOURCE_EXHAUSTED
+        case BrokenModelError():
+            return grpc.StatusCode.DATA_LOSS
+    return grpc.StatusCode.INVALID_ARGUMENT
+
+
+def _frame(content: bytes, code: grpc.StatusCode = grpc.StatusCode.OK) -> bytes:
+    return _HEADER.pack(len(content), code.value[0]) + content
+
+
+async def _receive(reader: asyncio.StreamReader) -> bytes:
+    length, code = _HEADER.unpack(await reader.readexactly(_HEADER.size))
+    if length > MAX_MESSAGE_BYTES:
+        raise ConnectionError(f"a message is larger than {MAX_MESSAGE_BYTES} bytes")
+    content = await reader.readexactly(length)
+    if code:
+        raise _failure(_CODES.get(code, grpc.StatusCode.UNKNOWN), content.decode(errors="replace"))
+    return content
+
+
+def _failure(code: grpc.StatusCode, details: str) -> grpc.aio.AioRpcError:
+    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details)

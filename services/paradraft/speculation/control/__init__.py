@@ -1,0 +1,1 @@
+"""How long drafts should be, from measured costs. Plain numbers, no tensors."""

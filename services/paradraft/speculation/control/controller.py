@@ -1,0 +1,138 @@
+"""Decides whether to draft, how far, and which draft tokens a step verifies. No tensors."""
+
+import math
+from collections.abc import Sequence
+
+from paradraft.core.generation import MAX_DRAFT_TOKENS, OffReason
+from paradraft.speculation.control.account import ALLOWANCE, Account
+from paradraft.speculation.control.budget import ByToken, Survival
+from paradraft.speculation.control.costs import Load, RoundCosts, StepCosts
+from paradraft.speculation.control.forecast import Forecast
+from paradraft.speculation.control.policy import Drafting, Plan, Step
+
+STEPS_BETWEEN_REVIEWS = 64  # and fewer at first, while the costs are little known
+STEPS_BETWEEN_TRIALS = 50  # of another size, without which a wrong cost could stand for ever
+TRIAL_SCALES = (0, 2, 0.5)
+ROUND_LENGTHS = (1, 2, 3, 4, 6, 8, 12)  # and the drafter's block
+MIN_SURVIVAL = 0.05
+SURE_LOOKUP = 0.71  # a match of five tokens
+MIN_GAIN = 0.02  # the drafter must read each prompt. To resume, it must do so for several at once
+MAX_GAIN_TO_RESUME = 0.08
+SPEED_UP_MEMORY = 0.99  # a step
+
+
+class LengthController:
+    def __init__(self, step_costs: StepCosts, rows: ByToken | None = None) -> None:
+        self._rows = rows or ByToken()
+        self._step_costs = step_costs
+        self._round_costs = RoundCosts(step_costs.predict(Load(1, 1, 0)))
+        self._forecast = Forecast(step_costs, self._round_costs, self._rows)
+        self._lookups = Account(max_savings=2, stake=0.2, reserve=16)
+        self._rounds = Account(max_savings=25, stake=2)
+        self._probes = Account(max_savings=0, stake=0)
+        self._load, self._block_size = Load(0, 0, 0), 0
+        self._round_length = 0  # that the forecast favours
+        self._why_no_length: OffReason | None = None
+        self._last_budget = 0
+        self._num_steps = self._num_probes = self._next_review = 0
+        self._plan, self._drafting_seconds = Plan(), 0.0
+        self._plain_and_real_seconds = (0.0, 0.0)
+
+    @property
+    def speed_up(self) -> float:
+        plain, real = self._plain_and_real_seconds
+        return plain / real if real else 1
+
+    @property
+    def pause_reason(self) -> OffReason | None:
+        return self._why_no_length or (None if self._rounds.is_open else "slow_drafter")
+
+    def plan(self, load: Load, block_size: int) -> Plan:
+        has_changed = (load[:2], block_size) != (self._load[:2], self._block_size)
+        self._load, self._block_size = load, block_size
+        if has_changed or self._num_steps >= self._next_review:
+            self._review()
+        self._rounds.follow_load(load.num_sequences)
+        self._lookups.follow_load(load.num_sequences)
+
+        round_length, is_probe = 0, False
+        if self._round_length and self._rounds.is_open:
+            round_length = min(block_size, max(1, self._try_instead_of(self._round_length)))
+        elif block_size and not self._round_length and self._probes.is_open:
+            self._num_probes += 1  # of both extremes, since a short round may be far cheaper
+            round_length, is_probe = (block_size if self._num_probes % 2 else 1), True
+        lookup_length = MAX_DRAFT_TOKENS if round_length or self._lookups.is_open else 0
+        self._plan = Plan(lookup_length, round_length, is_probe, MIN_SURVIVAL, SURE_LOOKUP)
+        return self._plan
+
+    def choose_lengths(self, survivals: Sequence[Survival], *, may_look_ahead: bool) -> list[int]:
+        if (trial := self._try_instead_of(self._last_budget)) != self._last_budget:
+            return self._rows.share_out(survivals, trial)
+        load, usual_length = self._load, 0 if self._plan.is_probe else self._plan.round_length
+        round_seconds = self._round_costs.predict(load.num_drafting, usual_length)
+        self._last_budget, _ = self._rows.best_budget(
+            survivals,
+            load.num_sequences,
+            self._step_costs.cautious_curve(load, round_seconds),
+            may_look_ahead=may_look_ahead,
+        )
+        return self._rows.share_out(survivals, self._last_budget)
+
+    def observe_drafting(self, drafting: Drafting) -> None:
+        self._drafting_seconds = drafting.seconds
+        if not drafting.offers:
+            return
+        self._forecast.remember(self._num_steps, drafting.offers, self._block_size)
+        size, is_probe = (len(drafting.offers), self._plan.round_length), self._plan.is_probe
+        # A probe meets cold caches and busy cores, so it can only show that rounds are cheap.
+        if not is_probe or drafting.round_seconds < self._round_costs.predict(*size):
+            self._round_costs.learn(*size, drafting.round_seconds, at_once=is_probe)
+
+    def observe_step(self, step: Step) -> None:
+        load, plan = step.load, self._plan
+        num_rows = step.model.num_verified + step.lookup.num_verified
+        if step.seconds is not None:
+            self._step_costs.learn(load, num_rows, step.seconds)
+        plain = self._step_costs.predict(load)
+        row_cost = num_rows and (self._step_costs.predict(load, num_rows) / plain - 1) / num_rows
+        from_model, from_lookup = (
+            tally.num_accepted / load.num_sequences - row_cost * tally.num_verified
+            for tally in (step.model, step.lookup)
+        )
+        overhead = self._drafting_seconds / plain
+        if plan.round_length:
+            from_model -= overhead
+        elif plan.lookup_length:
+            from_lookup -= overhead
+        allowance = ALLOWANCE / math.sqrt(load.num_sequences)  # full cores leave little to find
+        self._lookups.end_step(from_lookup, allowance)
+        self._rounds.end_step(0 if plan.is_probe else from_model)
+        self._probes.end_step(from_model if plan.is_probe else 0, allowance)  # good ones earn more
+
+        progress = 1 + (step.model.num_accepted + step.lookup.num_accepted) / load.num_sequences
+        cost = 1 + row_cost * num_rows + overhead
+        old_plain, old_real = (SPEED_UP_MEMORY * total for total in self._plain_and_real_seconds)
+        self._plain_and_real_seconds = (old_plain + progress * plain, old_real + cost * plain)
+        self._plan, self._drafting_seconds = Plan(), 0.0
+        self._num_steps += 1
+
+    def _try_instead_of(self, usual: int) -> int:
+        number, phase = divmod(self._num_steps + 1, STEPS_BETWEEN_TRIALS)
+        scale = TRIAL_SCALES[number % len(TRIAL_SCALES)]
+        return usual if phase else int(scale * max(1, usual))
+
+    def _review(self) -> None:
+        load, block_size, forecast = self._load, self._block_size, self._forecast
+        self._why_no_length = None
+        if not block_size or not forecast.has_evidence:
+            self._round_length, self._next_review = block_size, 0
+            return
+        lengths = [length for length in ROUND_LENGTHS if length < block_size]
+        rates = {n: forecast.tokens_per_second(load, n) for n in (0, *lengths, block_size)}
+        to_resume = min(MIN_GAIN * load.num_drafting, MAX_GAIN_TO_RESUME)
+        rates[0] *= 1 + (MIN_GAIN if self._round_length else to_resume)
+        rates[0] *= 1 - forecast.doubt  # probes are too rare to undo a hasty pause
+        self._round_length = max(rates, key=lambda length: rates[length])
+        if not self._round_length:
+            self._why_no_length = forecast.explain_pause(load, block_size)
+        self._next_review = self._num_steps + min(self._num_steps // 2, STEPS_BETWEEN_REVIEWS)

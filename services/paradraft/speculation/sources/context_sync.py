@@ -1,0 +1,83 @@
+"""Gives the drafter the hidden states that it lacks, after a prompt, a pause or a restart."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from paradraft.core.generation import MAX_DRAFT_TOKENS
+from paradraft.core.sampling import Sampling
+from paradraft.speculation.interface import Context, Drafter, DrafterSpec
+from paradraft.speculation.sources.grammar import Constraint
+
+MAX_ROUND_ROWS = MAX_DRAFT_TOKENS + 1  # the most that one step commits to a sequence
+MAX_EXTEND_BYTES = 16 * 2**20
+MAX_ROUND_BYTES = 48 * 2**20  # of states, so that a round fits a message
+
+
+class DraftInput(NamedTuple):
+    """A sequence that wants a draft."""
+
+    sequence_id: int
+    tokens: Sequence[int]  # committed; all but the last have hidden states
+    sampling: Sampling
+    is_seeded: bool
+    room: int  # for draft tokens, before the sequence's limit
+    read_states: Callable[[int, int], Tensor]  # of a range of positions, or of its known end
+    grammar: Constraint | None = None
+    is_foreseeable: bool = True  # not where rules or noise that the drafter lacks choose the text
+
+
+class ContextSync:
+    def __init__(self, drafter: Drafter) -> None:
+        self._drafter = drafter
+        self._epoch: int | None = None  # of the drafter that `_num_sent` speaks of
+        self._num_sent: dict[int, int] = {}
+
+    def gather(
+        self, targets: Sequence[DraftInput], spec: DrafterSpec
+    ) -> tuple[list[Context], list[Context]]:
+        """A backlog to hand over first, and the contexts that then fit a round."""
+        if self._epoch != spec.epoch:
+            self._epoch, self._num_sent = spec.epoch, {}
+        backlog, ready, num_backlog_bytes, num_round_bytes, is_full = [], [], 0, 0, False
+        for target in targets:
+            num_unsent = len(target.tokens) - 1 - self._num_sent.get(target.sequence_id, 0)
+            if is_full and num_unsent > MAX_ROUND_ROWS:
+                continue
+            context = self._unsent_context(target, spec.max_context)
+            if len(context.next_tokens) > MAX_ROUND_ROWS:
+                # The newest row stays for the round. What does not fit waits for the next step.
+                num_rows = (MAX_EXTEND_BYTES - num_backlog_bytes) // context.states[0].nbytes
+                is_full = num_rows < len(context.next_tokens) - 1
+                early, context = _split(context, min(num_rows, len(context.next_tokens) - 1))
+                if early.next_tokens:
+                    backlog.append(early)
+                    num_backlog_bytes += early.states.nbytes
+            if 0 < len(context.next_tokens) <= MAX_ROUND_ROWS:
+                num_round_bytes += context.states.nbytes
+                if num_round_bytes <= MAX_ROUND_BYTES:
+                    ready.append(context)
+        return backlog, ready
+
+    def mark_sent(self, contexts: Sequence[Context]) -> None:
+        for context in contexts:
+            self._num_sent[context.sequence_id] = context.anchor
+
+    def release(self, sequence_id: int) -> None:
+        if self._num_sent.pop(sequence_id, None):
+            self._drafter.release(sequence_id)
+
+    def _unsent_context(self, target: DraftInput, max_context: int) -> Context:
+        num_sent, end = self._num_sent.get(target.sequence_id, 0), len(target.tokens) - 1
+        states = target.read_states(max(num_sent, end - max_context), end)
+        start = end - states.shape[0]
+        return Context(target.sequence_id, start, states, target.tokens[start + 1 :])
+
+
+def _split(context: Context, num_rows: int) -> tuple[Context, Context]:
+    sequence_id, start, states, next_tokens = context
+    return (
+        Context(sequence_id, start, states[:num_rows], next_tokens[:num_rows]),
+        Context(sequence_id, start + num_rows, states[num_rows:], next_tokens[num_rows:]),
+    )

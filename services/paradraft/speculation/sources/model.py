@@ -1,0 +1,95 @@
+"""One round with the neural drafter. Only well-formed drafts come out of it."""
+
+import math
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from paradraft.speculation.interface import (
+    NO_DRAFT,
+    Context,
+    Distribution,
+    Draft,
+    Drafter,
+    DrafterSpec,
+    DraftRequest,
+)
+from paradraft.speculation.sources.context_sync import ContextSync, DraftInput
+
+
+class Round(NamedTuple):
+    drafts: dict[int, Draft]  # by sequence
+    seconds: float  # without handing over a backlog
+    pass_seconds: float  # of those, the drafter's own
+
+
+class RoundCost(NamedTuple):
+    """In seconds. The hop has any backlog and missed deadline in it."""
+
+    hop: float = 0
+    draft_pass: float = 0
+
+
+NO_ROUND = Round({}, 0, 0)
+
+
+class ModelDrafts:
+    def __init__(
+        self, drafter: Drafter, vocab_size: int, *, is_probabilistic: bool = False
+    ) -> None:
+        self.drafter = drafter
+        self._sync = ContextSync(drafter)
+        self._vocab_size = vocab_size
+        self._is_probabilistic = is_probabilistic
+
+    def run(self, targets: Sequence[DraftInput], spec: DrafterSpec, length: int) -> Round:
+        began = time.perf_counter()
+        backlog, contexts = self._sync.gather(targets, spec)
+        if backlog:
+            self._sync.mark_sent(backlog)
+            self.drafter.extend(backlog)
+            began = time.perf_counter()
+        if self.drafter.spec != spec:  # still busy with the backlog, or lost
+            return NO_ROUND
+        self._sync.mark_sent(contexts)
+        by_id = {target.sequence_id: target for target in targets}
+        requests = [self._ask(by_id[context.sequence_id], context, length) for context in contexts]
+        replies = zip(requests, self.drafter.draft(requests) if requests else (), strict=False)
+        drafts = {asked.context.sequence_id: self._vet(draft, asked) for asked, draft in replies}
+        if self.drafter.spec != spec:
+            return NO_ROUND
+        seconds, claimed = time.perf_counter() - began, self.drafter.pass_seconds
+        return Round(drafts, seconds, claimed if 0 <= claimed <= seconds else 0)
+
+    def release(self, sequence_id: int) -> None:
+        self._sync.release(sequence_id)
+
+    def _ask(self, target: DraftInput, context: Context, length: int) -> DraftRequest:
+        num_tokens, sampling = min(length, target.room), target.sampling
+        if not self._is_probabilistic or target.is_seeded or sampling.is_greedy or target.grammar:
+            return DraftRequest(context, num_tokens, sampling)
+        # Rejection sampling needs draws independent of the verifier's, and of earlier rounds'.
+        sampling = replace(sampling, seed=random.getrandbits(64))
+        return DraftRequest(context, num_tokens, sampling, wants_distributions=True)
+
+    def _vet(self, draft: Draft, request: DraftRequest) -> Draft:
+        is_well_formed = (
+            len(draft.tokens) == len(draft.confidences) <= request.num_tokens
+            and len(draft.distributions) == len(draft.tokens) * request.wants_distributions
+            and all(0 <= token < self._vocab_size for token in draft.tokens)
+            and all(0 <= confidence <= 1 for confidence in draft.confidences)
+            and all(map(self._could_give, draft.distributions, draft.tokens))
+        )
+        return draft._replace(source="model") if is_well_formed else NO_DRAFT
+
+    def _could_give(self, distribution: Distribution, token: int) -> bool:
+        tokens, probabilities = distribution
+        return (
+            len(set(tokens)) == len(tokens) == len(probabilities)
+            and token in tokens
+            and 0 <= min(tokens) <= max(tokens) < self._vocab_size
+            and min(probabilities) > 0
+            and math.isclose(sum(probabilities), 1, abs_tol=1e-4)  # which NaN fails too
+        )

@@ -1,0 +1,1 @@
+"""The model's answers and hidden states, from prompts to batches."""

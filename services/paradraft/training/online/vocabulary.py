@@ -1,0 +1,40 @@
+"""Lets a drafter with a short vocabulary draft the words of new traffic."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from paradraft.drafter.checkpoint import HEAD, Checkpoint
+from paradraft.models import weights
+from paradraft.models.dimensions import read_dimensions
+from paradraft.models.hub import find_model
+from paradraft.training.data.shard import Answer
+
+MAX_GROWN_SIZE = 6144  # each output costs time in every round
+MIN_COUNT = 2  # for a token to come in, and to take the place of one that did not occur
+SIZE_STEP = 64
+
+_MARKOV_OUTPUTS = "markov_head.markov_w2.weight"
+
+
+def adapt_vocabulary(drafter: Checkpoint, model: str, answers: Sequence[Answer]) -> Checkpoint:
+    """Only if its head is rows of the model's. A head of its own has no rows for other tokens."""
+    folder, old_ids = find_model(model, weights=True), drafter.token_ids
+    head = weights.read_output_head(weights.WeightFiles(folder), read_dimensions(folder))
+    if not head[old_ids].bfloat16().equal(drafter.tensors[HEAD].bfloat16()):
+        return drafter
+
+    generated = torch.cat([answer.tokens[answer.num_prompt_tokens :] for answer in answers])
+    claims = generated.bincount(minlength=len(head)).float()
+    claims[old_ids] += MIN_COUNT - 0.5
+    wanted = -(-int((claims > MIN_COUNT - 1).sum()) // SIZE_STEP) * SIZE_STEP
+    size = max(len(old_ids), min(wanted, MAX_GROWN_SIZE, len(head)))
+    token_ids = claims.argsort(descending=True, stable=True)[:size].sort().values
+
+    tensors = drafter.tensors | {HEAD: head[token_ids]}
+    if (outputs := tensors.get(_MARKOV_OUTPUTS)) is not None:
+        by_token = outputs.new_zeros(len(head), outputs.shape[1]).index_copy(0, old_ids, outputs)
+        tensors[_MARKOV_OUTPUTS] = by_token[token_ids]
+    config = replace(drafter.config, draft_vocab_size=size)
+    return replace(drafter, config=config, tensors=tensors, token_ids=token_ids)
