@@ -47,7 +47,7 @@ test-clients: install $(CLIENTS)/installed
 # Needs qemu-user and an aarch64 gcc. Only tiny models, since emulated arithmetic is slow.
 test-arm: install
 	PYTHONPATH=tests/arm $(BIN)/pytest -p emulation --numprocesses 2 -k "not smollm and not idle" \
-		$(addprefix tests/test_,kernels.py logits.py sampling.py quantization.py drafting.py) $(ARGS)
+		tests/kernels tests/models/test_logits.py tests/drafter/test_drafting.py $(ARGS)
 
 test-vllm: $(VLLM)/installed
 	$(ON_A_CPU) $(VLLM)/bin/pytest tests/with_vllm tests/gpu -m "not gpu" $(ARGS)

@@ -19,7 +19,7 @@ DRAFTING = ["--no-lookup", "--num-speculative-tokens=4", "--draft-timeout-ms=500
 
 @pytest.fixture(autouse=True)
 def _in_a_copy(tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parent / "data/release-0.1.0", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "data/release-0.1.0", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
 
 

@@ -24,7 +24,7 @@ from paradraft.training.design import build_network
 from support.drafters import ALGORITHMS, save_random_drafter
 from support.models import ALL_KERNELS, make_backend, make_engine, prefill, save_tiny_model
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 PYTHON = TESTS.parent / ".venv" / "oracles" / "bin" / "python"
 ROUNDS = [one for pair in zip(*SEQUENCES, strict=True) for one in pair]
 CASES = [*RECIPES, *RELABELLED]

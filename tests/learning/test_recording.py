@@ -203,7 +203,7 @@ def test_a_folder_of_another_model_or_a_later_format_is_refused(folder, tiny_mod
 
 
 def test_a_folder_of_version_1_opens():
-    folder = Folder(Path(__file__).parent / "data/learned-v1")
+    folder = Folder(Path(__file__).parents[1] / "data/learned-v1")
     ledger, (entry,) = folder.read(), folder.store.entries("traffic")
     assert (ledger.serving, ledger.current.evidence.after.accepted_length) == (1, 2.5)
     record = read_record(folder.store.path_of(entry))

@@ -16,7 +16,7 @@ from paradraft.rpc.transport import CHANNEL_OPTIONS
 from support.models import save_tiny_model
 from support.processes import Server, run_cli, running, wait_until
 
-COMPOSE = yaml.safe_load((Path(__file__).parents[1] / "docker-compose.yml").read_text())
+COMPOSE = yaml.safe_load((Path(__file__).parents[2] / "docker-compose.yml").read_text())
 VERIFIER_FLAGS = ["--no-lookup", "--num-speculative-tokens=4"]
 VERIFIER_FLAGS += ["--draft-timeout-ms=2000"]  # a slow machine is no miss
 QUESTION = "A farm has 12 cows and 3 times as many hens. How many animals are there?"

@@ -33,7 +33,7 @@ def keys_with_states(store):
 
 
 def test_a_store_of_version_1_opens_whole_and_grows(tmp_path):
-    shutil.copytree(Path(__file__).parent / "data" / "answers-v1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "data" / "answers-v1", tmp_path, dirs_exist_ok=True)
     fill(AnswerStore(tmp_path, MANIFEST, [2, 4], None), [20])
     store = AnswerStore(tmp_path, MANIFEST, [1, 4], None)
     assert store.answers.keys() == {11, 12, 13, 20}

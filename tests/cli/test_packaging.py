@@ -10,7 +10,7 @@ import pytest
 
 from support.processes import serving
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 QUESTION = "Sam has 8 boxes of 12 eggs. How many eggs does he have?"
 
 

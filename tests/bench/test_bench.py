@@ -184,7 +184,7 @@ def test_flags_that_cannot_be_honoured_are_refused_before_measuring(prompts, fla
 def test_the_locust_users_finish_their_streams_or_hang_up(server, tmp_path):
     options = f"-f loadtest/locustfile.py --headless -u 4 -r 4 -t 3s -s 100 -H {server.url}"
     command = [sys.executable, "-m", "locust", *options.split(), "--json-file", tmp_path / "out"]
-    subprocess.run(command, check=True, timeout=150, cwd=Path(__file__).parents[1])
+    subprocess.run(command, check=True, timeout=150, cwd=Path(__file__).parents[2])
     rows = {row["name"]: row for row in json.loads((tmp_path / "out.json").read_text())}
     assert rows["whole answer"]["num_requests"] >= 3
     assert rows["whole answer"]["num_failures"] == 0

@@ -22,7 +22,7 @@ from paradraft.plan.sizes import ModelSize
 from paradraft.verifier.vllm.loading import choose_share
 from support.models import make_engine, save_tiny_model
 
-DEPLOY = Path(__file__).parents[1] / "deploy" / "a100"
+DEPLOY = Path(__file__).parents[2] / "deploy" / "a100"
 GIB = 2**30
 
 
