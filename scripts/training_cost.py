@@ -15,8 +15,8 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from paradraft.models.dimensions import read_dimensions
 from paradraft.models.hub import DEFAULT_MODEL, find_model
+from paradraft.models.spec import read_dimensions
 from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.data.batches import Batch, Example, pack
 from paradraft.training.data.shard import Answer

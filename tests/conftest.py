@@ -1,6 +1,7 @@
 import pytest
 
-from paradraft.models.hub import DEFAULT_MODEL, find_model
+from paradraft.models import open_model
+from paradraft.models.hub import DEFAULT_MODEL
 from support.drafters import save_random_drafter
 from support.models import save_tiny_model
 from support.processes import serving
@@ -15,7 +16,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def smollm():
-    return find_model(DEFAULT_MODEL, weights=True)
+    (model := open_model(DEFAULT_MODEL)).tensors()
+    return model.folder
 
 
 @pytest.fixture(scope="session")

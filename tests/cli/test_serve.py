@@ -14,6 +14,7 @@ import openai
 import pytest
 
 from paradraft.drafter.local import LocalDrafter
+from paradraft.models import open_model
 from paradraft.models.hub import BUNDLED, DEFAULT_MODEL
 from paradraft.verifier.native.loading import MIN_DEFAULT_CACHE_BYTES
 from support.models import make_backend
@@ -33,7 +34,7 @@ def test_the_default_server_is_closed_and_within_3_gb_and_ends_with_its_gateway(
         assert server.admin("workers").status_code == 404
         assert server.admin("drafter", source="none").status_code == 404
         family = [server.process, *server.process.children(recursive=True)]
-        drafter = LocalDrafter(BUNDLED, DEFAULT_MODEL, backend := make_backend())
+        drafter = LocalDrafter(BUNDLED, open_model(DEFAULT_MODEL), backend := make_backend())
         caches_when_full = 1.1 * MIN_DEFAULT_CACHE_BYTES  # a tenth for tapped states
         caches_when_full += drafter.cache.num_free * backend.bytes_per_block(drafter.config.decoder)
         assert sum(process.memory_full_info().pss for process in family) + caches_when_full < 3e9

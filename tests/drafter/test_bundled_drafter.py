@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from paradraft.gateway.tokenizer import Tokenizer
 from paradraft.models.hub import BUNDLED, BUNDLED_FOLDER, DEFAULT_MODEL
 from paradraft.training.evaluation import LoggedDrafter, roll_out
-from support.models import make_engine
+from support.models import make_engine, source_of
 
 
 def test_the_bundled_drafter_is_small_and_standard():
@@ -27,7 +27,7 @@ def test_the_bundled_drafter_is_accepted_at_every_position(smollm, preamble):
         "A baker sells 24 rolls a day for $2 each. How much does he earn in 5 days?",
         "Lena reads 15 pages an hour. How many hours does she need for 120 pages?",
     ]
-    encode = Tokenizer(smollm).encode_chat
+    encode = Tokenizer(source_of(smollm)).encode_chat
     prompts = [encode([{"role": "user", "content": preamble + text}]) for text in questions]
     engine = make_engine(smollm)
     drafter = LoggedDrafter(BUNDLED, DEFAULT_MODEL, engine.model.backend)

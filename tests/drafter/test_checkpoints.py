@@ -16,15 +16,15 @@ from paradraft.drafter.formats import parse_config
 from paradraft.drafter.formats.speculators import describe
 from paradraft.drafter.local import LocalDrafter
 from paradraft.models.hub import BUNDLED_FOLDER
-from paradraft.models.spec import parse_decoder_config
+from paradraft.models.spec import read_dimensions
 from paradraft.speculation.interface import Context, DraftRequest
 from support.drafters import save_random_drafter
 from support.hub import serving_hub
-from support.models import TINY, make_backend, save_fine_tune, save_tiny_model
+from support.models import TINY, make_backend, save_fine_tune, save_tiny_model, source_of
 from support.processes import run_cli
 
 LAYERS = {**TINY, "model_type": "qwen3", "num_hidden_layers": 1}
-VERIFIER = parse_decoder_config(LAYERS | {"num_hidden_layers": 36})
+VERIFIER = read_dimensions(LAYERS | {"num_hidden_layers": 36})
 ZLAB = LAYERS | {"num_target_layers": 36, "dflash_config": {"mask_token_id": 5}}
 DEEPSPEC = LAYERS | {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": [-1, 9]}
 
@@ -50,28 +50,28 @@ def edited(source, folder, changes=None, tensors=None, without=()):
 )
 def test_a_drafter_made_for_another_model_is_refused(tmp_path, tiny_drafter, other, named):
     with pytest.raises(UserError, match=named):
-        read_checkpoint(str(tiny_drafter), str(save_tiny_model(tmp_path, "llama", **other)))
+        read_checkpoint(str(tiny_drafter), source_of(save_tiny_model(tmp_path, "llama", **other)))
 
 
 def test_a_drafter_for_a_deeper_model_is_refused(tmp_path, tiny_model):
     (tmp_path / "config.json").write_text(json.dumps(ZLAB))
     with pytest.raises(UserError, match="number of layers is 36, and the model's is 4"):
-        read_checkpoint(str(tmp_path), str(tiny_model))
+        read_checkpoint(str(tmp_path), source_of(tiny_model))
 
 
 def test_a_drafter_for_other_weights_gets_a_warning(tmp_path, tiny_drafter, tiny_model, caplog):
-    read_checkpoint(str(tiny_drafter), str(tiny_model))
+    read_checkpoint(str(tiny_drafter), source_of(tiny_model))
     assert "was made for" not in caplog.text
-    read_checkpoint(str(tiny_drafter), str(save_tiny_model(tmp_path, "qwen3", seed=1)))
+    read_checkpoint(str(tiny_drafter), source_of(save_tiny_model(tmp_path, "qwen3", seed=1)))
     assert "was made for" in caplog.text
 
 
 def test_so_does_one_for_the_base_of_a_fine_tune(tmp_path, tiny_drafter, tiny_model, caplog):
     tuned = str(save_fine_tune(tmp_path / "tuned", tiny_model))
     older = edited(tiny_drafter, tmp_path / "a", without=["paradraft_verifier_layers_fingerprint"])
-    read_checkpoint(older, tuned)
+    read_checkpoint(older, source_of(tuned))
     assert "was made for" not in caplog.text
-    read_checkpoint(str(tiny_drafter), tuned)
+    read_checkpoint(str(tiny_drafter), source_of(tuned))
     assert "was made for" in caplog.text
 
 
@@ -97,7 +97,7 @@ def test_an_unsupported_checkpoint_is_refused_by_name(
     tmp_path, tiny_drafter, tiny_model, edit, named
 ):
     with pytest.raises(UserError, match=named):
-        read_checkpoint(edited(tiny_drafter, tmp_path, **edit), str(tiny_model))
+        read_checkpoint(edited(tiny_drafter, tmp_path, **edit), source_of(tiny_model))
 
 
 @pytest.mark.parametrize(
@@ -141,10 +141,10 @@ def test_a_zlab_drafter_is_anchor_first_only_with_a_head():
 
 def test_absent_keys_mean_what_vllm_takes_them_to(tmp_path, tiny_drafter, tiny_model, caplog):
     old_dspark = edited(tiny_drafter, tmp_path / "a", without=["sample_from_anchor"])
-    assert read_checkpoint(old_dspark, str(tiny_model)).config.num_drafts == 3
+    assert read_checkpoint(old_dspark, source_of(tiny_model)).config.num_drafts == 3
     eagle = save_random_drafter(tmp_path / "eagle", tiny_model, "eagle3")
     old_eagle = edited(eagle, tmp_path / "b", without=["norm_before_residual"])
-    assert read_checkpoint(old_eagle, str(tiny_model)).config.norm_before_residual
+    assert read_checkpoint(old_eagle, source_of(tiny_model)).config.norm_before_residual
     assert "norm_before_residual" in caplog.text
 
 
@@ -168,9 +168,11 @@ def test_an_eagle_may_be_narrower_than_its_model(tmp_path, tiny_model):
     wide_model = str(save_tiny_model(tmp_path / "model", "llama", hidden_size=72))
     edit = {"changes": {"target_hidden_size": 72}, "tensors": {"fc.weight": torch.randn(60, 144)}}
     with pytest.raises(UserError, match="lacks the tensor embed_tokens"):
-        read_checkpoint(edited(narrow, tmp_path / "a", **edit), wide_model)
+        read_checkpoint(edited(narrow, tmp_path / "a", **edit), source_of(wide_model))
     edit["tensors"]["embed_tokens.weight"] = torch.randn(261, 60)
-    drafter = LocalDrafter(edited(narrow, tmp_path / "b", **edit), wide_model, make_backend())
+    drafter = LocalDrafter(
+        edited(narrow, tmp_path / "b", **edit), source_of(wide_model), make_backend()
+    )
     (draft,) = drafter.draft(
         [DraftRequest(Context(0, 0, torch.randn(2, 2, 72), [1, 2]), 3, Sampling())]
     )
@@ -185,7 +187,7 @@ def test_pickles_are_never_opened(tmp_path, tiny_drafter, tiny_model, name, name
     shutil.copy(tiny_drafter / "config.json", tmp_path)
     torch.save(load_file(tiny_drafter / "model.safetensors"), tmp_path / name)
     with pytest.raises(UserError, match=named):
-        read_checkpoint(str(tmp_path), str(tiny_model))
+        read_checkpoint(str(tmp_path), source_of(tiny_model))
 
 
 def test_a_hub_drafter_is_fetched_without_its_code_and_then_needs_no_hub(tmp_path, tiny_drafter):

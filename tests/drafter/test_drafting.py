@@ -34,6 +34,7 @@ from support.models import (
     make_backend,
     make_engine,
     random_tokens,
+    source_of,
 )
 
 TOKENS = random_tokens(random.Random(0), 151)
@@ -41,7 +42,7 @@ STATES = torch.randn(150, 3, TINY["hidden_size"], generator=torch.manual_seed(0)
 
 
 def exact_drafter(folder, model):
-    return LocalDrafter(str(folder), str(model), make_backend(), is_exact=True)
+    return LocalDrafter(str(folder), source_of(model), make_backend(), is_exact=True)
 
 
 def context(sequence_id, start, end):
@@ -120,7 +121,7 @@ def test_a_drafters_position_limit_does_not_shorten_the_context(tmp_path, tiny_m
     (tmp_path / "config.json").write_text(json.dumps(config))
     request = Request(prompt=TOKENS * 3, max_tokens=512 - 3 * 151, ignore_eos=True)
     engine = make_engine(tiny_model)
-    drafter = LocalDrafter(str(tmp_path), str(tiny_model), engine.model.backend)
+    drafter = LocalDrafter(str(tmp_path), source_of(tiny_model), engine.model.backend)
     engine.speculate(drafter, use_lookup=False, fixed_length=3)
     assert generate(engine, [request]) == generate(make_engine(tiny_model), [request])
     assert engine.stats.drafts > 40
@@ -136,7 +137,7 @@ def test_it_drafts_alike_in_the_precisions_that_are_served(
     as_on_gpus = TorchBackend(torch.device("cpu"), torch.bfloat16)
     backend = make_backend() if precision == "int8" else as_on_gpus
     exact = exact_drafter(tmp_path, tiny_model).draft(requests)
-    rounded = LocalDrafter(str(tmp_path), str(tiny_model), backend).draft(requests)
+    rounded = LocalDrafter(str(tmp_path), source_of(tiny_model), backend).draft(requests)
     assert rounded != exact
     assert sum(a.tokens == b.tokens for a, b in zip(exact, rounded, strict=True)) >= 12
 
@@ -146,7 +147,7 @@ def test_a_sampled_draft_follows_the_distributions_that_come_with_it(
     tmp_path, tiny_model, algorithm
 ):
     save_random_drafter(tmp_path, tiny_model, algorithm)
-    drafter = LocalDrafter(str(tmp_path), str(tiny_model), make_backend())
+    drafter = LocalDrafter(str(tmp_path), source_of(tiny_model), make_backend())
     requests = [DraftRequest(context(0, 0, 3), 2, Sampling(2.0, seed=n), True) for n in range(600)]
     rng, quantiles = random.Random(0), []
     for request in requests:
@@ -245,7 +246,9 @@ def test_a_chain_in_one_call_is_the_chain_of_its_passes(tmp_path, tiny_model, ke
     network = random_network(tiny_model, "eagle3", window=12)
     network.config = replace(network.config, norm_before_residual=variant, norm_output=not variant)
     fused, stepwise = (
-        LocalDrafter(str(save_network(tmp_path, network)), str(tiny_model), make_backend(kernels))
+        LocalDrafter(
+            str(save_network(tmp_path, network)), source_of(tiny_model), make_backend(kernels)
+        )
         for _ in range(2)
     )
     assert fused.network._fused

@@ -22,7 +22,14 @@ from paradraft.training.data.batches import Example, pack
 from paradraft.training.data.shard import Answer
 from paradraft.training.design import build_network
 from support.drafters import ALGORITHMS, save_random_drafter
-from support.models import ALL_KERNELS, make_backend, make_engine, prefill, save_tiny_model
+from support.models import (
+    ALL_KERNELS,
+    make_backend,
+    make_engine,
+    prefill,
+    save_tiny_model,
+    source_of,
+)
 
 TESTS = Path(__file__).parents[1]
 PYTHON = TESTS.parent / ".venv" / "oracles" / "bin" / "python"
@@ -80,7 +87,7 @@ def verifier_states(root):
 def serve_rounds(root, name, kernels, verifier_states, num_drafts=NUM_DRAFTS):
     """Both sequences together, with the drafter made to draw each round's drafts."""
     backend = make_backend(kernels)
-    drafter = LocalDrafter(str(root / name), str(root / "verifier"), backend, is_exact=True)
+    drafter = LocalDrafter(str(root / name), source_of(root / "verifier"), backend, is_exact=True)
     forced, logits_by_draw = {}, {}
 
     def sample(logits, draws, token_ids):
@@ -112,7 +119,11 @@ def comparable(config, oracle_folder):
     """[rounds, drafts]. Speculators trains with a window that does not move along a chain."""
     mask = torch.ones(len(ROUNDS), NUM_DRAFTS, dtype=torch.bool)
     is_zlab = oracle_folder.name.startswith("zlab") and oracle_folder.parent.name != "exports"
-    if any(m.window for m in config.decoder.masks) and config.algorithm != "peagle" and not is_zlab:
+    if (
+        any(m.window for m in config.decoder.layers)
+        and config.algorithm != "peagle"
+        and not is_zlab
+    ):
         mask[[len(committed) + NUM_DRAFTS > WINDOW for committed, _ in ROUNDS]] = False
         mask[:, 0] |= config.algorithm == "eagle3"
     assert mask.all(1).sum() >= 4
@@ -158,7 +169,7 @@ def test_what_the_format_cannot_hold_is_not_exported(root, tmp_path):
 def test_training_goes_on_from_the_same_function(root, verifier_states, name, monkeypatch):
     monkeypatch.setattr("paradraft.training.design.fastest_dtype", lambda _: torch.float32)
     model, cpu = str(root / "verifier"), torch.device("cpu")
-    start = read_checkpoint(str(root / name), model)
+    start = read_checkpoint(str(root / name), source_of(model))
     taps = [*start.config.tap_layers, NUM_VERIFIER_LAYERS]
     examples = [
         Example(
@@ -167,7 +178,7 @@ def test_training_goes_on_from_the_same_function(root, verifier_states, name, mo
         for (committed, drafts), states in zip(ROUNDS, verifier_states, strict=True)
     ]
     answers = [Answer(0, 1, examples[-1].tokens)]
-    network = build_network(start, model, answers, lambda _: examples[-1].states, cpu)
+    network = build_network(start, source_of(model), answers, lambda _: examples[-1].states, cpu)
     batch = pack(examples, network.config, cpu)
     outputs = network(batch)
     logits = network.logits(outputs, batch).detach().unflatten(0, (-1, NUM_DRAFTS))

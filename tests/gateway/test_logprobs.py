@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from paradraft.gateway.tokenizer import Tokenizer
 from paradraft.models.hub import DEFAULT_MODEL
-from support.models import load_reference
+from support.models import load_reference, source_of
 
 QUESTION = "Mia has 14 pencils and buys 6 more. How many pencils does she have now?"
 ASKED = {"logprobs": True, "top_logprobs": 3}
@@ -61,11 +61,11 @@ def test_text_completions_have_the_older_shape(server, num_top):
 
 def test_tokens_bytes_join_into_the_text(smollm, tmp_path):
     text = "Naïve 猫 🙂\n\tend<|im_end|>"
-    tokenizer = Tokenizer(smollm)
+    tokenizer = Tokenizer(source_of(smollm))
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))) == text.encode()
     assert tokenizer.token_bytes(10**6) == b""
 
     pieces = Codec(models.BPE({"▁é": 0, "<0xE7>": 1}, [], byte_fallback=True))
     pieces.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     pieces.save(str(tmp_path / "tokenizer.json"))
-    assert [*map(Tokenizer(tmp_path).token_bytes, (0, 1))] == [" é".encode(), b"\xe7"]
+    assert [*map(Tokenizer(source_of(tmp_path)).token_bytes, (0, 1))] == [" é".encode(), b"\xe7"]

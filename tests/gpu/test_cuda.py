@@ -24,7 +24,7 @@ from paradraft.rpc.tensor_link import TensorLink
 from paradraft.speculation.interface import Context, DraftRequest
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 from support.drafters import ALGORITHMS, save_random_drafter
-from support.models import TINY, generate, load_reference, random_tokens, save_tiny_model
+from support.models import TINY, generate, load_reference, random_tokens, save_tiny_model, source_of
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 SETTINGS = EngineSettings(kv_cache_memory_bytes=2**21)
@@ -54,7 +54,10 @@ def fused(device, dtype=torch.float32):
     ],
 )
 def test_ragged_batches_give_the_logits_and_taps_of_transformers(model, device, dtype, tolerance):
-    rng, ours = random.Random(0), load_engine(str(model), SETTINGS, fused(device, dtype)).model
+    rng, ours = (
+        random.Random(0),
+        load_engine(source_of(model), SETTINGS, fused(device, dtype)).model,
+    )
     texts, blocks = [random_tokens(rng, 80) for _ in range(2)], rng.sample(range(6), 6)
     expected = load_reference(model)(torch.tensor(texts), output_hidden_states=True)
     done = [0, 0]
@@ -86,7 +89,7 @@ def requests_at(start, num_rows):
 def test_rounds_are_those_of_plain_torch(model, tmp_path, device, algorithm):
     source = str(save_random_drafter(tmp_path, model, algorithm))
     backends = TorchBackend(torch.device("cpu"), torch.float32), fused(device)
-    plain, ours = (LocalDrafter(source, str(model), backend) for backend in backends)
+    plain, ours = (LocalDrafter(source, source_of(model), backend) for backend in backends)
     for start, num_rows in [(0, 41), (41, 2), (43, 1)]:
         requests = requests_at(start, num_rows)
         for expected, draft in zip(plain.draft(requests), ours.draft(requests), strict=True):
@@ -98,8 +101,10 @@ def test_rounds_are_those_of_plain_torch(model, tmp_path, device, algorithm):
 def test_the_engine_accepts_drafts_and_keeps_its_text(model, tmp_path):
     request = Request(prompt=random_tokens(random.Random(0), 50), max_tokens=80, ignore_eos=True)
     requests = [replace(request, sampling=Sampling(20.0, seed=seed)) for seed in range(3)]
-    plain, engine = (load_engine(str(model), SETTINGS, fused("cuda:0")) for _ in range(2))
-    drafter = LocalDrafter(str(save_random_drafter(tmp_path, model)), str(model), fused("cuda:0"))
+    plain, engine = (load_engine(source_of(model), SETTINGS, fused("cuda:0")) for _ in range(2))
+    drafter = LocalDrafter(
+        str(save_random_drafter(tmp_path, model)), source_of(model), fused("cuda:0")
+    )
     engine.speculate(drafter, use_lookup=False, fixed_length=4)
     assert generate(engine, requests) == generate(plain, requests)
     assert engine.stats.accepted_by_source["model"] > 20
@@ -109,7 +114,7 @@ def test_the_engine_accepts_drafts_and_keeps_its_text(model, tmp_path):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_round_waits_for_the_gpu_only_at_its_end(model, tmp_path, monkeypatch, algorithm):
     source = str(save_random_drafter(tmp_path, model, algorithm))
-    drafter = LocalDrafter(source, str(model), fused("cuda:0", torch.bfloat16))
+    drafter = LocalDrafter(source, source_of(model), fused("cuda:0", torch.bfloat16))
 
     def with_sync_mode(mode, function):
         def call(*arguments):

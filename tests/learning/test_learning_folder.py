@@ -10,6 +10,7 @@ from paradraft.learning.folder import Folder
 from paradraft.learning.recorder import prepare_recording
 from paradraft.learning.store import Limits
 from support.learning import made_up_record
+from support.models import source_of
 from support.processes import run_cli, running, serving, wait_until
 
 EAGER = """
@@ -23,7 +24,7 @@ main()
 @pytest.fixture
 def folder(tmp_path, tiny_model):
     folder = Folder.prepare(tmp_path / "learned")
-    prepare_recording(folder, str(tiny_model), Limits(max_age_hours=2))
+    prepare_recording(folder, source_of(tiny_model), Limits(max_age_hours=2))
     return folder
 
 

@@ -23,7 +23,7 @@ from paradraft.learning.store import Limits, key_of_prompt
 from paradraft.speculation.recording import Ended
 from support.drafters import ScriptedDrafter, foresight
 from support.learning import SOME_EVIDENCE, assert_states_are_the_models, made_up_record
-from support.models import add, generate, make_engine, random_tokens, save_tiny_model
+from support.models import add, generate, make_engine, random_tokens, save_tiny_model, source_of
 from support.processes import wait_until
 
 
@@ -35,7 +35,7 @@ def folder(tmp_path):
 @pytest.fixture
 def engine(tiny_model, folder):
     engine = make_engine(tiny_model)
-    settings = prepare_recording(folder, str(tiny_model), Limits())
+    settings = prepare_recording(folder, source_of(tiny_model), Limits())
     with closing(TrafficRecorder(settings)) as engine.recorder:
         yield engine
 
@@ -162,7 +162,7 @@ def test_old_requests_are_deleted_without_any_traffic(folder, tiny_model):
     old, new = made_up_record(age_hours=3), made_up_record(age_hours=1)
     general = made_up_record(kind="general", age_hours=3)
     folder.store.add([old, new, general], Limits())
-    settings = prepare_recording(folder, str(tiny_model), Limits(max_age_hours=2))
+    settings = prepare_recording(folder, source_of(tiny_model), Limits(max_age_hours=2))
     with closing(TrafficRecorder(settings)):
         assert recorded(folder, 1) == [new[0]]
     assert folder.store.entries("general") == [general[0]]
@@ -193,10 +193,10 @@ def test_a_record_that_is_cut_short_is_not_read(folder, size):
 
 
 def test_a_folder_of_another_model_or_a_later_format_is_refused(folder, tiny_model, tmp_path):
-    prepare_recording(folder, str(tiny_model), Limits())
+    prepare_recording(folder, source_of(tiny_model), Limits())
     other = save_tiny_model(tmp_path / "other", "qwen3", seed=1)
     with pytest.raises(UserError, match="another model"):
-        prepare_recording(folder, str(other), Limits())
+        prepare_recording(folder, source_of(other), Limits())
     (folder.path / "ledger.json").write_text('{"format_version": 2}')
     with pytest.raises(UserError, match="format_version 2"):
         Folder.prepare(folder.path)

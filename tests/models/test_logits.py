@@ -18,6 +18,7 @@ from support.models import (
     random_tokens,
     save_changed,
     save_tiny_model,
+    source_of,
 )
 
 TOKENS = random_tokens(random.Random(0), 150)
@@ -91,7 +92,7 @@ def test_smollm_matches(smollm):
 
 def test_the_precision_used_on_cuda_stays_close(tiny_model):
     backend = TorchBackend(torch.device("cpu"), torch.bfloat16)
-    logits, _ = prefill(load_engine(str(tiny_model), EngineSettings(), backend).model, TOKENS)
+    logits, _ = prefill(load_engine(source_of(tiny_model), EngineSettings(), backend).model, TOKENS)
     expected = load_reference(tiny_model)(torch.tensor([TOKENS])).logits[0]
     assert (logits - expected).norm() < 0.05 * expected.norm()
 

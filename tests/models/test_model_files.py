@@ -9,7 +9,7 @@ import pytest
 
 from support.hub import COMMIT, serving_hub
 
-FIND = "from paradraft.models.hub import find_model; print(find_model('team/model'))"
+FIND = "from paradraft.models import open_model; print(open_model('team/model').folder)"
 
 
 @pytest.fixture

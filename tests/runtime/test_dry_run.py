@@ -18,9 +18,10 @@ from paradraft.core.deployment import DrafterChoice
 from paradraft.core.errors import UserError
 from paradraft.core.gpus import list_gpus, share_for_vllm
 from paradraft.kernels.cpu.packing import Arena
-from paradraft.plan.sizes import ModelSize
+from paradraft.models.sizes import ModelSize
+from paradraft.plan.budget import count_weight_bytes
 from paradraft.verifier.vllm.loading import choose_share
-from support.models import make_engine, save_tiny_model
+from support.models import make_engine, save_tiny_model, source_of
 
 DEPLOY = Path(__file__).parents[2] / "deploy" / "a100"
 GIB = 2**30
@@ -108,11 +109,11 @@ def test_the_weights_are_as_many_as_transformers_makes(name, tmp_path):
         expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     config.save_pretrained(tmp_path / "respelled")
     for folder in (tmp_path / name, tmp_path / "respelled"):
-        assert ModelSize(folder).num_weights == pytest.approx(expected, rel=1e-3)
+        assert ModelSize(source_of(folder)).num_weights == pytest.approx(expected, rel=1e-3)
 
 
 def test_sliding_layers_hold_only_their_window():
-    size = ModelSize(Path("google/gemma-4-31B-it"))
+    size = ModelSize(source_of("google/gemma-4-31B-it"))
     assert size.kv_bytes(5000, num_gpus=2) == 2 * 2 * (50 * 8 * 256 * 1024 + 10 * 2 * 512 * 5000)
 
 
@@ -201,9 +202,13 @@ def test_the_weights_take_what_the_kernels_hold(tmp_path, monkeypatch, dtype, is
         Arena, "_keep", lambda self, one: held.append(one.nbytes) or keep(self, one)
     )
     backend = make_engine(tmp_path / "model").model.backend
-    assert ModelSize(tmp_path / "model").bytes_on(backend) == pytest.approx(sum(held), rel=0.03)
+    assert count_weight_bytes(source_of(tmp_path / "model"), backend) == pytest.approx(
+        sum(held), rel=0.03
+    )
     (tmp_path / "model/model.safetensors").unlink()
-    assert ModelSize(tmp_path / "model").bytes_on(backend) == pytest.approx(sum(held), rel=0.03)
+    assert count_weight_bytes(source_of(tmp_path / "model"), backend) == pytest.approx(
+        sum(held), rel=0.03
+    )
 
 
 @pytest.mark.parametrize(

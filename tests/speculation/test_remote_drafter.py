@@ -19,7 +19,14 @@ from paradraft.rpc.local_channel import LocalChannel
 from paradraft.speculation.remote.client import RemoteDrafter
 from paradraft.speculation.remote.manager import DrafterManager
 from paradraft.verifier.vllm.loading import VllmSettings
-from support.models import generate, make_backend, make_engine, random_tokens, save_fine_tune
+from support.models import (
+    generate,
+    make_backend,
+    make_engine,
+    random_tokens,
+    save_fine_tune,
+    source_of,
+)
 from support.processes import wait_until
 
 # At a high temperature the shared noise decides, so even a random drafter is often right.
@@ -37,7 +44,7 @@ REQUESTS = [
 @pytest.fixture(params=["grpc", "shortcut"])
 def linked(request, tiny_model, tiny_drafter, monkeypatch):
     """An engine, its client, and the drafter at the other end."""
-    local = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend())
+    local = LocalDrafter(str(tiny_drafter), source_of(tiny_model), make_backend())
     engine = make_engine(tiny_model)
     other_way = "_draft_by_shortcut" if request.param == "grpc" else "Draft"
     monkeypatch.setattr(DrafterService, other_way, lambda *_: 1 / 0)
@@ -61,7 +68,7 @@ def test_the_hop_changes_no_draft_and_takes_one_round_a_step(linked, tiny_model,
     num_blocks, draft, batch_sizes = local.cache.num_free, local.draft, []
     local.draft = lambda requests: batch_sizes.append(len(requests)) or draft(requests)
     direct = make_engine(tiny_model)
-    in_process = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend())
+    in_process = LocalDrafter(str(tiny_drafter), source_of(tiny_model), make_backend())
     direct.speculate(in_process, use_lookup=False, fixed_length=4)
 
     assert generate(engine, REQUESTS) == generate(direct, REQUESTS)
@@ -102,7 +109,7 @@ def test_rounds_go_by_grpc_where_the_shortcut_does_not_reach(tiny_model, tiny_dr
     monkeypatch.setattr(
         "paradraft.speculation.remote.transport.LocalChannel", lambda _: LocalChannel("elsewhere")
     )
-    local = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend())
+    local = LocalDrafter(str(tiny_drafter), source_of(tiny_model), make_backend())
     engine = make_engine(tiny_model)
     with serving(local, "127.0.0.1", 0) as address:
         remote = RemoteDrafter(
@@ -147,7 +154,7 @@ def manager(tiny_model, tiny_drafter):
         assert engine.stats.accepted_by_source["model"] > before + 20
 
     engine = make_engine(tiny_model)
-    local = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend())
+    local = LocalDrafter(str(tiny_drafter), source_of(tiny_model), make_backend())
     fingerprint = engine.model.fingerprint
     dial = partial(
         RemoteDrafter, model="tiny", fingerprint=fingerprint, layers=range(5), round_seconds=20
@@ -164,7 +171,7 @@ def test_a_swap_to_a_worker_of_a_fine_tune_leaves_the_old_drafter(
 ):
     manager, check_still_drafting = manager
     other = LocalDrafter(
-        str(tiny_drafter), str(save_fine_tune(tmp_path, tiny_model)), make_backend()
+        str(tiny_drafter), source_of(save_fine_tune(tmp_path, tiny_model)), make_backend()
     )
     with serving(other, "127.0.0.1", 0) as address, pytest.raises(UserError, match="another model"):
         manager.switch(DrafterChoice(str(tiny_drafter), 1, address), lambda change: change())
@@ -183,7 +190,7 @@ def test_a_lack_of_memory_is_no_fault_of_the_drafter(manager, tiny_drafter, monk
 
 
 def test_a_warm_up_meets_the_largest_batch_and_leaves_nothing(tiny_model, tiny_drafter):
-    local, sizes = LocalDrafter(str(tiny_drafter), str(tiny_model), make_backend("torch")), []
+    local, sizes = LocalDrafter(str(tiny_drafter), source_of(tiny_model), make_backend("torch")), []
     num_free, draft = local.cache.num_free, local.network.draft
     local.network.draft = lambda rows, *more: sizes.append(len(rows.spans)) or draft(rows, *more)
     local._warm_up()

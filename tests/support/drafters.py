@@ -6,12 +6,11 @@ from dataclasses import replace
 import torch
 
 from paradraft.drafter import checkpoint
-from paradraft.models.dimensions import read_dimensions
 from paradraft.speculation.interface import Draft, DrafterSpec
 from paradraft.training.algorithms import NETWORKS
 from paradraft.training.algorithms.network import Frozen, Teacher
 from paradraft.training.design import Shape, design_config
-from support.models import VOCAB_SIZE, load_reference
+from support.models import VOCAB_SIZE, load_reference, source_of
 
 ALGORITHMS = list(NETWORKS)
 
@@ -22,7 +21,7 @@ def random_network(model_folder, algorithm="dspark", token_ids=None, window=40):
     torch.manual_seed(1)
     token_ids = torch.tensor(token_ids or range(1, VOCAB_SIZE, 3))
     shape = Shape(algorithm=algorithm, draft_vocab_size=len(token_ids))
-    config = design_config(shape, read_dimensions(model_folder))
+    config = design_config(shape, source_of(model_folder).dimensions)
     config = replace(config, tap_layers=(1, 3), layers=config.layers | {"sliding_window": window})
     head = verifier.lm_head.weight[token_ids]
     frozen = Frozen(
@@ -32,7 +31,7 @@ def random_network(model_folder, algorithm="dspark", token_ids=None, window=40):
         feature_scales=0.5 + torch.rand(config.feature_width),
         teacher=Teacher(verifier.model.norm.weight, verifier.config.rms_norm_eps, head),
     )
-    network = NETWORKS[algorithm](checkpoint.made_for(config, str(model_folder)), frozen)
+    network = NETWORKS[algorithm](checkpoint.made_for(config, source_of(model_folder)), frozen)
     for parameter in network.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     return network

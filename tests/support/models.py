@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from paradraft.kernels.backend import Span, blocks_for
 from paradraft.kernels.cpu.library import available_instruction_sets
 from paradraft.kernels.hardware import Hardware, open_backend
-from paradraft.models.spec import read_model_config
+from paradraft.models.huggingface import HuggingFaceModel
 from paradraft.verifier.grammar import GrammarCompiler
 from paradraft.verifier.native.loading import EngineSettings, load_engine
 
@@ -102,15 +102,20 @@ def load_reference(folder):
     return model.requires_grad_(False)
 
 
+def source_of(folder):
+    """Even of a folder with only a tokenizer."""
+    return HuggingFaceModel(str(folder), Path(folder))
+
+
 def make_backend(kernels="auto", threads=2):
     return open_backend(Hardware(kernels=kernels, threads=threads))
 
 
 def make_engine(folder, kernels="auto", threads=2, num_blocks=64, **settings):
     backend = make_backend(kernels, threads)
-    cache_bytes = num_blocks * backend.bytes_per_block(read_model_config(folder))
+    cache_bytes = num_blocks * backend.bytes_per_block(source_of(folder).spec)
     settings = EngineSettings(kv_cache_memory_bytes=cache_bytes, **settings)
-    return load_engine(str(folder), settings, backend)
+    return load_engine(source_of(folder), settings, backend)
 
 
 def prefill(model, tokens, tap_layers=()):
@@ -135,7 +140,7 @@ def lark(grammar):
 def _byte_compiler():
     with TemporaryDirectory() as folder:
         save_byte_tokenizer(Path(folder))
-        return GrammarCompiler(Path(folder), VOCAB_SIZE, [0])
+        return GrammarCompiler(source_of(folder), VOCAB_SIZE)
 
 
 def generate(engine, requests, first_id=0):

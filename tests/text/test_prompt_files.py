@@ -13,6 +13,7 @@ from paradraft.gateway.served_model import ServedModel
 from paradraft.prompt_files import Chat, read_numbered_prompts, read_prompts
 from paradraft.training.data.questions import encode_prompts
 from support.jobs import plan
+from support.models import source_of
 
 TEXTS = ["Grüße, 🙂\u2028 you", 'Say "a;b|c"\n\nand\tstop', "[1, 2] is a list"]
 SYSTEM = {"role": "system", "content": "Be brief"}
@@ -119,9 +120,9 @@ def test_a_chat_log_keeps_its_system_message_and_tools_and_is_rendered_as_served
     ]
     row = {"system": "Be brief", "tools": tools, "messages": [*messages, messages[1]]}
     (path := tmp_path / "log.jsonl").write_text(json.dumps(row))
-    model = ServedModel(str(tiny_model))
+    model = ServedModel(source_of(tiny_model))
     served = plan(model, ChatBody, messages=[SYSTEM, *messages], tools=tools).prompts[0].request
-    assert encode_prompts([path], None, str(tiny_model)) == [tuple(served.prompt)]
+    assert encode_prompts([path], None, source_of(tiny_model)) == [tuple(served.prompt)]
     text = model.tokenizer.codec.decode(served.prompt)
     assert all(part in text for part in ("Be brief", "Tells it", "Oslo", "Noon"))
 

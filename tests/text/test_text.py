@@ -14,22 +14,21 @@ from paradraft.gateway.bodies.text import CompletionBody
 from paradraft.gateway.served_model import ServedModel
 from paradraft.gateway.text_stream import Detokenizer
 from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.models.hub import read_eos_tokens
 from paradraft.verifier.grammar import GrammarCompiler
 from support.jobs import complete, plan
-from support.models import lark, save_byte_tokenizer
+from support.models import lark, save_byte_tokenizer, source_of
 
 CHAT = [{"role": "user", "content": "Grüße 🙂\u2028"}, {"role": "assistant", "content": " Hi\n"}]
 
 
 @pytest.fixture(scope="module")
 def tokenizer(smollm):
-    return Tokenizer(smollm)
+    return Tokenizer(source_of(smollm))
 
 
 @pytest.fixture(scope="module")
 def model(smollm):
-    return ServedModel(str(smollm))
+    return ServedModel(source_of(smollm))
 
 
 def stream(model, tokens, step_sizes, **fields):
@@ -59,13 +58,13 @@ def test_a_template_may_refuse_but_not_escape(tmp_path, template, named):
     save_byte_tokenizer(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(template)
     with pytest.raises(UserError, match=named):
-        Tokenizer(tmp_path).encode_chat(CHAT)
+        Tokenizer(source_of(tmp_path)).encode_chat(CHAT)
 
 
 def test_a_template_may_mark_text_for_training(tmp_path):
     save_byte_tokenizer(tmp_path)
     (tmp_path / "chat_template.jinja").write_text("a{% generation %}b{% endgeneration %}")
-    tokenizer = Tokenizer(tmp_path)
+    tokenizer = Tokenizer(source_of(tmp_path))
     assert tokenizer.encode_chat(CHAT) == tokenizer.encode("ab")
 
 
@@ -130,7 +129,7 @@ def test_spaces_survive_a_tokenizer_that_strips_the_first(tmp_path):
     codec.add_special_tokens(["<s>"])
     codec.decoder = decoders.Metaspace()
     codec.save(str(tmp_path / "tokenizer.json"))
-    detokenizer = Detokenizer(Tokenizer(tmp_path), prompt=[0], hidden={2})
+    detokenizer = Detokenizer(Tokenizer(source_of(tmp_path)), prompt=[0], hidden={2})
     assert "".join(map(detokenizer.push, [1, 2, 0])) == " two one"
 
 
@@ -156,7 +155,7 @@ def save_model_with(folder, decoder):
     codec.decoder = decoder
     codec.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text("{}")
-    return ServedModel(str(folder), chat_template="{{ messages[-1].content }}")
+    return ServedModel(source_of(folder), chat_template="{{ messages[-1].content }}")
 
 
 @pytest.mark.parametrize("kind", DECODERS)
@@ -188,11 +187,11 @@ def test_tokens_that_only_the_config_lists_are_known(tmp_path):
     listed["259"] = {"content": "tea", "special": False}
     config |= {"added_tokens_decoder": listed, "eos_token": "<eot>"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    tokenizer, text = Tokenizer(tmp_path), "a café<eot>"
+    tokenizer, text = Tokenizer(source_of(tmp_path)), "a café<eot>"
     assert tokenizer.encode(text) == AutoTokenizer.from_pretrained(tmp_path).encode(text)
     assert "".join(map(Detokenizer(tokenizer).push, tokenizer.encode(text))) == text
-    assert (tokenizer.special_ids, read_eos_tokens(tmp_path)) == ({0, 257}, {257})
-    grammar = GrammarCompiler(tmp_path, 260, [257]).compile(lark('start: "tea"'))
+    assert (tokenizer.special_ids, source_of(tmp_path).eos_tokens) == ({0, 257}, {257})
+    grammar = GrammarCompiler(source_of(tmp_path), 260).compile(lark('start: "tea"'))
     assert grammar.count_allowed([259, 257]) == 2
 
 

@@ -14,7 +14,7 @@ from paradraft.gateway.replies import Reply
 from paradraft.gateway.served_model import ServedModel
 from paradraft.verifier.grammar import GrammarCompiler
 from support.jobs import complete, plan
-from support.models import save_byte_tokenizer
+from support.models import save_byte_tokenizer, source_of
 from support.processes import ask
 
 TURNS = """{% for m in messages %}[{{ m.role }}]{{ m.content }}
@@ -48,7 +48,7 @@ TOOLS = [
 def make_model(folder, **tokenizer):
     save_byte_tokenizer(folder, **tokenizer)
     (folder / "config.json").write_text("{}")
-    return ServedModel(str(folder))
+    return ServedModel(source_of(folder))
 
 
 @pytest.fixture(params=FAMILIES)
@@ -60,7 +60,7 @@ def answer_at_random(model, folder, rng, **fields):
     """Any text that the grammar allows, with a taste for tags so that free text ends."""
     job = plan(model, ChatBody, **{"messages": ask("Hi")} | fields)
     rules = job.prompts[0].request.rules
-    compiler = GrammarCompiler(folder, model.tokenizer.codec.get_vocab_size(), [0])
+    compiler = GrammarCompiler(source_of(folder), model.tokenizer.codec.get_vocab_size())
     grammar, tokens = compiler.compile(rules.grammar, rules.grammar_prefix), []
     tastes = [[0], *map(model.tokenizer.encode, ["</think>", "<tool_call>", "a"])]
     while not tokens or tokens[-1]:
@@ -230,7 +230,9 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(tmp_path, une
     def call(strict):
         tools = [{"function": {"name": "f", "parameters": parameters, "strict": strict}}]
         job = plan(model, ChatBody, messages=ask("Hi"), tools=tools, tool_choice="required")
-        return GrammarCompiler(tmp_path, 257, [0]).compile(job.prompts[0].request.rules.grammar)
+        return GrammarCompiler(source_of(tmp_path), 257).compile(
+            job.prompts[0].request.rules.grammar
+        )
 
     for digits, is_allowed in [("123", True), ("abc", False)]:
         text = f'<tool_call>\n{{"name": "f", "arguments": {{"code": "{digits}"}}}}'
@@ -244,7 +246,9 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(tmp_path, une
 def test_a_wide_object_can_be_followed_to_its_end(tmp_path, count):
     model, schema = make_model(tmp_path), {"properties": {f"p{n}": {} for n in range(count)}}
     job = plan(model, ChatBody, messages=ask("Hi"), structured_outputs={"json": schema})
-    grammar = GrammarCompiler(tmp_path, 257, [0]).compile(job.prompts[0].request.rules.grammar)
+    grammar = GrammarCompiler(source_of(tmp_path), 257).compile(
+        job.prompts[0].request.rules.grammar
+    )
     for token in [*model.tokenizer.encode('{"p0": 1, "p1": "a", "p599": 2}'), 0]:
         assert not grammar.forbidden_tokens()[token]
         grammar.advance(token)
@@ -274,7 +278,7 @@ def test_an_unknown_format_is_refused_until_it_is_named(tmp_path):
     model = make_model(tmp_path, template="{{ tools }}[TOOL_CALLS]")
     with pytest.raises(UserError, match="--tool-call-parser"):
         plan(model, ChatBody, messages=ask("Hi"), tools=TOOLS)
-    named = ServedModel(str(tmp_path), tool_call_parser="llama3_json")
+    named = ServedModel(source_of(tmp_path), tool_call_parser="llama3_json")
     job = plan(named, ChatBody, messages=ask("Hi"), tools=TOOLS)
     tokens = [*named.tokenizer.encode('{"name": "time", "parameters": {}}'), 0]
     assert complete(named, job, tokens, lambda: 3)[-1].finish_reason == "tool_calls"

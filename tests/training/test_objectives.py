@@ -9,7 +9,6 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from paradraft.models.dimensions import read_dimensions
 from paradraft.training import design, objective
 from paradraft.training.algorithms import dspark
 from paradraft.training.algorithms.network import TrainableNetwork
@@ -21,7 +20,7 @@ from paradraft.training.design import Shape, design_config
 from paradraft.training.evaluation import Round
 from paradraft.training.head_start import attend_to_recent_context
 from support.drafters import ALGORITHMS, random_network
-from support.models import TINY, VOCAB_SIZE
+from support.models import TINY, VOCAB_SIZE, source_of
 
 CPU = torch.device("cpu")
 TOKENS = torch.randint(VOCAB_SIZE // 3, [121], generator=torch.manual_seed(0)) * 3 + 1  # draftable
@@ -128,13 +127,15 @@ def test_dsparks_loss_has_its_three_parts(tiny_model, progress):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_bf16_and_fp32_agree_and_reach_every_weight(tiny_model, monkeypatch, algorithm):
-    config = design_config(Shape(algorithm=algorithm), read_dimensions(tiny_model))
+    config = design_config(Shape(algorithm=algorithm), source_of(tiny_model).dimensions)
     states, losses = STATES[:, [0, 1, 2, 2]].bfloat16(), []
     for dtype in (torch.float32, torch.bfloat16):
         monkeypatch.setattr(design, "fastest_dtype", lambda _, dtype=dtype: dtype)
         torch.manual_seed(0)
         answers = [Answer(0, 9, TOKENS)]
-        network = design.build_network(config, str(tiny_model), answers, lambda _: states, CPU)
+        network = design.build_network(
+            config, source_of(tiny_model), answers, lambda _: states, CPU
+        )
         batch = Batches(answers, lambda _: states, network.choose_chains, config, CPU)[0]
         attend_to_recent_context(network, [batch])
         with network.autocast():

@@ -30,7 +30,14 @@ from paradraft.training.online.selection import select
 from paradraft.training.online.vocabulary import adapt_vocabulary
 from support.drafters import ALGORITHMS, random_network, save_random_drafter
 from support.learning import SOME_EVIDENCE, made_up_record, save_learnable_model
-from support.models import generate, load_reference, make_backend, make_engine, random_tokens
+from support.models import (
+    generate,
+    load_reference,
+    make_backend,
+    make_engine,
+    random_tokens,
+    source_of,
+)
 from support.processes import wait_until
 
 
@@ -42,7 +49,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def folder(model, tmp_path_factory):
     settings = prepare_recording(
-        Folder.prepare(tmp_path_factory.mktemp("learned")), model, Limits()
+        Folder.prepare(tmp_path_factory.mktemp("learned")), source_of(model), Limits()
     )
     engine, rng = make_engine(Path(model)), random.Random(0)
     prompts = [[*random_tokens(rng, 2), *b"Count:"] for _ in range(160)]
@@ -70,7 +77,7 @@ def test_each_algorithm_learns_from_nothing_and_goes_on(model, folder, tmp_path,
     assert second.evidence.after.accepted_length > first.evidence.after.accepted_length > 1.1
 
     # Its score is what the engine then gets.
-    drafter = LocalDrafter(str(folder.candidate), model, make_backend())
+    drafter = LocalDrafter(str(folder.candidate), source_of(model), make_backend())
     entries = select(folder.store).held_out
     records = [read_record(folder.store.path_of(entry)) for entry in entries]
     num_rounds = sum(replay(drafter, record).num_rounds for record in records)
@@ -89,9 +96,9 @@ def test_each_algorithm_learns_from_nothing_and_goes_on(model, folder, tmp_path,
 
 def test_new_words_enter_the_vocabulary_and_old_ones_keep_their_rows(tiny_model, tmp_path):
     source = save_random_drafter(tmp_path, tiny_model, "dspark", range(100, 164))
-    old = read_checkpoint(str(source), str(tiny_model))
+    old = read_checkpoint(str(source), source_of(tiny_model))
     answers = [Answer(0, 2, torch.tensor([200, 200, 230, 230, 110]))]
-    new = adapt_vocabulary(old, str(tiny_model), answers)
+    new = adapt_vocabulary(old, source_of(tiny_model), answers)
     ids = new.token_ids.tolist()
     assert {*range(100, 164), 230} <= {*ids}
     assert 200 not in ids  # only in the prompt
@@ -100,7 +107,7 @@ def test_new_words_enter_the_vocabulary_and_old_ones_keep_their_rows(tiny_model,
     assert new.tensors[markov][ids.index(110)].equal(old.tensors[markov][10])
 
     with_own_head = replace(old, tensors=old.tensors | {HEAD: 2 * old.tensors[HEAD]})
-    assert adapt_vocabulary(with_own_head, str(tiny_model), answers) is with_own_head
+    assert adapt_vocabulary(with_own_head, source_of(tiny_model), answers) is with_own_head
 
 
 def test_a_prompt_is_taught_or_held_out_and_its_repeats_count_little(store):
@@ -135,7 +142,9 @@ def test_batches_replay_older_and_general_answers_and_outlast_deleted_records(st
     for entry, _ in recent[:4]:
         store.path_of(entry).unlink()
     answers, cpu = [Answer(i, 5, torch.arange(9)) for i in range(34)], torch.device("cpu")
-    rebuilt = build_network(network.config, str(tiny_model), answers, curriculum.read_states, cpu)
+    rebuilt = build_network(
+        network.config, source_of(tiny_model), answers, curriculum.read_states, cpu
+    )
     assert rebuilt.frozen.feature_scales.allclose(torch.tensor(1.0))
     for entry, _ in recent[4:]:
         store.path_of(entry).write_bytes(b"damaged")

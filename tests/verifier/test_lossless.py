@@ -13,7 +13,15 @@ from paradraft.drafter.local import LocalDrafter
 from paradraft.speculation.control.policy import FixedLength, Plan
 from paradraft.speculation.interface import Distribution, Draft
 from support.drafters import ALGORITHMS, ScriptedDrafter, foresight, save_random_drafter
-from support.models import INSTRUCTION_SETS, VOCAB_SIZE, add, lark, make_engine, random_tokens
+from support.models import (
+    INSTRUCTION_SETS,
+    VOCAB_SIZE,
+    add,
+    lark,
+    make_engine,
+    random_tokens,
+    source_of,
+)
 
 SHARED_PREFIX = random_tokens(random.Random(0), 70)
 
@@ -127,7 +135,7 @@ def test_tokens_and_logprobs_equal_plain_decodings(tiny_model, tmp_path, kind, s
     )
     if kind in ALGORITHMS:
         save_random_drafter(tmp_path, tiny_model, kind, range(VOCAB_SIZE))
-        drafter = LocalDrafter(str(tmp_path), str(tiny_model), engine.model.backend)
+        drafter = LocalDrafter(str(tmp_path), source_of(tiny_model), engine.model.backend)
     else:
         guess = (hostile if kind == "hostile" else foresight)(texts, rng)
         drafter = ScriptedDrafter(guess, block_size=rng.randint(1, 8))

@@ -12,7 +12,15 @@ from paradraft.core.generation import LogitRules, Request
 from paradraft.core.sampling import Sampling
 from paradraft.gateway.tokenizer import Tokenizer
 from support.drafters import ScriptedDrafter, foresight
-from support.models import add, generate, lark, load_reference, make_engine, random_tokens
+from support.models import (
+    add,
+    generate,
+    lark,
+    load_reference,
+    make_engine,
+    random_tokens,
+    source_of,
+)
 
 PROMPT = random_tokens(random.Random(0), 75)
 
@@ -77,7 +85,7 @@ def test_a_resumed_request_remembers_what_its_rules_have_seen(tiny_model):
 def test_forced_tokens_are_free_drafts_and_forbidden_ones_are_not_verified(tiny_model):
     rules = LogitRules(grammar=lark('start: "The number is " /[0-9]{3}/ ", and that is all."'))
     request, engine = Request(prompt=PROMPT, max_tokens=60, rules=rules), make_engine(tiny_model)
-    tokenizer = Tokenizer(tiny_model)
+    tokenizer = Tokenizer(source_of(tiny_model))
     drafter = ScriptedDrafter(lambda *_: tokenizer.encode("!!!!"))
     engine.speculate(drafter, use_lookup=False, fixed_length=8)
     (tokens,) = generate(engine, [request])
@@ -91,7 +99,7 @@ def test_text_that_is_forced_for_ever_is_not_followed_to_its_end(tiny_model):
     engine = make_engine(tiny_model)
     engine.speculate(ScriptedDrafter(lambda *_: []), use_lookup=False, fixed_length=8)
     (tokens,) = generate(engine, [Request(prompt=PROMPT, max_tokens=401, rules=rules)])
-    assert Tokenizer(tiny_model).codec.decode(tokens[1:]) == "again and " * 40
+    assert Tokenizer(source_of(tiny_model)).codec.decode(tokens[1:]) == "again and " * 40
     assert 0 < engine.stats.accepted_by_source["grammar"] < 300
 
 

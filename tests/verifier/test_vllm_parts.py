@@ -15,6 +15,7 @@ from paradraft.speculation.control.budget import ByWidth
 from paradraft.verifier.vllm.loading import VERSION
 from paradraft.verifier.vllm.options import PluginOptions
 from paradraft.verifier.vllm.state_cache import StateCache, extend_keys
+from support.models import source_of
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -56,7 +57,9 @@ def test_a_drafter_borrows_from_a_multimodal_verifier(tiny_model, tiny_drafter, 
     tensors = load_file(tiny_model / "model.safetensors")
     nested = {name.replace("model.", "model.language_model."): tensors[name] for name in tensors}
     save_file(nested, tmp_path / "model.safetensors")
-    plain, ours = (read_checkpoint(str(tiny_drafter), str(one)) for one in (tiny_model, tmp_path))
+    plain, ours = (
+        read_checkpoint(str(tiny_drafter), source_of(one)) for one in (tiny_model, tmp_path)
+    )
     assert ours.model_fingerprint == plain.model_fingerprint
     assert ours.tensors["embed_tokens.weight"].equal(plain.tensors["embed_tokens.weight"])
 

@@ -23,6 +23,7 @@ from support.models import (
     make_backend,
     random_tokens,
     save_tiny_model,
+    source_of,
 )
 from support.processes import wait_until
 
@@ -92,7 +93,7 @@ def test_the_features_are_those_of_transformers(tmp_path, architecture, algorith
         plugin = PluginOptions(
             drafter_address=address, lookup=False, draft_timeout_ms=20_000, transport=transport
         )
-        with closing(load_engine(str(folder), settings, plugin, 4)) as engine:
+        with closing(load_engine(source_of(folder), settings, plugin, 4)) as engine:
             results = generate(engine, requests[:1]) + generate(engine, requests[1:], 1)
             stats, num_seen = engine.status().stats, len(drafter.received)
             plain = replace(requests[0], max_tokens=3, speculation=False)

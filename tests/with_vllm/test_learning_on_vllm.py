@@ -11,7 +11,7 @@ from support.learning import (
     save_learnable_model,
     send_traffic,
 )
-from support.models import ALIGNED
+from support.models import ALIGNED, source_of
 from support.processes import TEXT, serving, wait_until
 
 FLAGS = [
@@ -33,7 +33,7 @@ def test_it_records_the_models_states_and_swaps_in_what_it_learns(tmp_path, monk
     with serving(model, "--learn", folder.path) as native:
         send_traffic(native, range(100))
         wait_until(lambda: learning_of(native)["stored"]["requests"] == 100)
-    keys = map(key_of_prompt, read_general_prompts(str(model))[1:])
+    keys = map(key_of_prompt, read_general_prompts(source_of(model))[1:])
     answered = [made_up_record(key, ENOUGH_TOKENS, "general", 0, (1, 2, 3, 4), 64) for key in keys]
     folder.store.add(answered, Limits())
 

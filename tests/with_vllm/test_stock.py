@@ -17,7 +17,7 @@ from paradraft.core.generation import Request
 from paradraft.drafter.export import export, vllm_settings
 from paradraft.drafter.local import LocalDrafter
 from support.drafters import save_random_drafter
-from support.models import VOCAB_SIZE, generate, make_backend, make_engine, random_tokens
+from support.models import VOCAB_SIZE, generate, make_backend, make_engine, random_tokens, source_of
 from support.processes import TEXT, running, wait_until
 
 
@@ -55,7 +55,10 @@ def test_vllms_own_method_drafts_from_our_export_as_we_do(qwen3, tmp_path, algor
     settings = vllm_settings(export(str(source), None, tmp_path / "export"), tmp_path / "export")
     prompt, ours, theirs = random_tokens(random.Random(0), 30), [], []
 
-    engine, drafter = make_engine(qwen3), LocalDrafter(str(source), str(qwen3), make_backend())
+    engine, drafter = (
+        make_engine(qwen3),
+        LocalDrafter(str(source), source_of(qwen3), make_backend()),
+    )
     draft = drafter.draft
     drafter.draft = lambda requests: ours.extend(draft(requests)) or ours[-1:]
     engine.speculate(drafter, use_lookup=False, fixed_length=4)

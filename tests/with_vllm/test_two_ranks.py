@@ -13,7 +13,7 @@ from paradraft.core.errors import UserError
 from paradraft.verifier.vllm.loading import VllmSettings, load_engine
 from paradraft.verifier.vllm.options import PluginOptions
 from support.drafters import save_random_drafter
-from support.models import load_reference, save_changed
+from support.models import load_reference, save_changed, source_of
 from support.processes import CHAT, TEXT, ask, has_ended, run_cli, serving, wait_until
 
 # The bias keeps a random model's text to a few tokens, which lookup can then foresee.
@@ -155,4 +155,4 @@ def test_no_process_listens_outside_or_outlives_the_server(server):
 )
 def test_a_wrong_engine_argument_is_named(qwen3, argument, cause):
     with pytest.raises(UserError, match=cause):
-        load_engine(str(qwen3), VllmSettings(engine_arg=[argument]), PluginOptions(), None)
+        load_engine(source_of(qwen3), VllmSettings(engine_arg=[argument]), PluginOptions(), None)

@@ -59,7 +59,9 @@ def time_steps(shape: Shape, backend: Backend, repeats: int) -> None:
 
 
 def time_rounds(shape: Shape, algorithm: Algorithm, backend: Backend, repeats: int) -> None:
-    drafter = LocalDrafter(random_models.drafter(shape, algorithm, backend), "", backend)
+    drafter = LocalDrafter(
+        random_models.drafter(shape, algorithm, backend), random_models.RandomModel(shape), backend
+    )
     ends = [0] * max(BATCHES)
 
     def news(sequence_id: int, num_rows: int) -> Context:
@@ -134,7 +136,9 @@ def _idle_worker(shape: Shape, device: str) -> Iterator[str]:
 
 def _idle(shape: Shape, device: str, parent: Connection) -> None:
     backend = open_backend(Hardware(device=device))
-    drafter = _IdleDrafter(random_models.drafter(shape, "dflash", backend), "", backend)
+    drafter = _IdleDrafter(
+        random_models.drafter(shape, "dflash", backend), random_models.RandomModel(shape), backend
+    )
     with serving(drafter, "127.0.0.1", 0) as address:
         parent.send(address)
         parent.poll(None)

@@ -8,8 +8,10 @@ from torch import Tensor
 from paradraft.drafter.checkpoint import Checkpoint, tensor_shapes
 from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, DrafterConfig, Origin
 from paradraft.kernels.backend import Backend
-from paradraft.models.spec import parse_decoder_config
-from paradraft.models.weights import Fingerprint, WeightFiles
+from paradraft.models.families import describe_model
+from paradraft.models.huggingface import HuggingFaceModel
+from paradraft.models.source import Stored
+from paradraft.models.weights import Fingerprint, ModelWeights
 from paradraft.verifier.native.model import LanguageModel
 
 QWEN3_8B = {
@@ -31,9 +33,20 @@ _NUM_LAYERS = {"eagle3": 1, "peagle": 4, "dflash": 5, "dspark": 5}
 _DSPARK = {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True}
 
 
-class _RandomFiles(WeightFiles):
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._places = device, {}
+class RandomModel(HuggingFaceModel):
+    """A config without any files."""
+
+    def __init__(self, shape: dict[str, Any]) -> None:
+        self.name, self.config = "random", shape
+
+    def tensors(self, *, may_download: bool = True) -> dict[str, Stored]:
+        return {}
+
+
+class _RandomWeights(ModelWeights):
+    def __init__(self, shape: dict[str, Any], device: torch.device) -> None:
+        super().__init__(RandomModel(shape))
+        self._device = device
 
     def read(self, name: str, *shape: int) -> Tensor:
         noise = torch.randn(shape, device=self._device, dtype=torch.bfloat16)
@@ -41,8 +54,8 @@ class _RandomFiles(WeightFiles):
 
 
 def verifier(shape: dict[str, Any], backend: Backend, num_blocks: int) -> LanguageModel:
-    config = parse_decoder_config(shape)
-    return LanguageModel(_RandomFiles(backend.device), config, backend, num_blocks)
+    weights = _RandomWeights(shape, backend.device)
+    return LanguageModel(weights, describe_model(shape), backend, num_blocks)
 
 
 def drafter_config(shape: dict[str, Any], algorithm: Algorithm) -> DrafterConfig:
@@ -61,7 +74,7 @@ def drafter_config(shape: dict[str, Any], algorithm: Algorithm) -> DrafterConfig
 
 
 def drafter(shape: dict[str, Any], algorithm: Algorithm, backend: Backend) -> Checkpoint:
-    config, files = drafter_config(shape, algorithm), _RandomFiles(backend.device)
+    config, files = drafter_config(shape, algorithm), _RandomWeights(shape, backend.device)
     tensors = {name: files.read(name, *size) for name, size in tensor_shapes(config).items()}
     token_ids = torch.arange(config.draft_vocab_size)
     return Checkpoint(config, tensors, frozenset(), token_ids, Fingerprint("", ""))

@@ -18,6 +18,7 @@ from paradraft.drafter.local import LocalDrafter
 from paradraft.gateway.served_model import ServedModel
 from paradraft.kernels.backend import Backend
 from paradraft.kernels.hardware import Hardware, open_backend
+from paradraft.models.source import ModelSource
 from paradraft.prompt_files import Chat
 from paradraft.speculation.interface import Draft, DraftRequest
 from paradraft.verifier.native.engine import NativeEngine
@@ -30,7 +31,7 @@ _ROOM = (ROUNDS_PER_PROMPT + 1) * (MAX_DRAFT_TOKENS + 1)  # so that no draft is 
 
 
 class _TimedDrafter(LocalDrafter):
-    def __init__(self, source: str, model: str, backend: Backend) -> None:
+    def __init__(self, source: str, model: ModelSource, backend: Backend) -> None:
         super().__init__(source, model, backend)
         self.milliseconds: list[float] = []
 
@@ -42,7 +43,7 @@ class _TimedDrafter(LocalDrafter):
 
 
 def time_rounds(
-    model: str, sources: Sequence[str], chats: Sequence[Chat], hardware: Hardware
+    model: ModelSource, sources: Sequence[str], chats: Sequence[Chat], hardware: Hardware
 ) -> RoundTimes:
     """Medians, with every drafter and length taking its turn on each prompt."""
     backend, served = open_backend(hardware), ServedModel(model)

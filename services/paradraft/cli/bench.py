@@ -13,6 +13,7 @@ from paradraft.cluster.child import Child
 from paradraft.core.cores import count_cores
 from paradraft.core.deployment import WITHOUT_NETWORK
 from paradraft.core.errors import UserError
+from paradraft.models import open_model
 from paradraft.models.hub import DEFAULT_MODEL
 from paradraft.prompt_files import Chat, read_numbered_prompts, read_prompts
 
@@ -247,7 +248,9 @@ def _time_rounds(args: Namespace, prompts: list[Chat]) -> "RoundTimes":
     from paradraft.bench.report import format_round_times
     from paradraft.bench.round_times import time_rounds
 
-    times = time_rounds(args.model or DEFAULT_MODEL, sources, prompts, options.hardware(args))
+    times = time_rounds(
+        open_model(args.model or DEFAULT_MODEL), sources, prompts, options.hardware(args)
+    )
     title = "Milliseconds a round, without the hop"
     _show(args, {"round_ms_by_number_of_drafts": times}, title, format_round_times(times))
     return times

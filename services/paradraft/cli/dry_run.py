@@ -8,6 +8,7 @@ import psutil
 from paradraft.cli import engines, options, workers
 from paradraft.core.deployment import WITHOUT_NETWORK
 from paradraft.core.gpus import list_gpus
+from paradraft.models import open_model
 from paradraft.plan.budget import GIB, MemoryPlan, plan_drafter, plan_native, plan_vllm
 from paradraft.rpc.tensor_link import why_no_link
 from paradraft.verifier.native.loading import EngineSettings
@@ -28,13 +29,15 @@ def run(args: Namespace, source: str, *, may_swap: bool) -> None:
     if source not in WITHOUT_NETWORK or args.learn:
         flags = options.given(args, workers.SERVE_FLAGS)
         place = replace(hardware, device=_numbered(workers.place_drafter(flags, has_gpus=True)))
-        drafter = engines.expect_drafter(args.model, source, place, may_be_swapped=may_swap)
+        drafter = engines.expect_drafter(
+            open_model(args.model), source, place, may_be_swapped=may_swap
+        )
         plan_drafter(budget, drafter)
     if is_vllm:
-        plan_vllm(budget, args.model, engines.vllm_settings(args), drafter)
+        plan_vllm(budget, open_model(args.model), engines.vllm_settings(args), drafter)
     else:
         settings = EngineSettings(**options.given(args, options.ENGINE_FLAGS))
-        plan_native(budget, args.model, settings, hardware, drafter)
+        plan_native(budget, open_model(args.model), settings, hardware, drafter)
     if args.replicas > 1 and args.ray_address:
         budget.notes.append("Each replica takes as much, wherever it runs.")
     elif args.replicas > 1:

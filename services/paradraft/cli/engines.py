@@ -13,7 +13,8 @@ from paradraft.core.errors import UserError
 from paradraft.core.generation import DEFAULT_DRAFT_TIMEOUT_MS
 from paradraft.core.gpus import gpu_number
 from paradraft.learning.store import RecordingSettings
-from paradraft.models.hub import find_model
+from paradraft.models import open_model
+from paradraft.models.source import ModelSource
 
 if TYPE_CHECKING:
     from paradraft.kernels.hardware import Hardware
@@ -61,7 +62,9 @@ def open_engine(args: Namespace) -> Iterator["Engine"]:
         given = options.given(args, ("drafter_address", "draft_timeout_ms", "transport"))
         plugin = PluginOptions(lookup=not args.no_lookup, recording=recording, **given)
     settings, reserved = vllm_settings(args), _reserve_for_swaps(args)
-    engine = load_engine(args.model, settings, plugin, args.num_speculative_tokens, reserved)
+    engine = load_engine(
+        open_model(args.model), settings, plugin, args.num_speculative_tokens, reserved
+    )
     with closing(engine):
         log.info("%s runs on vLLM, up to %d tokens.", args.model, engine.max_model_len)
         yield engine
@@ -74,24 +77,25 @@ def _reserve_for_swaps(args: Namespace) -> dict[int, int]:
     if not args.swap_room:
         return {}
     source, device = args.swap_room
-    drafter = expect_drafter(args.model, source, Hardware(device=device), may_be_swapped=True)
+    drafter = expect_drafter(
+        open_model(args.model), source, Hardware(device=device), may_be_swapped=True
+    )
     room = room_for_swaps(drafter, is_running=DrafterChoice(source).is_neural)
     return {gpu_number(device): room}
 
 
 def expect_drafter(
-    model: str, source: str, hardware: "Hardware", *, may_be_swapped: bool
+    model: ModelSource, source: str, hardware: "Hardware", *, may_be_swapped: bool
 ) -> "budget.Drafter":
     """In place of lookup, the largest that --learn may make."""
     from paradraft.drafter.checkpoint import read_config
-    from paradraft.models.dimensions import read_dimensions
     from paradraft.plan import budget
     from paradraft.training.design import Shape, design_config
 
     if DrafterChoice(source).is_neural:
         config = read_config(source, model)
     else:
-        config = design_config(Shape(algorithm="dspark"), read_dimensions(find_model(model)))
+        config = design_config(Shape(algorithm="dspark"), model.dimensions)
     return budget.Drafter(config, model, hardware, may_be_swapped)
 
 
@@ -106,7 +110,7 @@ def _prepare_recording(args: Namespace) -> RecordingSettings | None:
     except UserError as error:
         log.error("This verifier records nothing: %s", error)
         return None
-    return prepare_recording(folder, args.model, learning.limits(args))
+    return prepare_recording(folder, open_model(args.model), learning.limits(args))
 
 
 def _load_native(args: Namespace) -> "NativeEngine":
@@ -115,7 +119,7 @@ def _load_native(args: Namespace) -> "NativeEngine":
 
     backend = open_backend(options.hardware(args))
     settings = EngineSettings(**options.given(args, options.ENGINE_FLAGS))
-    engine = load_engine(args.model, settings, backend)
+    engine = load_engine(open_model(args.model), settings, backend)
     log.info(
         "%s runs on %s kernels, up to %d tokens.", args.model, backend.name, engine.max_model_len
     )
@@ -138,7 +142,7 @@ def _speculate(args: Namespace, engine: "NativeEngine") -> None:
 
     model, lookup = engine.model, not args.no_lookup
     if args.drafter:
-        install(LocalDrafter(args.drafter, args.model, model.backend), lookup)
+        install(LocalDrafter(args.drafter, open_model(args.model), model.backend), lookup)
         return
     dial = partial(
         RemoteDrafter,

@@ -18,6 +18,7 @@ from paradraft.core import logs
 from paradraft.core.deployment import Role
 from paradraft.core.errors import UserError
 from paradraft.core.gpus import gpu_number, list_gpus
+from paradraft.models import open_model
 from paradraft.models.hub import BUNDLED
 
 if TYPE_CHECKING:
@@ -125,7 +126,7 @@ def open_gateway(args: Namespace) -> "GatewayServer":
     args.api_key = options.api_keys(args)
     if args.admin_key in args.api_key:
         raise UserError("--admin-key must differ from --api-key, which every client has.")
-    model = ServedModel(args.model, **options.given(args, options.API_FLAGS))
+    model = ServedModel(open_model(args.model), **options.given(args, options.API_FLAGS))
     settings = {field.name: getattr(args, field.name) for field in fields(GatewaySettings)}
     return GatewayServer(model, GatewaySettings(**settings))
 
@@ -145,7 +146,7 @@ def run_verifier(args: Namespace) -> None:
     holding = nullcontext() if args.checked else learning.holding_folder(args, alone=False)
     with holding, engines.open_engine(args) as engine:
         gc.freeze()  # or a collection would walk all of torch's objects in the middle of a stream
-        asyncio.run(serve(args.model, engine, settings, args.announce))
+        asyncio.run(serve(open_model(args.model), engine, settings, args.announce))
 
 
 def run_drafter(args: Namespace) -> None:
@@ -155,7 +156,7 @@ def run_drafter(args: Namespace) -> None:
     from paradraft.kernels.hardware import open_backend
 
     hardware = options.hardware(args)
-    drafter = LocalDrafter(args.drafter, args.model, open_backend(hardware))
+    drafter = LocalDrafter(args.drafter, open_model(args.model), open_backend(hardware))
     gc.freeze()
     with serving(drafter, args.host, args.port, args.drafter_version, hardware) as address:
         del drafter  # so that a swap frees it

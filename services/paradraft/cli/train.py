@@ -5,6 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from paradraft.cli import engines, options, values, workers
+from paradraft.models import open_model
 
 _SHAPE_FLAGS = ("algorithm", "num_speculative_tokens", "num_layers", "draft_vocab_size")
 
@@ -41,7 +42,7 @@ def run(args: Namespace) -> None:
     if not args.device and args.kernels in (None, "auto", "torch") and torch.cuda.is_available():
         args.device = "cuda"
     job = TrainingJob(
-        model=args.model,
+        model=open_model(args.model),
         prompt_files=args.prompts,
         out=args.out,
         shape=options.given(args, _SHAPE_FLAGS),
@@ -65,7 +66,7 @@ def run(args: Namespace) -> None:
         print(f"Error of its confidences: {fit.error_after:.1%}, from {fit.error_before:.1%} raw")
     reuse = ["--data-dir", str(job.data_dir.resolve()), "--max-tokens", str(job.max_tokens)]
     print("Reuse its answers with:", shlex.join(reuse))
-    command = ["paradraft", "serve", job.model, "--drafter", str(job.out.resolve())]
+    command = ["paradraft", "serve", job.model.name, "--drafter", str(job.out.resolve())]
     if job.vllm:
         command += workers.spell(options.given(args, ("engine", *options.VLLM_FLAGS)))
     elif job.hardware.device != "cpu":

@@ -1,11 +1,17 @@
-"""Files that only their owner can read, and that several processes change in turn."""
+"""JSON files, private files, and files that several processes change in turn."""
 
 import fcntl
+import json
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+from paradraft.core.errors import UserError
+
+Json = dict[str, Any]
 
 UNFINISHED = ".unfinished"
 
@@ -49,3 +55,15 @@ def try_to_lock(file: int, *, alone: bool = True) -> bool:
             return True
         time.sleep(0.05)
     return False
+
+
+def read_json(path: Path, *, optional: bool = False) -> Json:
+    if optional and not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold a JSON object.")
+    return content

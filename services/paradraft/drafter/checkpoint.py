@@ -14,12 +14,15 @@ import torch
 from torch import Tensor
 
 from paradraft.core.errors import UserError
+from paradraft.core.files import read_json
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.formats import parse_config, speculators
 from paradraft.models import weights
-from paradraft.models.dimensions import Dimensions, read_dimensions
-from paradraft.models.hub import MASK_EMBEDDING_FILE, find_drafter, find_model, read_json
-from paradraft.models.weights import Shapes, WeightFiles, save_tensors
+from paradraft.models.hub import MASK_EMBEDDING_FILE, find_drafter
+from paradraft.models.safetensors import Safetensors
+from paradraft.models.source import ModelSource
+from paradraft.models.spec import Dimensions
+from paradraft.models.weights import ModelWeights, Shapes, Weights, save_tensors
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +40,11 @@ class Checkpoint:
     model_fingerprint: weights.Fingerprint
 
 
-def read_config(source: str, model: str) -> DrafterConfig:
+def read_config(source: str, model: ModelSource) -> DrafterConfig:
     """Downloads no weights."""
-    folder, model_config = find_drafter(source), read_dimensions(find_model(model))
+    folder, model_config = find_drafter(source), model.dimensions
     config = parse_config(read_json(folder / "config.json"), source, model_config)
-    _check_fit(config, model, model_config)
+    _check_fit(config, model.name, model_config)
     if (folder / MASK_EMBEDDING_FILE).exists():
         raise UserError(
             f"The drafter {source} needs {MASK_EMBEDDING_FILE}, which is not supported."
@@ -49,26 +52,25 @@ def read_config(source: str, model: str) -> DrafterConfig:
     return config
 
 
-def read_checkpoint(source: str, model: str) -> Checkpoint:
-    config, model_config = read_config(source, model), read_dimensions(find_model(model))
+def read_checkpoint(source: str, model: ModelSource) -> Checkpoint:
+    config = read_config(source, model)
     tensors = _read_tensors(config, source)
     token_ids = _take_token_ids(config, tensors)
     if config.rotates_neighbours:
         _part_neighbours(tensors, config.decoder.head_dim)
 
-    model_files = WeightFiles(find_model(model, weights=True))
-    embedding = weights.read_embedding(model_files, model_config)
+    model_weights = ModelWeights(model)
     borrowed = frozenset({EMBEDDING, HEAD} - tensors.keys())
-    tensors.setdefault(EMBEDDING, embedding)
+    tensors.setdefault(EMBEDDING, model_weights.embedding())
     if HEAD in borrowed:
-        tensors[HEAD] = weights.read_output_head(model_files, model_config)[token_ids]
-    fingerprint = weights.fingerprint(model_files, model_config)
+        tensors[HEAD] = model_weights.output_head()[token_ids]
+    fingerprint = model_weights.fingerprint()
     if not fingerprint.fits(config.origin.fingerprint, config.origin.layers_fingerprint):
         log.warning(
             "The drafter was made for %s, whose weights are not those of %s. "
             "The text will be right, but few drafts may be accepted.",
             config.origin.name,
-            model,
+            model.name,
         )
     return Checkpoint(config, tensors, borrowed, token_ids, fingerprint)
 
@@ -113,13 +115,12 @@ def refuse_to_overwrite(folder: Path) -> None:
         raise UserError(f"{folder} already holds a model. Choose another --out.")
 
 
-def made_for(config: DrafterConfig, model: str) -> DrafterConfig:
+def made_for(config: DrafterConfig, model: ModelSource) -> DrafterConfig:
     """The config, naming `model` as its verifier."""
-    folder = find_model(model, weights=True)
-    fingerprint = weights.read_fingerprint(folder)
+    fingerprint, path = ModelWeights(model).fingerprint(), Path(model.name)
     origin = config.origin._replace(
-        name=str(folder.resolve()) if Path(model).is_dir() else model,
-        architectures=tuple(read_json(folder / "config.json").get("architectures") or ()),
+        name=str(path.resolve()) if path.exists() else model.name,
+        architectures=tuple(model.config.get("architectures") or ()),
         fingerprint=fingerprint.embedding,
         layers_fingerprint=fingerprint.layers,
     )
@@ -148,7 +149,7 @@ def _check_fit(config: DrafterConfig, model: str, model_config: Dimensions) -> N
 
 def _read_tensors(config: DrafterConfig, source: str) -> dict[str, Tensor]:
     folder = find_drafter(source, weights=True)
-    files = WeightFiles(folder, rename=lambda name: name.replace("midlayer.", "layers.0."))
+    files = Safetensors(folder, rename=lambda name: name.replace("midlayer.", "layers.0."))
     shapes = tensor_shapes(config)
     if unknown := set(files) - shapes.keys() - _TRAINING_AIDS:
         raise UserError(f"The drafter {source} is not supported: it has the tensor {min(unknown)}.")
@@ -156,7 +157,7 @@ def _read_tensors(config: DrafterConfig, source: str) -> dict[str, Tensor]:
     if config.draft_vocab_size == config.decoder.vocab_size:
         optional.add("d2t")
     needed = [name for name in shapes if name in files or name not in optional]
-    tensors = {name: files.read(name, *shapes[name]) for name in needed}
+    tensors = {name: Weights(files, str(folder)).read(name, *shapes[name]) for name in needed}
     for name, tensor in tensors.items():
         if not weights.is_finite(tensor):
             raise UserError(f"The drafter {source} is corrupt: {name} has a NaN or an infinity.")

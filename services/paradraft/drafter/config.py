@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from paradraft.core.errors import UserError
-from paradraft.models.spec import ModelSpec, parse_decoder_config
+from paradraft.models.families import qwen3
+from paradraft.models.spec import ModelSpec, explaining_config
 
 Algorithm = Literal["eagle3", "peagle", "dflash", "dspark"]
 
@@ -98,15 +99,15 @@ class DrafterConfig:
     @cached_property
     def decoder(self) -> ModelSpec:
         # Only Qwen's config class drops the window when use_sliding_window is not set.
-        keeps_window = {"use_sliding_window": True} if self.layers["model_type"] == "llama" else {}
-        decoder = parse_decoder_config(self.layers | keeps_window)
+        is_llama = self.layers["model_type"] == "llama"
+        config = self.layers | ({"use_sliding_window": True} if is_llama else {})
+        with explaining_config():
+            decoder = qwen3.describe(config)
         if self.is_eagle:
-            return decoder
-        masks = tuple(
-            replace(mask, causal=mask.window is not None if self.causal is None else self.causal)
-            for mask in decoder.masks
-        )
-        return replace(decoder, masks=masks, has_qk_norms=True)  # even when labelled llama
+            return replace(decoder, has_qk_norms=not is_llama)
+        windows = (layer.window for layer in decoder.layers)
+        causal = [window is not None if self.causal is None else self.causal for window in windows]
+        return decoder.with_layers(causal=causal)  # with their norms even when labelled llama
 
     @property
     def state_width(self) -> int:
@@ -125,7 +126,7 @@ class DrafterConfig:
     def max_context(self) -> int:
         """Older states change no draft, or lie further back than the drafter was made to see."""
         limit = self.decoder.rope.max_positions
-        windows = [mask.window or limit for mask in self.decoder.masks]
+        windows = [mask.window or limit for mask in self.decoder.layers]
         # EAGLE's context passes through the layers, so each adds its reach.
         return min(limit, sum(windows)) if self.is_eagle else max(windows)
 

@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from paradraft.core.errors import UserError
+from paradraft.core.files import read_json
 from paradraft.drafter import checkpoint
 from paradraft.drafter.config import DrafterConfig
-from paradraft.models.hub import find_drafter, read_json
+from paradraft.models import open_model
+from paradraft.models.hub import find_drafter
 
 log = logging.getLogger(__name__)
 
 
-def export(source: str, model: str | None, out: Path) -> DrafterConfig:
+def export(source: str, verifier: str | None, out: Path) -> DrafterConfig:
     checkpoint.refuse_to_overwrite(out)
-    model = model or _named_verifier(source)
+    model = open_model(verifier or _named_verifier(source))
     read = checkpoint.read_checkpoint(source, model)
     config = checkpoint.made_for(read.config, model)
     # Exporting trains nothing, so the drafter keeps its record of the weights that it learned from.
@@ -33,7 +35,7 @@ def export(source: str, model: str | None, out: Path) -> DrafterConfig:
     with checkpoint.claiming(out):
         checkpoint.refuse_to_overwrite(out)
         checkpoint.write_checkpoint(out, config, tensors, read.token_ids)
-    if config.algorithm == "dflash" and len({mask.causal for mask in config.decoder.masks}) > 1:
+    if config.algorithm == "dflash" and len({mask.causal for mask in config.decoder.layers}) > 1:
         log.warning("vLLM will make this drafter's full layers causal, and accept fewer drafts.")
     if config.algorithm == "dflash" and config.sample_from_anchor:
         log.warning("This DFlash is anchor-first. A reader that assumes fill-in is one slot off.")

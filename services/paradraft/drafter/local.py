@@ -18,6 +18,7 @@ from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.context_cache import ContextCache
 from paradraft.drafter.sampler import DraftSampler
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, blocks_for
+from paradraft.models.source import ModelSource
 from paradraft.speculation.interface import (
     NO_DRAFT,
     STATE_DTYPE,
@@ -47,7 +48,12 @@ class LocalDrafter:
     is_available, num_misses, pass_seconds = True, 0, 0.0
 
     def __init__(
-        self, source: str | Checkpoint, model: str, backend: Backend, *, is_exact: bool = False
+        self,
+        source: str | Checkpoint,
+        model: ModelSource,
+        backend: Backend,
+        *,
+        is_exact: bool = False,
     ) -> None:
         """Unless `is_exact`, the backend may quantise it, which changes no text."""
         backend = backend if is_exact else backend.quantized()

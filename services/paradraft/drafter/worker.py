@@ -122,7 +122,7 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
         if not own.fits(greeting.model_fingerprint, greeting.layers_fingerprint):
             context.abort(
                 grpc.StatusCode.FAILED_PRECONDITION,
-                f"The drafter was started for {self._drafter.model}, "
+                f"The drafter was started for {self._drafter.model.name}, "
                 f"but the verifier runs another model, {greeting.model}.",
             )
 

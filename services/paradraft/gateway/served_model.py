@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 import pydantic
 
@@ -21,7 +20,7 @@ from paradraft.gateway.tool_formats import (
     spell_out_tools,
     split_calls,
 )
-from paradraft.models.hub import find_model, read_json
+from paradraft.models.source import ModelSource
 from paradraft.prompt_files import Chat
 
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
@@ -34,17 +33,16 @@ class _GenerationConfig(SamplingFields):
 class ServedModel:
     def __init__(
         self,
-        source: str,
+        model: ModelSource,
         *,
         served_model_name: Sequence[str] = (),
         chat_template: str | None = None,
         tool_call_parser: str | None = None,
     ) -> None:
-        folder = find_model(source)
-        self.source = source
-        self.names = list(dict.fromkeys(served_model_name)) or [source]
-        self.tokenizer = Tokenizer(folder, chat_template)
-        self.defaults = _read_defaults(folder / "generation_config.json")
+        self.source = model.name
+        self.names = list(dict.fromkeys(served_model_name)) or [model.name]
+        self.tokenizer = Tokenizer(model, chat_template)
+        self.defaults = _read_defaults(model)
         self._tool_format = TOOL_FORMATS[tool_call_parser] if tool_call_parser else None
 
     def check_name(self, name: str | None) -> None:
@@ -82,11 +80,13 @@ class ServedModel:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
 
-def _read_defaults(path: Path) -> _GenerationConfig:
-    config = read_json(path, optional=True)
+def _read_defaults(model: ModelSource) -> _GenerationConfig:
+    config = model.generation_config
     known = {name: config.get(name) for name in _GenerationConfig.model_fields}
     try:
         return _GenerationConfig.model_validate(known)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
-        raise UserError(f"{path} has a bad {problem['loc'][0]}: {problem['msg']}.") from error
+        raise UserError(
+            f"generation_config.json has a bad {problem['loc'][0]}: {problem['msg']}."
+        ) from error

@@ -3,12 +3,10 @@
 import re
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
-from typing import Any
 
 from paradraft.core.errors import UserError
 from paradraft.gateway.chat_template import ChatTemplate, Messages
-from paradraft.models.hub import load_codec, read_json
+from paradraft.models.source import ModelSource
 
 _PART_LENGTH, _TOKENS_PER_CUT = 2**15, 64  # the second is the most that cutting a text may add
 
@@ -20,9 +18,9 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+    def __init__(self, model: ModelSource, chat_template: str | None = None) -> None:
         """`chat_template` replaces the model's."""
-        self.codec = load_codec(folder)
+        self.codec = model.tokenizer
         self._added = self.codec.get_added_tokens_decoder()
         self.added_ids = {token.content: id_ for id_, token in self._added.items()}
         self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)
@@ -31,14 +29,8 @@ class Tokenizer:
         self._has_byte_tokens = self._decode(["<0x41>"]) == "A"
         self.token_bytes = cache(self._find_bytes)
 
-        config = read_json(folder / "special_tokens_map.json", optional=True)
-        config |= read_json(folder / "tokenizer_config.json", optional=True)
-        self.named_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in config.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        sources = {"default": chat_template} if chat_template else _read_templates(folder, config)
+        self.named_tokens = model.named_tokens
+        sources = {"default": chat_template} if chat_template else model.chat_templates
         self._templates = {
             name: ChatTemplate(sources[name], self.named_tokens)
             for name in sources.keys() & {"default", "tool_use"}
@@ -93,11 +85,3 @@ class Tokenizer:
         if self._has_byte_tokens and (byte := re.fullmatch(r"<0x([89A-F][0-9A-F])>", piece)):
             return bytes.fromhex(byte[1])
         return (self._decode([piece]) if is_first else self._decode(["a", piece])[1:]).encode()
-
-
-def _read_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    path = folder / "chat_template.jinja"
-    source = path.read_text(encoding="utf-8") if path.exists() else config.get("chat_template")
-    if isinstance(source, list):
-        return {entry["name"]: entry["template"] for entry in source}
-    return {"default": source} if source else {}

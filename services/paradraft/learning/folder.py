@@ -18,13 +18,14 @@ from paradraft.core.files import (
     locked,
     make_private_folder,
     open_private,
+    read_json,
     try_to_lock,
     write_whole,
 )
 from paradraft.learning.ledger import FORMAT_VERSION, Choice, Ledger
 from paradraft.learning.presence import Presence
 from paradraft.learning.store import Kind, Store
-from paradraft.models.hub import BUNDLED, read_json
+from paradraft.models.hub import BUNDLED
 
 log = logging.getLogger(__name__)
 

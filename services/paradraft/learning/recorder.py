@@ -12,9 +12,8 @@ from paradraft.core.errors import UserError
 from paradraft.learning.folder import Folder
 from paradraft.learning.records import Record, encode_record
 from paradraft.learning.store import Entry, Kind, Limits, RecordingSettings, key_of_prompt
-from paradraft.models.dimensions import read_dimensions
-from paradraft.models.hub import find_model
-from paradraft.models.weights import is_finite, read_fingerprint
+from paradraft.models.source import ModelSource
+from paradraft.models.weights import ModelWeights, is_finite
 from paradraft.speculation.interface import usual_taps
 from paradraft.speculation.recording import Ended, RecorderStats
 
@@ -36,15 +35,13 @@ class _Queued(NamedTuple):
     record: Record
 
 
-def prepare_recording(folder: Folder, model: str, limits: Limits) -> RecordingSettings:
+def prepare_recording(folder: Folder, model: ModelSource, limits: Limits) -> RecordingSettings:
     """Refuses a folder whose states came from other weights."""
-    files = find_model(model, weights=True)
-    outline = read_dimensions(files)
-    fingerprint = "".join(read_fingerprint(files))
+    fingerprint = "".join(ModelWeights(model).fingerprint())
     with folder.edit() as ledger:
         if ledger.model_fingerprint not in ("", fingerprint):
             raise UserError(
-                f"{folder.path} has learned from another model than {model}. "
+                f"{folder.path} has learned from another model than {model.name}. "
                 "Choose another --learn folder."
             )
         ledger.model_fingerprint = fingerprint
@@ -53,7 +50,7 @@ def prepare_recording(folder: Folder, model: str, limits: Limits) -> RecordingSe
     except OSError as error:  # a full disk must not keep a verifier from starting
         log.warning("Only verifiers will know of --learn-max-age: %s", error)
     return RecordingSettings(
-        folder=str(folder.path), num_layers=outline.num_layers, **limits._asdict()
+        folder=str(folder.path), num_layers=model.dimensions.num_layers, **limits._asdict()
     )
 
 

@@ -1,14 +1,11 @@
 """Finding a model's or a drafter's files, in a folder or on the Hugging Face hub."""
 
-import json
 import logging
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
-
-import tokenizers
 
 from paradraft.core.errors import UserError
+from paradraft.core.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -17,31 +14,11 @@ BUNDLED = "bundled"
 BUNDLED_FOLDER = Path(__file__).parents[1] / "drafter" / "bundled"
 MASK_EMBEDDING_FILE = "mask_embedding.pt"  # a pickle, fetched only so that it can be refused
 
-_MODEL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-_OPTIONAL_MODEL_FILES = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja"]
-
-
-def find_model(source: str, *, weights: bool = False) -> Path:
-    """The folder of `source`, downloaded if need be. Weights are fetched only on request."""
-    return _find(source, _MODEL_FILES, _OPTIONAL_MODEL_FILES, weights)
-
 
 def find_drafter(source: str, *, weights: bool = False) -> Path:
     if source == BUNDLED:
         return BUNDLED_FOLDER
-    return _find(source, ["config.json"], [MASK_EMBEDDING_FILE], weights)
-
-
-def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} should hold a JSON object.")
-    return content
+    return find_folder(source, ["config.json"], [MASK_EMBEDDING_FILE], weights=weights)
 
 
 def weight_paths(folder: Path) -> list[Path]:
@@ -50,38 +27,10 @@ def weight_paths(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
-def load_codec(folder: Path) -> tokenizers.Tokenizer:
-    """With the tokens that only tokenizer_config.json lists, which Transformers adds too."""
-    config = read_json(folder / "tokenizer_config.json", optional=True)
-    try:
-        codec = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        known, listed = codec.get_added_tokens_decoder(), config.get("added_tokens_decoder") or {}
-        for number in sorted(listed, key=int):
-            fields = {key: value for key, value in listed[number].items() if key != "__type"}
-            if (token := tokenizers.AddedToken(**fields)) != known.get(int(number)):
-                (codec.add_special_tokens if token.special else codec.add_tokens)([token])
-    except Exception as error:  # the library raises nothing narrower
-        raise UserError(f"Cannot read the tokenizer in {folder}: {error}") from error
-    codec.no_truncation()
-    codec.no_padding()
-    return codec
-
-
-def read_eos_tokens(folder: Path) -> frozenset[int]:
-    tokens: set[int] = set()
-    for name in ("config.json", "generation_config.json"):
-        config = read_json(folder / name, optional=True)
-        eos = ((config.get("text_config") or {}) | config).get("eos_token_id")
-        tokens.update([eos] if isinstance(eos, int) else eos or [])
-    # Chat fine-tunes often name their end of turn only in the tokenizer's files.
-    named = read_json(folder / "tokenizer_config.json", optional=True).get("eos_token")
-    text = named.get("content") if isinstance(named, dict) else named
-    if text and (token := load_codec(folder).token_to_id(text)) is not None:
-        tokens.add(token)
-    return frozenset(tokens)
-
-
-def _find(source: str, usual: list[str], optional: list[str], weights: bool) -> Path:
+def find_folder(
+    source: str, usual: list[str], optional: list[str], *, weights: bool = False
+) -> Path:
+    """Downloads those files if need be, and the weights only on request."""
     folder = Path(source)
     if not folder.is_dir():
         if folder.exists() or source.startswith(("/", ".", "~")):

@@ -1,89 +1,89 @@
-"""The shape of a stack of decoder layers, read from a Transformers config."""
+"""A model as plain data, and the parts of a Transformers config that all families spell alike."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from paradraft.core.errors import UserError
-from paradraft.models.hub import read_json
-from paradraft.models.rope import Rope, read_rope
+from paradraft.core.files import Json
+from paradraft.models.rope import Rope
 
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
+# Their norms multiply by one plus the stored gain.
+_CENTRED_GAINS = ("gemma", "gemma2", "gemma3", "qwen3_next", "qwen3_5", "qwen3_5_moe")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dimensions:
+    """What drafters and their training must know of a model, whatever its family."""
+
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_positions: int
+    tied_embeddings: bool
+    norm_epsilon: float
+    gain_offset: float
+    logit_cap: float | None  # logits approach it smoothly
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     window: int | None = None  # a row sees keys fewer than this many places back
     causal: bool = True  # otherwise a row also sees the rest of its span
+    has_rope: bool = True
 
 
-@dataclass(frozen=True)
-class ModelSpec:
-    vocab_size: int
-    hidden_size: int
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec(Dimensions):
+    """All that the kernels need to run a stack of layers. No kernel knows a family."""
+
     intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    norm_epsilon: float
     rope: Rope
-    masks: tuple[LayerSpec, ...]  # one a layer
-    has_qk_norms: bool
+    layers: tuple[LayerSpec, ...]
     biased_projections: frozenset[str]
-    tied_embeddings: bool
+    has_qk_norms: bool = False
 
-    @property
-    def num_layers(self) -> int:
-        return len(self.masks)
-
-
-def read_model_config(folder: Path) -> ModelSpec:
-    """The config of a verifier, or a refusal that names what is not supported."""
-    config = read_json(folder / "config.json")
-    model_type = config.get("model_type")
-    expected = ARCHITECTURES.get(str(model_type))
-    architectures = config.get("architectures") or [expected]
-    if expected is None or expected not in architectures:
-        raise UserError(
-            f"The architecture {architectures[0] or 'of this model'} (model_type {model_type!r}) "
-            f"is not supported. Supported: {', '.join(ARCHITECTURES.values())}. Try --engine vllm."
+    def with_layers(self, **values: list[Any]) -> Self:
+        """Fields of LayerSpec, each with a value for every layer."""
+        for name, each in values.items():
+            if len(each) != self.num_layers:
+                raise ValueError(f"it has {self.num_layers} layers, but a {name} for {len(each)}")
+        layers = (
+            replace(layer, **{name: each[depth] for name, each in values.items()})
+            for depth, layer in enumerate(self.layers)
         )
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method", "quantization_config")
-        raise UserError(f"Quantised models ({method}) are not supported. Try --engine vllm.")
-    return parse_decoder_config(config)
+        return replace(self, layers=tuple(layers))
 
 
-def parse_decoder_config(config: dict[str, Any]) -> ModelSpec:
-    if config.get("hidden_act", "silu") != "silu":
-        raise UserError(f"The activation {config['hidden_act']!r} is not supported; silu is.")
+def read_dimensions(config: Json) -> Dimensions:
+    family = str(config.get("model_type")).removesuffix("_text")
     with explaining_config():
-        num_heads = whole_number(config["num_attention_heads"])
         hidden_size = whole_number(config["hidden_size"])
-        head_dim = whole_number(config.get("head_dim") or hidden_size // num_heads)
-        parsed = ModelSpec(
+        num_heads = whole_number(config["num_attention_heads"])
+        return Dimensions(
             vocab_size=whole_number(config["vocab_size"]),
             hidden_size=hidden_size,
-            intermediate_size=whole_number(config["intermediate_size"]),
+            num_layers=whole_number(config["num_hidden_layers"]),
             num_heads=num_heads,
             num_kv_heads=whole_number(config.get("num_key_value_heads") or num_heads),
-            head_dim=head_dim,
+            head_dim=whole_number(config.get("head_dim") or hidden_size // num_heads),
+            max_positions=whole_number(config["max_position_embeddings"]),
+            tied_embeddings=config.get("tie_word_embeddings", family.startswith("gemma")),
             norm_epsilon=float(config.get("rms_norm_eps", 1e-6)),
-            rope=read_rope(config, head_dim, whole_number(config["max_position_embeddings"])),
-            masks=_read_masks(config),
-            has_qk_norms=config["model_type"] == "qwen3",
-            biased_projections=_read_biases(config),
-            tied_embeddings=config.get("tie_word_embeddings", False),
+            gain_offset=float(family in _CENTRED_GAINS),
+            logit_cap=config.get("final_logit_softcapping"),
         )
-        if not parsed.masks or num_heads % parsed.num_kv_heads or head_dim % 2:
-            raise ValueError("it needs a layer, whole groups of heads and an even head_dim")
-    return parsed
+
+
+def read_windows(layer_types: list[str], window: int | None) -> list[int | None]:
+    windows = {"full_attention": None, "sliding_attention": window and whole_number(window)}
+    if unknown := {*layer_types} - windows.keys():
+        raise UserError(f"The layer type {min(unknown)!r} is not supported.")
+    return [windows[layer_type] for layer_type in layer_types]
 
 
 @contextmanager
@@ -100,25 +100,3 @@ def whole_number(value: Any) -> int:
     if type(value) is not int or value < 0:
         raise ValueError(f"{value!r} is not a whole number")
     return value
-
-
-def _read_masks(config: dict[str, Any]) -> tuple[LayerSpec, ...]:
-    window = config.get("sliding_window") if config.get("use_sliding_window") else None
-    num_full_layers = config.get("max_window_layers", 28)
-    layer_types = config.get("layer_types") or [
-        "full_attention" if layer < num_full_layers else "sliding_attention"
-        for layer in range(config["num_hidden_layers"])
-    ]
-    sliding = LayerSpec(window and whole_number(window))
-    masks = {"full_attention": LayerSpec(), "sliding_attention": sliding}
-    if unknown := set(layer_types) - set(masks):
-        raise UserError(f"The layer type {min(unknown)!r} is not supported.")
-    return tuple(masks[layer_type] for layer_type in layer_types)
-
-
-def _read_biases(config: dict[str, Any]) -> frozenset[str]:
-    if config["model_type"] == "qwen2":
-        return frozenset({"q_proj", "k_proj", "v_proj"})
-    attention = ["q_proj", "k_proj", "v_proj", "o_proj"] if config.get("attention_bias") else []
-    mlp = ["gate_proj", "up_proj", "down_proj"] if config.get("mlp_bias") else []
-    return frozenset(attention + mlp)

@@ -1,25 +1,31 @@
-"""Weights in safetensors files, with their shapes checked on reading."""
+"""Weights as torch's tensors, with their shapes checked on reading."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from paradraft.core.errors import UserError
-from paradraft.models.dimensions import Dimensions, read_dimensions
-from paradraft.models.hub import weight_paths
+from paradraft.models.source import ModelSource, Stored
 from paradraft.models.spec import ModelSpec
 
 Shapes = dict[str, tuple[int, ...]]
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+DTYPES = {
+    **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64},
+    **{"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64},
+    **{"U8": torch.uint8, "U32": torch.uint32, "BOOL": torch.bool},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+}
 
 
 @dataclass(frozen=True)
@@ -41,48 +47,83 @@ class LayerWeights:
     down: Projection
 
 
-def _as_language_model(name: str) -> str:
-    """A multimodal model's tensors, named as if it had nothing else."""
-    return name.replace("language_model.", "")
+class Fingerprint(NamedTuple):
+    """Hashes of samples of a model's weights. Stored files hold them, so neither may change."""
+
+    embedding: str
+    layers: str  # tells a fine-tune from its base, with which it may share the embedding
+
+    def fits(self, embedding: str | None, layers: str | None) -> bool:
+        """A part that was not recorded fits any."""
+        return (embedding or self.embedding, layers or self.layers) == self
 
 
-class WeightFiles:
-    """A folder's tensors, read one at a time so that loading never holds a model twice."""
+class Weights:
+    """Stored tensors in torch, read one at a time so that loading never holds a model twice."""
 
-    def __init__(self, folder: Path, rename: Callable[[str], str] = _as_language_model) -> None:
-        self._folder = folder
-        self._places: dict[str, tuple[Path, str]] = {}
-        for path in weight_paths(folder):
-            if not path.is_file():
-                raise UserError(f"{folder} lacks {path.name}. Weights must be safetensors.")
-            try:
-                with safe_open(path, "pt") as file:
-                    stored_names = file.keys()
-            except (SafetensorError, OSError) as error:
-                raise UserError(f"Cannot read {path}: {error}") from error
-            self._places |= {rename(name): (path, name) for name in stored_names}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._places
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+    def __init__(self, stored: Mapping[str, Stored], owner: str) -> None:
+        self.stored, self._owner = stored, owner
 
     def read_unchecked(self, name: str) -> Tensor:
-        if name not in self:
-            raise UserError(f"{self._folder} lacks the tensor {name}.")
-        path, stored_name = self._places[name]
-        with safe_open(path, "pt") as file:
-            return file.get_tensor(stored_name)
+        if name not in self.stored:
+            raise UserError(f"{self._owner} lacks the tensor {name}.")
+        stored = self.stored[name]
+        if not (dtype := DTYPES.get(stored.format)):
+            raise UserError(f"{name} in {self._owner} has the type {stored.format}.")
+        data = torch.frombuffer(stored.data, dtype=torch.uint8)
+        aligned = data.clone() if data.data_ptr() % dtype.itemsize else data
+        return aligned.view(dtype).view(stored.shape)
 
     def read(self, name: str, *shape: int) -> Tensor:
         tensor = self.read_unchecked(name)
         if tensor.shape != shape:
             raise UserError(
-                f"{name} in {self._folder} has the shape {list(tensor.shape)}, "
+                f"{name} in {self._owner} has the shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}."
             )
         return tensor
+
+
+class ModelWeights(Weights):
+    def __init__(self, model: ModelSource, *, may_download: bool = True) -> None:
+        super().__init__(model.tensors(may_download=may_download), model.name)
+        self._sizes = model.dimensions
+
+    def embedding(self) -> Tensor:
+        return self._read_table(_EMBEDDING, _HEAD)
+
+    def output_head(self) -> Tensor:
+        """A stored head counts even where the config ties it, as in Transformers."""
+        return self._read_table(_HEAD, _EMBEDDING)
+
+    def is_tied(self) -> bool:
+        has_both = _EMBEDDING in self.stored and _HEAD in self.stored
+        return self._sizes.tied_embeddings and (
+            not has_both or self.output_head().equal(self.embedding())
+        )
+
+    def final_norm(self) -> Tensor:
+        return self.read("model.norm.weight", self._sizes.hidden_size)
+
+    def layers(self, spec: ModelSpec) -> Iterator[LayerWeights]:
+        shapes = layer_shapes(spec, spec.hidden_size)
+        for layer in range(spec.num_layers):
+            yield assemble_layer(
+                {name: self.read(f"model.layers.{layer}.{name}", *shapes[name]) for name in shapes}
+            )
+
+    def fingerprint(self) -> Fingerprint:
+        embedding, of_layers, depth = self.embedding(), sha256(), self._sizes.num_layers
+        sample = embedding[:: max(1, len(embedding) // 64)].cpu().float().contiguous()
+        for layer, name in product((depth // 2, depth - 1), sorted(self.stored)):
+            if name.startswith(f"model.layers.{layer}.") and name.endswith((".weight", ".bias")):
+                of_layers.update(self.read_unchecked(name)[:8].float().numpy().tobytes())
+        digests = sha256(sample.numpy().tobytes()), of_layers
+        return Fingerprint(*(digest.hexdigest()[:16] for digest in digests))
+
+    def _read_table(self, name: str, twin: str) -> Tensor:
+        name = twin if self._sizes.tied_embeddings and name not in self.stored else name
+        return self.read(name, self._sizes.vocab_size, self._sizes.hidden_size)
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
@@ -98,58 +139,9 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str
         shutil.rmtree(staging, ignore_errors=True)  # with whatever a killed writer left
 
 
-def read_layers(files: WeightFiles, config: ModelSpec) -> Iterator[LayerWeights]:
-    shapes = layer_shapes(config, config.hidden_size)
-    for layer in range(config.num_layers):
-        yield assemble_layer(
-            {name: files.read(f"model.layers.{layer}.{name}", *shapes[name]) for name in shapes}
-        )
-
-
-def read_embedding(files: WeightFiles, config: ModelSpec | Dimensions) -> Tensor:
-    name = _HEAD if config.tied_embeddings and _EMBEDDING not in files else _EMBEDDING
-    return files.read(name, config.vocab_size, config.hidden_size)
-
-
-def read_output_head(files: WeightFiles, config: ModelSpec | Dimensions) -> Tensor:
-    """A stored head counts even where the config ties it, as in Transformers."""
-    name = _EMBEDDING if config.tied_embeddings and _HEAD not in files else _HEAD
-    return files.read(name, config.vocab_size, config.hidden_size)
-
-
-def read_final_norm(files: WeightFiles, config: ModelSpec | Dimensions) -> Tensor:
-    return files.read("model.norm.weight", config.hidden_size)
-
-
 def is_finite(tensor: Tensor) -> bool:
     """Without a copy of it."""
     return bool(torch.stack(tensor.aminmax()).isfinite().all())
-
-
-class Fingerprint(NamedTuple):
-    """Hashes of samples of a model's weights. Stored files hold them, so neither may change."""
-
-    embedding: str
-    layers: str  # tells a fine-tune from its base, with which it may share the embedding
-
-    def fits(self, embedding: str | None, layers: str | None) -> bool:
-        """A part that was not recorded fits any."""
-        return (embedding or self.embedding, layers or self.layers) == self
-
-
-def fingerprint(files: WeightFiles, config: ModelSpec | Dimensions) -> Fingerprint:
-    embedding, of_layers = read_embedding(files, config), sha256()
-    sample = embedding[:: max(1, len(embedding) // 64)].cpu().float().contiguous()
-    for layer in (config.num_layers // 2, config.num_layers - 1):
-        for name in sorted(files):
-            if name.startswith(f"model.layers.{layer}.") and name.endswith((".weight", ".bias")):
-                of_layers.update(files.read_unchecked(name)[:8].float().numpy().tobytes())
-    digests = sha256(sample.numpy().tobytes()), of_layers
-    return Fingerprint(*(digest.hexdigest()[:16] for digest in digests))
-
-
-def read_fingerprint(folder: Path) -> Fingerprint:
-    return fingerprint(WeightFiles(folder), read_dimensions(folder))
 
 
 def layer_shapes(config: ModelSpec, attention_width: int) -> Shapes:

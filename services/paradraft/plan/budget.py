@@ -1,6 +1,7 @@
 """What each device would hold. The sizes of working memory are allowances, not measurements."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,9 +15,9 @@ from paradraft.drafter.local import count_cache_blocks
 from paradraft.kernels.backend import BLOCK_SIZE, Backend
 from paradraft.kernels.hardware import Hardware, open_backend
 from paradraft.kernels.reference.backend import TorchBackend
-from paradraft.models.hub import find_model
-from paradraft.models.spec import read_model_config
-from paradraft.plan.sizes import VALUE_BYTES, ModelSize, read_dtype
+from paradraft.models.sizes import VALUE_BYTES, ModelSize
+from paradraft.models.source import ModelSource
+from paradraft.models.weights import ModelWeights
 from paradraft.verifier.native.loading import EngineSettings, size_cache
 from paradraft.verifier.vllm.loading import VllmSettings
 from paradraft.verifier.vllm.options import STATE_CACHE_BYTES
@@ -30,7 +31,7 @@ _SWAP = "Room to swap the drafter"
 
 class Drafter(NamedTuple):
     config: DrafterConfig
-    model: str
+    model: ModelSource
     hardware: Hardware
     may_be_swapped: bool
 
@@ -91,16 +92,15 @@ def room_for_swaps(drafter: Drafter, *, is_running: bool) -> int:
 
 def plan_native(
     budget: MemoryPlan,
-    model: str,
+    model: ModelSource,
     settings: EngineSettings,
     hardware: Hardware,
     drafter: Drafter | None,
 ) -> None:
-    folder, backend, device = find_model(model), _like_backend(hardware), hardware.device
-    config, size = read_model_config(folder), ModelSize(folder)
+    config, backend, device = model.spec, _like_backend(hardware), hardware.device
     block_bytes = backend.bytes_per_block(config)
     num_blocks, length = size_cache(settings, config.rope.max_positions, block_bytes)
-    budget.hold(device, "The model's weights", size.bytes_on(backend))
+    budget.hold(device, "The model's weights", count_weight_bytes(model, backend))
     budget.hold(device, "The model's KV cache", num_blocks * block_bytes)
     if drafter:
         row_bytes = VALUE_BYTES * drafter.config.feature_width
@@ -112,15 +112,17 @@ def plan_native(
 
 
 def plan_vllm(
-    budget: MemoryPlan, model: str, settings: VllmSettings, drafter: Drafter | None
+    budget: MemoryPlan, model: ModelSource, settings: VllmSettings, drafter: Drafter | None
 ) -> None:
     """After the drafter, which starts first."""
-    size, count = ModelSize(find_model(model)), settings.tensor_parallel_size
-    length = settings.max_model_len or size.outline.max_positions
-    if size.outline.num_heads % count:
-        raise UserError(f"{count} GPUs cannot share the model's {size.outline.num_heads} heads.")
-    if length > size.outline.max_positions:
-        raise UserError(f"--max-model-len exceeds the model's {size.outline.max_positions}.")
+    size, count = ModelSize(model), settings.tensor_parallel_size
+    length = settings.max_model_len or model.dimensions.max_positions
+    if model.dimensions.num_heads % count:
+        raise UserError(
+            f"{count} GPUs cannot share the model's {model.dimensions.num_heads} heads."
+        )
+    if length > model.dimensions.max_positions:
+        raise UserError(f"--max-model-len exceeds the model's {model.dimensions.max_positions}.")
     devices, state_bytes = (
         [f"cuda:{rank}" for rank in range(count)],
         STATE_CACHE_BYTES * bool(drafter),
@@ -153,9 +155,26 @@ def plan_vllm(
         )
 
 
+def count_weight_bytes(model: ModelSource, backend: Backend) -> int:
+    size, sizes, dtype = ModelSize(model), model.dimensions, _read_dtype(model)
+    for_head = backend.bytes_per_head_weight(
+        dtype, sizes.hidden_size, is_tied=sizes.tied_embeddings
+    )
+    in_layers = size.num_in_layers * backend.bytes_per_weight(dtype)
+    return size.num_in_table * (dtype.itemsize + for_head) + in_layers
+
+
+def _read_dtype(model: ModelSource) -> torch.dtype:
+    """The weights' own, if they are here. A config that names none may hide the widest."""
+    with suppress(UserError):
+        return ModelWeights(model, may_download=False).embedding().dtype
+    name = model.config.get("dtype") or model.config.get("torch_dtype")
+    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(name), torch.float32)
+
+
 def _size_drafter(drafter: Drafter) -> dict[str, int]:
     config, backend = drafter.config, _like_backend(drafter.hardware).quantized()
-    stored, counts = read_dtype(find_model(drafter.model)), checkpoint.tensor_shapes(config)
+    stored, counts = _read_dtype(drafter.model), checkpoint.tensor_shapes(config)
     in_table = stored.itemsize * math.prod(counts.pop(checkpoint.EMBEDDING))
     weights = in_table + backend.bytes_per_weight(stored) * sum(map(math.prod, counts.values()))
     cache = count_cache_blocks(config, backend) * backend.bytes_per_block(config.decoder)

@@ -11,9 +11,9 @@ from torch import Tensor
 from paradraft.core.errors import UserError
 from paradraft.drafter.checkpoint import EMBEDDING, HEAD, Checkpoint, made_for
 from paradraft.drafter.config import Algorithm, DrafterConfig, Origin
-from paradraft.models import weights
-from paradraft.models.dimensions import Dimensions, read_dimensions
-from paradraft.models.hub import find_model
+from paradraft.models.source import ModelSource
+from paradraft.models.spec import Dimensions
+from paradraft.models.weights import ModelWeights
 from paradraft.speculation.interface import usual_taps
 from paradraft.training.algorithms import NETWORKS
 from paradraft.training.algorithms.network import Frozen, Teacher, TrainableNetwork
@@ -65,14 +65,13 @@ def design_config(shape: Shape, verifier: Dimensions) -> DrafterConfig:
 
 def build_network(
     design: DrafterConfig | Checkpoint,
-    model: str,
+    model: ModelSource,
     answers: Sequence[Answer],
     read_states: Callable[[Answer], Tensor],
     device: torch.device,
 ) -> TrainableNetwork:
-    folder = find_model(model, weights=True)
-    verifier, files = read_dimensions(folder), weights.WeightFiles(folder)
-    verifier_head = weights.read_output_head(files, verifier)
+    verifier, weights = model.dimensions, ModelWeights(model)
+    verifier_head = weights.output_head()
     if isinstance(design, Checkpoint):
         config, token_ids = replace(design.config, calibration=None), design.token_ids
         embedding, head = design.tensors[EMBEDDING], design.tensors[HEAD]
@@ -80,7 +79,7 @@ def build_network(
         by_frequency = _rank_tokens(answers, verifier.vocab_size)
         config = replace(design, mask_token=int(by_frequency[-1]))
         token_ids = by_frequency[: config.draft_vocab_size].sort().values
-        embedding, head = weights.read_embedding(files, verifier), verifier_head[token_ids]
+        embedding, head = weights.embedding(), verifier_head[token_ids]
 
     dtype = fastest_dtype(device)
     frozen = Frozen(
@@ -89,8 +88,7 @@ def build_network(
         token_ids=token_ids.to(device),
         feature_scales=_measure_feature_scales(config, answers, read_states).to(device),
         teacher=Teacher(
-            weights.read_final_norm(files, verifier).to(device, torch.float32)
-            + verifier.gain_offset,
+            weights.final_norm().to(device, torch.float32) + verifier.gain_offset,
             verifier.norm_epsilon,
             verifier_head[token_ids].to(device, dtype),
             verifier.logit_cap,

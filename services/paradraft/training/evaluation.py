@@ -11,6 +11,7 @@ from paradraft.core.generation import Output, Request
 from paradraft.core.sampling import Sampling
 from paradraft.drafter.local import LocalDrafter
 from paradraft.kernels.backend import Backend
+from paradraft.models.source import ModelSource
 from paradraft.speculation.interface import Draft, DraftRequest
 from paradraft.training.data.questions import Prompt
 from paradraft.verifier.interface import Engine
@@ -29,7 +30,7 @@ class Rollouts(NamedTuple):
 class LoggedDrafter(LocalDrafter):
     """The length of a sequence's next context tells how its last round went."""
 
-    def __init__(self, source: str, model: str, backend: Backend) -> None:
+    def __init__(self, source: str, model: ModelSource, backend: Backend) -> None:
         super().__init__(source, model, backend)
         self.rounds: dict[int, list[Round]] = {}
         self.sequence_ids = itertools.count()

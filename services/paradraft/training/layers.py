@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from paradraft.kernels.rope import rotation
 from paradraft.models.spec import LayerSpec, ModelSpec
 from paradraft.training.data.batches import Rows
 
@@ -62,18 +63,21 @@ class Attention(nn.Module):
     def remember(self, inputs: Tensor, rows: Rows) -> list[Memory]:
         """One memory an answer."""
         keys = self.k_norm(self._heads(self.k_proj(inputs)))
-        keys, values = self._config.rope.rotate(keys, rows.positions), self.v_proj(inputs)
+        keys, values = self._rotate(keys, rows), self.v_proj(inputs)
         fields = (_widen(keys), _widen(self._heads(values)), rows.positions, rows.anchors)
         return list(map(Memory, *(field.split(rows.sizes) for field in fields)))
 
     def forward(self, inputs: Tensor, rows: Rows, memories: Sequence[list[Memory]]) -> Tensor:
         """The first of `memories` is the context's, and the others are of chains."""
         queries = self.q_norm(self._heads(self.q_proj(inputs)))
-        queries = _widen(self._config.rope.rotate(queries, rows.positions))
+        queries = _widen(self._rotate(queries, rows))
         by_answer = (field.split(rows.sizes) for field in (queries, rows.positions, rows.anchors))
         with torch.autocast("cpu", enabled=False):
             attended = list(map(self._attend, *by_answer, zip(*memories, strict=True)))
         return self.o_proj(torch.cat(attended))
+
+    def _rotate(self, heads: Tensor, rows: Rows) -> Tensor:
+        return rotation(self._config.rope, rows.positions, heads.dtype)(heads)
 
     def _heads(self, rows: Tensor) -> Tensor:
         return rows.unflatten(1, (-1, self._config.head_dim))

@@ -16,9 +16,8 @@ from paradraft.drafter import checkpoint
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.config import Calibration, DrafterConfig
 from paradraft.kernels.hardware import Hardware
-from paradraft.models.dimensions import read_dimensions
-from paradraft.models.hub import find_model
-from paradraft.models.weights import read_fingerprint
+from paradraft.models.source import ModelSource
+from paradraft.models.weights import ModelWeights
 from paradraft.training import saved_run
 from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.calibration import Fit, fit_confidences
@@ -41,7 +40,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingJob:
-    model: str
+    model: ModelSource
     prompt_files: list[Path]
     out: Path
     shape: dict[str, Any]  # the fields of a Shape that the user set
@@ -100,7 +99,7 @@ def _train(
 
 def _choose_design(job: TrainingJob) -> DrafterConfig | Checkpoint:
     if job.init is None:
-        return design_config(Shape(**job.shape), read_dimensions(find_model(job.model)))
+        return design_config(Shape(**job.shape), job.model.dimensions)
     start = checkpoint.read_checkpoint(job.init, job.model)
     for name, value in job.shape.items():
         if (name, value) != ("algorithm", start.config.algorithm):
@@ -114,7 +113,7 @@ def _choose_design(job: TrainingJob) -> DrafterConfig | Checkpoint:
 def _identity(job: TrainingJob, prompts: list[Prompt]) -> dict[str, Any]:
     """What a resumed run must share with the killed one. Its budget and hardware may differ."""
     return {
-        "model": job.model,
+        "model": job.model.name,
         "prompts": _digest(prompts),
         "--max-tokens": job.max_tokens,
         "--init": job.init,
@@ -173,10 +172,9 @@ def _collect_answers(
     questions: list[Question],
     ranks: Ranks,
 ) -> tuple[list[Answer], StateSource]:
-    folder = find_model(job.model, weights=True)
-    outline = read_dimensions(folder)
+    outline = job.model.dimensions
     taps = sorted({*config.tap_layers, outline.num_layers})  # the last layer teaches
-    fingerprint = read_fingerprint(folder)
+    fingerprint = ModelWeights(job.model).fingerprint()
     manifest = Manifest(fingerprint.embedding, job.max_tokens, fingerprint.layers)
     store = AnswerStore(job.data_dir, manifest, taps, job.max_disk_bytes)
     own_questions = questions[ranks.index :: ranks.count]

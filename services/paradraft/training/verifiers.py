@@ -11,6 +11,7 @@ from paradraft.core.generation import Request
 from paradraft.kernels.backend import Span, blocks_for
 from paradraft.kernels.cpu.backend import CBackend
 from paradraft.kernels.hardware import Hardware, open_backend
+from paradraft.models.source import ModelSource
 from paradraft.speculation.interface import STATE_DTYPE
 from paradraft.speculation.recording import Ended
 from paradraft.training.data.answer_store import AnswerStore
@@ -48,7 +49,7 @@ class Verifier(Protocol):
 class NativeVerifier:
     stays_loaded = True
 
-    def __init__(self, model: str, hardware: Hardware, *, quantize: bool = False) -> None:
+    def __init__(self, model: ModelSource, hardware: Hardware, *, quantize: bool = False) -> None:
         """To `quantize` changes the answers and their states, and never the evaluation."""
         self._model, self._hardware = model, hardware
         self._engine = self._load(quantize=quantize)

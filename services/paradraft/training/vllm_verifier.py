@@ -13,8 +13,7 @@ from tqdm import tqdm
 from paradraft.core.generation import Request
 from paradraft.drafter.worker import serving
 from paradraft.kernels.hardware import Hardware, open_backend
-from paradraft.models.dimensions import read_dimensions
-from paradraft.models.hub import find_model
+from paradraft.models.source import ModelSource
 from paradraft.rpc.security import ensure_token
 from paradraft.speculation.interface import STATE_DTYPE
 from paradraft.training.data.answer_store import AnswerStore
@@ -35,12 +34,12 @@ class VllmVerifier:
     stays_loaded = False
 
     def __init__(
-        self, model: str, settings: VllmSettings, hardware: Hardware, longest: int
+        self, model: ModelSource, settings: VllmSettings, hardware: Hardware, longest: int
     ) -> None:
         """`longest` is the most tokens that a prompt and its answer may have."""
         check_installation()
         self._model, self._hardware = model, hardware
-        self._outline = read_dimensions(find_model(model))
+        self._outline = model.dimensions
         self.max_model_len = min(longest, self._outline.max_positions)
         self._settings = replace(settings, max_model_len=self.max_model_len)
         self._engine: VllmEngine | None = None

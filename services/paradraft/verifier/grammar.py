@@ -1,16 +1,15 @@
 """Structured output: llguidance says which tokens may come next."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paradraft.core.errors import UserError
-from paradraft.models.hub import load_codec
+from paradraft.models.source import ModelSource
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -62,13 +61,14 @@ class Grammar:
 class GrammarCompiler:
     """Where llguidance is missing or cannot read the tokenizer, only grammars are refused."""
 
-    def __init__(self, folder: Path, vocab_size: int, eos_tokens: Collection[int]) -> None:
+    def __init__(self, model: ModelSource, vocab_size: int) -> None:
+        eos_tokens = model.eos_tokens
         self._vocab_size = vocab_size
         self._obstacle = "" if eos_tokens else "the model has no end-of-sequence token"
         try:
             from llguidance import LLTokenizer
 
-            definition = load_codec(folder).to_str()
+            definition = model.tokenizer.to_str()
             self._tokenizer = LLTokenizer(definition, vocab_size, sorted(eos_tokens))
         except (ImportError, UserError, ValueError) as error:
             self._obstacle = self._obstacle or str(error)

@@ -20,7 +20,7 @@ from paradraft.core.deployment import DrafterChoice
 from paradraft.core.durations import Durations
 from paradraft.core.errors import OverloadedError, UserError
 from paradraft.core.threads import run_detached
-from paradraft.models.hub import find_model
+from paradraft.models.source import ModelSource
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.local_stream import StreamServer, status_of
 from paradraft.rpc.messages import decode_request, encode_output
@@ -144,14 +144,14 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
 
 
 async def serve(
-    model: str, engine: Engine, settings: ServiceSettings, announce: Callable[[str], None]
+    model: ModelSource, engine: Engine, settings: ServiceSettings, announce: Callable[[str], None]
 ) -> None:
     """Runs until it is cancelled, it has drained after SIGTERM, or the engine breaks."""
     server = grpc.aio.server(interceptors=[AsyncTokenCheck()], options=SERVER_OPTIONS)
     address = listen(server, settings.host, settings.port)
-    compiler = GrammarCompiler(find_model(model), engine.vocab_size, engine.eos_tokens)
+    compiler = GrammarCompiler(model, engine.vocab_size)
     thread = EngineThread(engine, compiler)
-    service = VerifierService(model, thread, settings.stall_seconds)
+    service = VerifierService(model.name, thread, settings.stall_seconds)
     verifier_pb2_grpc.add_VerifierServicer_to_server(service, server)
     await service.streams.start()
     await server.start()

@@ -5,7 +5,7 @@ from typing import Any
 from paradraft.core.errors import UserError
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.formats import flat, speculators
-from paradraft.models.dimensions import Dimensions
+from paradraft.models.spec import Dimensions
 
 
 def parse_config(config: dict[str, Any], name: str, model: Dimensions) -> DrafterConfig:

@@ -4,8 +4,7 @@ from paradraft.core.errors import UserError
 from paradraft.drafter.config import DrafterConfig, Origin
 from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
-from paradraft.models.dimensions import Dimensions
-from paradraft.models.spec import whole_number
+from paradraft.models.spec import Dimensions, whole_number
 
 _ZLAB_BLOCK_SIZE = 16
 _ZLAB_KEYS = {

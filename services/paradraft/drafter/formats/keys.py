@@ -4,8 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from paradraft.core.errors import UserError
-from paradraft.models.dimensions import Dimensions
-from paradraft.models.spec import whole_number
+from paradraft.models.spec import Dimensions, whole_number
 
 Config = dict[str, Any]
 

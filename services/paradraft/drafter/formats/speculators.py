@@ -8,8 +8,7 @@ from paradraft.core.errors import UserError
 from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, Calibration, DrafterConfig, Origin
 from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
-from paradraft.models.dimensions import Dimensions
-from paradraft.models.spec import whole_number
+from paradraft.models.spec import Dimensions, whole_number
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +120,7 @@ def _describe_eagle(config: DrafterConfig) -> Config:
 
 
 def _describe_block(config: DrafterConfig) -> Config:
-    masks = config.decoder.masks
+    masks = config.decoder.layers
     if any(mask.causal and mask.window is None for mask in masks):
         raise UserError("The Speculators format cannot hold causal full-attention block layers.")
     described = {
@@ -146,7 +145,7 @@ def _describe_block(config: DrafterConfig) -> Config:
 
 def _describe_layers(config: DrafterConfig) -> Config:
     decoder = config.decoder
-    window = max(mask.window or 0 for mask in decoder.masks)
+    window = max(mask.window or 0 for mask in decoder.layers)
     described = {
         "model_type": config.layers["model_type"],
         "vocab_size": decoder.vocab_size,
@@ -160,7 +159,7 @@ def _describe_layers(config: DrafterConfig) -> Config:
         "attention_bias": "q_proj" in decoder.biased_projections,
         "rms_norm_eps": decoder.norm_epsilon,
         "max_position_embeddings": config.layers["max_position_embeddings"],
-        "layer_types": [f"{'sliding' if m.window else 'full'}_attention" for m in decoder.masks],
+        "layer_types": [f"{'sliding' if m.window else 'full'}_attention" for m in decoder.layers],
         "sliding_window": window or None,
         "use_sliding_window": window > 0,
         **{key: config.layers[key] for key in ("mlp_bias", *_ROPE_KEYS) if config.layers.get(key)},

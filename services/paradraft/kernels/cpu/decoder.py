@@ -11,6 +11,7 @@ from paradraft.kernels.backend import BLOCK_SIZE, Span
 from paradraft.kernels.cpu import library
 from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
 from paradraft.kernels.cpu.packing import Arena
+from paradraft.kernels.rope import inverse_frequencies
 from paradraft.models.spec import LayerSpec, ModelSpec
 from paradraft.models.weights import LayerWeights
 
@@ -31,8 +32,8 @@ class CDecoder:
         self._hidden_size = config.hidden_size
         self._num_blocks = num_blocks
         stack = [
-            _describe_layer(machine.arena, weights, mask, quantize=quantize)
-            for weights, mask in zip(layers, config.masks, strict=True)
+            _describe_layer(machine.arena, weights, layer_spec, quantize=quantize)
+            for weights, layer_spec in zip(layers, config.layers, strict=True)
         ]
         self._first_width = stack[0].qkv.num_inputs
         # Allocated last, so that the weights lie in one run of memory.
@@ -41,7 +42,9 @@ class CDecoder:
             layer.cache = share.data_ptr()
         self.described = library.Decoder(
             layers=(library.Layer * config.num_layers)(*stack),
-            inverse_frequencies=machine.arena.floats(config.rope.inverse_frequencies),
+            inverse_frequencies=machine.arena.floats(
+                inverse_frequencies(config.rope, cache.device)
+            ),
             num_layers=config.num_layers,
             hidden_size=config.hidden_size,
             intermediate_size=config.intermediate_size,
@@ -97,7 +100,7 @@ class CDecoder:
 
 
 def _describe_layer(
-    arena: Arena, weights: LayerWeights, mask: LayerSpec, *, quantize: bool
+    arena: Arena, weights: LayerWeights, layer_spec: LayerSpec, *, quantize: bool
 ) -> library.Layer:
     pack = partial(arena.matrix, quantize=quantize)
     return library.Layer(
@@ -109,8 +112,9 @@ def _describe_layer(
         output=pack(weights.output),
         gate_up=pack(weights.gate, weights.up),
         down=pack(weights.down),
-        window=mask.window or 0,
-        causal=mask.causal,
+        window=layer_spec.window or 0,
+        causal=layer_spec.causal,
+        has_rope=layer_spec.has_rope,
     )
 
 

@@ -38,8 +38,7 @@ class Layer(ctypes.Structure):
         *((name, Matrix) for name in ("qkv", "output", "gate_up", "down")),
         *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
         ("cache", c_void_p),
-        ("window", c_int32),
-        ("causal", c_int32),
+        *((name, c_int32) for name in ("window", "causal", "has_rope")),
     )
 
 

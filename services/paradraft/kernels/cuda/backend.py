@@ -15,6 +15,7 @@ from paradraft.kernels.backend import BLOCK_SIZE, Backend, Decoder, Span
 from paradraft.kernels.cuda.attention import TILE_FIELDS, attend, describe_tiles
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.kernels.reference.decoder import Batch, Pass, TorchDecoder, places_of
+from paradraft.kernels.rope import rotation
 from paradraft.models.spec import ModelSpec
 from paradraft.models.weights import LayerWeights
 
@@ -79,7 +80,7 @@ class GraphedDecoder(TorchDecoder):
         size = len(inputs[0])
         bounds = [size, 2 * size, (2 + TILE_FIELDS) * size]
         positions, slots, tiles, blocks = layout.tensor_split(bounds)
-        rotate = self._rope.rotation(positions, self._backend.dtype)
+        rotate = rotation(self._rope, positions, self._backend.dtype)
         return run(Batch(rotate, slots, partial(attend, tiles, blocks)), *inputs)
 
     def _capture_all(

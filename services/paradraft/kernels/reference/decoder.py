@@ -1,7 +1,6 @@
 """Decoder layers with a paged KV cache, in plain torch."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, RowFunction, Span, blocks_for, slots_of
+from paradraft.kernels.rope import rotation
 from paradraft.models.spec import LayerSpec, ModelSpec
 from paradraft.models.weights import LayerWeights
 
@@ -38,14 +38,14 @@ class TorchLayer:
         backend: Backend,
         config: ModelSpec,
         weights: LayerWeights,
-        mask: LayerSpec,
+        layer_spec: LayerSpec,
         num_blocks: int,
     ) -> None:
         def norm(gain: Tensor | None) -> RowFunction:
             return (lambda x: x) if gain is None else backend.rms_norm(gain, config.norm_epsilon)
 
         self._config = config
-        self._mask = mask
+        self._spec = layer_spec
         self._attention_norm, self._mlp_norm = norm(weights.attention_norm), norm(weights.mlp_norm)
         self._query_norm, self._key_norm = norm(weights.query_norm), norm(weights.key_norm)
         self._qkv, self._output = backend.linear(weights.qkv), backend.linear(weights.output)
@@ -56,8 +56,8 @@ class TorchLayer:
 
     def forward(self, hidden: Tensor, batch: Batch, source: Tensor | None) -> Tensor:
         source = self._attention_norm(hidden) if source is None else source
-        queries = batch.rotate(self._query_norm(self.project_and_cache(source, batch)))
-        hidden = hidden + self._output(batch.attend(queries, self._keys, self._values, self._mask))
+        queries = self._rotate(self._query_norm(self.project_and_cache(source, batch)), batch)
+        hidden = hidden + self._output(batch.attend(queries, self._keys, self._values, self._spec))
         normed = self._mlp_norm(hidden)
         return hidden + self._down(functional.silu(self._gate(normed)) * self._up(normed))
 
@@ -66,9 +66,13 @@ class TorchLayer:
         config = self._config
         heads = self._qkv(rows).unflatten(1, (-1, config.head_dim))
         queries, keys, values = heads.split([config.num_heads, *2 * [config.num_kv_heads]], dim=1)
-        self._keys.flatten(0, 1).index_copy_(0, batch.slots, batch.rotate(self._key_norm(keys)))
+        keys = self._rotate(self._key_norm(keys), batch)
+        self._keys.flatten(0, 1).index_copy_(0, batch.slots, keys)
         self._values.flatten(0, 1).index_copy_(0, batch.slots, values)
         return queries
+
+    def _rotate(self, heads: Tensor, batch: Batch) -> Tensor:
+        return batch.rotate(heads) if self._spec.has_rope else heads
 
 
 class TorchDecoder:
@@ -81,11 +85,10 @@ class TorchDecoder:
     ) -> None:
         self._backend = backend
         self._layers = [
-            TorchLayer(backend, config, weights, mask, num_blocks)
-            for weights, mask in zip(layers, config.masks, strict=True)
+            TorchLayer(backend, config, weights, layer_spec, num_blocks)
+            for weights, layer_spec in zip(layers, config.layers, strict=True)
         ]
-        frequencies = config.rope.inverse_frequencies.to(backend.device)
-        self._rope = replace(config.rope, inverse_frequencies=frequencies)
+        self._rope = config.rope
 
     def forward(
         self,
@@ -109,7 +112,7 @@ class TorchDecoder:
         backend = self._backend
         positions, slots = map(backend.indices, places_of(spans))
         tables = [backend.indices(s.blocks[: blocks_for(s.start + s.num_rows)]) for s in spans]
-        rotate = self._rope.rotation(positions, backend.dtype)
+        rotate = rotation(self._rope, positions, backend.dtype)
         return run(Batch(rotate, slots, partial(_attend, spans, tables)), *inputs)
 
     def _run_layers(
@@ -133,15 +136,15 @@ def _attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    mask: LayerSpec,
+    layer_spec: LayerSpec,
 ) -> Tensor:
     attended, by_span = [], queries.split([span.num_rows for span in spans])
     for span, blocks, own_queries in zip(spans, tables, by_span, strict=True):
         end = span.start + span.num_rows
         places = torch.arange(end, device=queries.device)
         distance = places[span.start :, None] - places
-        visible = distance < (mask.window or end)
-        if mask.causal:
+        visible = distance < (layer_spec.window or end)
+        if layer_spec.causal:
             visible &= distance >= 0
         own = own_queries, *(cache[blocks].flatten(0, 1)[:end] for cache in (keys, values))
         q, k, v = (heads.transpose(0, 1)[None] for heads in own)

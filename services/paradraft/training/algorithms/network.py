@@ -50,7 +50,7 @@ class TrainableNetwork(nn.Module, ABC):
         self.fc = nn.Linear(config.feature_width, decoder.hidden_size, bias=False)
         layers = (
             Layer(decoder, mask, config.attention_width(depth), branch_scale)
-            for depth, mask in enumerate(decoder.masks)
+            for depth, mask in enumerate(decoder.layers)
         )
         self.layers = cast(Sequence[Layer], nn.ModuleList(layers))
         self.norm = RMSNorm(decoder.hidden_size, decoder.norm_epsilon)

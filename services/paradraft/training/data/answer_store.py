@@ -16,7 +16,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from paradraft.core.errors import UserError
-from paradraft.models.hub import read_json
+from paradraft.core.files import read_json
 from paradraft.training.data.shard import Answer, Shard, write_shard
 
 log = logging.getLogger(__name__)

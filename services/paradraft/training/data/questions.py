@@ -12,6 +12,7 @@ from typing import NamedTuple
 from paradraft.core.errors import UserError
 from paradraft.core.sampling import Sampling
 from paradraft.gateway.served_model import ServedModel
+from paradraft.models.source import ModelSource
 from paradraft.prompt_files import read_numbered_prompts
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class Question(NamedTuple):
 
 
 def encode_prompts(
-    paths: Sequence[Path], max_prompts: int | None, model: str, column: str | None = None
+    paths: Sequence[Path], max_prompts: int | None, model: ModelSource, column: str | None = None
 ) -> list[Prompt]:
     """The first `max_prompts` of each file, through the model's chat template."""
     files = [(path, read_numbered_prompts(path, column)[:max_prompts]) for path in paths]

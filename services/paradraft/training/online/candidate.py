@@ -14,8 +14,8 @@ from paradraft.kernels.hardware import Hardware, open_backend
 from paradraft.learning.folder import Folder
 from paradraft.learning.ledger import Evidence
 from paradraft.learning.records import Record
-from paradraft.models.dimensions import read_dimensions
-from paradraft.models.hub import find_model
+from paradraft.models import open_model
+from paradraft.models.source import ModelSource
 from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.design import Shape, build_network, design_config, tensors_to_store
 from paradraft.training.head_start import BATCHES_FOR_HEAD_START, attend_to_recent_context
@@ -45,18 +45,19 @@ def make_candidate(attempt: Attempt) -> Outcome:
         Folder(attempt.folder),
         Hardware(device=attempt.device, threads=attempt.threads),
     )
+    model = open_model(attempt.model)
     has_drafter = DrafterChoice(attempt.source).is_neural
-    current = read_checkpoint(attempt.source, attempt.model) if has_drafter else None
-    config = current.config if current else _design_anew(attempt, folder)
-    layers = [*config.tap_layers, read_dimensions(find_model(attempt.model)).num_layers]
+    current = read_checkpoint(attempt.source, model) if has_drafter else None
+    config = current.config if current else _design_anew(attempt, model, folder)
+    layers = [*config.tap_layers, model.dimensions.num_layers]
 
     curriculum = Curriculum(folder.store, layers, attempt.learned_until)
     if not (answers := curriculum.read_answers()):
         raise UserError("No recorded request has the layers that this drafter reads.")
-    design = adapt_vocabulary(current, attempt.model, answers) if current else config
+    design = adapt_vocabulary(current, model, answers) if current else config
     torch.set_num_threads(hardware.num_threads)
     device = torch.device(attempt.device)
-    network = build_network(design, attempt.model, answers, curriculum.read_states, device)
+    network = build_network(design, model, answers, curriculum.read_states, device)
     if not current:
         batches = [curriculum.draw(network) for _ in range(BATCHES_FOR_HEAD_START)]
         attend_to_recent_context(network, batches)
@@ -68,8 +69,8 @@ def make_candidate(attempt: Attempt) -> Outcome:
     held_out = list(filter(None, map(curriculum.read, select(folder.store, layers).held_out)))
     if len(held_out) < MIN_HELD_OUT:
         raise UserError("Too few held-out requests are left to score a candidate.")
-    before = _replay_all(current, attempt.model, hardware, held_out)
-    after = _replay_all(str(folder.candidate), attempt.model, hardware, held_out)
+    before = _replay_all(current, model, hardware, held_out)
+    after = _replay_all(str(folder.candidate), model, hardware, held_out)
     selection = curriculum.selection
     evidence = Evidence(
         algorithm=config.algorithm,
@@ -83,10 +84,10 @@ def make_candidate(attempt: Attempt) -> Outcome:
     return Outcome(evidence=evidence, is_better=is_better, learned_until=selection.newest)
 
 
-def _design_anew(attempt: Attempt, folder: Folder) -> DrafterConfig:
+def _design_anew(attempt: Attempt, model: ModelSource, folder: Folder) -> DrafterConfig:
     """On the layers that are being recorded, which on vLLM cannot change."""
     shape = Shape(algorithm=cast(Algorithm, attempt.algorithm))
-    config = design_config(shape, read_dimensions(find_model(attempt.model)))
+    config = design_config(shape, model.dimensions)
     taught = select(folder.store).taught
     return replace(config, tap_layers=taught[0].layers[:-1]) if taught else config
 
@@ -102,7 +103,7 @@ def _train(network: TrainableNetwork, curriculum: Curriculum, pace: Pace) -> Non
 
 
 def _replay_all(
-    source: str | Checkpoint | None, model: str, hardware: Hardware, records: list[Record]
+    source: str | Checkpoint | None, model: ModelSource, hardware: Hardware, records: list[Record]
 ) -> list[Replay]:
     drafter = LocalDrafter(source, model, open_backend(hardware)) if source else None
     return [replay(drafter, record) for record in records]

@@ -13,7 +13,7 @@ from paradraft.core.errors import UserError
 from paradraft.core.generation import Request
 from paradraft.gateway.tokenizer import Tokenizer
 from paradraft.learning.store import Entry, key_of_prompt
-from paradraft.models.hub import find_model
+from paradraft.models.source import ModelSource
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.messages import encode_request
 from paradraft.rpc.security import call_metadata, open_async_channel
@@ -26,8 +26,8 @@ ANSWER_SECONDS = 600.0
 Prompt = tuple[int, ...]
 
 
-def read_general_prompts(model: str, chat_template: str | None = None) -> list[Prompt]:
-    tokenizer = Tokenizer(find_model(model), chat_template)
+def read_general_prompts(model: ModelSource, chat_template: str | None = None) -> list[Prompt]:
+    tokenizer = Tokenizer(model, chat_template)
     listed = files(__package__).joinpath("general_prompts.toml").read_text("utf-8")
 
     def encode(text: str) -> Prompt:

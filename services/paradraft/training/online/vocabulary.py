@@ -6,9 +6,8 @@ from dataclasses import replace
 import torch
 
 from paradraft.drafter.checkpoint import HEAD, Checkpoint
-from paradraft.models import weights
-from paradraft.models.dimensions import read_dimensions
-from paradraft.models.hub import find_model
+from paradraft.models.source import ModelSource
+from paradraft.models.weights import ModelWeights
 from paradraft.training.data.shard import Answer
 
 MAX_GROWN_SIZE = 6144  # each output costs time in every round
@@ -18,10 +17,11 @@ SIZE_STEP = 64
 _MARKOV_OUTPUTS = "markov_head.markov_w2.weight"
 
 
-def adapt_vocabulary(drafter: Checkpoint, model: str, answers: Sequence[Answer]) -> Checkpoint:
+def adapt_vocabulary(
+    drafter: Checkpoint, model: ModelSource, answers: Sequence[Answer]
+) -> Checkpoint:
     """Only if its head is rows of the model's. A head of its own has no rows for other tokens."""
-    folder, old_ids = find_model(model, weights=True), drafter.token_ids
-    head = weights.read_output_head(weights.WeightFiles(folder), read_dimensions(folder))
+    head, old_ids = ModelWeights(model).output_head(), drafter.token_ids
     if not head[old_ids].bfloat16().equal(drafter.tensors[HEAD].bfloat16()):
         return drafter
 

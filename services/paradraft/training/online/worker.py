@@ -9,6 +9,7 @@ import grpc
 
 from paradraft.learning.folder import Folder
 from paradraft.learning.presence import Presence
+from paradraft.models import open_model
 from paradraft.rpc import trainer_pb2, trainer_pb2_grpc
 from paradraft.rpc.security import AsyncTokenCheck, listen
 from paradraft.rpc.transport import SERVER_OPTIONS
@@ -37,7 +38,7 @@ async def serve(
     template: Attempt, settings: TrainerSettings, announce: Callable[[str], None]
 ) -> None:
     folder = Folder.prepare(template.folder)
-    prompts = read_general_prompts(template.model, settings.chat_template)
+    prompts = read_general_prompts(open_model(template.model), settings.chat_template)
     general = GeneralAnswers(prompts, settings.verifiers[0])
     traffic = TrafficWatch([] if settings.is_dedicated else settings.verifiers)
     server = grpc.aio.server(interceptors=[AsyncTokenCheck()], options=SERVER_OPTIONS)

@@ -1,13 +1,12 @@
-"""From a model's name and the user's settings to an engine."""
+"""From a model and the user's settings to an engine."""
 
 import logging
 from dataclasses import dataclass
 
 from paradraft.core.errors import UserError
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, blocks_for
-from paradraft.models.hub import find_model, read_eos_tokens
-from paradraft.models.spec import read_model_config
-from paradraft.models.weights import WeightFiles
+from paradraft.models.source import ModelSource
+from paradraft.models.weights import ModelWeights
 from paradraft.verifier.native.engine import NativeEngine
 from paradraft.verifier.native.model import LanguageModel
 
@@ -27,15 +26,14 @@ class EngineSettings:
     no_enable_prefix_caching: bool = False
 
 
-def load_engine(source: str, settings: EngineSettings, backend: Backend) -> NativeEngine:
-    config = read_model_config(find_model(source))  # refuses a model before its weights download
+def load_engine(model: ModelSource, settings: EngineSettings, backend: Backend) -> NativeEngine:
+    config = model.spec  # refuses a model before its weights download
     num_blocks, max_model_len = size_cache(
         settings, config.rope.max_positions, backend.bytes_per_block(config)
     )
-    folder = find_model(source, weights=True)
     return NativeEngine(
-        LanguageModel(WeightFiles(folder), config, backend, num_blocks),
-        eos_tokens=read_eos_tokens(folder),
+        LanguageModel(ModelWeights(model), config, backend, num_blocks),
+        eos_tokens=model.eos_tokens,
         max_model_len=max_model_len,
         max_sequences=settings.max_num_seqs,
         max_rows=settings.max_num_batched_tokens,

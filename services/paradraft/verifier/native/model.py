@@ -7,30 +7,30 @@ from torch import Tensor
 
 from paradraft.core.sampling import GREEDY, Draw
 from paradraft.kernels.backend import Backend, Span
-from paradraft.models import weights
 from paradraft.models.spec import ModelSpec
+from paradraft.models.weights import ModelWeights, is_finite
 
 
 class LanguageModel:
     def __init__(
-        self, files: weights.WeightFiles, config: ModelSpec, backend: Backend, num_blocks: int
+        self, weights: ModelWeights, config: ModelSpec, backend: Backend, num_blocks: int
     ) -> None:
         self.config = config
         self.backend = backend
         self.num_blocks = num_blocks
-        embedding = weights.read_embedding(files, config)
-        self.fingerprint = weights.fingerprint(files, config)
+        embedding = weights.embedding()
+        self.fingerprint = weights.fingerprint()
         self.num_weights = _count_weights(config)
         self.weight_bytes = self.num_weights * embedding.itemsize
         self._embedding = embedding.to(backend.device)
-        gain = weights.read_final_norm(files, config)
+        gain = weights.final_norm()
         self._norm = backend.rms_norm(gain, config.norm_epsilon)
-        head = weights.read_output_head(files, config)
-        is_tied = config.tied_embeddings and head.equal(embedding)  # so that a GPU holds it once
-        self._head = backend.head(self._embedding if is_tied else head)
-        self._has_finite_head = weights.is_finite(head) and weights.is_finite(gain)
-        layers = weights.read_layers(files, config)
-        self._decoder = backend.decoder(config, layers, num_blocks)
+        # A GPU holds a tied head once. A CPU packs it, and then needs only some rows of the file.
+        is_shared = backend.device.type == "cuda" and weights.is_tied()
+        head = self._embedding if is_shared else weights.output_head()
+        self._head = backend.head(head)
+        self._has_finite_head = is_finite(head) and is_finite(gain)
+        self._decoder = backend.decoder(config, weights.layers(config), num_blocks)
         with backend.working():  # so that the first request does not pay for touching new memory
             self.draw(self.forward([0], [Span([0], 0, 0, 1)])[0], [GREEDY])
 

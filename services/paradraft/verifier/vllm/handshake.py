@@ -5,9 +5,8 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
-from paradraft.models.dimensions import read_dimensions
-from paradraft.models.hub import find_model
-from paradraft.models.weights import read_fingerprint
+from paradraft.models.source import ModelSource
+from paradraft.models.weights import ModelWeights
 from paradraft.speculation.interface import DrafterSpec
 from paradraft.speculation.remote.client import RemoteDrafter
 from paradraft.verifier.vllm.options import PluginOptions
@@ -15,17 +14,18 @@ from paradraft.verifier.vllm.options import PluginOptions
 log = logging.getLogger(__name__)
 
 
-def learn_taps(options: PluginOptions, model: str) -> tuple[PluginOptions, DrafterSpec | None]:
+def learn_taps(
+    options: PluginOptions, model: ModelSource
+) -> tuple[PluginOptions, DrafterSpec | None]:
     """Waits for the drafter, unless there is none or its taps are known."""
-    if not options.drafter_address or any(options.fingerprint):
+    if not options.lacks_taps:
         return options, None
-    folder = find_model(model, weights=True)
-    fingerprint = read_fingerprint(folder)
+    fingerprint = ModelWeights(model).fingerprint()
     drafter = RemoteDrafter(
         options.drafter_address,
-        model=model,
+        model=model.name,
         fingerprint=fingerprint,
-        layers=range(read_dimensions(folder).num_layers + 1),
+        layers=range(model.dimensions.num_layers + 1),
         round_seconds=0,
         transport="grpc",
     )

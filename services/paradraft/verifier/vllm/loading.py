@@ -12,8 +12,8 @@ from paradraft.core.errors import UserError
 from paradraft.core.generation import LARGEST_USUAL_BATCH
 from paradraft.core.gpus import Gpu, list_gpus, share_for_vllm
 from paradraft.learning.recorder import layers_to_record
-from paradraft.models.hub import find_model, read_eos_tokens
-from paradraft.models.weights import read_fingerprint
+from paradraft.models.source import ModelSource
+from paradraft.models.weights import ModelWeights
 from paradraft.rpc.local_channel import make_key
 from paradraft.verifier.vllm.handshake import learn_taps
 from paradraft.verifier.vllm.options import METHOD, WORKER_CLASS, PluginOptions, draft_widths
@@ -61,7 +61,7 @@ class VllmSettings:
 
 
 def load_engine(
-    model: str,
+    model: ModelSource,
     settings: VllmSettings,
     plugin: PluginOptions | None,
     draft_length: int | None,
@@ -75,14 +75,15 @@ def load_engine(
     from paradraft.verifier.vllm.engine import VllmEngine
 
     arguments = _parse_arguments(settings, is_adaptive=bool(plugin and not draft_length))
-    name, _, revision = (model, "", "") if Path(model).is_dir() else model.partition("@")
+    is_folder = Path(model.name).is_dir()
+    name, _, revision = (model.name, "", "") if is_folder else model.name.partition("@")
     arguments.model, arguments.revision = name, revision or None
     arguments.structured_outputs_config.backend = "guidance"
     if plugin:
         plugin, drafter = learn_taps(plugin, model)
         if plugin.recording:
             layers = layers_to_record(tuple(plugin.tap_layers), plugin.recording.num_layers)
-            fingerprint = read_fingerprint(find_model(model, weights=True))  # for a later drafter
+            fingerprint = ModelWeights(model).fingerprint()  # for a later drafter
             plugin = replace(plugin, tap_layers=list(layers), fingerprint=fingerprint)
         plugin = replace(plugin, side_channel_key=make_key(), fixed_length=bool(draft_length))
         widest = draft_length or (drafter.block_size if drafter else LOOKUP_WIDTH)
@@ -91,11 +92,10 @@ def load_engine(
     if not settings.gpu_memory_utilization:
         arguments.gpu_memory_utilization = choose_share(settings, reserved or {})
 
-    eos_tokens = read_eos_tokens(find_model(model))
     try:
         config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
         channel = SideChannel(plugin.side_channel_key) if plugin else None
-        return VllmEngine(config, eos_tokens, channel)
+        return VllmEngine(config, model.eos_tokens, channel)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"vLLM did not start: {error}") from error
 

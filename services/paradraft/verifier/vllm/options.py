@@ -39,6 +39,10 @@ class PluginOptions:
     shares_states: bool = False
     recording: RecordingSettings | None = None
 
+    @property
+    def lacks_taps(self) -> bool:
+        return bool(self.drafter_address) and not any(self.fingerprint)
+
     @classmethod
     def parse(cls, given: dict[str, Any] | None) -> Self:
         try:

@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
 
 from paradraft.core.errors import UserError
 from paradraft.core.generation import MAX_DRAFT_TOKENS
+from paradraft.models import open_model
 from paradraft.verifier.vllm.options import METHOD, PluginOptions
 
 
@@ -41,7 +42,8 @@ class ParadraftConfig(SpeculatorConfig):
         _check(spec)
         options, model = PluginOptions.parse(spec.speculator_options), spec.target_model_config
         source = f"{model.model}@{model.revision}" if model.revision else model.model
-        options, _ = learn_taps(options, source)
+        if options.lacks_taps:
+            options, _ = learn_taps(options, open_model(source))
         spec.speculator_options = _Uncompiled(asdict(options))
         spec.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids = options.tap_layers
 

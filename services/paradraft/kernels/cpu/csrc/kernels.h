@@ -40,6 +40,7 @@ typedef struct {
     float *cache;   /* [block][kv head]: keys [padded dim][token], values [token][padded dim] */
     int32_t window; /* a row sees keys fewer than this many places back; 0 for all */
     int32_t causal; /* otherwise a row also sees the rest of its span */
+    int32_t has_rope;
 } Layer;
 
 typedef struct {

@@ -54,13 +54,17 @@ KERNEL void locate_rows(const Pass *pass, const Batch *batch) {
         }
 }
 
-/* A query or key head's optional norm, then RoPE. */
+/* A query or key head's norm and then its RoPE, where the layer has them. */
 INLINE void position_head(const Pass *pass, size_t row, const float *input, const float *gain,
                           float *output) {
     int head_dim = pass->decoder->head_dim, half = head_dim / 2;
     if (gain) {
         normalize(input, gain, output, head_dim, pass->decoder->norm_epsilon);
         input = output;
+    }
+    if (!pass->layer->has_rope) {
+        memmove(output, input, head_dim * sizeof(float));
+        return;
     }
     const float *cosines = pass->rotations + row * head_dim, *sines = cosines + half;
     for (int i = 0; i < half; i += LANES) {

@@ -1,16 +1,10 @@
 """A verifier's weights and KV cache, for dense and mixture-of-experts models with attention."""
 
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from paradraft.core.errors import UserError
-from paradraft.kernels.backend import Backend
-from paradraft.models.dimensions import Dimensions, read_dimensions, read_text_config
-from paradraft.models.spec import explaining_config
-from paradraft.models.weights import WeightFiles, read_embedding
+from paradraft.models.source import ModelSource
+from paradraft.models.spec import Dimensions, explaining_config
 
 VALUE_BYTES = 2  # bf16
 
@@ -23,31 +17,21 @@ class _Attention(NamedTuple):
 
 
 class ModelSize:
-    def __init__(self, folder: Path) -> None:
-        self.outline, config = read_dimensions(folder), read_text_config(folder)
-        outline, hidden = self.outline, self.outline.hidden_size
+    def __init__(self, model: ModelSource) -> None:
+        sizes, config, hidden = model.dimensions, model.config, model.dimensions.hidden_size
         with explaining_config():
-            self._layers = _read_attention(config, outline)
-            self._num_in_table = outline.vocab_size * hidden
-            table = self._num_in_table * (1 if outline.tied_embeddings else 2)
-            self._num_in_layers = in_layers = sum(
+            self._layers = _read_attention(config, sizes)
+            self.num_in_table = sizes.vocab_size * hidden
+            table = self.num_in_table * (1 if sizes.tied_embeddings else 2)
+            self.num_in_layers = in_layers = sum(
                 hidden
                 * layer.head_dim
-                * (2 * outline.num_heads + (1 + layer.has_values) * layer.num_kv_heads)
+                * (2 * sizes.num_heads + (1 + layer.has_values) * layer.num_kv_heads)
                 + _count_mlp_weights(config, depth)
                 for depth, layer in enumerate(self._layers)
             )
             self.num_weights = table + in_layers
             self.bytes_on_vllm = VALUE_BYTES * table + in_layers * _read_bits(config) // 8
-        self.dtype = read_dtype(folder)
-
-    def bytes_on(self, backend: Backend) -> int:
-        outline, dtype = self.outline, self.dtype
-        for_head = backend.bytes_per_head_weight(
-            dtype, outline.hidden_size, is_tied=outline.tied_embeddings
-        )
-        in_layers = self._num_in_layers * backend.bytes_per_weight(dtype)
-        return self._num_in_table * (dtype.itemsize + for_head) + in_layers
 
     def kv_bytes(self, num_tokens: int, num_gpus: int = 1) -> int:
         """Of one sequence, on each GPU. Heads that are too few to share out are repeated."""
@@ -61,20 +45,11 @@ class ModelSize:
         )
 
 
-def read_dtype(folder: Path) -> torch.dtype:
-    """The weights' own, if they are here. A config that names none may hide the widest."""
-    with suppress(UserError):
-        return read_embedding(WeightFiles(folder), read_dimensions(folder)).dtype
-    config = read_text_config(folder)
-    named = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-    return named.get(str(config.get("dtype") or config.get("torch_dtype")), torch.float32)
-
-
-def _read_attention(config: dict[str, Any], outline: Dimensions) -> list[_Attention]:
-    kinds = config.get("layer_types") or ["full_attention"] * outline.num_layers
+def _read_attention(config: dict[str, Any], sizes: Dimensions) -> list[_Attention]:
+    kinds = config.get("layer_types") or ["full_attention"] * sizes.num_layers
     if config.get("kv_lora_rank") or set(kinds) - {"full_attention", "sliding_attention"}:
         raise UserError("--dry-run cannot size latent or linear attention. vLLM checks at start.")
-    usual = _Attention(outline.num_kv_heads, outline.head_dim, None, True)
+    usual = _Attention(sizes.num_kv_heads, sizes.head_dim, None, True)
     by_kind = {
         "sliding_attention": usual._replace(window=config.get("sliding_window")),
         "full_attention": _Attention(  # Gemma 4's have a shape of their own

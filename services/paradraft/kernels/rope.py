@@ -1,0 +1,32 @@
+"""Rotary position embeddings as tensors."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from paradraft.models.rope import Rope
+
+
+@cache
+def inverse_frequencies(rope: Rope, device: torch.device) -> Tensor:
+    """[head_dim / 2]"""
+    usual = 1.0 / rope.theta ** (torch.arange(0, rope.head_dim, 2).float() / rope.head_dim)
+    scaled, (low, high) = usual / rope.factor, rope.ramp
+    if rope.scaling == "llama3":
+        turns = rope.trained_positions * usual / (2 * math.pi)
+        scaled = torch.lerp(scaled, usual, ((turns - low) / (high - low)).clamp(0, 1))
+    elif rope.scaling == "yarn":
+        share = (torch.arange(len(usual)) - low) / (high - low or 0.001)
+        scaled = torch.lerp(usual, scaled, share.clamp(0, 1))
+    return scaled.to(device)
+
+
+def rotation(rope: Rope, positions: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """What rotates heads [..., rows, heads, head_dim] to `positions` [..., rows]."""
+    angles = positions[..., None, None] * inverse_frequencies(rope, positions.device)
+    cos, sin = ((part * rope.magnitude).to(dtype) for part in (angles.cos(), angles.sin()))
+    cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+    return lambda heads: heads * cos + heads.roll(heads.shape[-1] // 2, dims=-1) * sin

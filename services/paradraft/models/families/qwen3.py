@@ -1,0 +1,11 @@
+"""Qwen3: Qwen2's windows, and a norm on each query and key."""
+
+from dataclasses import replace
+
+from paradraft.core.files import Json
+from paradraft.models.families import llama, qwen2
+from paradraft.models.spec import ModelSpec
+
+
+def describe(config: Json) -> ModelSpec:
+    return replace(qwen2.with_windows(llama.describe(config), config), has_qk_norms=True)

@@ -1,0 +1,67 @@
+"""What the rest of the code may ask of a model, whichever format its files have."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from paradraft.core.files import Json
+from paradraft.models.families import describe_model
+from paradraft.models.spec import Dimensions, ModelSpec, read_dimensions
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+class Stored(NamedTuple):
+    """A tensor as its file holds it."""
+
+    format: str  # such as BF16
+    shape: tuple[int, ...]
+    data: memoryview
+
+
+class ModelSource(ABC):
+    """Opened once in a process, and passed on. Everything is in Transformers' terms."""
+
+    name: str  # as the user gave it
+
+    @cached_property
+    def dimensions(self) -> Dimensions:
+        """Also of a family that only vLLM runs."""
+        return read_dimensions(self.config)
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        """Refuses a model that the native engine cannot run."""
+        return describe_model(self.config)
+
+    @property
+    @abstractmethod
+    def config(self) -> Json:
+        """Of the language model, even where it is part of a multimodal one."""
+
+    @property
+    @abstractmethod
+    def generation_config(self) -> Json: ...
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> "Tokenizer": ...
+
+    @property
+    @abstractmethod
+    def named_tokens(self) -> dict[str, str]:
+        """Such as `eos_token`."""
+
+    @property
+    @abstractmethod
+    def chat_templates(self) -> dict[str, str]:
+        """By name. The usual one is `default`."""
+
+    @property
+    @abstractmethod
+    def eos_tokens(self) -> frozenset[int]: ...
+
+    @abstractmethod
+    def tensors(self, *, may_download: bool = True) -> Mapping[str, Stored]: ...
