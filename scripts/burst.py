@@ -10,7 +10,7 @@ from pathlib import Path
 
 from paradraft.bench.endpoint import find_contenders
 from paradraft.cli.options import DEFAULT_URL
-from paradraft.prompt_files import read_prompts
+from paradraft.text.prompt_files import read_prompts
 
 POLL_SECONDS = 0.1
 

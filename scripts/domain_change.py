@@ -19,7 +19,7 @@ from servers import start_server
 from paradraft.bench.endpoint import Run, find_contenders
 from paradraft.bench.loops import is_looping
 from paradraft.bench.plot import check_target
-from paradraft.prompt_files import Chat, read_prompts
+from paradraft.text.prompt_files import Chat, read_prompts
 
 PROBE_SECONDS = 45
 

@@ -16,7 +16,7 @@ import psutil
 from servers import start_server
 
 from paradraft.bench.endpoint import Contender, Run, find_contenders
-from paradraft.prompt_files import Chat, read_prompts
+from paradraft.text.prompt_files import Chat, read_prompts
 
 SETTINGS = {"max_tokens": 96, "temperature": 0}
 FLAGS = ("--no-ray", "--num-speculative-tokens=4")

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from paradraft.gateway.chat_template import Messages
-from paradraft.gateway.tokenizer import Tokenizer
 from paradraft.models.hub import DEFAULT_MODEL, find_model
-from paradraft.prompt_files import Chat, read_prompts
+from paradraft.text.chat_template import Messages
+from paradraft.text.prompt_files import Chat, read_prompts
+from paradraft.text.tokenizer import Tokenizer
 
 
 def ask_last(parts: list[str]) -> Messages:

@@ -10,7 +10,7 @@ import psutil
 from servers import start_server
 
 from paradraft.bench.endpoint import Contender, find_contenders
-from paradraft.prompt_files import Chat, read_prompts
+from paradraft.text.prompt_files import Chat, read_prompts
 
 SETTINGS = {"max_tokens": 128, "temperature": 0}
 

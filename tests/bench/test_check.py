@@ -8,7 +8,7 @@ import torch
 
 from paradraft.bench.check import Answer, Case, Position, find_difference
 from paradraft.core.sampling import Sampling
-from paradraft.prompt_files import Chat
+from paradraft.text.prompt_files import Chat
 from support.models import make_backend
 from support.processes import Server, run_cli, running, serving
 

@@ -5,8 +5,8 @@ import re
 import pytest
 from safetensors.torch import load_file
 
-from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.models.hub import BUNDLED, BUNDLED_FOLDER, DEFAULT_MODEL
+from paradraft.models.hub import BUNDLED, BUNDLED_FOLDER
+from paradraft.text.served_model import ServedModel
 from paradraft.training.evaluation import LoggedDrafter, roll_out
 from support.models import make_engine, source_of
 
@@ -27,10 +27,10 @@ def test_the_bundled_drafter_is_accepted_at_every_position(smollm, preamble):
         "A baker sells 24 rolls a day for $2 each. How much does he earn in 5 days?",
         "Lena reads 15 pages an hour. How many hours does she need for 120 pages?",
     ]
-    encode = Tokenizer(source_of(smollm)).encode_chat
-    prompts = [encode([{"role": "user", "content": preamble + text}]) for text in questions]
+    encode = ServedModel(source_of(smollm)).encode_chat
+    prompts = [encode(Chat([{"role": "user", "content": preamble + text}])) for text in questions]
     engine = make_engine(smollm)
-    drafter = LoggedDrafter(BUNDLED, DEFAULT_MODEL, engine.model.backend)
+    drafter = LoggedDrafter(BUNDLED, source_of(smollm), engine.model.backend)
     engine.speculate(drafter, use_lookup=False, fixed_length=drafter.spec.block_size)
     acceptance = roll_out(engine, drafter, prompts, max_tokens=80).acceptance_by_position
     assert 1 + sum(acceptance) > 2

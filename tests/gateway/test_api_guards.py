@@ -8,12 +8,16 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 
 import pytest
 
 from paradraft.gateway import streaming
-from support.models import save_tiny_model
+from paradraft.gateway.dialects.openai import OpenAi
+from paradraft.text.completion import ChoiceDelta
+from paradraft.text.message import Delta
+from paradraft.text.planning import Limits, plan_job
+from paradraft.text.served_model import ServedModel
+from support.models import save_tiny_model, source_of
 from support.processes import CHAT, TEXT, ask, num_accepted, serving, wait_until
 
 ENDLESS = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True, "stream": True}
@@ -59,13 +63,13 @@ def test_a_client_that_stops_reading_holds_up_nobody(server):
         server.both_ways(TEXT, **BYSTANDER)
 
 
-def test_a_client_that_never_reads_again_is_dropped(monkeypatch):
+def test_a_client_that_never_reads_again_is_dropped(monkeypatch, tiny_model):
     monkeypatch.setattr(streaming, "MAX_STALL_SECONDS", 0.01)
     closed = []
 
     async def pieces():
         try:
-            yield {"text": "a"}
+            yield ChoiceDelta(0, Delta("a"), [1], (), None)
         finally:
             closed.append(True)
 
@@ -73,10 +77,11 @@ def test_a_client_that_never_reads_again_is_dropped(monkeypatch):
         if not message or message["type"] == "http.response.body":
             await asyncio.Event().wait()
 
-    reply = SimpleNamespace(
-        is_stream=True, id="1", chunk=dict, announcements=list, count_logprobs=len
-    )
-    asyncio.run(streaming.CompletionResponse(reply, pieces())({}, block, block))
+    model = ServedModel(source_of(tiny_model))
+    job, make_reply = OpenAi().parse(TEXT, b'{"prompt": "a", "stream": true}', "", model)
+    plan = plan_job(job, model, Limits(300, 300))
+    response = streaming.CompletionResponse(plan, make_reply(plan, "1"), "1", pieces())
+    asyncio.run(response({}, block, block))
     assert closed
 
 

@@ -6,8 +6,8 @@ from tokenizers import Tokenizer as Codec
 from tokenizers import decoders, models
 from transformers import AutoTokenizer
 
-from paradraft.gateway.tokenizer import Tokenizer
 from paradraft.models.hub import DEFAULT_MODEL
+from paradraft.text.tokenizer import Tokenizer
 from support.models import load_reference, source_of
 
 QUESTION = "Mia has 14 pencils and buys 6 more. How many pencils does she have now?"

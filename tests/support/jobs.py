@@ -3,13 +3,13 @@
 import json
 
 from paradraft.core.generation import Output
-from paradraft.gateway.completion import Completion
-from paradraft.gateway.job import Limits, plan_job
+from paradraft.text.completion import Completion
+from paradraft.text.planning import Limits, plan_job
 
 
 def plan(model, body_type, **fields):
     limits = Limits(model.tokenizer.codec.get_vocab_size(), 8192)
-    return plan_job(body_type.parse(json.dumps(fields).encode()), model, limits)
+    return plan_job(body_type.parse(json.dumps(fields).encode()).as_job(), model, limits)
 
 
 def complete(model, job, tokens, step_sizes, finish_reason="stop"):

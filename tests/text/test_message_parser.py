@@ -4,9 +4,11 @@ import random
 
 import pytest
 
-from paradraft.gateway.message_parser import Delta, MessageParser, OutputFormat
-from paradraft.gateway.tool_formats import HERMES, LLAMA
+from paradraft.text.formats import TOOL_FORMATS
+from paradraft.text.message import Delta
+from paradraft.text.message_parser import MessageParser, OutputFormat
 
+HERMES, LLAMA = TOOL_FORMATS["hermes"], TOOL_FORMATS["llama3_json"]
 NAMES = ["get", "get_time"]
 TAGGED = OutputFormat(may_think=True, tool_format=HERMES, tool_names=NAMES)
 BARE = OutputFormat(may_think=True, tool_format=LLAMA, tool_names=NAMES)

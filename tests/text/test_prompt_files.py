@@ -8,9 +8,9 @@ import random
 import pytest
 
 from paradraft.core.errors import UserError
-from paradraft.gateway.bodies.chat import ChatBody
-from paradraft.gateway.served_model import ServedModel
-from paradraft.prompt_files import Chat, read_numbered_prompts, read_prompts
+from paradraft.gateway.dialects.openai.bodies import ChatBody
+from paradraft.text.prompt_files import Chat, read_numbered_prompts, read_prompts
+from paradraft.text.served_model import ServedModel
 from paradraft.training.data.questions import encode_prompts
 from support.jobs import plan
 from support.models import source_of

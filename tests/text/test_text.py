@@ -9,11 +9,11 @@ from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from paradraft.core.errors import UserError
-from paradraft.gateway.bodies.chat import ChatBody
-from paradraft.gateway.bodies.text import CompletionBody
-from paradraft.gateway.served_model import ServedModel
-from paradraft.gateway.text_stream import Detokenizer
-from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.gateway.dialects.openai.bodies import ChatBody, CompletionBody
+from paradraft.text.prompt_files import Chat
+from paradraft.text.served_model import ServedModel
+from paradraft.text.text_stream import Detokenizer
+from paradraft.text.tokenizer import Tokenizer
 from paradraft.verifier.grammar import GrammarCompiler
 from support.jobs import complete, plan
 from support.models import lark, save_byte_tokenizer, source_of
@@ -38,11 +38,11 @@ def stream(model, tokens, step_sizes, **fields):
     return text, sum(len(piece.tokens) for piece in pieces), pieces[-1].finish_reason
 
 
-def test_chats_are_encoded_as_transformers_encodes_them(tokenizer, smollm):
+def test_chats_are_encoded_as_transformers_encodes_them(model, smollm):
     expected = AutoTokenizer.from_pretrained(smollm).apply_chat_template(
         CHAT, add_generation_prompt=True, return_dict=False
     )
-    assert tokenizer.encode_chat(CHAT) == expected
+    assert model.encode_chat(Chat(CHAT)) == expected
 
 
 @pytest.mark.parametrize(
@@ -58,14 +58,14 @@ def test_a_template_may_refuse_but_not_escape(tmp_path, template, named):
     save_byte_tokenizer(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(template)
     with pytest.raises(UserError, match=named):
-        Tokenizer(source_of(tmp_path)).encode_chat(CHAT)
+        ServedModel(source_of(tmp_path)).encode_chat(Chat(CHAT))
 
 
 def test_a_template_may_mark_text_for_training(tmp_path):
     save_byte_tokenizer(tmp_path)
     (tmp_path / "chat_template.jinja").write_text("a{% generation %}b{% endgeneration %}")
-    tokenizer = Tokenizer(source_of(tmp_path))
-    assert tokenizer.encode_chat(CHAT) == tokenizer.encode("ab")
+    model = ServedModel(source_of(tmp_path))
+    assert model.encode_chat(Chat(CHAT)) == model.tokenizer.encode("ab")
 
 
 def test_a_long_text_of_few_tokens_is_encoded_whole(tokenizer):

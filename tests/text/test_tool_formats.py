@@ -9,9 +9,9 @@ import pytest
 
 from paradraft.core.errors import UserError
 from paradraft.gateway.api_errors import ApiError
-from paradraft.gateway.bodies.chat import ChatBody
-from paradraft.gateway.replies import Reply
-from paradraft.gateway.served_model import ServedModel
+from paradraft.gateway.dialects.openai.bodies import ChatBody
+from paradraft.gateway.dialects.openai.replies import OpenAiReply
+from paradraft.text.served_model import ServedModel
 from paradraft.verifier.grammar import GrammarCompiler
 from support.jobs import complete, plan
 from support.models import save_byte_tokenizer, source_of
@@ -71,7 +71,7 @@ def answer_at_random(model, folder, rng, **fields):
             grammar.advance(token)
         tokens += taste
     pieces = complete(model, job, tokens, lambda: rng.randint(1, 5))
-    return Reply(job, model, "an id").whole(pieces)["choices"][0]
+    return OpenAiReply(job.job.prompt, model, job, "an id").whole(pieces)["choices"][0]
 
 
 def valid_calls(choice):
@@ -289,3 +289,12 @@ def test_a_tag_within_a_begun_answer_is_text(tmp_path):
     fields = {"continue_final_message": True, "response_format": {"type": "json_object"}}
     job = plan(make_model(tmp_path), ChatBody, messages=[*ask("Hi"), begun], **fields)
     assert job.prompts[0].request.rules.grammar_prefix == begun["content"]
+
+
+def test_a_template_that_lists_tools_but_drops_calls_is_still_shown_them(tmp_path):
+    template = "{{ tools }}<tool_call>{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    model, call = make_model(tmp_path, template=template), {"function": {"name": "time"}}
+    messages = [*ask("Hi"), {"role": "assistant", "tool_calls": [call]}]
+    prompt = plan(model, ChatBody, messages=messages, tools=TOOLS).prompts[0].request.prompt
+    written = '[<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>]'
+    assert model.tokenizer.codec.decode(prompt).endswith(written)

@@ -10,7 +10,7 @@ from transformers import LogitsProcessorList
 
 from paradraft.core.generation import LogitRules, Request
 from paradraft.core.sampling import Sampling
-from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.text.tokenizer import Tokenizer
 from support.drafters import ScriptedDrafter, foresight
 from support.models import (
     add,

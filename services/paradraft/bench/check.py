@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from paradraft.bench.endpoint import Contender, check_status, explaining_failure
 from paradraft.core.sampling import Sampling
-from paradraft.prompt_files import Chat
+from paradraft.text.prompt_files import Chat
 
 NUM_ALTERNATIVES = 5
 

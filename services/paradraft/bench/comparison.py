@@ -12,7 +12,7 @@ from paradraft.bench.counters import GATEWAY
 from paradraft.bench.endpoint import Contender, Run
 from paradraft.bench.floor import MemoryFloor
 from paradraft.bench.loops import is_looping
-from paradraft.prompt_files import Chat
+from paradraft.text.prompt_files import Chat
 
 Turn = list[Run]  # of each contender, on one prompt
 

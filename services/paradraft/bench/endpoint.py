@@ -12,7 +12,7 @@ import httpx
 
 from paradraft.bench.counters import Counters, parse_counters
 from paradraft.core.errors import UserError
-from paradraft.prompt_files import Chat
+from paradraft.text.prompt_files import Chat
 
 TIMEOUT = httpx.Timeout(600, connect=5)
 NO_KEEP_ALIVE = httpx.Limits(max_keepalive_connections=0)  # llama.cpp hangs up after a stream

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from paradraft.bench.endpoint import Contender, Run
-from paradraft.prompt_files import Chat
+from paradraft.text.prompt_files import Chat
 
 MIN_REQUESTS = 4  # in a trial
 

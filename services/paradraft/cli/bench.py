@@ -15,7 +15,7 @@ from paradraft.core.deployment import WITHOUT_NETWORK
 from paradraft.core.errors import UserError
 from paradraft.models import open_model
 from paradraft.models.hub import DEFAULT_MODEL
-from paradraft.prompt_files import Chat, read_numbered_prompts, read_prompts
+from paradraft.text.prompt_files import Chat, read_numbered_prompts, read_prompts
 
 if TYPE_CHECKING:
     from paradraft.bench.endpoint import Contender

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from paradraft.cli import options, values
 from paradraft.core.errors import UserError
 from paradraft.core.sampling import Sampling
-from paradraft.prompt_files import read_numbered_prompts
+from paradraft.text.prompt_files import read_numbered_prompts
 
 if TYPE_CHECKING:
     from paradraft.bench.check import Difference

@@ -120,8 +120,8 @@ def run_gateway(args: Namespace) -> None:
 
 
 def open_gateway(args: Namespace) -> "GatewayServer":
-    from paradraft.gateway.served_model import ServedModel
     from paradraft.gateway.server import GatewayServer, GatewaySettings
+    from paradraft.text.served_model import ServedModel
 
     args.api_key = options.api_keys(args)
     if args.admin_key in args.api_key:

@@ -4,6 +4,11 @@
 class UserError(Exception):
     """A bad setting, file or request. The message names the cause and is shown as it is."""
 
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        """For a request, the field at fault and a label that programs can test."""
+        super().__init__(message)
+        self.param, self.code = param, code
+
 
 class BrokenModelError(UserError):
     """The model, and not the request, is at fault."""

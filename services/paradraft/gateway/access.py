@@ -17,6 +17,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paradraft.gateway.api_errors import ApiError
+from paradraft.gateway.dialects import dialect_of
 from paradraft.gateway.web import error_response
 
 MAX_QUOTED = 200  # characters of a header
@@ -36,8 +37,7 @@ def require_key(keys: Sequence[str], kind: str) -> Any:
 
 
 def key_of(request: Request) -> str:
-    scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    return key if scheme.lower() == "bearer" else ""
+    return dialect_of(request.scope["path"]).read_key(request.headers)
 
 
 class BrowserGuard:
@@ -57,9 +57,9 @@ class BrowserGuard:
         headers = Headers(scope=scope)
         app = self._for_pages if "origin" in headers else self._app
         if not self._is_own_host(host := headers.get("host", "").lower()):
-            app = _refuse("host", host)
+            app = _refuse("host", host, scope)
         elif "origin" in headers and not self._is_welcome(headers):
-            app = _refuse("origin", headers["origin"])
+            app = _refuse("origin", headers["origin"], scope)
         await app(scope, receive, send)
 
     def _is_own_host(self, host: str) -> bool:
@@ -81,6 +81,6 @@ class BrowserGuard:
         )
 
 
-def _refuse(kind: str, name: str) -> ASGIApp:
+def _refuse(kind: str, name: str, scope: Scope) -> ASGIApp:
     message = f"The {kind} {name[:MAX_QUOTED]!r} is not allowed. Name it in --allowed-{kind}s."
-    return error_response(ApiError(403, message, code=f"forbidden_{kind}"))
+    return error_response(ApiError(403, message, code=f"forbidden_{kind}"), scope["path"])

@@ -8,8 +8,8 @@ from fastapi.responses import JSONResponse
 
 from paradraft.core.deployment import Supervision, WorkerState
 from paradraft.core.errors import UserError
+from paradraft.core.files import Json
 from paradraft.gateway.api_errors import ApiError
-from paradraft.gateway.bodies.schema import Json, Schema
 from paradraft.gateway.metrics import Metrics
 from paradraft.gateway.promotion.promoter import Promoter
 from paradraft.gateway.promotion.report import describe_learning
@@ -17,6 +17,7 @@ from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.routing.replica import Replica
 from paradraft.gateway.routing.swaps import Swaps
 from paradraft.gateway.web import read_body
+from paradraft.text.schema import Schema
 
 
 class _SwapBody(Schema):

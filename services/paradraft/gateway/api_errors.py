@@ -1,6 +1,8 @@
-"""Errors in OpenAI's shape."""
+"""Errors with an HTTP status. A dialect gives them their shape."""
 
-from typing import Any, Literal
+from typing import Literal
+
+from paradraft.core.errors import UserError
 
 RETRY_SECONDS = 1
 
@@ -12,12 +14,15 @@ class ApiError(Exception):
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status, self.param, self.code = status, param, code
         self.headers: dict[str, str] = {}
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        self.body: dict[str, Any] = {
-            "error": {"message": message, "type": kind, "param": param, "code": code}
-        }
+
+
+def as_api_error(error: ApiError | UserError) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    status = 404 if error.code == "model_not_found" else 400
+    return ApiError(status, str(error), param=error.param, code=error.code)
 
 
 def turned_away(code: Literal["overloaded", "draining", "unavailable"], message: str) -> ApiError:

@@ -8,25 +8,25 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from paradraft.core.errors import UserError
+from paradraft.core.files import Json
 from paradraft.core.generation import MAX_OPTIONAL_PROPERTIES
-from paradraft.gateway import playground, tokenizing
+from paradraft.gateway import playground
 from paradraft.gateway.access import key_of, require_key
 from paradraft.gateway.admin import Admin
 from paradraft.gateway.api_errors import ApiError
-from paradraft.gateway.bodies.chat import ChatBody
-from paradraft.gateway.bodies.schema import Json
-from paradraft.gateway.bodies.text import CompletionBody
-from paradraft.gateway.job import Body, Limits, plan_job
+from paradraft.gateway.dialects import DIALECTS, dialect_of
+from paradraft.gateway.dialects.base import Reply
+from paradraft.gateway.dialects.openai import tokenizing
 from paradraft.gateway.metrics import Metrics
 from paradraft.gateway.offload import offload
 from paradraft.gateway.openapi import describe_api
-from paradraft.gateway.replies import Reply
 from paradraft.gateway.request_record import RequestRecord
 from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.runner import Runner
-from paradraft.gateway.served_model import ServedModel
 from paradraft.gateway.streaming import CompletionResponse
 from paradraft.gateway.web import install_error_handlers, read_body
+from paradraft.text.planning import JobPlan, Limits, plan_job
+from paradraft.text.served_model import ServedModel
 
 LARGE_BODY_BYTES = 2**17
 
@@ -36,12 +36,6 @@ class Gateway:
         self.served = model
         self._fleet, self._runner, self._metrics = fleet, runner, metrics
         self._created = int(time.time())
-
-    async def chat_completions(self, request: Request) -> Response:
-        return await self._generate(request, ChatBody.parse)
-
-    async def completions(self, request: Request) -> Response:
-        return await self._generate(request, CompletionBody.parse)
 
     async def tokenize(self, request: Request) -> Response:
         return await self._answer(request, tokenizing.tokenize)
@@ -65,7 +59,7 @@ class Gateway:
             "owned_by": "paradraft",
             "max_model_len": description.max_model_len,
             "bit_exact": description.is_bit_exact,
-            "engine": description.engine or "native",
+            "engine": description.engine,
         }
 
     async def health(self) -> Json:
@@ -81,20 +75,23 @@ class Gateway:
         await self._fleet.glance()
         return Response(self._metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    async def _generate(self, request: Request, parse: Callable[[bytes], Body]) -> Response:
-        record = RequestRecord(request.url.path, self._metrics)
+    async def generate(self, request: Request) -> Response:
+        def plan() -> tuple[JobPlan, Reply]:
+            job, make_reply = dialect_of(path).parse(path, data, key_of(request), self.served)
+            planned = plan_job(job, self.served, limits)
+            return planned, make_reply(planned, record.id)
+
+        path = request.scope["path"]
+        record = RequestRecord(path, self._metrics)
         try:
             self._runner.check_not_draining()
             self._runner.check_room(1)
             data, limits = await read_body(request), self._limits()
-            job = await offload(
-                lambda: plan_job(parse(data), self.served, limits, key_of(request)),
-                is_large=len(data) > LARGE_BODY_BYTES,
-            )
+            planned, reply = await offload(plan, is_large=len(data) > LARGE_BODY_BYTES)
         except (ApiError, UserError) as error:
             raise record.refuse(error) from None
-        reply = Reply(job, self.served, record.id)
-        return CompletionResponse(reply, record.follow(self._runner.run(job, record.arrival)))
+        deltas = record.follow(self._runner.run(planned, record.arrival))
+        return CompletionResponse(planned, reply, record.id, deltas)
 
     async def _answer(
         self, request: Request, answer: Callable[[bytes, ServedModel, Limits], Json]
@@ -107,7 +104,7 @@ class Gateway:
 
     def _limits(self) -> Limits:
         description = self._fleet.describe()
-        max_width = MAX_OPTIONAL_PROPERTIES[description.engine or "native"]
+        max_width = MAX_OPTIONAL_PROPERTIES[description.engine]
         return Limits(description.vocab_size, description.max_model_len, max_width)
 
 
@@ -115,8 +112,9 @@ def create_app(
     gateway: Gateway, admin: Admin, api_keys: Sequence[str], admin_key: str | None
 ) -> FastAPI:
     api = APIRouter(dependencies=[require_key(api_keys, "API")] if api_keys else [])
-    api.post("/v1/chat/completions")(gateway.chat_completions)
-    api.post("/v1/completions")(gateway.completions)
+    for dialect in DIALECTS:
+        for path in dialect.routes:
+            api.post(path)(gateway.generate)
     api.get("/v1/models")(gateway.models)
     api.get("/v1/models/{name:path}")(gateway.model)
     api.post("/tokenize")(gateway.tokenize)

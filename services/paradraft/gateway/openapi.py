@@ -7,13 +7,17 @@ from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
 import paradraft
-from paradraft.gateway.bodies.chat import ChatBody, TokenizeChatBody
-from paradraft.gateway.bodies.schema import Json, Schema
-from paradraft.gateway.bodies.text import CompletionBody, DetokenizeBody, TokenizeTextBody
+from paradraft.core.files import Json
+from paradraft.gateway.dialects import DIALECTS, dialect_of
+from paradraft.gateway.dialects.openai.tokenizing import (
+    DetokenizeBody,
+    TokenizeChatBody,
+    TokenizeTextBody,
+)
+from paradraft.text.schema import Schema
 
 _BODIES: dict[str, list[type[Schema]]] = {
-    "/v1/chat/completions": [ChatBody],
-    "/v1/completions": [CompletionBody],
+    **{path: [route.body] for dialect in DIALECTS for path, route in dialect.routes.items()},
     "/tokenize": [TokenizeTextBody, TokenizeChatBody],
     "/detokenize": [DetokenizeBody],
 }
@@ -35,7 +39,7 @@ def describe_api(app: FastAPI, model_names: Sequence[str]) -> Json:
     for path, operations in spec["paths"].items():
         for operation in operations.values():
             content: Json = {"application/json": {"schema": {"type": "object"}}}
-            if path.endswith("completions"):
+            if path in dialect_of(path).routes:
                 content["text/event-stream"] = {}
             elif path == "/metrics":
                 content = {"text/plain": {}}

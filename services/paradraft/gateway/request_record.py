@@ -6,7 +6,8 @@ from contextlib import aclosing
 
 from paradraft.core import logs
 from paradraft.core.errors import UserError
-from paradraft.gateway.api_errors import ApiError
+from paradraft.gateway.api_errors import ApiError, as_api_error
+from paradraft.gateway.dialects import dialect_of
 from paradraft.gateway.metrics import Metrics
 from paradraft.gateway.runner import Deltas
 
@@ -15,14 +16,14 @@ CLIENT_LEFT = 499
 
 class RequestRecord:
     def __init__(self, path: str, metrics: Metrics) -> None:
-        self.id = f"{'chatcmpl' if '/chat/' in path else 'cmpl'}-{uuid.uuid4().hex}"
+        self.id = dialect_of(path).routes[path].id_prefix + uuid.uuid4().hex
         self.arrival = time.monotonic()
         self._path, self._metrics = path, metrics
         self._num_tokens = 0
         logs.request_id.set(self.id)
 
     def refuse(self, cause: ApiError | UserError) -> ApiError:
-        error = cause if isinstance(cause, ApiError) else ApiError(400, str(cause))
+        error = as_api_error(cause)
         error.headers["x-request-id"] = self.id
         self._metrics.count_failure(error.code)
         self._log(error.status, error.code)

@@ -6,12 +6,12 @@ from contextlib import aclosing
 
 from paradraft.core.errors import UserError
 from paradraft.gateway.api_errors import turned_away
-from paradraft.gateway.completion import ChoiceDelta, Completion
-from paradraft.gateway.job import Job
 from paradraft.gateway.metrics import Metrics
 from paradraft.gateway.routing.failover import Failover
 from paradraft.gateway.routing.fleet import Fleet
-from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.text.completion import ChoiceDelta, Completion
+from paradraft.text.planning import JobPlan
+from paradraft.text.tokenizer import Tokenizer
 
 Deltas = AsyncGenerator[ChoiceDelta]
 
@@ -35,11 +35,14 @@ class Runner:
             message = f"The queue is full: it has {self._num_open} of {self._max_open} choices."
             raise turned_away("overloaded", message)
 
-    async def run(self, job: Job, arrival: float) -> Deltas:
+    async def run(self, plan: JobPlan, arrival: float) -> Deltas:
         """Closing it cancels the verifier's work."""
-        self.check_room(job.num_choices)
-        choices = [self._run_choice(job, index, arrival) for index in range(job.num_choices)]
-        num_unfinished = job.num_choices
+        self.check_room(plan.num_choices)
+        has_run, n = [asyncio.Event() for _ in plan.prompts], plan.job.params.n
+        choices = [
+            self._run_choice(plan, i, arrival, has_run[i // n]) for i in range(plan.num_choices)
+        ]
+        num_unfinished = plan.num_choices
         self._num_open += num_unfinished
         try:
             async with aclosing(choices[0] if len(choices) == 1 else _merge(choices)) as pieces:
@@ -51,19 +54,21 @@ class Runner:
         finally:
             self._num_open -= num_unfinished
 
-    async def _run_choice(self, job: Job, index: int, arrival: float) -> Deltas:
-        prompt, choice = job.prompt_of(index), index % job.body.n
+    async def _run_choice(
+        self, plan: JobPlan, index: int, arrival: float, has_run: asyncio.Event
+    ) -> Deltas:
+        prompt, choice = plan.prompt_of(index), index % plan.job.params.n
         if choice:
-            await prompt.has_run.wait()  # and then it is in the prefix cache
-        completion, timer = Completion(job, index, self._tokenizer), self._metrics.timer(arrival)
+            await has_run.wait()  # and then it is in the prefix cache
+        completion, timer = Completion(plan, index, self._tokenizer), self._metrics.timer(arrival)
         async with aclosing(self._verifiers.generate(prompt.request_for(choice))) as outputs:
             async for output in outputs:
-                if not prompt.has_run.is_set():
+                if not has_run.is_set():
                     prompt.logprobs += output.prompt_logprobs
                     prompt.num_cached_tokens = output.num_cached_tokens
                     if not (output.tokens or output.finish_reason):
                         continue
-                    prompt.has_run.set()
+                    has_run.set()
                 piece = completion.push(output)
                 timer.observe(len(piece.tokens), piece.finish_reason)
                 yield piece

@@ -27,10 +27,10 @@ from paradraft.gateway.routing.discovery import Discovery
 from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.routing.swaps import Swaps
 from paradraft.gateway.runner import Runner
-from paradraft.gateway.served_model import ServedModel
 from paradraft.learning.folder import Folder
 from paradraft.rpc.security import check_client
 from paradraft.rpc.transport import join_address
+from paradraft.text.served_model import ServedModel
 
 SHUTDOWN_SECONDS = 2
 

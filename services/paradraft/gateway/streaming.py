@@ -4,33 +4,37 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 
 from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from paradraft.core.files import Json
 from paradraft.gateway.api_errors import ApiError
-from paradraft.gateway.bodies.schema import Json
-from paradraft.gateway.completion import ChoiceDelta
+from paradraft.gateway.dialects.base import Event, Reply
 from paradraft.gateway.offload import offload
-from paradraft.gateway.replies import Reply
 from paradraft.gateway.runner import Deltas
 from paradraft.gateway.web import error_response
+from paradraft.text.completion import ChoiceDelta
+from paradraft.text.planning import JobPlan
 
 MAX_STALL_SECONDS = 60  # a client that stops reading would keep its place in the queue for ever
 MAX_LOGPROBS_ON_THE_LOOP = 1000
 
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 
+Encode = Callable[[Json], str]
+
 
 class CompletionResponse(Response):
     """Starlette's responses notice a client's leaving only while they stream."""
 
-    def __init__(self, reply: Reply, pieces: Deltas) -> None:
+    def __init__(self, plan: JobPlan, reply: Reply, request_id: str, pieces: Deltas) -> None:
         super().__init__()
-        self._reply = reply
+        self._plan, self._reply, self._id = plan, reply, request_id
+        self._opened: set[int] = set()  # the choices that have had a delta
         self._pieces = pieces
         self._is_streaming = False
         self._deadline = math.inf  # of a write. A timer for each would cost more than the write
@@ -51,58 +55,67 @@ class CompletionResponse(Response):
             sending.cancel()
             error = ApiError(503, "The server is shutting down.")
             if self._is_streaming:
-                await send({"type": "http.response.body", "body": _event(json.dumps(error.body))})
+                body = _frame(self._reply.closing(error), _ENCODER.encode)
+                await send({"type": "http.response.body", "body": body})
             else:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, scope["path"])(scope, receive, send)
         finally:
             sending.cancel()
             leaving.cancel()
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = self._reply
         async with aclosing(self._pieces) as pieces:
-            if reply.is_stream:
+            if self._plan.job.is_stream:
                 await self._stream(pieces, send)
                 return
             received = [piece async for piece in pieces]
-        content = await _encode(partial(reply.whole, received), reply.count_logprobs(received))
-        headers = {"x-request-id": reply.id, "content-type": "application/json"}
+        content = await self._write(
+            lambda encode: encode(self._reply.whole(received)).encode(), received
+        )
+        headers = {"x-request-id": self._id, "content-type": "application/json"}
         await Response(content, headers=headers)(scope, receive, send)
 
     async def _stream(self, pieces: Deltas, send: Send) -> None:
-        async def send_event(make: Callable[[], Json | None], num_logprobs: int = 0) -> None:
-            if text := await _encode(make, num_logprobs):
+        async def send_events(make: Callable[[], list[Event]], *shown: ChoiceDelta) -> None:
+            if body := await self._write(lambda encode: _frame(make(), encode), shown):
                 self._deadline = time.monotonic() + MAX_STALL_SECONDS
-                await send({"type": "http.response.body", "body": _event(text), "more_body": True})
+                await send({"type": "http.response.body", "body": body, "more_body": True})
                 self._deadline = math.inf
 
-        reply = self._reply
-        piece: ChoiceDelta | None = await anext(pieces)  # until now, a refusal can be a status code
+        reply, failure = self._reply, None
+        piece: ChoiceDelta | None = await anext(pieces)  # until now, a refusal can be a status
         headers = [
             (b"content-type", b"text/event-stream"),
             (b"cache-control", b"no-cache"),
-            (b"x-request-id", reply.id.encode()),
+            (b"x-request-id", self._id.encode()),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         self._is_streaming = True
         try:
-            for empty in reply.announcements():
-                await send_event(partial(reply.chunk, empty))
+            await send_events(reply.opening)
             while piece:
-                await send_event(partial(reply.chunk, piece), reply.count_logprobs([piece]))
+                await send_events(partial(reply.events, piece), piece)
                 piece = await anext(pieces, None)
-            await send_event(reply.last_chunk)
         except ApiError as error:
-            await send_event(error.body.copy)
-        await send({"type": "http.response.body", "body": _event("[DONE]")})
+            failure = error
+        await send_events(partial(reply.closing, failure))
+        await send({"type": "http.response.body"})
+
+    async def _write(self, write: Callable[[Encode], bytes], shown: Sequence[ChoiceDelta]) -> bytes:
+        """Many logprobs are written off the loop, bit by bit: one call would hold the GIL."""
+        opening = {piece.choice for piece in shown} - self._opened
+        self._opened |= opening
+        positions = [entry.logprobs for piece in shown for entry in piece.scored]
+        positions += [one for choice in opening for one in self._plan.prompt_of(choice).logprobs]
+        if positions and len(positions) * (1 + len(positions[0].top)) > MAX_LOGPROBS_ON_THE_LOOP:
+            slowly = partial(write, lambda content: "".join(_ENCODER.iterencode(content)))
+            return await offload(slowly, is_large=True)
+        return write(_ENCODER.encode)
 
 
-async def _encode(make: Callable[[], Json | None], num_logprobs: int) -> str:
-    if num_logprobs > MAX_LOGPROBS_ON_THE_LOOP:  # bit by bit, since one call would hold the GIL
-        return await offload(lambda: "".join(_ENCODER.iterencode(make())), is_large=True)
-    content = make()
-    return _ENCODER.encode(content) if content else ""
-
-
-def _event(text: str) -> bytes:
-    return f"data: {text}\n\n".encode()
+def _frame(events: Sequence[Event], encode: Encode) -> bytes:
+    return "".join(
+        f"event: {name}\n" * bool(name)
+        + f"data: {data if isinstance(data, str) else encode(data)}\n\n"
+        for data, name in events
+    ).encode()

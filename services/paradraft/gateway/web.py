@@ -1,14 +1,13 @@
 """Between the web framework and the rest: bodies in, and errors out."""
 
-from collections.abc import Mapping
-
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from paradraft.core.errors import UserError
-from paradraft.gateway.api_errors import ApiError
+from paradraft.gateway.api_errors import ApiError, as_api_error
+from paradraft.gateway.dialects import dialect_of
 
 MAX_BODY_BYTES = 4 * 2**20
 
@@ -25,20 +24,19 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def error_response(error: ApiError, headers: Mapping[str, str] | None = None) -> JSONResponse:
-    return JSONResponse(error.body, error.status, headers or error.headers)
+def error_response(error: ApiError, path: str) -> JSONResponse:
+    return JSONResponse(dialect_of(path).describe_error(error), error.status, error.headers)
 
 
 def install_error_handlers(app: FastAPI) -> None:
-    async def respond(request: Request, error: Exception) -> JSONResponse:
-        match error:
-            case ApiError():
-                return error_response(error)
-            case UserError():
-                return error_response(ApiError(400, str(error)))
-            case HTTPException():
-                return error_response(ApiError(error.status_code, error.detail), error.headers)
-        return error_response(ApiError(500, "The server met an error. Its log has the details."))
+    async def respond(request: Request, cause: Exception) -> JSONResponse:
+        error = ApiError(500, "The server met an error. Its log has the details.")
+        if isinstance(cause, ApiError | UserError):
+            error = as_api_error(cause)
+        elif isinstance(cause, HTTPException):
+            error = ApiError(cause.status_code, cause.detail)
+            error.headers |= cause.headers or {}
+        return error_response(error, request.scope["path"])
 
     for kind in (ApiError, UserError, HTTPException, Exception):
         app.add_exception_handler(kind, respond)

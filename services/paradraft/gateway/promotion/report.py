@@ -7,7 +7,7 @@ from typing import get_args
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from paradraft.gateway.bodies.schema import Json
+from paradraft.core.files import Json
 from paradraft.gateway.promotion.promoter import Promoter
 from paradraft.gateway.routing.fleet import Fleet
 from paradraft.learning.ledger import Version

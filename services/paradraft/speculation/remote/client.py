@@ -101,7 +101,7 @@ class RemoteDrafter:
         except grpc.RpcError as error:
             match error.code():
                 case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.FAILED_PRECONDITION:
-                    raise UserError(error.details()) from error
+                    raise UserError(str(error.details())) from error
                 case grpc.StatusCode.RESOURCE_EXHAUSTED:
                     raise OverloadedError(error.details()) from error
             raise ConnectionError(f"its drafter worker is away ({error.code().name})") from error
@@ -190,7 +190,7 @@ class RemoteDrafter:
                 grpc.StatusCode.FAILED_PRECONDITION,
                 grpc.StatusCode.UNAUTHENTICATED,
             ):
-                raise UserError(error.details()) from error
+                raise UserError(str(error.details())) from error
             raise
         taps = tuple(reply.tap_layers)
         check_taps(taps, self._layers)

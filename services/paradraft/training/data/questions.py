@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from paradraft.core.errors import UserError
 from paradraft.core.sampling import Sampling
-from paradraft.gateway.served_model import ServedModel
 from paradraft.models.source import ModelSource
-from paradraft.prompt_files import read_numbered_prompts
+from paradraft.text.prompt_files import read_numbered_prompts
+from paradraft.text.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 

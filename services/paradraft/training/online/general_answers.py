@@ -11,12 +11,13 @@ import grpc
 
 from paradraft.core.errors import UserError
 from paradraft.core.generation import Request
-from paradraft.gateway.tokenizer import Tokenizer
 from paradraft.learning.store import Entry, key_of_prompt
 from paradraft.models.source import ModelSource
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
 from paradraft.rpc.messages import encode_request
 from paradraft.rpc.security import call_metadata, open_async_channel
+from paradraft.text.prompt_files import Chat
+from paradraft.text.served_model import ServedModel
 
 MAX_TOKENS = 192
 ENOUGH_TOKENS = 64  # of an answer that was cut off by a user's request
@@ -27,13 +28,13 @@ Prompt = tuple[int, ...]
 
 
 def read_general_prompts(model: ModelSource, chat_template: str | None = None) -> list[Prompt]:
-    tokenizer = Tokenizer(model, chat_template)
+    served = ServedModel(model, chat_template=chat_template)
     listed = files(__package__).joinpath("general_prompts.toml").read_text("utf-8")
 
     def encode(text: str) -> Prompt:
         with suppress(UserError):  # it may have no chat template
-            return tuple(tokenizer.encode_chat([{"role": "user", "content": text}]))
-        return tuple(tokenizer.encode(text))
+            return tuple(served.encode_chat(Chat([{"role": "user", "content": text}])))
+        return tuple(served.tokenizer.encode(text))
 
     return list(map(encode, tomllib.loads(listed)["prompts"]))
 

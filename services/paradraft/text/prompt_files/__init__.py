@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from paradraft.core.errors import UserError
-from paradraft.prompt_files import rows
-from paradraft.prompt_files.conversations import Chat, parse_chat
-from paradraft.prompt_files.rows import BadRowError, Row
-from paradraft.prompt_files.tables import Table
+from paradraft.text.prompt_files import rows
+from paradraft.text.prompt_files.conversations import Chat, parse_chat
+from paradraft.text.prompt_files.rows import BadRowError, Row
+from paradraft.text.prompt_files.tables import Table
 
 __all__ = ["Chat", "read_numbered_prompts", "read_prompts"]
 

@@ -2,15 +2,32 @@
 
 from contextlib import suppress
 
+from pydantic import Field
 from pydantic_core import from_json
 
 from paradraft.core.errors import UserError
+from paradraft.core.files import Json
 from paradraft.core.generation import check_tokens
-from paradraft.gateway.bodies.chat import TokenizeChatBody
-from paradraft.gateway.bodies.schema import Json
-from paradraft.gateway.bodies.text import MAX_TOKENIZED, DetokenizeBody, TokenizeTextBody
-from paradraft.gateway.job import Limits
-from paradraft.gateway.served_model import ServedModel
+from paradraft.gateway.dialects.openai.bodies import ModelBody
+from paradraft.text.conversation import Conversation
+from paradraft.text.planning import Limits
+from paradraft.text.served_model import ServedModel
+
+MAX_TOKENIZED = 2**18
+
+
+class TokenizeChatBody(Conversation, ModelBody):
+    return_token_strs: bool = False
+
+
+class TokenizeTextBody(ModelBody):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(ModelBody):
+    tokens: list[int] = Field(max_length=MAX_TOKENIZED, fail_fast=True)
 
 
 def tokenize(data: bytes, model: ServedModel, limits: Limits) -> Json:

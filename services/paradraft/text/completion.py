@@ -3,12 +3,18 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from paradraft.core.generation import FinishReason, Output
-from paradraft.gateway.job import Job
-from paradraft.gateway.logprobs import Scored
-from paradraft.gateway.message_parser import Delta, MessageParser
-from paradraft.gateway.text_stream import Detokenizer, HiddenStops, StopStrings
-from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.core.generation import FinishReason, Logprobs, Output
+from paradraft.text.message import Delta
+from paradraft.text.message_parser import MessageParser
+from paradraft.text.planning import JobPlan
+from paradraft.text.text_stream import Detokenizer, HiddenStops, StopStrings
+from paradraft.text.tokenizer import Tokenizer
+
+
+class Scored(NamedTuple):
+    token: int
+    logprobs: Logprobs
+    text_offset: int  # characters before it in the choice's text
 
 
 class ChoiceDelta(NamedTuple):
@@ -22,18 +28,28 @@ class ChoiceDelta(NamedTuple):
     num_draft_tokens: int = 0
 
 
+def join_deltas(parts: Sequence[ChoiceDelta]) -> ChoiceDelta:
+    """All of one choice's, as one."""
+    delta = Delta()
+    for part in parts:
+        delta.extend(part.delta)
+    tokens = [token for part in parts for token in part.tokens]
+    scored = [entry for part in parts for entry in part.scored]
+    return parts[-1]._replace(delta=delta, tokens=tokens, scored=scored)
+
+
 class Completion:
-    def __init__(self, job: Job, choice: int, tokenizer: Tokenizer) -> None:
-        body, prompt = job.body, job.prompt_of(choice)
-        markers = map(tokenizer.added_ids.get, job.expected.markers)
-        hidden = tokenizer.special_ids.difference(markers) if body.skip_special_tokens else ()
+    def __init__(self, plan: JobPlan, choice: int, tokenizer: Tokenizer) -> None:
+        params, prompt = plan.job.params, plan.prompt_of(choice)
+        markers = map(tokenizer.added_ids.get, plan.expected.markers)
+        hidden = tokenizer.special_ids.difference(markers) if params.skip_special_tokens else ()
         self._choice = choice
-        self._body = body
-        before = () if job.begins_text else prompt.request.prompt
+        self._params = params
+        before = () if plan.begins_text else prompt.request.prompt
         self._detokenizer = Detokenizer(tokenizer, before, hidden)
-        self._hidden = HiddenStops(tokenizer, body.stop, hidden)
-        self._stops = StopStrings(self._hidden.stops, keep_stop=body.include_stop_str_in_output)
-        self._parser = MessageParser(job.expected)
+        self._hidden = HiddenStops(tokenizer, params.stop, hidden)
+        self._stops = StopStrings(self._hidden.stops, keep_stop=params.include_stop_str_in_output)
+        self._parser = MessageParser(plan.expected)
         self._num_tokens, self._num_characters = 0, len(prompt.echo.text)
 
     def push(self, output: Output) -> ChoiceDelta:
@@ -43,16 +59,16 @@ class Completion:
             if output.logprobs:
                 scored.append(Scored(token, output.logprobs[count - 1], self._num_characters))
             is_stop_token = reason == "stop" and count == len(tokens)
-            if not is_stop_token or self._body.include_stop_str_in_output:
+            if not is_stop_token or self._params.include_stop_str_in_output:
                 self._read(token)
             if self._stops.found or self._parser.is_done:
                 tokens, reason = tokens[:count], "stop"
                 break
         if reason:
-            is_by_client = self._stops.found or {*tokens[-1:]} & {*self._body.stop_token_ids}
+            is_by_client = self._stops.found or {*tokens[-1:]} & {*self._params.stop_token_ids}
             is_cut = reason == "length" or bool(is_by_client)
             self._parser.end(self._hidden.without_signs(self._stops.held_text), is_cut=is_cut)
-        has_called = reason == "stop" and self._parser.has_made_calls
+        has_called = reason == "stop" and self._parser.message.has_made_calls
         return ChoiceDelta(
             self._choice,
             self._parser.take(),
@@ -66,6 +82,6 @@ class Completion:
         text = self._detokenizer.push(token)
         self._num_tokens += 1
         self._num_characters += len(text)
-        may_stop = self._num_tokens > self._body.min_tokens
+        may_stop = self._num_tokens > self._params.min_tokens
         certain = self._stops.push(self._hidden.signs.get(token, text), may_stop=may_stop)
         self._parser.push(self._hidden.without_signs(certain))

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.text.tokenizer import Tokenizer
 
 _MAX_UNFINISHED_BYTES = 3
 _SURROGATES = range(0xD800, 0xE000)

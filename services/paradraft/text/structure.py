@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
-from paradraft.gateway.bodies.schema import IdleValues, Json, Schema
+from paradraft.core.files import Json
+from paradraft.text.schema import IdleValues, Schema
 
 MAX_SCHEMA_LENGTH = 2**18  # of a regex or a grammar too, in characters
 MAX_SCHEMA_DEPTH = 64
@@ -34,7 +35,9 @@ JsonSchema = Annotated[Json, AfterValidator(_check_size)]
 GrammarText = Annotated[str, Field(min_length=1, max_length=MAX_SCHEMA_LENGTH)]
 
 
-class StructuredOutputs(Schema):
+class StructuredOutputsParams(Schema):
+    """One of a JSON schema, any JSON object, a regex, a list of choices, or a grammar."""
+
     is_strict: ClassVar[bool] = True
     idle_values: ClassVar[IdleValues] = {
         "json_object": [False],
@@ -59,32 +62,8 @@ class StructuredOutputs(Schema):
         return self
 
 
-class _LenientSchema(StructuredOutputs):
+class LenientSchema(StructuredOutputsParams):
     is_strict: ClassVar[bool] = False
-
-
-class NamedSchema(Schema):
-    definition: JsonSchema = Field(alias="schema")
-    name: str | None = None  # this and the description only label it
-    description: str | None = None
-    strict: bool = True
-
-
-class ResponseFormat(Schema):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-    @model_validator(mode="after")
-    def _has_its_schema(self) -> Self:
-        if (self.type == "json_schema") != bool(self.json_schema):
-            raise ValueError("the type 'json_schema' and the field 'json_schema' go together")
-        return self
-
-    def as_structured_outputs(self) -> StructuredOutputs | None:
-        if self.json_schema:
-            kind = StructuredOutputs if self.json_schema.strict else _LenientSchema
-            return kind(json=self.json_schema.definition)
-        return StructuredOutputs(json_object=True) if self.type == "json_object" else None
 
 
 class FunctionName(Schema):

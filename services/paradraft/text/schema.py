@@ -1,16 +1,15 @@
-"""What all bodies share: strict parsing, and errors that name the field."""
+"""Strict parsing of what users send. A field is honoured or refused by name, never ignored."""
 
 from typing import Any, ClassVar, Self
 
 import pydantic
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from paradraft.gateway.api_errors import ApiError
+from paradraft.core.errors import UserError
 
 MAX_FIELDS = 100
 
 IdleValues = dict[str, list[Any]]
-Json = dict[str, Any]
 
 
 class Schema(BaseModel):
@@ -41,16 +40,16 @@ class Schema(BaseModel):
             problem = error.errors(include_input=False)[0]
         reason = problem["msg"].removeprefix("Value error, ")
         if not problem["loc"]:
-            raise ApiError(400, f"The body is not a valid JSON object: {reason}.")
+            raise UserError(f"The body is not a valid JSON object: {reason}.")
         field = ".".join(map(str, problem["loc"]))[:200]
         if problem["type"] == "extra_forbidden":
             message = f"'{field}' is not supported, or not with this value."
-            raise ApiError(400, message, param=field, code="unsupported_parameter")
+            raise UserError(message, param=field, code="unsupported_parameter")
         raise invalid(field, reason)
 
 
-def invalid(field: str, reason: str) -> ApiError:
-    return ApiError(400, f"Invalid '{field}': {reason}.", param=field)
+def invalid(field: str, reason: str) -> UserError:
+    return UserError(f"Invalid '{field}': {reason}.", param=field)
 
 
 def _is_same(value: Any, other: Any) -> bool:

@@ -1,15 +1,14 @@
-"""The bodies of /v1/chat/completions, and of /tokenize for a chat."""
+"""Messages and tools, in the shapes that chat templates are written for."""
 
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import pydantic
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
-from paradraft.gateway.bodies.generation import GenerationBody, ModelBody, NumTop
-from paradraft.gateway.bodies.schema import MAX_FIELDS, IdleValues, Json, Schema, invalid
-from paradraft.gateway.bodies.structure import (
+from paradraft.core.files import Json
+from paradraft.text.schema import MAX_FIELDS, IdleValues, Schema, invalid
+from paradraft.text.structure import (
     MAX_TOOLS,
     Function,
     FunctionName,
@@ -93,7 +92,7 @@ class Message(Schema):
         }
 
 
-class Conversation(ModelBody):
+class Conversation(Schema):
     """What goes to the chat template."""
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
@@ -108,25 +107,11 @@ class Conversation(ModelBody):
         return self.tools
 
 
-class TokenizeChatBody(Conversation):
-    return_token_strs: bool = False
+class ChatPrompt(Conversation):
+    """A conversation, and which tools its answer may call."""
 
-
-class ChatBody(Conversation, GenerationBody):
-    idle_values: ClassVar[IdleValues] = GenerationBody.idle_values | {
-        "echo": [False],
-        "modalities": [["text"]],
-    }
-
-    max_completion_tokens: int | None = Field(None, ge=1)
-    logprobs: bool = False
-    top_logprobs: NumTop = 0
     tool_choice: Literal["auto", "none", "required"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
-
-    @property
-    def num_logprobs(self) -> int | None:
-        return self.top_logprobs if self.logprobs else None
 
     @property
     def shown_tools(self) -> list[Tool]:
@@ -151,25 +136,10 @@ class ChatBody(Conversation, GenerationBody):
     def may_call_several(self) -> bool:
         return self.parallel_tool_calls and not isinstance(self.tool_choice, NamedToolChoice)
 
-    @pydantic.field_validator("top_logprobs")
-    @classmethod
-    def _needs_logprobs(cls, count: int, others: pydantic.ValidationInfo) -> int:
-        if count and not others.data.get("logprobs"):
-            raise ValueError("it needs 'logprobs': true")
-        return count
-
-    @model_validator(mode="after")
-    def _merge_limits(self) -> Self:
-        self.max_tokens = min(
-            filter(None, [self.max_tokens, self.max_completion_tokens]), default=None
-        )
-        return self
-
-    def check_combinations(self) -> None:
-        super().check_combinations()
+    def check_tools(self, *, has_structure: bool) -> None:
         if self.must_call and not self.callable_functions:
             raise invalid("tool_choice", "'tools' has no such function")
-        if self.must_call and self.structure:
+        if self.must_call and has_structure:
             raise invalid("tool_choice", "a forced call leaves no answer to give a format to")
         if len({tool.function.name for tool in self.tools}) < len(self.tools):
             raise invalid("tools", "two have the same name")

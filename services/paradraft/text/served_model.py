@@ -1,4 +1,4 @@
-"""What the gateway knows of its model without asking the verifier."""
+"""All that turning a job into tokens needs of a model."""
 
 import json
 from collections.abc import Sequence
@@ -6,27 +6,21 @@ from collections.abc import Sequence
 import pydantic
 
 from paradraft.core.errors import UserError
-from paradraft.gateway.api_errors import ApiError
-from paradraft.gateway.bodies.chat import Conversation
-from paradraft.gateway.bodies.generation import SamplingFields
-from paradraft.gateway.bodies.schema import invalid
-from paradraft.gateway.chat_template import Messages
-from paradraft.gateway.tokenizer import Tokenizer
-from paradraft.gateway.tool_formats import (
-    TOOL_FORMATS,
-    ToolFormat,
-    detect_format,
-    is_llamas,
-    spell_out_tools,
-    split_calls,
-)
 from paradraft.models.source import ModelSource
-from paradraft.prompt_files import Chat
+from paradraft.text.chat_template import Messages
+from paradraft.text.conversation import Conversation
+from paradraft.text.formats import TOOL_FORMATS, detect_format
+from paradraft.text.formats.base import ToolFormat
+from paradraft.text.formats.spelling import spell_out_tools
+from paradraft.text.params import DrawFields
+from paradraft.text.prompt_files import Chat
+from paradraft.text.schema import invalid
+from paradraft.text.tokenizer import Tokenizer
 
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
 
 
-class _GenerationConfig(SamplingFields):
+class _GenerationConfig(DrawFields):
     max_new_tokens: int | None = pydantic.Field(None, ge=1)
 
 
@@ -43,12 +37,14 @@ class ServedModel:
         self.names = list(dict.fromkeys(served_model_name)) or [model.name]
         self.tokenizer = Tokenizer(model, chat_template)
         self.defaults = _read_defaults(model)
-        self._tool_format = TOOL_FORMATS[tool_call_parser] if tool_call_parser else None
+        self._tool_format = TOOL_FORMATS.get(tool_call_parser or "")
+        if tool_call_parser and not self._tool_format:
+            raise UserError(f"--tool-call-parser is one of {', '.join(TOOL_FORMATS)}.")
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
             message = f"The model {name!r} does not exist. This server has {self.names[0]!r}."
-            raise ApiError(404, message, param="model", code="model_not_found")
+            raise UserError(message, param="model", code="model_not_found")
 
     def tool_format(self) -> ToolFormat:
         return self._tool_format or detect_format(self.tokenizer.template(with_tools=True))
@@ -64,8 +60,10 @@ class ServedModel:
         template = self.tokenizer.template(with_tools=bool(tools) or has_calls)
         if (tools or has_calls) and not template.shows_tools:
             messages = spell_out_tools(messages, tools, self.tool_format())
-        elif is_llamas(template):
-            messages = split_calls(messages)
+        else:
+            for tool_format in TOOL_FORMATS.values():
+                if tool_format.matches(template):
+                    messages = tool_format.prepare(messages, template)
         opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
         variables = {"tools": tools or None, "add_generation_prompt": opens_turn}
         render = template.render_unfinished if chat.continue_final_message else template.render
@@ -73,10 +71,7 @@ class ServedModel:
 
     def encode_chat(self, chat: Chat) -> list[int]:
         """The prompt that a request with that chat would get."""
-        try:
-            text = self.render(Conversation.parse(json.dumps(chat.fields).encode()))
-        except ApiError as error:
-            raise UserError(str(error)) from error
+        text = self.render(Conversation.parse(json.dumps(chat.fields).encode()))
         return self.tokenizer.encode(text, add_special_tokens=False)
 
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from llguidance import LLMatcher
 
 from paradraft.core.errors import UserError
-from paradraft.gateway.bodies.schema import Json
+from paradraft.core.files import Json
 
 MAX_REFERENCE_DEPTH = 64  # to which widths are added up
 MAX_PASSED_OVER = 256  # different keywords in a request. The verifier refuses any further ones

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from paradraft.prompt_files.conversations import CHAT_KEYS, PROMPT_KEYS, TASK_KEYS
-from paradraft.prompt_files.rows import BadRowError, Row
+from paradraft.text.prompt_files.conversations import CHAT_KEYS, PROMPT_KEYS, TASK_KEYS
+from paradraft.text.prompt_files.rows import BadRowError, Row
 
 MAX_TITLE_LINES = 10  # with the header below them
 MAX_CELL_CHARACTERS = 2**27

@@ -1,19 +1,13 @@
 """Logprobs, in OpenAI's two shapes and in vLLM's for a prompt."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from paradraft.core.files import Json
 from paradraft.core.generation import Logprobs
-from paradraft.gateway.bodies.schema import Json
-from paradraft.gateway.tokenizer import Tokenizer
+from paradraft.text.completion import Scored
+from paradraft.text.tokenizer import Tokenizer
 
 FLOOR = -9999.0  # JSON has no infinity
-
-
-class Scored(NamedTuple):
-    token: int
-    logprobs: Logprobs
-    text_offset: int  # characters before it in the choice's text
 
 
 class LogprobWriter:

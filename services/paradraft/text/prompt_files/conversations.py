@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-Json = dict[str, Any]
+from paradraft.core.files import Json
 
 CHAT_KEYS = ("messages", "conversations", "prompt", "turns")  # the first that a row has counts
 TASK_KEYS = ("question", "instruction")  # for a row with none of those

@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import cache
 
 from paradraft.core.errors import UserError
-from paradraft.gateway.chat_template import ChatTemplate, Messages
 from paradraft.models.source import ModelSource
+from paradraft.text.chat_template import ChatTemplate
 
 _PART_LENGTH, _TOKENS_PER_CUT = 2**15, 64  # the second is the most that cutting a text may add
 
@@ -59,9 +59,6 @@ class Tokenizer:
         # Unlike encode(), the batch call releases the GIL.
         (encoding,) = self.codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding.ids
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        return self.encode(self.template().render(messages, {}), add_special_tokens=False)
 
     def find_offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """The character at which each token starts."""

@@ -1,1 +1,0 @@
-"""Request bodies. A field is honoured or refused by name, never ignored."""

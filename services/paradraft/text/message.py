@@ -1,0 +1,57 @@
+"""An assistant's message in parts, as it grows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Call:
+    name: str = ""  # only in the delta that opens the call
+    arguments: str = ""
+
+
+@dataclass
+class Delta:
+    content: str = ""
+    reasoning: str = ""
+    calls: dict[int, Call] = field(default_factory=dict)  # by their number in the message
+
+    def __bool__(self) -> bool:
+        return bool(self.content or self.reasoning or self.calls)
+
+    def extend(self, later: "Delta") -> None:
+        self.content += later.content
+        self.reasoning += later.reasoning
+        for number, call in later.calls.items():
+            self.calls.setdefault(number, Call(call.name)).arguments += call.arguments
+
+
+@dataclass
+class MessageWriter:
+    """Where a format puts what it has read."""
+
+    tool_names: Sequence[str]
+    may_call_several: bool
+    must_call: bool  # so there is no content
+    delta: Delta = field(default_factory=Delta)
+    num_calls: int = 0
+    has_begun_calls: bool = False  # whatever is held back is then markup
+    has_made_calls: bool = False  # and the last one is whole
+
+    @property
+    def may_go_on(self) -> bool:
+        return self.may_call_several or not self.num_calls
+
+    def open_call(self, name: str) -> None:
+        self.delta.calls[self.num_calls] = Call(name)
+        self.num_calls, self.has_begun_calls = self.num_calls + 1, True
+
+    def add_arguments(self, text: str) -> None:
+        self.delta.calls.setdefault(self.num_calls - 1, Call()).arguments += text
+
+    def add_content(self, text: str) -> None:
+        if not self.must_call:
+            self.delta.content += text
+
+    def add_reasoning(self, text: str) -> None:
+        self.delta.reasoning += text

@@ -1,0 +1,200 @@
+"""From a job to what the verifier must generate, and how to read that."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import NamedTuple
+
+from paradraft.core.errors import UserError
+from paradraft.core.generation import MAX_OPTIONAL_PROPERTIES, LogitRules, Logprobs, Request
+from paradraft.core.sampling import Sampling
+from paradraft.text.conversation import ChatPrompt
+from paradraft.text.formats.think import END_THINK, THINK
+from paradraft.text.grammars import write_grammar
+from paradraft.text.job import Job, TextPrompts
+from paradraft.text.message_parser import OutputFormat
+from paradraft.text.params import DrawFields
+from paradraft.text.schema import invalid
+from paradraft.text.served_model import ServedModel
+from paradraft.text.structure import StructuredOutputsParams
+from paradraft.text.text_stream import Detokenizer
+from paradraft.text.tokenizer import Tokenizer
+
+DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions; a chat may fill the context
+MAX_HELD_LOGPROBS = 2**22  # of prompts and of replies that do not stream, with their alternatives
+
+
+class Limits(NamedTuple):
+    vocab_size: int
+    max_model_len: int
+    max_optional_properties: int = MAX_OPTIONAL_PROPERTIES["native"]
+
+
+class Echo(NamedTuple):
+    text: str = ""
+    offsets: Sequence[int] = ()  # of each token
+
+
+@dataclass
+class Prompt:
+    request: Request  # of its first choice, which fills in the last two fields
+    echo: Echo
+    num_cached_tokens: int = 0
+    logprobs: list[Logprobs] = field(default_factory=list)
+
+    def request_for(self, choice: int) -> Request:
+        if not choice:
+            return self.request
+        sampling = replace(self.request.sampling, choice=choice)
+        return replace(self.request, sampling=sampling, num_prompt_logprobs=None)
+
+
+class JobPlan(NamedTuple):
+    job: Job
+    prompts: list[Prompt]
+    expected: OutputFormat
+    begins_text: bool = False  # otherwise its text goes on from the prompt's, or from a grammar
+
+    @property
+    def num_choices(self) -> int:
+        return len(self.prompts) * self.job.params.n
+
+    def prompt_of(self, index: int) -> Prompt:
+        return self.prompts[index // self.job.params.n]
+
+
+def plan_job(job: Job, model: ServedModel, limits: Limits) -> JobPlan:
+    """Refuses all that can be refused without the verifier. It may take a while."""
+    prompt, params, tokenizer = job.prompt, job.params, model.tokenizer
+    structure, expected, functions, begun = params.structured_outputs, OutputFormat(), [], ""
+    if isinstance(chat := prompt, ChatPrompt):
+        chat.check_tools(has_structure=bool(structure))
+        prompt = TextPrompts([text := model.render(chat)], chat.add_special_tokens)
+        expected, functions = _expect(chat, bool(structure), text, model), chat.callable_functions
+        begun = _find_begun_answer(chat, structure, expected)
+    assert isinstance(prompt, TextPrompts)
+    grammar = write_grammar(
+        structure,
+        expected,
+        functions,
+        tokenizer.added_ids,
+        max_width=limits.max_optional_properties,
+        is_begun=bool(begun),
+    )
+    counts = [params.prompt_logprobs, params.logprobs if prompt.echo else None]
+    num_prompt_logprobs = max((count for count in counts if count is not None), default=None)
+    prompts, special = [], prompt.add_special_tokens
+    for given in prompt.texts:
+        tokens = given
+        if isinstance(tokens, str):
+            tokens = tokenizer.encode(tokens, limits.max_model_len, add_special_tokens=special)
+        request = _make_request(job, tokens, grammar, begun, model, limits.max_model_len)
+        request = replace(request, num_prompt_logprobs=num_prompt_logprobs)
+        request.check(limits.vocab_size, limits.max_model_len)
+        prompts.append(Prompt(request, _echo(given, special, tokenizer) if prompt.echo else Echo()))
+    num_held = params.n * sum(_count_held_logprobs(one.request, job) for one in prompts)
+    if num_held > MAX_HELD_LOGPROBS:
+        raise UserError(f"A reply has at most {MAX_HELD_LOGPROBS} logprobs. Ask for fewer.")
+    opens_turn = isinstance(chat, ChatPrompt) and not chat.continue_final_message
+    return JobPlan(job, prompts, expected, begins_text=opens_turn and not structure)
+
+
+def _count_held_logprobs(request: Request, job: Job) -> int:
+    lengths = len(request.prompt), 0 if job.is_stream else request.max_tokens
+    pairs = zip(lengths, (request.num_prompt_logprobs, request.num_logprobs), strict=True)
+    return sum(length * (1 + num_top) for length, num_top in pairs if num_top is not None)
+
+
+def _expect(chat: ChatPrompt, has_structure: bool, prompt: str, model: ServedModel) -> OutputFormat:
+    end, names = prompt.rstrip(), [function.name for function in chat.callable_functions]
+    begun = chat.begun_text
+    if begun.strip():
+        is_thinking = begun.lstrip().startswith(THINK) and END_THINK not in begun
+    else:
+        is_thinking = end.endswith(THINK)
+    may_think = not (end.endswith(END_THINK) or chat.continue_final_message)
+    if has_structure or chat.must_call:  # a model that never thinks must not be offered to
+        may_think &= END_THINK in model.tokenizer.template(with_tools=bool(names)).source
+    tool_format = model.tool_format() if names else None
+    return OutputFormat(
+        may_think, is_thinking, tool_format, names, chat.may_call_several, chat.must_call
+    )
+
+
+def _find_begun_answer(
+    chat: ChatPrompt, structure: StructuredOutputsParams | None, expected: OutputFormat
+) -> str:
+    """What the client has already written of the text that must fit the format."""
+    if expected.is_thinking:
+        return ""
+    _, thought, answer = chat.begun_text.partition(END_THINK)
+    if not thought or chat.begun_text.lstrip().startswith(("{", "[")):  # there, a tag is text
+        thought, answer = "", chat.begun_text
+    if expected.tool_format and expected.tool_format.ends_in_a_call(answer):
+        raise invalid("continue_final_message", "a tool call cannot be continued")
+    if not structure:
+        return ""
+    if structure.json_object or structure.json_schema is not None:
+        return answer.lstrip()
+    return answer.lstrip("\n") if thought else answer
+
+
+def _make_request(
+    job: Job, tokens: list[int], grammar: str, begun: str, model: ServedModel, max_model_len: int
+) -> Request:
+    params = job.params
+    given = params.model_fields_set & DrawFields.model_fields.keys()
+    chosen = model.defaults.model_copy(update={name: getattr(params, name) for name in given})
+    return Request(
+        prompt=tokens,
+        max_tokens=_token_limit(job, len(tokens), max_model_len, chosen.max_new_tokens),
+        sampling=Sampling(
+            chosen.temperature,
+            chosen.top_p,
+            max(chosen.top_k, 0),
+            seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
+            min_p=chosen.min_p,
+        ),
+        rules=LogitRules(
+            logit_bias=params.logit_bias,
+            repetition_penalty=chosen.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            min_tokens=params.min_tokens,
+            grammar=grammar,
+            grammar_prefix=begun,
+        ),
+        is_seeded=params.seed is not None,
+        num_logprobs=params.logprobs,
+        stop_tokens=params.stop_token_ids,
+        ignore_eos=params.ignore_eos,
+        speculation=params.speculation,
+        recording="traffic" if job.may_record else "none",
+        counts_drafts=job.counts_drafts,
+        cache_salt=job.cache_owner,
+    )
+
+
+def _token_limit(job: Job, prompt_length: int, max_model_len: int, usual: int | None) -> int:
+    params = job.params
+    is_chat, room = isinstance(job.prompt, ChatPrompt), max_model_len - prompt_length
+    needed = 1 if params.max_tokens is None else params.max_tokens
+    if room < needed:
+        raise UserError(
+            f"This model's maximum context length is {max_model_len} tokens, but the prompt has "
+            f"at least {prompt_length} and the completion needs {needed}.",
+            param="messages" if is_chat else "prompt",
+            code="context_length_exceeded",
+        )
+    if params.max_tokens is not None:
+        return params.max_tokens
+    usual = usual or (room if is_chat else DEFAULT_COMPLETION_TOKENS)
+    return min(room, max(usual, params.min_tokens))
+
+
+def _echo(prompt: str | list[int], special: bool, tokenizer: Tokenizer) -> Echo:
+    if isinstance(prompt, str):
+        return Echo(prompt, tokenizer.find_offsets(prompt, add_special_tokens=special))
+    texts = list(map(Detokenizer(tokenizer).push, prompt))
+    return Echo("".join(texts), list(accumulate(map(len, texts[:-1]), initial=0)))
