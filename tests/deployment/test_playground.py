@@ -2,14 +2,16 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support.learning import learning_of, save_learnable_model, send_traffic
+from support.models import save_tiny_model
 from support.processes import CHAT, ask, num_accepted, serving, wait_until
 
-KEY = "key"
+KEY, CYRILLIC_KEY = "key", "ключ"
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -27,7 +29,7 @@ expect.set_options(timeout=120_000)
 @pytest.fixture(scope="module")
 def server(smollm):
     always_drafting = ("--num-speculative-tokens", 4, "--draft-timeout-ms", 5000)
-    with serving("--no-ray", "--api-key", KEY, *always_drafting) as running:
+    with serving("--api-key", KEY, "--api-key", CYRILLIC_KEY, *always_drafting) as running:
         running.http.headers["authorization"] = f"Bearer {KEY}"
         yield running
 
@@ -40,8 +42,8 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
 
 
-@pytest.fixture
-def page(browser, server):
+@contextmanager
+def visiting(browser, server):
     """Whatever a test does, the page calls only its server and keeps to its own policy."""
     urls, complaints = set(), []
     with browser.new_page() as page:
@@ -49,11 +51,17 @@ def page(browser, server):
         page.on("pageerror", lambda error: complaints.append(error.message))
         page.on("console", lambda message: complaints.append(message.text))
         page.goto(server.url)
-        page.get_by_label("API key").fill(KEY)
         page.get_by_label("Max tokens").fill("32")
         yield page
-    assert urls <= {f"{server.url}/", f"{server.url}/learning", server.url + CHAT}
-    assert [text for text in complaints if "responded with a status of" not in text] == []
+    assert urls <= {server.url + path for path in ("/", "/learning", "/metrics", CHAT)}
+    assert [text for text in complaints if "Failed to load resource" not in text] == []
+
+
+@pytest.fixture
+def page(browser, server):
+    with visiting(browser, server) as page:
+        page.get_by_label("API key").fill(KEY)
+        yield page
 
 
 def start(page):
@@ -85,6 +93,21 @@ def dictate(page, plain, speculating):
         return {"structured_outputs": {"choice": [text]}, "max_tokens": 200}
 
     add_fields(page, choose)
+
+
+def refusal(status, message):
+    return {"status": status, "json": {"error": {"message": message}}}
+
+
+def stream(*events):
+    body = "".join(f"data: {event}\n\n" for event in events)
+    return {"content_type": "text/event-stream", "body": body}
+
+
+def step(text, finish_reason=None):
+    logprobs = {"content": [{"bytes": [byte]} for byte in text.encode()]}
+    choice = {"logprobs": logprobs, "finish_reason": finish_reason}
+    return json.dumps({"model": "made-up", "choices": [choice]})
 
 
 def test_it_colours_exactly_the_accepted_tokens(page, server):
@@ -124,6 +147,7 @@ def test_sampled_runs_share_a_seed_but_no_cache(page):
         assert plain == speculating
         answers.add(plain)
     assert len(answers) == 2
+    bodies = list(filter(None, bodies))
     assert [body["speculation"] for body in bodies] == [False, True] * 2
     assert len({body["cache_salt"] for body in bodies}) == 4
 
@@ -149,15 +173,142 @@ def test_one_token_has_no_speed(page):
     expect(page.get_by_role("status")).to_contain_text("Too short to time")
 
 
-def test_a_refusal_is_shown_until_the_next_run(page):
-    page.get_by_label("API key").fill("wrong")
+def test_a_wrong_key_is_explained_until_the_next_run(page):
     page.get_by_label("Max tokens").fill("2")
-    compare(page)
-    expect(page.get_by_role("alert")).to_have_text("The API key is missing or wrong.")
+    unknown = "The server does not know this API key."
+    for key, explanation in {
+        "": "This server needs an API key. Enter it above.",
+        "wrong": unknown,
+        f"{KEY}\u201d": f"{unknown} It has a quote, a space or an unusual character in it.",
+    }.items():
+        page.get_by_label("API key").fill(key)
+        compare(page)
+        assert page.get_by_role("alert").text_content() == explanation
     page.get_by_label("API key").fill(KEY)
     compare(page)
     expect(page.locator("#error")).to_be_empty()
     assert all(texts(page))
+
+
+def test_a_key_works_however_it_was_pasted(page):
+    page.get_by_label("Max tokens").fill("1")
+    for key in (f"\u201c{KEY}\u201d", f' " {KEY}" ', f"\u00a0{KEY}\u200b", CYRILLIC_KEY):
+        page.get_by_label("API key").fill(key)
+        compare(page)
+        assert page.locator("#error").text_content() == "", key
+
+
+def test_each_failure_is_explained(page):
+    replies = []
+    page.route(f"**{CHAT}", lambda route: route.fulfill(**replies.pop()))
+    html = {"content_type": "text/html", "body": "<h1>A proxy</h1>"}
+    for reply, explanation in [
+        (refusal(400, "<b>Too long."), "The server refused the request. <b>Too long."),
+        (refusal(403, "Name it."), "does not take requests from this page. Name it."),
+        (refusal(500, "NaN."), "The server failed. NaN."),
+        (refusal(503, "The queue is full."), "try again soon. The queue is full."),
+        ({"status": 502, **html}, "(HTTP 502) is not Paradraft's"),
+        ({"status": 401, "json": {"error": "Log in"}}, "(HTTP 401) is not Paradraft's"),
+        ({"status": 200, **html}, "(HTTP 200) is not Paradraft's"),
+        (stream(step("a")), "The connection was lost"),
+        (stream(step("a"), "{"), "The answer arrived garbled"),
+        (stream('{"error": {"message": "Gone."}}'), "The server broke off the answer. Gone."),
+    ]:
+        replies.append(reply)
+        compare(page)
+        assert explanation in page.get_by_role("alert").text_content()
+
+
+def test_it_says_when_the_server_goes_and_is_gone(browser, tmp_path):
+    model = save_tiny_model(tmp_path, "qwen3", max_position_embeddings=8192)
+    with serving(model, "--threads", 1) as server, visiting(browser, server) as page:
+        add_fields(page, lambda _: {"ignore_eos": True, "max_tokens": 8000})
+        start(page)
+        expect(page.locator("#plain pre")).not_to_be_empty()
+        server.process.kill()
+        expect(page.get_by_role("alert")).to_contain_text("The connection was lost")
+        assert texts(page)[0]
+        compare(page)
+        expect(page.get_by_role("alert")).to_contain_text("The server cannot be reached")
+
+
+@pytest.mark.parametrize(("width", "height"), [(375, 667), (667, 375), (1280, 720)])
+def test_the_speeds_and_the_legend_stay_in_view(page, width, height):
+    page.set_viewport_size({"width": width, "height": height})
+    long_answer = stream(*[step("A line\n")] * 200, step("x" * 300, "length"), "[DONE]")
+    page.route(f"**{CHAT}", lambda route: route.fulfill(**long_answer))
+    compare(page)
+    for part in page.locator(".speed, #legend, #verdict, .cut, button").all():
+        expect(part).to_be_in_viewport(ratio=0.99, timeout=1000)
+    expect(page.get_by_text("Drafted and accepted")).to_be_in_viewport(timeout=1000)
+    for pane in PANES:
+        expect(page.locator(f"{pane} mark").last).to_be_in_viewport(timeout=1000)
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
+def test_it_explains_a_draft(page):
+    assert page.get_by_text("A draft is a quick guess at the next few tokens").is_visible()
+
+
+def test_the_buttons_keep_the_focus(page):
+    asked = []
+    page.route(f"**{CHAT}", lambda route: asked.append(route))  # and never answered
+    with page.expect_request(f"**{CHAT}"):
+        page.get_by_role("button", name="Compare").press("Enter")
+    assert page.locator(":focus").all_text_contents() == ["Compare"]
+    for key in ("Enter", "Shift+Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.get_by_role("status")).to_contain_text("Stopped.")
+    assert page.locator(":focus").all_text_contents() == ["Stop"]
+    assert len(asked) == 1
+    asked[0].abort()
+
+
+def test_it_marks_only_an_answer_that_was_cut(page):
+    marks = page.get_by_text("Cut by the token limit").locator("visible=true")
+    page.get_by_label("Max tokens").fill("3")
+    compare(page)
+    assert marks.count() == 2
+    dictate(page, "Yes", "Yes")
+    compare(page)
+    assert marks.count() == 0
+
+
+@pytest.mark.parametrize("drafter", ["none", "lookup"])
+def test_it_says_when_there_is_no_drafter(browser, tiny_model, drafter):
+    with (
+        serving(tiny_model, "--drafter", drafter, "--threads", 1) as server,
+        visiting(browser, server) as page,
+    ):
+        expect(page.locator("#drafter")).to_contain_text("This server has no drafter.")
+        if drafter == "none":
+            compare(page)
+            expect(page.get_by_role("status")).to_contain_text("No draft was accepted.")
+
+
+def test_it_says_while_the_drafter_is_down(browser, tiny_model, tiny_drafter):
+    flags = ("--drafter", tiny_drafter, "--num-speculative-tokens", 4, "--threads", 1)
+    with (
+        serving(tiny_model, *flags, "--draft-timeout-ms", 1000) as server,
+        visiting(browser, server) as page,
+    ):
+        drafter = server.worker("drafter")
+        drafter.suspend()
+        try:
+            compare(page)
+            expect(page.locator("#drafter")).to_contain_text("The drafter is down or late.")
+        finally:
+            drafter.resume()
+        wait_until(lambda: server.answer("Hi") and server.metric("paradraft:drafter_available"))
+        compare(page)
+        expect(page.locator("#drafter")).to_be_empty()
+
+
+def test_it_counts_the_replicas_whose_drafter_is_down(page):
+    gauge = 'paradraft:speculation_off{{engine="{0}",reason="drafter_unavailable"}} {0}.0\n'
+    page.route("**/metrics", lambda route: route.fulfill(body=gauge.format(0) + gauge.format(1)))
+    page.reload()
+    expect(page.locator("#drafter")).to_contain_text("down or late (on 1 of 2 replicas).")
 
 
 def test_stop_cancels_the_request(page, server):
