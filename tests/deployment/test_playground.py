@@ -22,6 +22,13 @@ QUIET = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 PANES = ("#plain", "#speculating")
+LEARNING = {
+    "version": 0,
+    "learned_from": None,
+    "trainer": "waiting",
+    "stored": {"requests": 3},
+    "history": [],
+}
 
 expect.set_options(timeout=120_000)
 
@@ -332,6 +339,38 @@ def test_the_policy_blocks_any_other_script(page):
             return "ran" in window
         }"""
         assert other.evaluate(script) is False
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        pytest.param(lambda route: route.abort(), id="gone"),
+        pytest.param(lambda route: route.fulfill(json={"learning": None}), id="null"),
+        pytest.param(lambda route: None, id="silent"),
+    ],
+)
+def test_a_stale_learning_panel_is_dropped(page, answer):
+    panel = page.get_by_role("region", name="Learning")
+    page.route("**/learning", lambda route: route.fulfill(json={"learning": LEARNING}))
+    page.reload()
+    expect(panel).to_be_visible()
+    page.route("**/learning", answer)
+    expect(panel).to_be_hidden(timeout=20_000)
+
+
+def test_the_learning_panel_follows_the_key(page):
+    def answer(route):
+        is_known = route.request.headers.get("authorization") == f"Bearer {KEY}"
+        route.fulfill(**{"json": {"learning": LEARNING}} if is_known else refusal(401, "Wrong."))
+
+    panel = page.get_by_role("region", name="Learning")
+    page.route("**/learning", answer)
+    page.reload()
+    for _ in range(2):
+        page.get_by_label("API key").fill(KEY)
+        expect(panel).to_be_visible()
+        page.get_by_label("API key").fill("another")
+        assert panel.is_hidden()
 
 
 def test_it_shows_what_a_server_has_learned_and_only_then(page, browser, tmp_path):

@@ -1,4 +1,6 @@
 const LEARNING_REFRESH_MS = 3000;
+const LEARNING_TIMEOUT_MS = 5000;
+const TYPING_PAUSE_MS = 400;
 const TRAINER_STATES = {
   absent: "No trainer is running",
   waiting: "The trainer waits for more requests",
@@ -53,14 +55,23 @@ function plotHistory(svg, history) {
   });
 }
 
+let learningTimer;
+
 // It stops for a server that does not learn, and otherwise waits out a missing key or a restart.
 async function followLearning() {
-  const key = fields.key.value.trim();
-  const headers = key ? { authorization: `Bearer ${key}` } : {};
-  const asking = fetch("learning", { headers }).then((response) => response.json());
-  const { learning } = await asking.catch(() => ({}));
-  if (learning) showLearning(learning);
-  if (learning !== null) setTimeout(followLearning, LEARNING_REFRESH_MS);
+  const ownTimer = learningTimer;
+  const options = { headers: authorization(), signal: AbortSignal.timeout(LEARNING_TIMEOUT_MS) };
+  const reply = await fetch("learning", options).then((response) => response.json()).catch(() => {});
+  if (learningTimer !== ownTimer) return; // the key has changed since
+  if (reply?.learning) showLearning(reply.learning);
+  else byId("learning").hidden = true;
+  if (reply?.learning !== null) learningTimer = setTimeout(followLearning, LEARNING_REFRESH_MS);
 }
+
+fields.key.addEventListener("input", () => {
+  byId("learning").hidden = true;
+  clearTimeout(learningTimer);
+  learningTimer = setTimeout(followLearning, TYPING_PAUSE_MS);
+});
 
 followLearning();
