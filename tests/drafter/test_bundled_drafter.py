@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 from paradraft.models.hub import BUNDLED, BUNDLED_FOLDER
+from paradraft.text.prompt_files import Chat
 from paradraft.text.served_model import ServedModel
 from paradraft.training.evaluation import LoggedDrafter, roll_out
 from support.models import make_engine, source_of
@@ -31,7 +32,7 @@ def test_the_bundled_drafter_is_accepted_at_every_position(smollm, preamble):
     prompts = [encode(Chat([{"role": "user", "content": preamble + text}])) for text in questions]
     engine = make_engine(smollm)
     drafter = LoggedDrafter(BUNDLED, source_of(smollm), engine.model.backend)
-    engine.speculate(drafter, use_lookup=False, fixed_length=drafter.spec.block_size)
+    engine.driver.install(drafter, use_lookup=False, fixed_length=drafter.spec.block_size)
     acceptance = roll_out(engine, drafter, prompts, max_tokens=80).acceptance_by_position
     assert 1 + sum(acceptance) > 2
     assert min(acceptance) > 0.05

@@ -122,7 +122,7 @@ def test_a_drafters_position_limit_does_not_shorten_the_context(tmp_path, tiny_m
     request = Request(prompt=TOKENS * 3, max_tokens=512 - 3 * 151, ignore_eos=True)
     engine = make_engine(tiny_model)
     drafter = LocalDrafter(str(tmp_path), source_of(tiny_model), engine.model.backend)
-    engine.speculate(drafter, use_lookup=False, fixed_length=3)
+    engine.driver.install(drafter, use_lookup=False, fixed_length=3)
     assert generate(engine, [request]) == generate(make_engine(tiny_model), [request])
     assert engine.stats.drafts > 40
 
@@ -203,15 +203,15 @@ def test_a_drafter_that_is_hardly_ever_right_gets_one_warning(
         return Draft([truth if rng.random() < share_right else truth ^ 1], [0.01])
 
     engine = make_engine(tiny_model)
-    engine.speculate(ScriptedDrafter(guess), use_lookup=True, fixed_length=1)
+    engine.driver.install(ScriptedDrafter(guess), use_lookup=True, fixed_length=1)
     generate(engine, [request])
     assert caplog.text.count("hardly ever accepted") == num_warnings
 
 
 def test_the_warning_also_comes_when_the_controller_has_paused_it(tiny_model, caplog):
     engine = make_engine(tiny_model)
-    engine.speculate(ScriptedDrafter(lambda *_: [0]), use_lookup=False, fixed_length=1)
-    engine.speculator.policy.pause_reason = "low_acceptance"
+    engine.driver.install(ScriptedDrafter(lambda *_: [0]), use_lookup=False, fixed_length=1)
+    engine.driver.speculator.policy.pause_reason = "low_acceptance"
     generate(engine, [Request(prompt=TOKENS[:9], max_tokens=20, ignore_eos=True)])
     assert "of the last 15 rounds" in caplog.text
 

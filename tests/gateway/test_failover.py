@@ -22,7 +22,7 @@ from paradraft.gateway.routing.failover import Failover
 from paradraft.gateway.routing.swaps import Swaps
 from paradraft.speculation.remote.manager import DrafterManager
 from paradraft.verifier import worker
-from support.models import make_engine, random_tokens
+from support.models import make_engine, random_tokens, source_of
 
 
 class CrashError(Exception):
@@ -41,12 +41,14 @@ class Verifier:
             port = int(self.address.split(":")[1]) if self.address else 0
             settings = worker.ServiceSettings("127.0.0.1", port, 1, stall_seconds=1000)
             with suppress(CrashError):
-                await worker.serve(str(self.model), self._make_engine(), settings, self._listening)
+                await worker.serve(
+                    source_of(self.model), self._make_engine(), settings, self._listening
+                )
             self.num_crashes += 1
 
     def restart_with(self, *, lookup):
         """As far as its choice of drafter goes."""
-        self.engine.manager = DrafterManager(None, lambda *_: None, "", lookup=lookup)
+        self.engine.driver.manager = DrafterManager(None, lambda *_: None, "", lookup=lookup)
 
     def _listening(self, address):
         self.address = address
@@ -54,7 +56,7 @@ class Verifier:
     def _make_engine(self):
         engine = self.engine = make_engine(self.model, max_num_batched_tokens=32)
         self.restart_with(lookup=True)
-        engine.speculate(None, use_lookup=True, fixed_length=3)
+        engine.driver.install(None, use_lookup=True, fixed_length=3)
         step, add = engine.step, engine.add
 
         def watched_step(emit):

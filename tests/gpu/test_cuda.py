@@ -105,7 +105,7 @@ def test_the_engine_accepts_drafts_and_keeps_its_text(model, tmp_path):
     drafter = LocalDrafter(
         str(save_random_drafter(tmp_path, model)), source_of(model), fused("cuda:0")
     )
-    engine.speculate(drafter, use_lookup=False, fixed_length=4)
+    engine.driver.install(drafter, use_lookup=False, fixed_length=4)
     assert generate(engine, requests) == generate(plain, requests)
     assert engine.stats.accepted_by_source["model"] > 20
 

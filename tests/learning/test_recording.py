@@ -36,7 +36,7 @@ def folder(tmp_path):
 def engine(tiny_model, folder):
     engine = make_engine(tiny_model)
     settings = prepare_recording(folder, source_of(tiny_model), Limits())
-    with closing(TrafficRecorder(settings)) as engine.recorder:
+    with closing(TrafficRecorder(settings)) as engine.driver.recorder:
         yield engine
 
 
@@ -59,7 +59,7 @@ def test_it_keeps_committed_tokens_and_the_models_states(engine, folder, tiny_mo
     texts = [[*request.prompt, *answer] for request, answer in zip(requests, answers, strict=True)]
     if is_drafting:
         drafter = ScriptedDrafter(foresight(texts, random.Random(0)))
-        engine.speculate(drafter, use_lookup=False, fixed_length=4)
+        engine.driver.install(drafter, use_lookup=False, fixed_length=4)
     assert generate(engine, requests[:1]) + generate(engine, requests[1:], 1) == answers
     assert engine.stats.prefix_cache_hits
     assert (sum(engine.stats.accepted_by_position) > 40) == is_drafting
@@ -88,8 +88,8 @@ def test_states_that_are_nan_are_not_kept(engine, folder):
     def read_states(start, end):
         return torch.full((end - start, 2, 60), torch.nan)
 
-    engine.recorder.record(Ended(0, [*range(9)], 2, "traffic", (1, 4), read_states))
-    wait_until(lambda: engine.recorder.stats.dropped["no_states"] == 1)
+    engine.driver.recorder.record(Ended(0, [*range(9)], 2, "traffic", (1, 4), read_states))
+    wait_until(lambda: engine.driver.recorder.stats.dropped["no_states"] == 1)
     assert folder.store.entries("traffic") == []
 
 
@@ -102,7 +102,7 @@ def test_only_the_end_of_a_long_prompt_is_kept(engine, folder):
 
 def test_steps_go_on_while_the_store_hangs_and_the_surplus_is_counted(engine, folder, monkeypatch):
     monkeypatch.setattr(recording, "MAX_QUEUED_BYTES", 100_000)
-    stats = engine.recorder.stats
+    stats = engine.driver.recorder.stats
     with locked(folder.path / ".store.lock"):
         assert all(len(answer) == 30 for answer in generate(engine, requests_of(10)))
         assert (stats.requests, stats.dropped["behind"]) == (0, 7)
@@ -112,7 +112,7 @@ def test_steps_go_on_while_the_store_hangs_and_the_surplus_is_counted(engine, fo
 
 
 def test_a_write_that_fails_half_way_is_counted_and_leaves_nothing(engine, folder):
-    stats, usual = engine.recorder.stats, resource.getrlimit(resource.RLIMIT_FSIZE)
+    stats, usual = engine.driver.recorder.stats, resource.getrlimit(resource.RLIMIT_FSIZE)
     long, short = requests_of(1)[0], Request(prompt=[1], max_tokens=5, ignore_eos=True)
     long = replace(long, max_tokens=440)
     resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, usual[1]))

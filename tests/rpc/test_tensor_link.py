@@ -55,7 +55,7 @@ def linked(tiny_model, tiny_drafter):
             )
             with closing(drafter):
                 drafter.connect()
-                engine.speculate(drafter, use_lookup=False, fixed_length=4)
+                engine.driver.install(drafter, use_lookup=False, fixed_length=4)
                 yield engine, drafter, process
 
     return start

@@ -58,7 +58,7 @@ def linked(request, tiny_model, tiny_drafter, monkeypatch):
             transport="auto" if request.param == "shortcut" else "grpc",
         )
         remote.connect()
-        engine.speculate(remote, use_lookup=False, fixed_length=4)
+        engine.driver.install(remote, use_lookup=False, fixed_length=4)
         yield engine, remote, local
         remote.close()
 
@@ -69,7 +69,7 @@ def test_the_hop_changes_no_draft_and_takes_one_round_a_step(linked, tiny_model,
     local.draft = lambda requests: batch_sizes.append(len(requests)) or draft(requests)
     direct = make_engine(tiny_model)
     in_process = LocalDrafter(str(tiny_drafter), source_of(tiny_model), make_backend())
-    direct.speculate(in_process, use_lookup=False, fixed_length=4)
+    direct.driver.install(in_process, use_lookup=False, fixed_length=4)
 
     assert generate(engine, REQUESTS) == generate(direct, REQUESTS)
     assert engine.stats == direct.stats
@@ -81,7 +81,7 @@ def test_the_hop_changes_no_draft_and_takes_one_round_a_step(linked, tiny_model,
 
 def test_only_unseeded_requests_are_rejection_sampled_across_the_hop(linked, tiny_model):
     engine, remote, _ = linked
-    engine.speculate(remote, use_lookup=False, fixed_length=4, is_probabilistic=True)
+    engine.driver.install(remote, use_lookup=False, fixed_length=4, is_probabilistic=True)
     plain = generate(make_engine(tiny_model), REQUESTS)
     assert generate(engine, REQUESTS) == plain
     random.seed(0)
@@ -120,7 +120,7 @@ def test_rounds_go_by_grpc_where_the_shortcut_does_not_reach(tiny_model, tiny_dr
             round_seconds=20,
         )
         remote.connect()
-        engine.speculate(remote, use_lookup=False, fixed_length=4)
+        engine.driver.install(remote, use_lookup=False, fixed_length=4)
         generate(engine, REQUESTS)
         remote.close()
     assert engine.stats.accepted_by_source["model"] > 20
@@ -146,7 +146,7 @@ def manager(tiny_model, tiny_drafter):
     """Of an engine whose drafter is being accepted, and a check that it still is."""
 
     def install(drafter, use_lookup):
-        engine.speculate(drafter, use_lookup=False, fixed_length=4)
+        engine.driver.install(drafter, use_lookup=False, fixed_length=4)
 
     def check_still_drafting():
         before = engine.stats.accepted_by_source["model"]

@@ -15,8 +15,8 @@ from paradraft.speculation.control.calibrator import Calibrator
 from paradraft.speculation.control.controller import LengthController
 from paradraft.speculation.control.costs import Load, StepCosts
 from paradraft.speculation.control.policy import FixedLength, Step, Tally
-from paradraft.speculation.interface import Distribution, Draft
-from paradraft.speculation.sources.context_sync import DraftInput
+from paradraft.speculation.interface import Distribution, Draft, DraftInput
+from paradraft.speculation.sources import LOCAL_SOURCES
 from paradraft.speculation.sources.model import ModelDrafts
 from paradraft.speculation.speculator import Speculator
 from paradraft.verifier.native.acceptance import draw_by_rejection
@@ -121,7 +121,7 @@ def test_a_paused_drafter_gets_hardly_any_states_and_catches_up_later(tiny_model
     drafter = ScriptedDrafter(foresight([p + text for p, text in zip(prompts, plain, strict=True)]))
     engine = make_engine(tiny_model)
     policy = adaptive({1: 1.0, 5: 1.0, 50: 12.0})
-    engine.speculator = Speculator(
+    engine.driver.speculator = Speculator(
         policy, ModelDrafts(drafter, 261, is_probabilistic=False), use_lookup=False
     )
     monkeypatch.setattr(policy._probes, "end_step", lambda *_: None)
@@ -189,3 +189,27 @@ def test_a_sampled_drafts_later_chances_do_not_decide_against_lookup():
         return propose(adaptive(), draft, [*range(9), 2, 3], sampling=Sampling(1.0)).source
 
     assert source(0) == source(1) == "model"
+
+
+def test_a_new_source_needs_only_a_line_in_the_table(tiny_model, monkeypatch):
+    request = Request(prompt=[1, 2, 3], max_tokens=40, ignore_eos=True)
+    [plain] = generate(make_engine(tiny_model), [request])
+    text, released = [*request.prompt, *plain], []
+
+    class Oracle:
+        name = "oracle"
+
+        def propose(self, sequences, length):
+            futures = [text[len(one.tokens) :][: min(length, one.room)] for one in sequences]
+            return [Draft(future, [0.99] * len(future), self.name) for future in futures]
+
+        def release(self, sequence_id):
+            released.append(sequence_id)
+
+    for module in ("speculation.speculator", "verifier.stats"):
+        monkeypatch.setattr(f"paradraft.{module}.LOCAL_SOURCES", [*LOCAL_SOURCES, Oracle])
+    engine = make_engine(tiny_model)
+    engine.driver.install(None, use_lookup=True, fixed_length=4)
+    assert generate(engine, [request]) == [plain]
+    assert engine.stats.accepted_by_source["oracle"] > 25
+    assert released == [0]

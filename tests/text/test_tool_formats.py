@@ -109,7 +109,7 @@ def test_strict_tools_are_valid_when_the_model_chooses(model, tmp_path):
     )
     choices = [answer_at_random(model, tmp_path, rng, tools=tools) for _ in range(80)]
     assert {bool(valid_calls(choice)) for choice in choices} == {False, True}
-    opening = model.tool_format().opening
+    opening = model.tool_format().markers[0]
     assert not any(opening in (choice["message"]["content"] or "") for choice in choices)
 
 

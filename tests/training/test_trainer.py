@@ -53,9 +53,9 @@ def folder(model, tmp_path_factory):
     )
     engine, rng = make_engine(Path(model)), random.Random(0)
     prompts = [[*random_tokens(rng, 2), *b"Count:"] for _ in range(160)]
-    with closing(TrafficRecorder(settings)) as engine.recorder:
+    with closing(TrafficRecorder(settings)) as engine.driver.recorder:
         generate(engine, [Request(prompt=one, max_tokens=30, ignore_eos=True) for one in prompts])
-        wait_until(lambda: engine.recorder.stats.requests == 160)
+        wait_until(lambda: engine.driver.recorder.stats.requests == 160)
     return Folder(settings.folder)
 
 
@@ -82,7 +82,7 @@ def test_each_algorithm_learns_from_nothing_and_goes_on(model, folder, tmp_path,
     records = [read_record(folder.store.path_of(entry)) for entry in entries]
     num_rounds = sum(replay(drafter, record).num_rounds for record in records)
     engine, num_steps = make_engine(Path(model)), 0
-    engine.speculate(drafter, use_lookup=False, fixed_length=4)
+    engine.driver.install(drafter, use_lookup=False, fixed_length=4)
     for number, record in enumerate(records):
         engine.add(
             number, Request(prompt=record.tokens[:8].tolist(), max_tokens=30, ignore_eos=True)

@@ -60,7 +60,7 @@ def sample_with_a_biased_drafter(model, next_logits, is_probabilistic=False, log
 
     random.seed(0)
     engine = make_engine(model)
-    engine.speculate(
+    engine.driver.install(
         ScriptedDrafter(guess), use_lookup=False, fixed_length=4, is_probabilistic=is_probabilistic
     )
     samplings = [Sampling(TEMPERATURE, seed=seed) for seed in range(NUM_SAMPLES)]

@@ -48,7 +48,7 @@ def test_a_rejected_draft_cannot_bring_it_about(model, tiny_model):
     request = Request(prompt=[20, 21, 22], max_tokens=8, ignore_eos=True)
     engine, rng = make_engine(model), random.Random(0)
     drafter = ScriptedDrafter(lambda *_: [rng.choice([CURSED, 9])])
-    engine.speculate(drafter, use_lookup=False, fixed_length=1)
+    engine.driver.install(drafter, use_lookup=False, fixed_length=1)
     assert generate(engine, [request]) == generate(make_engine(tiny_model), [request])
     assert engine.stats.drafts > 0
 

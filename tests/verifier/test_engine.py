@@ -30,7 +30,7 @@ REQUEST = Request(prompt=PROMPT, max_tokens=40, ignore_eos=True)
 
 def speculating(model, drafter, block_size=4, **settings):
     engine = make_engine(model, **settings)
-    engine.speculate(drafter, use_lookup=False, fixed_length=block_size)
+    engine.driver.install(drafter, use_lookup=False, fixed_length=block_size)
     return engine
 
 
@@ -38,7 +38,7 @@ def speculating(model, drafter, block_size=4, **settings):
 def test_greedy_text_is_that_of_transformers(tiny_model, kernels):
     expected = load_reference(tiny_model).generate(torch.tensor([PROMPT]), max_new_tokens=40)[0]
     engine = make_engine(tiny_model, kernels, max_num_batched_tokens=25)
-    engine.speculate(
+    engine.driver.install(
         ScriptedDrafter(foresight([expected.tolist()])), use_lookup=False, fixed_length=4
     )
     assert generate(engine, [replace(REQUEST, ignore_eos=False)]) == [expected[96:].tolist()]

@@ -139,14 +139,14 @@ def test_tokens_and_logprobs_equal_plain_decodings(tiny_model, tmp_path, kind, s
     else:
         guess = (hostile if kind == "hostile" else foresight)(texts, rng)
         drafter = ScriptedDrafter(guess, block_size=rng.randint(1, 8))
-    engine.speculate(
+    engine.driver.install(
         drafter,
         use_lookup=rng.random() < 0.5,
         fixed_length=rng.randint(1, 16),
         is_probabilistic=rng.random() < 0.5,  # which seeded requests must not notice
     )
     if seed % 2:
-        engine.speculator.policy = Whims(rng)
+        engine.driver.speculator.policy = Whims(rng)
 
     assert serve(engine, requests, arrives=lambda: rng.random() < 0.2) == plain
     assert engine.stats.accepted_by_source["model"] > 5

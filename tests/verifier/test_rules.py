@@ -27,7 +27,9 @@ PROMPT = random_tokens(random.Random(0), 75)
 
 def generate_with_foresight(model, request, text):
     engine = make_engine(model)
-    engine.speculate(ScriptedDrafter(foresight([PROMPT + text])), use_lookup=False, fixed_length=6)
+    engine.driver.install(
+        ScriptedDrafter(foresight([PROMPT + text])), use_lookup=False, fixed_length=6
+    )
     (tokens,) = generate(engine, [request])
     assert engine.stats.accepted_by_source["model"] > len(tokens) / 2
     return tokens
@@ -87,7 +89,7 @@ def test_forced_tokens_are_free_drafts_and_forbidden_ones_are_not_verified(tiny_
     request, engine = Request(prompt=PROMPT, max_tokens=60, rules=rules), make_engine(tiny_model)
     tokenizer = Tokenizer(source_of(tiny_model))
     drafter = ScriptedDrafter(lambda *_: tokenizer.encode("!!!!"))
-    engine.speculate(drafter, use_lookup=False, fixed_length=8)
+    engine.driver.install(drafter, use_lookup=False, fixed_length=8)
     (tokens,) = generate(engine, [request])
     assert [tokens] == generate(make_engine(tiny_model), [request])
     assert re.fullmatch(r"The number is \d{3}, and that is all\.", tokenizer.codec.decode(tokens))
@@ -97,7 +99,7 @@ def test_forced_tokens_are_free_drafts_and_forbidden_ones_are_not_verified(tiny_
 def test_text_that_is_forced_for_ever_is_not_followed_to_its_end(tiny_model):
     rules = LogitRules(grammar=lark('start: /[ab]/ loop\nloop: "again and " loop'))
     engine = make_engine(tiny_model)
-    engine.speculate(ScriptedDrafter(lambda *_: []), use_lookup=False, fixed_length=8)
+    engine.driver.install(ScriptedDrafter(lambda *_: []), use_lookup=False, fixed_length=8)
     (tokens,) = generate(engine, [Request(prompt=PROMPT, max_tokens=401, rules=rules)])
     assert Tokenizer(source_of(tiny_model)).codec.decode(tokens[1:]) == "again and " * 40
     assert 0 < engine.stats.accepted_by_source["grammar"] < 300

@@ -61,7 +61,7 @@ def test_vllms_own_method_drafts_from_our_export_as_we_do(qwen3, tmp_path, algor
     )
     draft = drafter.draft
     drafter.draft = lambda requests: ours.extend(draft(requests)) or ours[-1:]
-    engine.speculate(drafter, use_lookup=False, fixed_length=4)
+    engine.driver.install(drafter, use_lookup=False, fixed_length=4)
     (text,) = generate(engine, [Request(prompt=prompt, max_tokens=14, ignore_eos=True)])
 
     vllm = LLM(str(qwen3), speculative_config=settings, max_model_len=128, max_num_seqs=2)

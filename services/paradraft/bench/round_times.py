@@ -71,7 +71,7 @@ def _run_rounds(
     engine: NativeEngine, drafter: _TimedDrafter, length: int, sequence_id: int, request: Request
 ) -> list[float]:
     drafter.milliseconds = []
-    engine.speculate(drafter, use_lookup=False, fixed_length=length)
+    engine.driver.install(drafter, use_lookup=False, fixed_length=length)
     engine.add(sequence_id, request)
     while engine.num_unfinished and len(drafter.milliseconds) <= ROUNDS_PER_PROMPT:
         engine.step(lambda outputs: None)

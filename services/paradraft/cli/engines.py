@@ -4,7 +4,6 @@ import logging
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 from typing import TYPE_CHECKING
 
 from paradraft.cli import learning, options
@@ -19,7 +18,6 @@ from paradraft.models.source import ModelSource
 if TYPE_CHECKING:
     from paradraft.kernels.hardware import Hardware
     from paradraft.plan import budget
-    from paradraft.speculation.interface import Drafter
     from paradraft.verifier.interface import Engine
     from paradraft.verifier.native.engine import NativeEngine
     from paradraft.verifier.vllm.loading import VllmSettings
@@ -50,7 +48,7 @@ def open_engine(args: Namespace) -> Iterator["Engine"]:
     if args.engine != "vllm":
         native = _load_native(args)
         if recording:
-            native.recorder = recorder = TrafficRecorder(recording)
+            native.driver.recorder = recorder = TrafficRecorder(recording)
             native.stats.recording = recorder.stats
         yield native
         return
@@ -129,28 +127,24 @@ def _load_native(args: Namespace) -> "NativeEngine":
 
 def _speculate(args: Namespace, engine: "NativeEngine") -> None:
     from paradraft.drafter.local import LocalDrafter
-    from paradraft.speculation.remote.client import RemoteDrafter
-    from paradraft.speculation.remote.manager import DrafterManager
 
-    def install(drafter: "Drafter | None", use_lookup: bool) -> None:
-        engine.speculate(
-            drafter,
-            use_lookup=use_lookup,
-            fixed_length=args.num_speculative_tokens,
-            is_probabilistic=args.draft_sample_method == "probabilistic",
-        )
-
-    model, lookup = engine.model, not args.no_lookup
+    model, lookup, length = engine.model, not args.no_lookup, args.num_speculative_tokens
+    is_probabilistic = args.draft_sample_method == "probabilistic"
     if args.drafter:
-        install(LocalDrafter(args.drafter, open_model(args.model), model.backend), lookup)
+        drafter = LocalDrafter(args.drafter, open_model(args.model), model.backend)
+        engine.driver.install(
+            drafter, lookup, fixed_length=length, is_probabilistic=is_probabilistic
+        )
         return
-    dial = partial(
-        RemoteDrafter,
+    engine.driver.connect(
+        args.drafter_address or "",
         model=args.model,
         fingerprint=model.fingerprint,
         layers=range(model.config.num_layers + 1),
-        round_seconds=(args.draft_timeout_ms or DEFAULT_DRAFT_TIMEOUT_MS) / 1000,
-        transport=args.transport or "auto",
         device=model.backend.device,
+        lookup=lookup,
+        timeout_ms=args.draft_timeout_ms or DEFAULT_DRAFT_TIMEOUT_MS,
+        transport=args.transport or "auto",
+        fixed_length=length,
+        is_probabilistic=is_probabilistic,
     )
-    engine.manager = DrafterManager(dial, install, args.drafter_address or "", lookup=lookup)

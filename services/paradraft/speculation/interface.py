@@ -1,10 +1,10 @@
-"""What a verifier asks of a neural drafter, wherever that drafter runs."""
+"""What a verifier asks of those who draft: a source in its own process, or a neural drafter."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
-from typing import Literal, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,8 +14,6 @@ from paradraft.core.sampling import Sampling
 
 STATE_DTYPE = torch.bfloat16  # of hidden states that leave the verifier
 NUM_TAPS = 4
-
-DraftSource = Literal["model", "lookup", "grammar"]
 
 
 class Distribution(NamedTuple):
@@ -28,7 +26,7 @@ class Distribution(NamedTuple):
 class Draft(NamedTuple):
     tokens: Sequence[int] = ()
     confidences: Sequence[float] = ()  # each token's chance, given that those before it hold
-    source: DraftSource = "model"
+    source: str = "model"  # its name
     distributions: Sequence[Distribution] = ()  # of each token, for rejection sampling
 
     @property
@@ -41,6 +39,38 @@ class Draft(NamedTuple):
 
 
 NO_DRAFT = Draft()
+
+
+class Constraint(Protocol):
+    """Speaks of the tokens after the committed ones."""
+
+    def forced_tokens(self) -> list[int]: ...
+
+    def count_allowed(self, tokens: Sequence[int]) -> int: ...
+
+
+class DraftInput(NamedTuple):
+    """A sequence that wants a draft."""
+
+    sequence_id: int
+    tokens: Sequence[int]  # committed; all but the last have hidden states
+    sampling: Sampling
+    is_seeded: bool
+    room: int  # for draft tokens, before the sequence's limit
+    read_states: Callable[[int, int], Tensor]  # of a range of positions, or of its known end
+    grammar: Constraint | None = None
+    is_foreseeable: bool = True  # not where rules or noise that the drafter lacks choose the text
+
+
+class DraftSource(Protocol):
+    """Drafts without a hop. Whatever it proposes, it cannot change the text."""
+
+    name: ClassVar[str]  # its drafts' `source`, by which they are calibrated and counted
+
+    def propose(self, sequences: Sequence[DraftInput], length: int) -> list[Draft]:
+        """One each, within `length` and the sequence's room. Rough confidences will do."""
+
+    def release(self, sequence_id: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -100,6 +130,10 @@ class Drafter(Protocol):
         """One draft a request, possibly empty. Nothing in it can be trusted."""
 
     def release(self, sequence_id: int) -> None: ...
+
+
+def select_layers(states: Tensor, held: tuple[int, ...], wanted: tuple[int, ...]) -> Tensor:
+    return states if wanted == held else states[:, [held.index(layer) for layer in wanted]]
 
 
 def usual_taps(num_layers: int) -> tuple[int, ...]:

@@ -1,10 +1,10 @@
-"""Gets each sequence its next draft, from the neural drafter, lookup or its grammar."""
+"""Gets each sequence its next draft, from the neural drafter, a local source or its grammar."""
 
 import random
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from paradraft.core.deployment import DrafterChoice
@@ -16,10 +16,9 @@ from paradraft.speculation.control.calibrator import Calibrator, Guess
 from paradraft.speculation.control.costs import Load
 from paradraft.speculation.control.forecast import Offer
 from paradraft.speculation.control.policy import Drafting, LengthPolicy, Plan
-from paradraft.speculation.interface import NO_DRAFT, Draft, DrafterSpec
-from paradraft.speculation.sources.context_sync import DraftInput
+from paradraft.speculation.interface import NO_DRAFT, Draft, DrafterSpec, DraftInput
+from paradraft.speculation.sources import LOCAL_SOURCES
 from paradraft.speculation.sources.grammar import cut_to_grammar, with_forced_tokens
-from paradraft.speculation.sources.lookup import Lookup
 from paradraft.speculation.sources.model import NO_ROUND, ModelDrafts, Round, RoundCost
 
 _NO_GUESS = Guess(NO_DRAFT, ())
@@ -40,17 +39,30 @@ class SpeculationStatus(NamedTuple):
 
 @dataclass
 class _Progress:
-    lookup: Lookup = field(default_factory=Lookup)
-    position: int = 0  # that the two guesses start at
+    position: int = 0  # that the guesses start at
     by_model: Guess = _NO_GUESS
-    by_lookup: Guess = _NO_GUESS
+    by_source: Sequence[Guess] = ()
+
+    @property
+    def best_local(self) -> Draft:
+        if len(self.by_source) == 1:
+            return self.by_source[0].draft
+        return max((guess.draft for guess in self.by_source), key=_merit, default=NO_DRAFT)
 
     @property
     def best(self) -> Draft:
-        drafts = self.by_model.draft, self.by_lookup.draft
+        drafts = self.by_model.draft, self.best_local
         if drafts[0].distributions:  # its later chances would give away its first token
-            return max(drafts, key=lambda draft: list(draft.confidences[:1]))
-        return max(drafts, key=lambda draft: (worth(draft.survival), list(draft.confidences[:1])))
+            return max(drafts, key=_first_chance)
+        return max(drafts, key=_merit)
+
+
+def _merit(draft: Draft) -> tuple[float, float]:
+    return worth(draft.survival), _first_chance(draft)
+
+
+def _first_chance(draft: Draft) -> float:
+    return draft.confidences[0] if draft.confidences else -1
 
 
 class Speculator:
@@ -60,7 +72,7 @@ class Speculator:
         self.policy = policy
         self.round_cost = RoundCost()
         self._rounds = rounds
-        self._use_lookup = use_lookup
+        self._sources = [kind() for kind in LOCAL_SOURCES] if use_lookup else []
         self._calibrator = Calibrator()
         self._watch = AcceptanceWatch()
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
@@ -92,43 +104,46 @@ class Speculator:
         self.round_cost = RoundCost()
         plan = self.policy.plan(load, self._spec.block_size if self._spec else 0)
         self._calibrator.next_step()
-        has_work = plan.round_length or (plan.lookup_length and self._use_lookup)
+        has_work = plan.round_length or (plan.lookup_length and self._sources)
         has_grammar = any(target.grammar for target in targets)
         was_idle, self._is_idle = self._is_idle, not (has_work or has_grammar)
         if was_idle and self._is_idle:  # no guess to judge, and none to make
             return [NO_DRAFT] * len(targets)
-        lookups = [self._look_up(target, plan) for target in targets]
-        pairs = list(zip(targets, lookups, strict=True))
-        unsure = [one for one, found in pairs if sum(found.confidences[:1]) < plan.sure_lookup]
+        pairs = list(zip(targets, self._draft_locally(targets, plan), strict=True))
+        unsure = [
+            t for t, own in pairs if max(map(_first_chance, own), default=0) < plan.sure_lookup
+        ]
         round_ = self._run_round(unsure, plan)
         if round_.drafts:
             self._round_times.add(round_.seconds)
 
         drafts, offers = [], []
-        for target, by_lookup in pairs:
+        for target, local in pairs:
             by_model = round_.drafts.get(target.sequence_id, NO_DRAFT)
-            progress = self._guess(
-                target, cut_to_grammar(by_model, target.grammar), by_lookup, plan
-            )
+            progress = self._guess(target, cut_to_grammar(by_model, target.grammar), local, plan)
             length = min(plan.lookup_length or MAX_DRAFT_TOKENS, target.room)
             drafts.append(with_forced_tokens(progress.best, target.grammar, length))
             if target.sequence_id in round_.drafts:
-                guesses = progress.by_model, progress.by_lookup
-                offers.append(Offer(*(guess.draft.survival for guess in guesses)))
+                offers.append(Offer(progress.by_model.draft.survival, progress.best_local.survival))
         drafts = self._cut(targets, drafts, plan)
         self.policy.observe_drafting(Drafting(time.perf_counter() - began, round_.seconds, offers))
         return drafts
 
     def release(self, sequence_id: int) -> None:
         self._progress.pop(sequence_id, None)
+        for source in self._sources:
+            source.release(sequence_id)
         if self._rounds:
             self._rounds.release(sequence_id)
 
-    def _look_up(self, target: DraftInput, plan: Plan) -> Draft:
-        length = min(plan.lookup_length, target.room) if self._use_lookup else 0
-        lookup = self._progress[target.sequence_id].lookup
-        draft = lookup.draft(target.tokens, length) if length else NO_DRAFT
-        return cut_to_grammar(draft, target.grammar)
+    def _draft_locally(self, targets: Sequence[DraftInput], plan: Plan) -> list[list[Draft]]:
+        """For each sequence, what every source offers."""
+        sources = self._sources if plan.lookup_length else ()
+        offered = [source.propose(targets, plan.lookup_length) for source in sources]
+        return [
+            [cut_to_grammar(drafts[index], target.grammar) for drafts in offered]
+            for index, target in enumerate(targets)
+        ]
 
     def _run_round(self, targets: Sequence[DraftInput], plan: Plan) -> Round:
         if not (targets and plan.round_length and self._rounds and self._spec):
@@ -142,13 +157,13 @@ class Speculator:
         return round_
 
     def _guess(
-        self, target: DraftInput, by_model: Draft, by_lookup: Draft, plan: Plan
+        self, target: DraftInput, by_model: Draft, local: list[Draft], plan: Plan
     ) -> _Progress:
-        """Judges the sequence's last two guesses, and makes the next."""
+        """Judges the sequence's last guesses, and makes the next."""
         progress = self._progress[target.sequence_id]
         if truth := target.tokens[progress.position :]:
-            progress.by_model.judge(truth)
-            progress.by_lookup.judge(truth)
+            for guess in (progress.by_model, *progress.by_source):
+                guess.judge(truth)
             if guessed := progress.by_model.draft.tokens:
                 is_paused = self.policy.pause_reason == "low_acceptance"
                 self._watch.count(
@@ -168,8 +183,8 @@ class Speculator:
             )
 
         progress.position = len(target.tokens)
-        progress.by_model = calibrate(by_model, by_lookup)
-        progress.by_lookup = calibrate(by_lookup, by_model)
+        progress.by_model = calibrate(by_model, max(local, key=_first_chance, default=NO_DRAFT))
+        progress.by_source = [calibrate(draft, by_model) for draft in local]
         return progress
 
     def _cut(self, targets: Sequence[DraftInput], drafts: list[Draft], plan: Plan) -> list[Draft]:

@@ -57,11 +57,11 @@ class NativeVerifier:
 
     def answer(self, questions: Sequence[Question], store: AnswerStore, max_tokens: int) -> None:
         engine = self._engine
-        engine.recorder = _StoreRecorder(store)
+        engine.driver.recorder = _StoreRecorder(store)
         for key, prompt, sampling in questions:
             engine.add(key, Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling))
         run_to_completion(engine, "Answering")
-        engine.recorder = None
+        engine.driver.recorder = None
 
     def compute_states(self, answers: Sequence[Answer], layers: Sequence[int]) -> Iterator[Tensor]:
         """Writes over the KV cache, so the engine is of no further use."""
@@ -86,7 +86,7 @@ class NativeVerifier:
         del self._engine  # or the model would be held twice
         engine = self._load()
         logged = LoggedDrafter(drafter, self._model, engine.model.backend)
-        engine.speculate(logged, use_lookup=False, fixed_length=logged.spec.block_size)
+        engine.driver.install(logged, use_lookup=False, fixed_length=logged.spec.block_size)
         return [roll_out(engine, logged, prompts, max_tokens, one) for one in temperatures]
 
     def _load(self, *, quantize: bool = False) -> NativeEngine:

@@ -1,11 +1,11 @@
 """An engine's running totals, in plain numbers that another thread may read at any time."""
 
 from dataclasses import dataclass, field
-from typing import get_args
 
 from paradraft.core.generation import MAX_DRAFT_TOKENS
-from paradraft.speculation.interface import Draft, DraftSource
+from paradraft.speculation.interface import Draft
 from paradraft.speculation.recording import RecorderStats
+from paradraft.speculation.sources import LOCAL_SOURCES
 
 
 @dataclass
@@ -19,7 +19,9 @@ class EngineStats:
     verified_by_position: list[int] = field(default_factory=lambda: [0] * MAX_DRAFT_TOKENS)
     accepted_by_position: list[int] = field(default_factory=lambda: [0] * MAX_DRAFT_TOKENS)
     accepted_by_source: dict[str, int] = field(
-        default_factory=lambda: dict.fromkeys(get_args(DraftSource), 0)
+        default_factory=lambda: dict.fromkeys(
+            ["model", *(one.name for one in LOCAL_SOURCES), "grammar"], 0
+        )
     )
     decode_steps: int = 0
     decode_seconds: dict[str, float] = field(default_factory=dict, compare=False)  # by stage

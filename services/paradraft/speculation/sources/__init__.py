@@ -1,1 +1,7 @@
 """Where drafts come from, one file each."""
+
+from paradraft.speculation.interface import DraftSource
+from paradraft.speculation.sources.lookup import Lookup
+
+# They compete with the neural drafter for each sequence, and a grammar cuts the winner.
+LOCAL_SOURCES: list[type[DraftSource]] = [Lookup]

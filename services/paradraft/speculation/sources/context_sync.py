@@ -1,31 +1,13 @@
 """Gives the drafter the hidden states that it lacks, after a prompt, a pause or a restart."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
-from torch import Tensor
+from collections.abc import Sequence
 
 from paradraft.core.generation import MAX_DRAFT_TOKENS
-from paradraft.core.sampling import Sampling
-from paradraft.speculation.interface import Context, Drafter, DrafterSpec
-from paradraft.speculation.sources.grammar import Constraint
+from paradraft.speculation.interface import Context, Drafter, DrafterSpec, DraftInput
 
 MAX_ROUND_ROWS = MAX_DRAFT_TOKENS + 1  # the most that one step commits to a sequence
 MAX_EXTEND_BYTES = 16 * 2**20
 MAX_ROUND_BYTES = 48 * 2**20  # of states, so that a round fits a message
-
-
-class DraftInput(NamedTuple):
-    """A sequence that wants a draft."""
-
-    sequence_id: int
-    tokens: Sequence[int]  # committed; all but the last have hidden states
-    sampling: Sampling
-    is_seeded: bool
-    room: int  # for draft tokens, before the sequence's limit
-    read_states: Callable[[int, int], Tensor]  # of a range of positions, or of its known end
-    grammar: Constraint | None = None
-    is_foreseeable: bool = True  # not where rules or noise that the drafter lacks choose the text
 
 
 class ContextSync:

@@ -1,17 +1,6 @@
 """What a grammar knows about a draft before it is verified."""
 
-from collections.abc import Sequence
-from typing import Protocol
-
-from paradraft.speculation.interface import Draft
-
-
-class Constraint(Protocol):
-    """Speaks of the tokens after the committed ones."""
-
-    def forced_tokens(self) -> list[int]: ...
-
-    def count_allowed(self, tokens: Sequence[int]) -> int: ...
+from paradraft.speculation.interface import Constraint, Draft
 
 
 def cut_to_grammar(draft: Draft, grammar: Constraint | None) -> Draft:

@@ -1,15 +1,33 @@
 """Drafting from a request's own text: what followed the same tokens last time may follow again."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import ClassVar
 
-from paradraft.speculation.interface import NO_DRAFT, Draft
+from paradraft.speculation.interface import NO_DRAFT, Draft, DraftInput
 
 MAX_MATCH = 32
 MAX_CANDIDATES = 32  # of the latest earlier occurrences of the newest token
 
 
 class Lookup:
-    """An index of one sequence, which may only grow."""
+    name: ClassVar[str] = "lookup"
+
+    def __init__(self) -> None:
+        self._indexes: defaultdict[int, TextIndex] = defaultdict(TextIndex)
+
+    def propose(self, sequences: Sequence[DraftInput], length: int) -> list[Draft]:
+        return [
+            self._indexes[one.sequence_id].draft(one.tokens, min(length, one.room))
+            for one in sequences
+        ]
+
+    def release(self, sequence_id: int) -> None:
+        self._indexes.pop(sequence_id, None)
+
+
+class TextIndex:
+    """Of one sequence, which may only grow."""
 
     def __init__(self) -> None:
         self._occurrences: dict[int, list[int]] = {}
@@ -35,7 +53,7 @@ class Lookup:
 
         period = newest - match_end  # a copy that reaches the end goes on repeating itself
         copied = [tokens[match_end + 1 + i % period] for i in range(num_tokens)]
-        return Draft(copied, [_chance(match_length + i) for i in range(num_tokens)], "lookup")
+        return Draft(copied, [_chance(match_length + i) for i in range(num_tokens)], Lookup.name)
 
 
 def _chance(match_length: int) -> float:

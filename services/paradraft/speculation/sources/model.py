@@ -14,9 +14,10 @@ from paradraft.speculation.interface import (
     Draft,
     Drafter,
     DrafterSpec,
+    DraftInput,
     DraftRequest,
 )
-from paradraft.speculation.sources.context_sync import ContextSync, DraftInput
+from paradraft.speculation.sources.context_sync import ContextSync
 
 
 class Round(NamedTuple):

@@ -16,7 +16,6 @@ from paradraft.rpc.local_channel import LocalChannel, LocalServer
 from paradraft.rpc.tensors import decode_tensor, encode_tensor
 from paradraft.rpc.transport import MAX_MESSAGE_BYTES
 from paradraft.speculation.interface import STATE_DTYPE
-from paradraft.speculation.remote.manager import DrafterManager
 from paradraft.speculation.speculator import SpeculationStatus
 from paradraft.verifier.stats import EngineStats
 from paradraft.verifier.vllm.state_cache import StateCache, extend_keys
@@ -27,19 +26,16 @@ FIGURES_SECONDS, STATES_SECONDS = 1.0, 60.0
 _STATUS = TypeAdapter(tuple[EngineStats, SpeculationStatus])
 
 
-def serve(
-    key: str, tracker: SequenceTracker, manager: DrafterManager, states: StateCache | None
-) -> LocalServer:
+def serve(key: str, tracker: SequenceTracker, states: StateCache | None) -> LocalServer:
     """States tell which texts were served, so only training shares them."""
 
     def answer(request: bytes) -> bytes:
         match json.loads(request):
             case ["status"]:
-                status = manager.complete(tracker.speculator.status())
-                return _STATUS.dump_json((tracker.stats, status))
+                return _STATUS.dump_json((tracker.stats, tracker.driver.status()))
             case ["switch", choice]:
                 try:
-                    manager.switch(DrafterChoice(*choice), tracker.between_steps)
+                    tracker.driver.switch(DrafterChoice(*choice), tracker.between_steps)
                 except (UserError, OverloadedError) as refusal:
                     may_pass = isinstance(refusal, OverloadedError)
                     return json.dumps([may_pass, str(refusal)]).encode()

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,12 +17,8 @@ from paradraft.learning.recorder import TrafficRecorder
 from paradraft.speculation.control.budget import ByWidth
 from paradraft.speculation.control.controller import LengthController
 from paradraft.speculation.control.costs import StepCosts
-from paradraft.speculation.control.policy import FixedLength, LengthPolicy
+from paradraft.speculation.driver import Driver
 from paradraft.speculation.interface import STATE_DTYPE
-from paradraft.speculation.remote.client import RemoteDrafter
-from paradraft.speculation.remote.manager import DrafterManager
-from paradraft.speculation.sources.model import ModelDrafts
-from paradraft.speculation.speculator import Speculator
 from paradraft.verifier.vllm import side_channel
 from paradraft.verifier.vllm.options import (
     COUNT_DRAFTS_AS,
@@ -126,33 +121,27 @@ class ParadraftSpeculator(BaseSpeculator):
             num_rows = options.state_cache_bytes // (len(taps) * width * STATE_DTYPE.itemsize)
             num_rows = max(num_rows, config.scheduler_config.max_num_batched_tokens)
             states = StateCache(num_rows, len(taps), width, self._device)
-        tracker, costs = SequenceTracker(widths, taps, states), _guess_step_costs()
+        costs, vocab_size = _guess_step_costs(), self._model.get_vocab_size()
+        driver = Driver(vocab_size, lambda: LengthController(costs, ByWidth(widths)))
+        tracker = SequenceTracker(driver, widths, taps, states)
         if options.recording:
             recorder = self._parts.enter_context(closing(TrafficRecorder(options.recording)))
-            tracker.recorder, tracker.stats.recording = recorder, recorder.stats
+            driver.recorder, tracker.stats.recording = recorder, recorder.stats
         is_adaptive = not options.fixed_length and self._can_follow_load(config)
-
-        def install(drafter: RemoteDrafter | None, use_lookup: bool) -> None:
-            policy: LengthPolicy = FixedLength(self._widest)
-            if is_adaptive:
-                policy = LengthController(costs, ByWidth(widths))
-            rounds = ModelDrafts(drafter, self._model.get_vocab_size()) if drafter else None
-            tracker.speculator = Speculator(policy, rounds, use_lookup=use_lookup)
-
-        dial = partial(
-            RemoteDrafter,
+        self._parts.enter_context(closing(driver)).connect(
+            options.drafter_address,
             model=self._model.model,
             fingerprint=options.fingerprint,
             layers=taps,
-            round_seconds=options.draft_timeout_ms / 1000,
-            transport=options.transport,
             device=self._device,
+            lookup=options.lookup,
+            timeout_ms=options.draft_timeout_ms,
+            transport=options.transport,
+            fixed_length=None if is_adaptive else self._widest,
         )
-        manager = DrafterManager(dial, install, options.drafter_address, lookup=options.lookup)
-        self._parts.enter_context(closing(manager))
         if options.side_channel_key:
             shared = states if options.shares_states else None
-            server = side_channel.serve(options.side_channel_key, tracker, manager, shared)
+            server = side_channel.serve(options.side_channel_key, tracker, shared)
             self._parts.enter_context(closing(server))
         return tracker
 

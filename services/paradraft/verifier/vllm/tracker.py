@@ -18,10 +18,9 @@ from paradraft.core.sampling import Sampling
 from paradraft.kernels.reference.sampling import upload
 from paradraft.speculation.control.costs import Load
 from paradraft.speculation.control.policy import Step, Tally
-from paradraft.speculation.interface import NO_DRAFT, Draft
-from paradraft.speculation.recording import Ended, Recorder
-from paradraft.speculation.sources.context_sync import DraftInput
-from paradraft.speculation.speculator import Speculator
+from paradraft.speculation.driver import Driver
+from paradraft.speculation.interface import NO_DRAFT, Draft, DraftInput, select_layers
+from paradraft.speculation.recording import Ended
 from paradraft.verifier.stats import EngineStats
 from paradraft.verifier.vllm.state_cache import StateCache, extend_keys
 
@@ -64,16 +63,15 @@ class _Sequence:
 
 
 class SequenceTracker:
-    speculator: Speculator  # set, and replaced, between steps
-
     def __init__(
         self,
+        driver: Driver,
         widths: Sequence[int],
         tap_layers: Sequence[int],
         states: StateCache | None,
     ) -> None:
         self.stats = EngineStats()
-        self.recorder: Recorder | None = None
+        self.driver = driver
         self.draft_counts: OrderedDict[tuple[int, int], int] = OrderedDict()  # by request, position
         self._widths = widths
         self._tap_layers = tuple(tap_layers)
@@ -91,21 +89,21 @@ class SequenceTracker:
         self, request_id: str, tokens: Sequence[int], num_cached: int, settings: Settings
     ) -> None:
         """A request that was preempted is added again, and starts afresh."""
-        self.remove(request_id)
+        self._end(request_id, may_record=False)
         sequence = self._sequences[request_id] = _Sequence(next(self._ids), settings, list(tokens))
         if self._states and num_cached:
             extend_keys(sequence.keys, tokens[:num_cached])
             self._states.renew(sequence.keys)
 
     def finish(self, request_id: str) -> None:
-        if self.recorder and (sequence := self._sequences.get(request_id)):
-            self.recorder.record(self._describe_end(sequence))
-        self.remove(request_id)
+        self._end(request_id, may_record=True)
 
-    def remove(self, request_id: str) -> None:
+    def _end(self, request_id: str, *, may_record: bool) -> None:
         if sequence := self._sequences.pop(request_id, None):
             with self._lock:
-                self.speculator.release(sequence.id)
+                self.driver.end(
+                    sequence.id, partial(self._describe_end, sequence) if may_record else None
+                )
 
     def width_for(self, request_id: str) -> int:
         sequence = self._sequences.get(request_id)
@@ -149,8 +147,9 @@ class SequenceTracker:
             draft = sequence.draft.cut(one.num_draft_rows)
             num_accepted = min(len(one.tokens) - 1, len(draft.tokens))  # padding can be lucky
             rows["model" if has_round else "lookup"] += one.num_draft_rows - len(draft.tokens)
-            rows[draft.source] += len(draft.tokens)
-            accepted[draft.source] += num_accepted
+            kind = "model" if draft.source == "model" else "lookup"
+            rows[kind] += len(draft.tokens)
+            accepted[kind] += num_accepted
             if draft.tokens:
                 self.stats.count_draft(draft, num_accepted)
             if (number := sequence.settings.count_drafts_as) is not None:
@@ -160,9 +159,7 @@ class SequenceTracker:
         load = Load(len(decoding), len(decoding), fmean(one.start for one, _ in decoding))
         model, lookup = (Tally(rows[source], accepted[source]) for source in ("model", "lookup"))
         has_prompts = len(decoding) < len(batch)
-        self.speculator.policy.observe_step(
-            Step(load, model, lookup, None if has_prompts else seconds)
-        )
+        self.driver.observe(Step(load, model, lookup, None if has_prompts else seconds))
 
     def _keep_states(self, batch: Sequence[Stepped], taps: Sequence[Tensor]) -> None:
         if not (self._states and batch):
@@ -177,7 +174,7 @@ class SequenceTracker:
         self._states.write(keys, torch.stack([tap[index] for tap in taps], dim=1))
 
     def _draft(self, decoding: Sequence[_Sequence], max_width: int) -> None:
-        layers = self.speculator.begin_step() or ()
+        layers = self.driver.begin_step()
         speculating = [sequence for sequence in decoding if sequence.settings.speculation]
         drafting = [s for s in speculating if len(s.tokens) + 1 < s.settings.max_length]
         if not (drafting and max_width):
@@ -195,8 +192,7 @@ class SequenceTracker:
             )
             for sequence in drafting
         ]
-        load = Load(len(decoding), len(drafting), fmean(len(s.tokens) for s in decoding))
-        drafts = self.speculator.propose(targets, load)
+        drafts = self.driver.draft(targets, [len(sequence.tokens) for sequence in decoding])
         longest = max(len(draft.tokens) for draft in drafts)
         for sequence, draft in zip(drafting, drafts, strict=True):
             sequence.draft = draft
@@ -207,7 +203,4 @@ class SequenceTracker:
         self, sequence: _Sequence, layers: tuple[int, ...], start: int, end: int
     ) -> Tensor:
         assert self._states is not None
-        states = self._states.read(sequence.keys[start:end])
-        if layers == self._tap_layers:
-            return states
-        return states[:, [self._tap_layers.index(layer) for layer in layers]]
+        return select_layers(self._states.read(sequence.keys[start:end]), self._tap_layers, layers)
