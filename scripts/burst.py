@@ -8,8 +8,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from paradraft.bench.endpoint import find_contenders
 from paradraft.cli.options import DEFAULT_URL
+
+from paradraft.bench.endpoint import find_contenders
 from paradraft.text.prompt_files import read_prompts
 
 POLL_SECONDS = 0.1

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from paradraft.models.hub import DEFAULT_MODEL, find_model
+from paradraft.core.settings.engine import DEFAULT_MODEL
+from paradraft.models.hub import find_model
 from paradraft.text.chat_template import Messages
 from paradraft.text.prompt_files import Chat, read_prompts
 from paradraft.text.tokenizer import Tokenizer

@@ -4,8 +4,9 @@ import argparse
 from statistics import median
 
 from paradraft.cli import options, values
+from paradraft.core.settings.engine import EngineSettings
 from paradraft.kernels.hardware import open_backend
-from paradraft.verifier.native.loading import EngineSettings, load_engine
+from paradraft.verifier.native.loading import load_engine
 from paradraft.verifier.native.profile import time_step
 
 SIZES = (1, 2, 4, 5, 8, 16)

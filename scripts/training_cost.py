@@ -15,12 +15,14 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from paradraft.models.hub import DEFAULT_MODEL, find_model
+from paradraft.core.settings.engine import DEFAULT_MODEL
+from paradraft.drafter.design import Shape, design_config
+from paradraft.models.hub import find_model
 from paradraft.models.spec import read_dimensions
 from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.data.batches import Batch, Example, pack
 from paradraft.training.data.shard import Answer
-from paradraft.training.design import Shape, build_network, design_config
+from paradraft.training.design import build_network
 
 CPU = torch.device("cpu")
 NO_LIMIT = 10**9

@@ -1,7 +1,7 @@
 import pytest
 
+from paradraft.core.settings.engine import DEFAULT_MODEL
 from paradraft.models import open_model
-from paradraft.models.hub import DEFAULT_MODEL
 from support.drafters import save_random_drafter
 from support.models import save_tiny_model
 from support.processes import serving

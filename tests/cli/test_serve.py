@@ -13,11 +13,13 @@ from pathlib import Path
 import openai
 import pytest
 
+from paradraft.core.settings.engine import DEFAULT_MODEL
 from paradraft.drafter.local import LocalDrafter
 from paradraft.models import open_model
-from paradraft.models.hub import BUNDLED, DEFAULT_MODEL
+from paradraft.models.hub import BUNDLED
+from paradraft.runtime.default_drafter import default_drafter
 from paradraft.verifier.native.loading import MIN_DEFAULT_CACHE_BYTES
-from support.models import make_backend
+from support.models import make_backend, save_changed
 from support.processes import ADMIN_KEY, has_ended, run_cli, serving, wait_until
 
 
@@ -97,10 +99,10 @@ def test_swaps_free_the_drafters_that_they_replace(smollm):
         assert swap_and_measure(24) - before < 100e6  # each has 7 million weights
 
 
-def test_another_model_gets_lookup_and_its_flags_are_honoured(server, smollm):
+def test_lookup_alone_drafts_and_flags_are_honoured(server, smollm):
     flags = ["--num-speculative-tokens", 6, "--max-model-len", 200, "--api-key", "key"]
     question = "Repeat this three times: The quick brown fox jumps over the lazy dog."
-    with serving(smollm, *flags) as beside:
+    with serving(smollm, "--drafter=lookup", *flags) as beside:
         assert len(beside.process.children()) == 1
         assert beside.answer(question) == server.answer(question)
         assert beside.accepted("lookup") > beside.accepted("model") == 0
@@ -110,6 +112,14 @@ def test_another_model_gets_lookup_and_its_flags_are_honoured(server, smollm):
         assert beside.http.get("/v1/models").status_code == 401
         with pytest.raises(openai.AuthenticationError):
             beside.client.with_options(api_key="wrong").models.list()
+
+
+def test_only_the_default_model_and_its_copies_get_the_bundled_drafter(
+    smollm, tiny_model, tmp_path
+):
+    tuned = save_changed(tmp_path, smollm, lambda t: t["model.layers.29.mlp.up_proj.weight"].neg_())
+    models = [DEFAULT_MODEL, smollm, tuned, tiny_model, "someone/else", tmp_path / "config.json"]
+    assert [default_drafter(str(one)) for one in models] == 2 * [BUNDLED] + 4 * ["lookup"]
 
 
 def test_a_drafter_in_the_verifiers_process_gives_the_same_text(server):

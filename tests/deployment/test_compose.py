@@ -7,7 +7,7 @@ import pytest
 
 from deployment.chart import containers, render
 from deployment.island import ROOT, assert_serves_with_its_drafter, get, open_island
-from paradraft.cli.main import build_parser
+from support.processes import parse
 
 SECRETS = {
     "PARADRAFT_WORKER_TOKEN": "for-workers",
@@ -49,9 +49,9 @@ def test_profiles_publish_on_loopback_and_mount_files_that_exist(island):
 
 
 def test_the_gpu_service_is_the_charts_reference_deployment(island):
-    ours = build_parser().parse_args(read_services(island, "gpu")["gpu"]["command"])
+    ours = parse(*read_services(island, "gpu")["gpu"]["command"])
     gateway = containers(render("values-2xa100-ray.yaml"))["gateway"]
-    charts = build_parser().parse_args(gateway["args"])
+    charts = parse(*gateway["args"])
     for name in ("model", "drafter", "engine", "transport", "drafter_device", "max_model_len"):
         assert getattr(ours, name) == getattr(charts, name)
 
@@ -59,7 +59,7 @@ def test_the_gpu_service_is_the_charts_reference_deployment(island):
 def test_prometheus_may_use_the_gateways_name_without_any_key(island):
     services = read_services(island, "gpu")
     for name in ("gateway", "gpu"):
-        assert build_parser().parse_args(services[name]["command"]).allowed_hosts == ["gateway"]
+        assert parse(*services[name]["command"]).allowed_hosts == ("gateway",)
 
 
 def test_its_commands_serve_and_pass_their_health_checks(island, smollm):

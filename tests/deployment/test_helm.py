@@ -17,11 +17,11 @@ from deployment.chart import (
     render,
     variables,
 )
-from paradraft.cli.main import build_parser
+from support.processes import parse
 
 
-def parse(container):
-    return build_parser().parse_args(container["args"])
+def settings_of(container):
+    return parse(*container["args"])
 
 
 @pytest.mark.parametrize("file", VALUES_FILES)
@@ -56,7 +56,7 @@ def test_commands_parse_and_have_time_to_drain(file):
         for container in pod["spec"]["containers"]:
             hook = container.get("lifecycle", {}).get("preStop")
             seconds = hook["sleep"]["seconds"] if hook else 0
-            seconds += parse(container).drain_seconds if "args" in container else 0
+            seconds += settings_of(container).drain_seconds if "args" in container else 0
             assert 300 <= seconds < pod["spec"]["terminationGracePeriodSeconds"]
 
 
@@ -64,7 +64,7 @@ def test_the_reference_deployment_gives_each_actor_a_gpu():
     objects = render("values-2xa100-ray.yaml", workers={"replicas": 3})
     (cluster,) = of_kind(objects, "RayCluster")
     found = containers(objects)
-    args, limits = parse(found["gateway"]), found["ray-worker"]["resources"]["limits"]
+    args, limits = settings_of(found["gateway"]), found["ray-worker"]["resources"]["limits"]
     assert (args.engine, args.transport, args.drafter_device) == ("vllm", "nccl", "cuda:1")
     assert limits["nvidia.com/gpu"] == 2
     assert args.threads <= limits["cpu"]
@@ -78,16 +78,19 @@ def test_the_reference_deployment_gives_each_actor_a_gpu():
 def test_workers_that_share_gpus_share_a_container():
     found = containers(render("values-2xa100.yaml"))
     assert found.keys() == {"gateway", "verifier"}
-    args, limits = parse(found["verifier"]), found["verifier"]["resources"]["limits"]
-    assert (args.command, args.tensor_parallel_size) == ("replica", limits["nvidia.com/gpu"])
+    args, limits = settings_of(found["verifier"]), found["verifier"]["resources"]["limits"]
+    assert (found["verifier"]["args"][0], args.tensor_parallel_size) == (
+        "replica",
+        limits["nvidia.com/gpu"],
+    )
 
 
 @pytest.mark.parametrize(("drafter", "no_lookup"), [("", False), ("none", True)])
 def test_another_model_gets_no_drafter_of_the_default_one(drafter, no_lookup):
     found = containers(render(model="Qwen/Qwen3-0.6B", drafter=drafter))
     assert "drafter" not in found
-    args = parse(found["verifier"])
-    assert (args.drafter_address, args.no_lookup) == (None, no_lookup)
+    args = settings_of(found["verifier"])
+    assert (args.drafter_address, not args.lookup) == (None, no_lookup)
 
 
 def test_secrets_are_random_and_workers_get_only_their_own():

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from paradraft.cli.main import build_parser
-from support.processes import TEXT, Server, running, serving
+from paradraft.core.errors import UserError
+from support.processes import TEXT, Server, parse, running, serving
 
 # With the limits on time cut short.
 IMPATIENT = """
@@ -115,10 +115,9 @@ def test_a_preflight_needs_no_key_and_an_error_can_be_read(server):
 @pytest.mark.parametrize(
     "flag", ["--allowed-origins=a.example", "--allowed-hosts=http://a", "--allowed-hosts=["]
 )
-def test_a_name_that_could_never_match_is_refused(flag, capsys):
-    with pytest.raises(SystemExit):
-        build_parser().parse_args(["serve", flag])
-    assert flag.partition("=")[0] + ":" in capsys.readouterr().err
+def test_a_name_that_could_never_match_is_refused(flag):
+    with pytest.raises(UserError, match=flag.partition("=")[0] + ":"):
+        parse("serve", flag)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from paradraft.models.hub import DEFAULT_MODEL
+from paradraft.core.settings.engine import DEFAULT_MODEL
 from support.models import load_reference
 from support.processes import wait_until
 

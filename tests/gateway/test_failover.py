@@ -14,6 +14,7 @@ import pytest
 from paradraft.core.errors import UserError
 from paradraft.core.generation import LogitRules, Request
 from paradraft.core.sampling import Sampling
+from paradraft.core.settings.services import VerifierSettings
 from paradraft.gateway import chores
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.routing import fleet as fleets
@@ -39,7 +40,7 @@ class Verifier:
     async def run(self):
         while True:
             port = int(self.address.split(":")[1]) if self.address else 0
-            settings = worker.ServiceSettings("127.0.0.1", port, 1, stall_seconds=1000)
+            settings = VerifierSettings(port=port, drain_seconds=1, stall_seconds=1000)
             with suppress(CrashError):
                 await worker.serve(
                     source_of(self.model), self._make_engine(), settings, self._listening

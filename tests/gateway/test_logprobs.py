@@ -6,7 +6,7 @@ from tokenizers import Tokenizer as Codec
 from tokenizers import decoders, models
 from transformers import AutoTokenizer
 
-from paradraft.models.hub import DEFAULT_MODEL
+from paradraft.core.settings.engine import DEFAULT_MODEL
 from paradraft.text.tokenizer import Tokenizer
 from support.models import load_reference, source_of
 

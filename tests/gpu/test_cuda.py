@@ -15,6 +15,7 @@ import torch
 
 from paradraft.core.generation import Request
 from paradraft.core.sampling import Sampling
+from paradraft.core.settings.engine import EngineSettings
 from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.sampler import DraftSampler
 from paradraft.kernels.backend import Span, blocks_for
@@ -22,7 +23,7 @@ from paradraft.kernels.cuda import backend as cuda
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.rpc.tensor_link import TensorLink
 from paradraft.speculation.interface import Context, DraftRequest
-from paradraft.verifier.native.loading import EngineSettings, load_engine
+from paradraft.verifier.native.loading import load_engine
 from support.drafters import ALGORITHMS, save_random_drafter
 from support.models import TINY, generate, load_reference, random_tokens, save_tiny_model, source_of
 

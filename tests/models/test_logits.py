@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from paradraft.core.errors import UserError
+from paradraft.core.settings.engine import EngineSettings
 from paradraft.kernels.reference.backend import TorchBackend
-from paradraft.verifier.native.loading import EngineSettings, load_engine
+from paradraft.verifier.native.loading import load_engine
 from support.models import (
     ALL_KERNELS,
     load_reference,

@@ -13,7 +13,7 @@ from paradraft.core.generation import Request
 from paradraft.core.sampling import Sampling
 from paradraft.rpc.tensor_link import why_no_link
 from paradraft.speculation.remote import client, transport
-from support.models import generate, make_engine, random_tokens
+from support.models import generate, make_engine, random_tokens, source_of
 from support.processes import running, wait_until
 
 # At a high temperature the shared noise decides, so even a random drafter is often right.
@@ -48,7 +48,7 @@ def linked(tiny_model, tiny_drafter):
             drafter = client.RemoteDrafter(
                 process.address,
                 model="tiny",
-                fingerprint=engine.model.fingerprint,
+                fingerprint=source_of(tiny_model).fingerprint,
                 layers=range(5),
                 round_seconds=round_seconds,
                 transport="nccl",

@@ -12,16 +12,18 @@ import pytest
 import torch
 import transformers
 
-from paradraft.cli import engines, serve
-from paradraft.cli.main import build_parser
+from paradraft.cluster.layout import Layout
 from paradraft.core.deployment import DrafterChoice
 from paradraft.core.errors import UserError
 from paradraft.core.gpus import list_gpus, share_for_vllm
 from paradraft.kernels.cpu.packing import Arena
+from paradraft.models import open_model
 from paradraft.models.sizes import ModelSize
-from paradraft.plan.budget import count_weight_bytes
+from paradraft.runtime.engine import reserve_for_swaps
+from paradraft.runtime.memory_plan import count_weight_bytes
 from paradraft.verifier.vllm.loading import choose_share
 from support.models import make_engine, save_tiny_model, source_of
+from support.processes import parse, run_here
 
 DEPLOY = Path(__file__).parents[2] / "deploy" / "a100"
 GIB = 2**30
@@ -98,8 +100,7 @@ def install(monkeypatch, name, script):
 
 
 def dry_run(command):
-    arguments = build_parser().parse_args(["serve", "--dry-run", *command.split()])
-    arguments.run(arguments)
+    run_here("serve", "--dry-run", *command.split())
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -139,11 +140,11 @@ def test_the_benchmark_runs_six_servers_with_commands_that_parse(monkeypatch):
     monkeypatch.setenv("VLLM_033", "old-vllm")
     subprocess.run([DEPLOY / "qwen3-8b.sh", "bench", "gsm8k.jsonl"], check=True)
     calls = [call.split("\t") for call in Path("calls").read_text().split("\tEND\t")[:-1]]
-    servers, benches = calls[::2], [build_parser().parse_args(call[1:]) for call in calls[1::2]]
+    servers, benches = calls[::2], [parse(*call[1:]) for call in calls[1::2]]
     assert [call[0] for call in servers] == [*3 * ["paradraft"], "vllm", "vllm", "old-vllm"]
     assert len({bench.name[0] for bench in benches}) == 6
     assert len({(bench.plot, bench.results) for bench in benches}) == 1
-    drafters = [build_parser().parse_args(call[1:]).drafter for call in servers[:3]]
+    drafters = [parse(*call[1:]).drafter for call in servers[:3]]
     stock = [json.loads(call[-1])["model"] for call in servers[4:]]
     assert drafters == ["none", *stock], shlex.join(drafters)
 
@@ -224,10 +225,9 @@ def test_vllm_leaves_the_room_for_a_swap_that_a_dry_run_shows(
     printed = capsys.readouterr().out
     assert ("Room to swap the drafter" in printed) == is_reserved
 
-    args = build_parser().parse_args(["serve", *command.split()])
-    own = serve._commands(args).for_verifier(DrafterChoice(args.drafter, 0, "host:1"))
-    verifier = build_parser().parse_args(["verifier", *own])
-    share = choose_share(engines.vllm_settings(verifier), engines._reserve_for_swaps(verifier))
+    args = parse("serve", *command.split())
+    verifier = Layout.for_this_machine(args).for_verifier(DrafterChoice(args.drafter, 0, "host:1"))
+    share = choose_share(verifier, reserve_for_swaps(verifier, open_model(verifier.model)))
     assert f"vLLM takes {share:.0%}" in printed
 
 
@@ -253,6 +253,6 @@ def test_a_mig_instance_is_a_gpu(monkeypatch, visible, gib):
 
 @pytest.mark.parametrize(("flags", "is_warned"), [([], True), (["--drafter-device=cpu"], False)])
 def test_a_drafter_that_finds_no_gpu_beside_vllm_says_so(caplog, flags, is_warned):
-    args = build_parser().parse_args(["replica", "--engine=vllm", *flags])
-    assert "--device=cpu" in serve._commands(args).for_drafter(DrafterChoice("bundled"))
+    args = parse("replica", "--engine=vllm", *flags)
+    assert Layout.for_this_machine(args).for_drafter(DrafterChoice("bundled")).device == "cpu"
     assert ("No GPU was found" in caplog.text) == is_warned

@@ -10,7 +10,7 @@ import torch
 
 from paradraft.core.deployment import DrafterChoice
 from paradraft.core.errors import OverloadedError, UserError
-from paradraft.core.generation import Request
+from paradraft.core.generation import LARGEST_USUAL_BATCH, Request
 from paradraft.core.sampling import Sampling
 from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.worker import DrafterService, serving
@@ -18,7 +18,6 @@ from paradraft.kernels.cpu.resources import map_huge_pages
 from paradraft.rpc.local_channel import LocalChannel
 from paradraft.speculation.remote.client import RemoteDrafter
 from paradraft.speculation.remote.manager import DrafterManager
-from paradraft.verifier.vllm.loading import VllmSettings
 from support.models import (
     generate,
     make_backend,
@@ -52,7 +51,7 @@ def linked(request, tiny_model, tiny_drafter, monkeypatch):
         remote = RemoteDrafter(
             address,
             model="tiny",
-            fingerprint=engine.model.fingerprint,
+            fingerprint=source_of(tiny_model).fingerprint,
             layers=range(5),
             round_seconds=20,
             transport="auto" if request.param == "shortcut" else "grpc",
@@ -115,7 +114,7 @@ def test_rounds_go_by_grpc_where_the_shortcut_does_not_reach(tiny_model, tiny_dr
         remote = RemoteDrafter(
             address,
             model="",
-            fingerprint=engine.model.fingerprint,
+            fingerprint=source_of(tiny_model).fingerprint,
             layers=range(5),
             round_seconds=20,
         )
@@ -155,7 +154,7 @@ def manager(tiny_model, tiny_drafter):
 
     engine = make_engine(tiny_model)
     local = LocalDrafter(str(tiny_drafter), source_of(tiny_model), make_backend())
-    fingerprint = engine.model.fingerprint
+    fingerprint = source_of(tiny_model).fingerprint
     dial = partial(
         RemoteDrafter, model="tiny", fingerprint=fingerprint, layers=range(5), round_seconds=20
     )
@@ -195,4 +194,4 @@ def test_a_warm_up_meets_the_largest_batch_and_leaves_nothing(tiny_model, tiny_d
     local.network.draft = lambda rows, *more: sizes.append(len(rows.spans)) or draft(rows, *more)
     local._warm_up()
     local.begin_epoch()
-    assert (set(sizes), local.cache.num_free) == ({1, VllmSettings().max_num_seqs}, num_free)
+    assert (set(sizes), local.cache.num_free) == ({1, LARGEST_USUAL_BATCH}, num_free)

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 
 from paradraft.drafter import checkpoint
+from paradraft.drafter.design import Shape, design_config
 from paradraft.speculation.interface import Draft, DrafterSpec
 from paradraft.training.algorithms import NETWORKS
 from paradraft.training.algorithms.network import Frozen, Teacher
-from paradraft.training.design import Shape, design_config
 from support.models import VOCAB_SIZE, load_reference, source_of
 
 ALGORITHMS = list(NETWORKS)

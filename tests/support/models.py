@@ -11,12 +11,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from paradraft.core.settings.engine import EngineSettings, Hardware
 from paradraft.kernels.backend import Span, blocks_for
 from paradraft.kernels.cpu.library import available_instruction_sets
-from paradraft.kernels.hardware import Hardware, open_backend
+from paradraft.kernels.hardware import open_backend
 from paradraft.models.huggingface import HuggingFaceModel
 from paradraft.verifier.grammar import GrammarCompiler
-from paradraft.verifier.native.loading import EngineSettings, load_engine
+from paradraft.verifier.native.loading import load_engine
 
 INSTRUCTION_SETS = available_instruction_sets()
 ALL_KERNELS = [*INSTRUCTION_SETS, "torch"]

@@ -13,6 +13,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from paradraft.cli import main
+
 PARADRAFT = [sys.executable, "-m", "paradraft"]
 ADMIN_KEY = "admins-secret"
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -23,6 +25,16 @@ def run_cli(*arguments, **options):
     return subprocess.run(
         command, capture_output=True, text=True, timeout=240, check=False, **options
     )
+
+
+def parse(*arguments):
+    return main.parse([*map(str, arguments)])[1]
+
+
+def run_here(*arguments):
+    """In this process, which saves importing torch again."""
+    command, settings = main.parse([*map(str, arguments)])
+    command.run(settings)
 
 
 def wait_until(condition, seconds=30):

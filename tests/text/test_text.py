@@ -9,6 +9,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from paradraft.core.errors import UserError
+from paradraft.core.settings.engine import TextSettings
 from paradraft.gateway.dialects.openai.bodies import ChatBody, CompletionBody
 from paradraft.text.prompt_files import Chat
 from paradraft.text.served_model import ServedModel
@@ -155,7 +156,7 @@ def save_model_with(folder, decoder):
     codec.decoder = decoder
     codec.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text("{}")
-    return ServedModel(source_of(folder), chat_template="{{ messages[-1].content }}")
+    return ServedModel(source_of(folder), TextSettings(chat_template="{{ messages[-1].content }}"))
 
 
 @pytest.mark.parametrize("kind", DECODERS)

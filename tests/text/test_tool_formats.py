@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from paradraft.core.errors import UserError
+from paradraft.core.settings.engine import TextSettings
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.dialects.openai.bodies import ChatBody
 from paradraft.gateway.dialects.openai.replies import OpenAiReply
@@ -161,8 +162,8 @@ def test_reasoning_that_the_client_began_goes_on(tmp_path):
 
 def test_a_forced_call_leaves_no_markup_wherever_it_is_cut(model):
     job = plan(model, ChatBody, messages=ask("Hi"), tools=TOOLS, tool_choice="required")
-    tags = model.tool_format()
-    call = f'{tags.opening}\n{{"name": "time", "{tags.arguments_key}": {{}}}}\n{tags.closing}'
+    opening, call = model.tool_format().markers[0], model.tool_format().write("time", {})
+    call = opening + call.removeprefix(opening)
     tokens = model.tokenizer.encode(call)
     for end in range(1, len(tokens)):
         pieces = complete(model, job, tokens[:end], lambda: 3, "length")
@@ -278,7 +279,7 @@ def test_an_unknown_format_is_refused_until_it_is_named(tmp_path):
     model = make_model(tmp_path, template="{{ tools }}[TOOL_CALLS]")
     with pytest.raises(UserError, match="--tool-call-parser"):
         plan(model, ChatBody, messages=ask("Hi"), tools=TOOLS)
-    named = ServedModel(source_of(tmp_path), tool_call_parser="llama3_json")
+    named = ServedModel(source_of(tmp_path), TextSettings(tool_call_parser="llama3_json"))
     job = plan(named, ChatBody, messages=ask("Hi"), tools=TOOLS)
     tokens = [*named.tokenizer.encode('{"name": "time", "parameters": {}}'), 0]
     assert complete(named, job, tokens, lambda: 3)[-1].finish_reason == "tool_calls"

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from paradraft.drafter.design import Shape, design_config
 from paradraft.training import design, objective
 from paradraft.training.algorithms import dspark
 from paradraft.training.algorithms.network import TrainableNetwork
@@ -16,7 +17,6 @@ from paradraft.training.calibration import fit_confidences
 from paradraft.training.data.batches import Batches, Example, pack
 from paradraft.training.data.questions import plan_questions
 from paradraft.training.data.shard import Answer
-from paradraft.training.design import Shape, design_config
 from paradraft.training.evaluation import Round
 from paradraft.training.head_start import attend_to_recent_context
 from support.drafters import ALGORITHMS, random_network

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from paradraft.cli.workers import Commands
+from paradraft.cluster.layout import Layout
 from paradraft.core.generation import Request
+from paradraft.core.settings.services import ServeSettings
 from paradraft.drafter.checkpoint import HEAD, read_checkpoint
 from paradraft.drafter.local import LocalDrafter
 from paradraft.gateway.promotion.acceptance import Counts, History, Meter, Probation
@@ -235,6 +236,6 @@ def test_old_versions_are_forgotten_and_a_rollback_then_finds_the_first_drafter(
     ],
 )
 def test_a_trainer_is_dedicated_on_a_device_that_serves_nothing(flags, is_dedicated, gpus):
-    commands = Commands("model", {"learn": "folder", **flags}, has_gpus=True)
-    assert ("--dedicated" in commands.for_trainer(["127.0.0.1:1"])) == is_dedicated
-    assert (commands.num_gpus, commands.num_gpus_with_trainer) == gpus
+    layout = Layout(ServeSettings(learn="folder", **flags), has_gpus=True)
+    assert layout.for_trainer(["127.0.0.1:1"]).dedicated == is_dedicated
+    assert (layout.num_gpus, layout.num_gpus_with_trainer) == gpus

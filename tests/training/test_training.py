@@ -14,14 +14,13 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from paradraft.cli.main import build_parser
 from paradraft.core.errors import UserError
 from paradraft.training.data.answer_store import AnswerStore, Manifest
 from paradraft.training.saved_run import SavedRun
 from support.drafters import ALGORITHMS
 from support.learning import save_learnable_model
 from support.models import load_reference
-from support.processes import PARADRAFT, run_cli, wait_until
+from support.processes import PARADRAFT, run_cli, run_here, wait_until
 
 STEPS = 60
 
@@ -63,9 +62,7 @@ def trained(folder, command):
 
 
 def train(arguments):
-    """In this process, which saves importing torch again."""
-    args = build_parser().parse_args(arguments)
-    args.run(args)
+    run_here(*arguments)
 
 
 def accepted_length(printed):
@@ -272,7 +269,7 @@ def test_it_takes_a_gpu_when_there_is_one(monkeypatch, flags, device):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("paradraft.training.pipeline.train", jobs.append)
     train(["train", "--prompts", "p.txt", "--out", "out", *flags])
-    assert jobs[0].hardware.device == device
+    assert jobs[0].device == device
 
 
 def test_two_ranks_share_the_work_and_train_what_one_does(command, trained, tmp_path):

@@ -36,7 +36,7 @@ def test_it_harms_neither_its_batch_nor_the_next_to_use_its_blocks(model, tiny_m
     sound = Request(prompt=[20, 21, 22], max_tokens=8, ignore_eos=True)
     (expected,) = generate(make_engine(tiny_model, kernels), [sound])
     assert CURSED not in expected
-    engine = make_engine(model, kernels, num_blocks=3, no_enable_prefix_caching=True)
+    engine = make_engine(model, kernels, num_blocks=3, enable_prefix_caching=False)
     for fields in [{"max_tokens": 5}, {"max_tokens": 0, "num_prompt_logprobs": 1}]:
         (failed,), beside = run(engine, [Request(prompt=[9, CURSED] * 20, **fields), sound])
         assert (type(failed.error), failed.tokens) == (BrokenModelError, [])

@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from paradraft.cli.main import build_parser
 from paradraft.core.errors import UserError
 from paradraft.drafter.checkpoint import read_checkpoint
 from paradraft.speculation.control.budget import ByWidth
@@ -16,6 +15,7 @@ from paradraft.verifier.vllm.loading import VERSION
 from paradraft.verifier.vllm.options import PluginOptions
 from paradraft.verifier.vllm.state_cache import StateCache, extend_keys
 from support.models import source_of
+from support.processes import run_here
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -88,6 +88,5 @@ def test_a_wrong_option_of_the_plugin_is_named(options):
     ],
 )
 def test_a_flag_that_would_do_nothing_is_refused(command, cause):
-    arguments = build_parser().parse_args(command.split())
     with pytest.raises(UserError, match=cause):
-        arguments.run(arguments)
+        run_here(*command.split())

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from paradraft.core.generation import Request
+from paradraft.core.settings.engine import VllmSettings
 from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.worker import serving
 from paradraft.speculation.interface import Draft
-from paradraft.verifier.vllm.loading import VllmSettings, load_engine
+from paradraft.verifier.vllm.loading import load_engine
 from paradraft.verifier.vllm.options import PluginOptions
 from support.drafters import save_random_drafter
 from support.models import (

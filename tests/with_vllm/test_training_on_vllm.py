@@ -4,9 +4,9 @@ import re
 
 import torch
 
-from paradraft.cli.main import build_parser
 from paradraft.training.data.shard import Shard
 from support.models import ALIGNED, load_reference, save_tiny_model
+from support.processes import run_here
 
 
 def test_a_drafter_learns_from_vllms_answers_and_states(tmp_path, capsys):
@@ -17,8 +17,7 @@ def test_a_drafter_learns_from_vllms_answers_and_states(tmp_path, capsys):
     (tmp_path / "prompts.txt").write_text("\n".join(f"Count to {n**3}" for n in range(24)))
     command = ["train", folder, "--engine=vllm", "--prompts", tmp_path / "prompts.txt"]
     command += ["--out", tmp_path / "out", "--algorithm=dflash", "--steps=60", "--max-tokens=16"]
-    arguments = build_parser().parse_args(map(str, command))
-    arguments.run(arguments)
+    run_here(*command)
 
     printed = capsys.readouterr().out
     assert float(re.search(r"held-out prompts: (\S+)", printed)[1]) > 1.5

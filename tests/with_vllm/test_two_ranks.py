@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from paradraft.core.errors import UserError
-from paradraft.verifier.vllm.loading import VllmSettings, load_engine
+from paradraft.core.settings.engine import VllmSettings
+from paradraft.verifier.vllm.loading import load_engine
 from paradraft.verifier.vllm.options import PluginOptions
 from support.drafters import save_random_drafter
 from support.models import load_reference, save_changed, source_of

@@ -20,11 +20,12 @@ from paradraft.bench import random_models
 from paradraft.core.errors import UserError
 from paradraft.core.generation import Transport
 from paradraft.core.sampling import GREEDY, Sampling
+from paradraft.core.settings.engine import Hardware
 from paradraft.drafter.config import Algorithm
 from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.worker import serving
 from paradraft.kernels.backend import Backend, Span, blocks_for
-from paradraft.kernels.hardware import Hardware, open_backend
+from paradraft.kernels.hardware import open_backend
 from paradraft.rpc.tensor_link import identify, why_no_link
 from paradraft.speculation.interface import NO_DRAFT, STATE_DTYPE, Context, Draft, DraftRequest
 from paradraft.speculation.remote.client import RemoteDrafter

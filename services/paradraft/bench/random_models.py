@@ -10,8 +10,8 @@ from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, DrafterConfig, Ori
 from paradraft.kernels.backend import Backend
 from paradraft.models.families import describe_model
 from paradraft.models.huggingface import HuggingFaceModel
-from paradraft.models.source import Stored
-from paradraft.models.weights import Fingerprint, ModelWeights
+from paradraft.models.tensors import Fingerprint, Stored
+from paradraft.models.weights import ModelWeights
 from paradraft.verifier.native.model import LanguageModel
 
 QWEN3_8B = {

@@ -14,15 +14,16 @@ from tqdm import tqdm
 from paradraft.bench.report import RoundTimes
 from paradraft.core.errors import UserError
 from paradraft.core.generation import MAX_DRAFT_TOKENS, Request
+from paradraft.core.settings.engine import EngineSettings, Hardware
 from paradraft.drafter.local import LocalDrafter
 from paradraft.kernels.backend import Backend
-from paradraft.kernels.hardware import Hardware, open_backend
+from paradraft.kernels.hardware import open_backend
 from paradraft.models.source import ModelSource
 from paradraft.speculation.interface import Draft, DraftRequest
 from paradraft.text.prompt_files import Chat
 from paradraft.text.served_model import ServedModel
 from paradraft.verifier.native.engine import NativeEngine
-from paradraft.verifier.native.loading import EngineSettings, load_engine
+from paradraft.verifier.native.loading import load_engine
 
 NUM_PROMPTS = 5
 ROUNDS_PER_PROMPT = 8

@@ -1,20 +1,30 @@
 """`paradraft bench`."""
 
 import json
-from argparse import Namespace
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from secrets import token_hex
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from paradraft.cli import options, values, workers
+from paradraft.cli.command import Command
 from paradraft.cluster.child import Child
-from paradraft.core.cores import count_cores
-from paradraft.core.deployment import WITHOUT_NETWORK
+from paradraft.cluster.layout import Layout
+from paradraft.core.deployment import WITHOUT_NETWORK, DrafterChoice
 from paradraft.core.errors import UserError
+from paradraft.core.settings import values
+from paradraft.core.settings.base import Settings, setting
+from paradraft.core.settings.engine import DEFAULT_MODEL, DrafterLink, Hardware, Speculation
+from paradraft.core.settings.prompts import PromptFiles
+from paradraft.core.settings.services import (
+    DEFAULT_URL,
+    GatewaySettings,
+    InProcess,
+    ReplicaSettings,
+    Service,
+)
 from paradraft.models import open_model
-from paradraft.models.hub import DEFAULT_MODEL
 from paradraft.text.prompt_files import Chat, read_numbered_prompts, read_prompts
 
 if TYPE_CHECKING:
@@ -22,235 +32,232 @@ if TYPE_CHECKING:
     from paradraft.bench.plot import Tables
     from paradraft.bench.report import RoundTimes
 
-DEFAULT_REPEATS, DEFAULT_REQUESTS_PER_USER = 3, 3
-
 PromptSets = list[tuple[Path, list[Chat]]]
+_OF_SERVERS = (Speculation, DrafterLink, InProcess, "device", "kernels", "fixed_lengths")
 
 
-def define(parser: options.Parser) -> None:
-    options.add_prompts(parser)
-    parser.add_argument(
-        "--url",
-        action="append",
-        help=f"any OpenAI endpoint; repeat it to compare several (default: {options.DEFAULT_URL})",
-    )
-    parser.add_argument(
-        "--name", action="append", help="for each --url in turn; it is then asked only as it stands"
-    )
-    parser.add_argument(
-        "--drafter",
-        nargs="+",
-        action="extend",
-        metavar="DIR|HUB_ID|bundled|lookup",
-        help="start a server for each, and compare them; the flags further down are for these",
-    )
-    parser.add_argument(
-        "--model", help="(default: the first that each endpoint lists; with --drafter, serve's)"
-    )
-    parser.add_argument("--api-key", help="a bearer token, sent to every --url")
-    parser.add_argument(
-        "--max-tokens", type=values.integer(1), default=256, metavar="N", help="(default: 256)"
-    )
-    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0)")
-    parser.add_argument("--unseeded", action="store_true", help="send no seeds; texts then differ")
-    parser.add_argument("--json", action="store_true", help="print a line of JSON for each table")
-    parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="draw the results: .png, .svg or .pdf"
-    )
-    _define_sweep(parser)
-    options.add_drafter_placement(parser)
-    options.add_speculation(parser)
-    options.add_hardware(parser)
-    parser.set_defaults(run=run)
+@dataclass(frozen=True, kw_only=True)
+class Sweep(Settings):
+    title: ClassVar[str] = "Load"
 
-
-def _define_sweep(parser: options.Parser) -> None:
-    group = parser.add_argument_group("load")
-    group.add_argument(
-        "--concurrency",
-        type=values.concurrency,
-        nargs="+",
-        metavar="N",
-        help="sweep these numbers of users, in place of one request at a time",
+    concurrency: tuple[int, ...] = setting(
+        (), "sweep these numbers of users", values.concurrency, "N", "words"
     )
-    group.add_argument(
-        "--repeats",
-        type=values.integer(1),
-        metavar="N",
-        help=f"trials at each load (default: {DEFAULT_REPEATS})",
-    )
-    group.add_argument(
-        "--requests-per-user",
-        type=values.integer(1),
-        metavar="N",
-        help=f"in a trial (default: {DEFAULT_REQUESTS_PER_USER})",
-    )
-    group.add_argument(
-        "--fixed-lengths",
-        type=values.draft_length,
-        nargs="+",
-        default=[],
-        metavar="N",
-        help="also start each --drafter with each of these draft lengths",
-    )
-    group.add_argument(
-        "--results",
-        type=Path,
-        metavar="FILE",
-        help="add the sweep to this file, and plot all that it holds",
+    repeats: int = setting(3, "trials at each load", values.integer(1))
+    requests_per_user: int = setting(3, "in a trial", values.integer(1))
+    results: Path | None = setting(
+        None, "add the sweep to this file, and plot all that it holds", Path, "FILE"
     )
 
 
-def run(args: Namespace) -> None:
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings(PromptFiles, Sweep, Speculation, DrafterLink, InProcess, Hardware):
+    url: tuple[str, ...] = setting(
+        (), f"any OpenAI endpoint; repeatable (default: {DEFAULT_URL})", metavar="URL"
+    )
+    name: tuple[str, ...] = setting(
+        (), "for each --url in turn, which is then asked only as it stands", metavar="NAME"
+    )
+    api_key: str | None = setting(None, "a bearer token, sent to every --url", metavar="KEY")
+    drafter: tuple[str, ...] = setting(
+        (),
+        "start a server for each, with the speculation and hardware below",
+        metavar="SOURCE",
+        form="words",
+    )
+    fixed_lengths: tuple[int, ...] = setting(
+        (), "and one for each of these draft lengths", values.draft_length, "N", "words"
+    )
+    model: str | None = setting(
+        None, "to ask for (default: the first listed; with --drafter, serve's)", metavar="MODEL"
+    )
+    max_tokens: int = setting(256, "in an answer", values.integer(1))
+    temperature: float = setting(0.0, "of every request", float, "T")
+    unseeded: bool = setting(False, "send no seeds; texts then differ")
+    json: bool = setting(False, "print a line of JSON for each table")
+    plot: Path | None = setting(None, "draw the results: .png, .svg or .pdf", Path, "FILE")
+
+    def check(self) -> None:
+        super().check()
+        if not self.drafter:  # without a sweep, the threads also measure the floor
+            threads = ["threads"] if self.concurrency else []
+            self.refuse("is for the servers that --drafter starts", *_OF_SERVERS, *threads)
+        if self.drafter and not self.url:
+            self.refuse("is for the servers at --url", "api_key")
+        if self.name and not len({*self.name}) == len(self.name) == len(self.url):
+            raise UserError("Give each --url a --name of its own, or none of them.")
+        if not self.concurrency:
+            self.refuse("needs --concurrency", Sweep)
+        if self.fixed_lengths and "none" in self.drafter:
+            raise UserError("--fixed-lengths needs a drafter or lookup.")
+        if self.draft_sample_method == "probabilistic" and not (self.unseeded and self.temperature):
+            raise UserError(
+                "--draft-sample-method probabilistic needs --unseeded and a --temperature."
+            )
+        for source in self.drafter:
+            self.replica.check_drafter(source)
+
+    @property
+    def replica(self) -> ReplicaSettings:
+        return self.narrow(ReplicaSettings, model=self.model or DEFAULT_MODEL, drafter=None)
+
+
+def _bench(settings: BenchSettings) -> None:
     from paradraft.bench import plot
     from paradraft.bench.endpoint import find_contenders
 
     prompt_sets = [
-        (path, read_prompts(path, args.max_prompts, args.prompt_column)) for path in args.prompts
+        (path, read_prompts(path, settings.max_prompts, settings.prompt_column))
+        for path in settings.prompts
     ]
-    _check(args)
-    if args.plot:
-        plot.check_target(args.plot)
-    urls = args.url or ([] if args.drafter else [options.DEFAULT_URL])
-    found = [find_contenders(url, args.model, args.api_key) for url in urls]
+    if settings.plot:
+        plot.check_target(settings.plot)
+    urls = settings.url or (() if settings.drafter else (DEFAULT_URL,))
+    found = [find_contenders(url, settings.model, settings.api_key) for url in urls]
     others = [contender for ways in found for contender in ways]
-    if args.name:
-        others = [replace(ways[-1], name=n) for ways, n in zip(found, args.name, strict=True)]
+    if settings.name:
+        others = [replace(ways[-1], name=n) for ways, n in zip(found, settings.name, strict=True)]
     with ExitStack() as children:
-        contenders = _start_servers(args, children) + others
-        for path in args.prompts:
-            _try_likeliest_refusals(args, contenders, path)
-        if args.unseeded:
+        contenders = _start_servers(settings, children) + others
+        for path in settings.prompts:
+            _try_likeliest_refusals(settings, contenders, path)
+        if settings.unseeded:
             contenders = [replace(contender, is_seeded=False) for contender in contenders]
-        if args.concurrency:
-            _sweep(args, contenders, prompt_sets)
+        if settings.concurrency:
+            _sweep(settings, contenders, prompt_sets)
             return
-        tables = _compare(args, contenders, prompt_sets)
-    round_times = _time_rounds(args, prompt_sets[0][1])
-    if args.plot:
-        plot.draw(args.plot, tables, round_times)
+        tables = _compare(settings, contenders, prompt_sets)
+    round_times = _time_rounds(settings, prompt_sets[0][1])
+    if settings.plot:
+        plot.draw(settings.plot, tables, round_times)
 
 
-def _try_likeliest_refusals(args: Namespace, contenders: list["Contender"], path: Path) -> None:
+def _try_likeliest_refusals(
+    settings: BenchSettings, contenders: list["Contender"], path: Path
+) -> None:
     """The longest prompt of each order of roles, so that a refusal does not end a long run."""
-    rows = read_numbered_prompts(path, args.prompt_column)[: args.max_prompts]
+    rows = read_numbered_prompts(path, settings.prompt_column)[: settings.max_prompts]
     rows.sort(key=lambda row: sum(len(message["content"]) for message in row[1].messages))
     longest = {tuple(message["role"] for message in row[1].messages): row for row in rows}
     for (line, chat), contender in product(longest.values(), contenders):
         try:
-            contender.try_prompt(chat, _settings(args))
+            contender.try_prompt(chat, _fields(settings))
         except UserError as error:
             raise UserError(f"{path}, line {line}: {error}") from error
 
 
-def _compare(args: Namespace, contenders: list["Contender"], prompt_sets: PromptSets) -> "Tables":
+def _compare(
+    settings: BenchSettings, contenders: list["Contender"], prompt_sets: PromptSets
+) -> "Tables":
     from paradraft.bench.comparison import summarize, take_turns
     from paradraft.bench.floor import MemoryFloor
     from paradraft.bench.report import format_table, title_of
 
-    names, floor = [one.name for one in contenders], MemoryFloor(args.threads or count_cores())
+    names, floor = [one.name for one in contenders], MemoryFloor(settings.num_threads)
     tables, all_turns = [], []
     for path, prompts in prompt_sets:
-        turns = take_turns(contenders, prompts, _settings(args), floor, path.name)
+        turns = take_turns(contenders, prompts, _fields(settings), floor, path.name)
         all_turns += turns
         tables.append((path.stem, results := summarize(names, turns)))
         record = {"prompts": str(path), "results": list(map(asdict, results))}
-        _show(args, record, title_of(path.name, results), format_table(results))
+        _show(settings, record, title_of(path.name, results), format_table(results))
     if len(tables) > 1:
         tables.append(("all", results := summarize(names, all_turns)))
-        if not args.json:
-            _show(args, {}, title_of("All together", results), format_table(results))
+        if not settings.json:
+            _show(settings, {}, title_of("All together", results), format_table(results))
     return tables
 
 
-def _sweep(args: Namespace, contenders: list["Contender"], prompt_sets: PromptSets) -> None:
+def _sweep(settings: BenchSettings, contenders: list["Contender"], prompt_sets: PromptSets) -> None:
     from paradraft.bench.plot import draw_sweeps
     from paradraft.bench.report import format_sweep
     from paradraft.bench.saved_sweeps import SavedSweeps
     from paradraft.bench.sweep import sweep
 
-    saved = SavedSweeps(args.results) if args.results else None
-    loads, repeats, sweeps = sorted({*args.concurrency}), args.repeats or DEFAULT_REPEATS, []
+    saved = SavedSweeps(settings.results) if settings.results else None
+    loads, repeats, sweeps = sorted({*settings.concurrency}), settings.repeats, []
     for path, prompts in prompt_sets:
         points = sweep(
             contenders,
             prompts,
-            _settings(args),
+            _fields(settings),
             loads,
             repeats=repeats,
-            requests_per_user=args.requests_per_user or DEFAULT_REQUESTS_PER_USER,
+            requests_per_user=settings.requests_per_user,
         )
         sweeps.append((path.stem, saved.add(path.name, points) if saved else points))
         record = {"prompts": str(path), "points": list(map(asdict, points))}
-        _show(args, record, f"{path.name}: medians of {repeats} trials", format_sweep(points))
-    if args.plot:
-        draw_sweeps(args.plot, sweeps)
+        _show(settings, record, f"{path.name}: medians of {repeats} trials", format_sweep(points))
+    if settings.plot:
+        draw_sweeps(settings.plot, sweeps)
 
 
-def _settings(args: Namespace) -> dict[str, Any]:
-    return {"max_tokens": args.max_tokens, "temperature": args.temperature}
+def _fields(settings: BenchSettings) -> dict[str, Any]:
+    return {"max_tokens": settings.max_tokens, "temperature": settings.temperature}
 
 
-def _show(args: Namespace, record: dict[str, Any], title: str, table: str) -> None:
-    print(json.dumps(record) if args.json else f"\n{title}\n{table}", flush=True)
+def _show(settings: BenchSettings, record: dict[str, Any], title: str, table: str) -> None:
+    print(json.dumps(record) if settings.json else f"\n{title}\n{table}", flush=True)
 
 
-def _check(args: Namespace) -> None:
-    given = options.given(args, (*workers.FLAGS, "fixed_lengths"))
-    if not args.concurrency:
-        given.pop("threads", None)  # it also measures the floor
-    if given and not args.drafter:
-        raise UserError(f"{options.flag(min(given))} is for the servers that --drafter starts.")
-    if args.drafter and args.api_key and not args.url:
-        raise UserError("--api-key is for the servers at --url.")
-    if args.name and not len({*args.name}) == len(args.name) == len(args.url or ()):
-        raise UserError("Give each --url a --name of its own, or none of them.")
-    if (args.repeats or args.requests_per_user or args.results) and not args.concurrency:
-        raise UserError("--repeats, --requests-per-user and --results need --concurrency.")
-    if args.fixed_lengths and "none" in args.drafter:
-        raise UserError("--fixed-lengths needs a drafter or lookup.")
-    if args.draft_sample_method == "probabilistic" and not (args.unseeded and args.temperature):
-        raise UserError("--draft-sample-method probabilistic needs --unseeded and a --temperature.")
-    for source in args.drafter or ():
-        workers.check_source(args, source)
-
-
-def _start_servers(args: Namespace, children: ExitStack) -> list["Contender"]:
+def _start_servers(settings: BenchSettings, children: ExitStack) -> list["Contender"]:
     """Plain decoding first, and then each drafter."""
     from paradraft.bench.endpoint import find_contenders
     from paradraft.rpc.security import ensure_token
 
-    model, flags = args.model or DEFAULT_MODEL, options.given(args, workers.FLAGS)
-
-    def start(name: str, source: str, flags: dict[str, Any]) -> "Contender":
-        address = workers.start_verifier(children, model, source, flags).wait_for_address()
-        gateway = children.enter_context(Child("gateway", [model, f"--verifier-address={address}"]))
-        key = options.key_to_send()  # which the child inherits
-        _, speculative = find_contenders(gateway.wait_for_address(), model, key)
+    def start(name: str, source: str, replica: ReplicaSettings) -> "Contender":
+        layout, choice, key = Layout.for_this_machine(replica), DrafterChoice(source), token_hex()
+        if layout.needs_drafter_worker(choice):
+            choice = choice._replace(address=run(layout.for_drafter(choice)))
+        verifier = run(layout.for_verifier(choice))
+        gateway = GatewaySettings(
+            model=replica.model, port=0, verifier_address=(verifier,), api_key=(key,)
+        )
+        _, speculative = find_contenders(run(gateway), replica.model, key)
         return replace(speculative, name=name)
 
-    if not args.drafter:
+    def run(service: Service) -> str:
+        return children.enter_context(Child(service)).wait_for_address()
+
+    if not settings.drafter:
         return []
     ensure_token()
-    contenders = [start("plain", "none", options.given(args, options.HARDWARE_FLAGS))]
-    for source in dict.fromkeys(args.drafter):
-        contenders.append(start(source, source, flags))
-        for length in dict.fromkeys(args.fixed_lengths):
-            fixed = flags | {"num_speculative_tokens": length}
+    contenders = [
+        start(
+            "plain",
+            "none",
+            settings.narrow(Hardware).narrow(ReplicaSettings, model=settings.replica.model),
+        )
+    ]
+    for source in dict.fromkeys(settings.drafter):
+        contenders.append(start(source, source, settings.replica))
+        for length in dict.fromkeys(settings.fixed_lengths):
+            fixed = replace(settings.replica, num_speculative_tokens=length)
             contenders.append(start(f"{source}, fixed at {length}", source, fixed))
     return contenders
 
 
-def _time_rounds(args: Namespace, prompts: list[Chat]) -> "RoundTimes":
-    sources = [source for source in args.drafter or () if source not in WITHOUT_NETWORK]
+def _time_rounds(settings: BenchSettings, prompts: list[Chat]) -> "RoundTimes":
+    sources = [source for source in settings.drafter if source not in WITHOUT_NETWORK]
     if not sources:
         return {}
     from paradraft.bench.report import format_round_times
     from paradraft.bench.round_times import time_rounds
 
-    times = time_rounds(
-        open_model(args.model or DEFAULT_MODEL), sources, prompts, options.hardware(args)
-    )
+    times = time_rounds(open_model(settings.replica.model), sources, prompts, settings)
     title = "Milliseconds a round, without the hop"
-    _show(args, {"round_ms_by_number_of_drafts": times}, title, format_round_times(times))
+    _show(settings, {"round_ms_by_number_of_drafts": times}, title, format_round_times(times))
     return times
+
+
+BENCH = Command(
+    "measure running servers, or compare drafters",
+    BenchSettings,
+    _bench,
+    [
+        "--prompts prompts.txt",
+        "--prompts prompts.txt --drafter bundled lookup",
+        "--prompts prompts.txt --concurrency 1 4 16 --plot load.png",
+    ],
+    reads_variables=False,  # a key in the environment must not go to any --url
+)

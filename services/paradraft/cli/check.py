@@ -1,12 +1,16 @@
 """`paradraft check`."""
 
 import sys
-from argparse import Namespace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from paradraft.cli import options, values
+from paradraft.cli.command import Command
 from paradraft.core.errors import UserError
 from paradraft.core.sampling import Sampling
+from paradraft.core.settings import values
+from paradraft.core.settings.base import setting
+from paradraft.core.settings.prompts import PromptFiles
+from paradraft.core.settings.services import DEFAULT_URL, ApiKeys
 from paradraft.text.prompt_files import read_numbered_prompts
 
 if TYPE_CHECKING:
@@ -16,57 +20,52 @@ DEFAULT_TEMPERATURE = 0.8
 DEFAULT_MAX_MARGIN = 0.25  # two steps of bf16, for a logit between 16 and 32
 
 
-def define(parser: options.Parser) -> None:
-    options.add_prompts(parser)
-    parser.add_argument("--url", default=options.DEFAULT_URL, help="(default: %(default)s)")
-    options.add_api_key(parser)
-    parser.add_argument(
-        "--max-tokens", type=values.integer(2), default=64, metavar="N", help="(default: 64)"
+@dataclass(frozen=True, kw_only=True)
+class CheckSettings(PromptFiles, ApiKeys):
+    url: str = setting(DEFAULT_URL, "of the server", metavar="URL")
+    max_tokens: int = setting(64, "in an answer", values.integer(2))
+    temperature: float | None = setting(
+        None,
+        f"of the seeded run beside each greedy one (default: {DEFAULT_TEMPERATURE})",
+        values.positive_number,
+        "T",
     )
-    parser.add_argument(
-        "--temperature",
-        type=values.positive_number,
-        metavar="T",
-        help=f"each prompt runs greedily, and with a seed at this (default: {DEFAULT_TEMPERATURE})",
+    concurrency: int = setting(8, "the load rises and falls between 1 and this", values.concurrency)
+    max_margin: float | None = setting(
+        None,
+        f"of a near-tie, where a server is not bit-exact (default: {DEFAULT_MAX_MARGIN})",
+        values.positive_number,
+        "LOGITS",
     )
-    parser.add_argument(
-        "--concurrency",
-        type=values.concurrency,
-        default=8,
-        metavar="N",
-        help="the load rises and falls between 1 and this (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--max-margin",
-        type=values.positive_number,
-        metavar="LOGITS",
-        help=f"of a near-tie, on a server that is not bit-exact (default: {DEFAULT_MAX_MARGIN})",
-    )
-    parser.set_defaults(run=run)
 
 
-def run(args: Namespace) -> None:
+def _check(settings: CheckSettings) -> None:
     from paradraft.bench.check import Case, check
     from paradraft.bench.endpoint import find_contenders
 
     cases = [
-        Case(f"{path}, line {line}, {name}", chat, Sampling(t, seed=line), args.max_tokens)
-        for path in args.prompts
-        for line, chat in read_numbered_prompts(path, args.prompt_column)[: args.max_prompts]
-        for name, t in [("greedy", 0), (f"seed {line}", args.temperature or DEFAULT_TEMPERATURE)]
+        Case(f"{path}, line {line}, {name}", chat, Sampling(t, seed=line), settings.max_tokens)
+        for path in settings.prompts
+        for line, chat in read_numbered_prompts(path, settings.prompt_column)[
+            : settings.max_prompts
+        ]
+        for name, t in [
+            ("greedy", 0),
+            (f"seed {line}", settings.temperature or DEFAULT_TEMPERATURE),
+        ]
     ]
-    server = find_contenders(args.url, None, options.key_to_send(args))[0]
+    server = find_contenders(settings.url, None, next(iter(settings.api_key), None))[0]
     if server.speculation is None:
-        raise UserError(f"{args.url} is not a Paradraft server.")
+        raise UserError(f"{settings.url} is not a Paradraft server.")
     if server.engine == "vllm":  # a margin includes the noise, and vLLM's is its own
-        if args.temperature:
+        if settings.temperature:
             raise UserError("On the vLLM engine only greedy requests are checked.")
         cases = [case for case in cases if case.sampling.is_greedy]
-    if server.is_bit_exact and args.max_margin:
+    if server.is_bit_exact and settings.max_margin:
         raise UserError("--max-margin is for servers that are not bit-exact, and this one is.")
-    tolerance = None if server.is_bit_exact else args.max_margin or DEFAULT_MAX_MARGIN
+    tolerance = None if server.is_bit_exact else settings.max_margin or DEFAULT_MAX_MARGIN
 
-    num_tokens, num_accepted, differences, changed = check(server, cases, args.concurrency)
+    num_tokens, num_accepted, differences, changed = check(server, cases, settings.concurrency)
     faults = [one for one in differences if not _is_rounding(one, tolerance)]
     for one in differences:
         if one.margin is not None or one in faults:
@@ -99,3 +98,11 @@ def _describe(difference: "Difference") -> str:
     if margin is not None:
         change = f"became {speculative!r}, at a logit margin of {margin:.2g}"
     return f"{label}: token {position}, {plain!r}, {change}. Logprobs moved by up to {drift:.2g}."
+
+
+CHECK = Command(
+    "show that a server's speculation does not change its text",
+    CheckSettings,
+    _check,
+    ["--prompts prompts.txt"],
+)

@@ -2,26 +2,39 @@
 
 import json
 import shlex
-from argparse import Namespace
+from dataclasses import MISSING, dataclass
 from pathlib import Path
 
-from paradraft.cli import options
+from paradraft.cli.command import Command
+from paradraft.core.settings.base import Settings, setting
 
 
-def define(parser: options.Parser) -> None:
-    parser.add_argument("drafter", metavar="DRAFTER", help="a folder, a hub id or `bundled`")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the checkpoint")
-    parser.add_argument("--model", help="its verifier (default: the one that the drafter names)")
-    parser.set_defaults(run=run)
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(Settings):
+    drafter: str = setting(
+        MISSING, "a folder, a hub id or bundled", metavar="DRAFTER", form="positional"
+    )
+    out: Path = setting(MISSING, "for the checkpoint", Path, "DIR")
+    model: str | None = setting(
+        None, "its verifier (default: the one that it names)", metavar="MODEL"
+    )
 
 
-def run(args: Namespace) -> None:
+def _export(settings: ExportSettings) -> None:
     from paradraft.drafter.export import export, vllm_settings
 
-    config = export(args.drafter, args.model, args.out)
-    print(
-        f"Wrote {args.out}: {config.algorithm} for {config.origin.name}, in the Speculators format."
-    )
-    settings = json.dumps(vllm_settings(config, args.out))
+    config = export(settings.drafter, settings.model, settings.out)
+    what = f"{config.algorithm} for {config.origin.name}"
+    print(f"Wrote {settings.out}: {what}, in the Speculators format.")
+    for_vllm = json.dumps(vllm_settings(config, settings.out))
     releases = " up to 0.33" if config.algorithm == "peagle" else ""
-    print(f"For vLLM{releases}:", shlex.join(["--speculative-config", settings]))
+    print(f"For vLLM{releases}:", shlex.join(["--speculative-config", for_vllm]))
+
+
+EXPORT = Command(
+    "write a drafter as a Speculators checkpoint",
+    ExportSettings,
+    _export,
+    ["my-drafter --out exported"],
+    reads_variables=False,
+)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -17,13 +18,14 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from paradraft.core.deployment import Role
 from paradraft.core.errors import UserError
+from paradraft.core.settings.services import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 PLACEMENT_SECONDS = 300  # time for a cluster to add a node
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
-Run = Callable[[Sequence[str], Callable[[str], None]], None]  # a command line, and who to tell
+Run = Callable[[WorkerSettings, Callable[[str], None]], None]  # and whom to tell its address
 
 
 class Place(NamedTuple):
@@ -43,17 +45,17 @@ class WorkerActor:
     def preload(self) -> None:
         import_module("torch")
 
-    def start(self, run: Run, command: list[str], gpus: Mapping[str, str]) -> tuple[str, str]:
+    def start(self, run: Run, settings: WorkerSettings, gpus: Mapping[str, str]) -> tuple[str, str]:
         """Its address, or else why it did not start. It then runs until the actor ends."""
         os.environ.update(gpus)
         started: Future[tuple[str, str]] = Future()
 
         def work() -> None:
             try:
-                run(command, lambda address: started.set_result((address, "")))
+                run(settings, lambda address: started.set_result((address, "")))
             except BaseException as error:
                 if not isinstance(error, UserError | OSError) or started.done():
-                    log.exception("The %s failed.", command[0])
+                    log.exception("The %s failed.", settings.role)
                 if not started.done():
                     started.set_result(("", str(error)))
                     return
@@ -79,12 +81,12 @@ class Site:
         self._first_verifier: Any = None
         self._first_place: Any = None
 
-    def __call__(self, role: Role, arguments: Sequence[str]) -> "ActorWorker":
-        if role == "verifier":
+    def __call__(self, settings: WorkerSettings) -> "ActorWorker":
+        if (role := settings.role) == "verifier":
             actor, self._first_verifier = self._first_verifier or self._create(role), None
         else:
             actor = self._create(role)
-        return ActorWorker(self, actor, [role, *arguments])
+        return ActorWorker(self, actor, settings)
 
     def wait_for_room(self) -> None:
         if not self.group.wait(PLACEMENT_SECONDS):
@@ -112,20 +114,20 @@ class Site:
 
 
 class ActorWorker:
-    def __init__(self, site: Site, actor: Any, command: list[str]) -> None:
+    def __init__(self, site: Site, actor: Any, settings: WorkerSettings) -> None:
         self.pid: int | None = None
         self.node: str | None = None
-        self._site, self._actor, self._command = site, actor, command
+        self._site, self._actor, self._settings = site, actor, settings
         self._life: Any = None
 
     def wait_for_address(self) -> str:
-        role = self._command[0]
+        role = self._settings.role
         try:
             place = ray.get(self._actor.place.remote())
             self.pid, self.node = place.pid, place.node
-            command = [*self._command, f"--host={place.node}"]  # the gateway's node probes it
+            settings = replace(self._settings, host=place.node)  # the gateway's node probes it
             start = self._actor.start.remote(
-                self._site.run, command, self._site.gpus_for(role, place)
+                self._site.run, settings, self._site.gpus_for(role, place)
             )
             address, failure = ray.get(start)
         except RayError as error:

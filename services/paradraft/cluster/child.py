@@ -7,21 +7,24 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Self
 
 from paradraft.core.errors import UserError
+from paradraft.core.settings.base import Settings
+from paradraft.core.settings.services import Service
+from paradraft.core.threads import follow_parent
 
 _IS_CHILD = "PARADRAFT_CHILD"
 _LISTENING, _FAILED = "Listening on ", "Failed: "
 
 
 class Child:
-    def __init__(self, role: str, arguments: Sequence[str]) -> None:
-        self._role = role
+    def __init__(self, settings: Service) -> None:
+        self._role = settings.role
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "paradraft", role, "--port=0", *arguments],
+            [sys.executable, "-P", "-m", "paradraft", settings.role],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             errors="replace",
@@ -30,6 +33,9 @@ class Child:
         )
         self.pid, self.node = self._process.pid, socket.gethostname()
         self._is_killed = False
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):  # its exit status will tell
+            print(settings.to_json(), file=self._process.stdin, flush=True)
 
     def __enter__(self) -> Self:
         return self
@@ -71,25 +77,23 @@ def _pass_on(lines: Iterable[str]) -> None:
             os.write(sys.stderr.fileno(), line.encode(errors="replace"))
 
 
+def is_child() -> bool:
+    return bool(os.environ.get(_IS_CHILD))
+
+
 def announce(address: str) -> None:
     print(_LISTENING + address, flush=True)
 
 
 def tell_parent(error: Exception) -> bool:
     """False if this is no child."""
-    if is_child := bool(os.environ.get(_IS_CHILD)):
+    if is_child():
         print(_FAILED + json.dumps(str(error)), flush=True)
-    return is_child
+    return is_child()
 
 
-def follow_parent() -> None:
-    """In a child: exits when the parent's end of the pipe closes, even if it was killed."""
-
-    def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        if os.getpgrp() == os.getpid():
-            os.killpg(0, signal.SIGKILL)
-        os._exit(0)
-
-    if os.environ.get(_IS_CHILD):
-        threading.Thread(target=watch, daemon=True).start()
+def receive_settings(kind: type[Settings]) -> Settings:
+    """From now on it ends with its parent."""
+    settings = kind.from_json(sys.stdin.readline())
+    follow_parent()
+    return settings

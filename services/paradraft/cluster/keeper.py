@@ -3,12 +3,14 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from typing import Protocol
 
 from paradraft.core.deployment import Role, WorkerState
 from paradraft.core.errors import UserError
+from paradraft.core.settings.services import WorkerSettings
 from paradraft.rpc.probe import Probe
 
 log = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ class Worker(Protocol):
     def kill(self) -> None: ...
 
 
-Launch = Callable[[Role, Sequence[str]], Worker]
+Launch = Callable[[WorkerSettings], Worker]
 
 
 class Keeper:
@@ -44,23 +46,23 @@ class Keeper:
         role: Role,
         replica: int,
         launch: Launch,
-        arguments: Callable[[], Sequence[str]],
+        settings: Callable[[], WorkerSettings],
         on_restart: Callable[[Role], None] | None = None,
     ) -> None:
         """Without `on_restart` nobody would learn of another port, so it keeps to its first."""
         self.state = WorkerState(role, replica, "starting")
         self.is_failing = False  # to restart
         self._name = f"{role} of replica {replica}"
-        self._launch, self._arguments, self._on_restart = launch, arguments, on_restart
+        self._launch, self._settings, self._on_restart = launch, settings, on_restart
         self._worker: Worker | None = None
-        self._launched_with: Sequence[str] = ()
+        self._launched_with: WorkerSettings | None = None
         self._closed = threading.Event()
         self._lock = threading.Lock()  # so that none is launched after closing
 
     def start(self, seconds: float = threading.TIMEOUT_MAX) -> str:
         """Returns its address. Only a worker that has started once is restarted."""
         began = time.monotonic()
-        worker, address = self._start("0", seconds)
+        worker, address = self._start(0, seconds)
         patience = RESTART_SECONDS + 2 * (time.monotonic() - began)
         threading.Thread(target=self._keep, args=(worker, address, patience), daemon=True).start()
         return address
@@ -71,13 +73,12 @@ class Keeper:
             if self._worker:
                 self._worker.kill()
 
-    def _start(self, port: str, seconds: float) -> tuple[Worker, str]:
+    def _start(self, port: int, seconds: float) -> tuple[Worker, str]:
         with self._lock:
             if self._closed.is_set():
                 raise UserError("The server is stopping.")
-            self._launched_with = self._arguments()
-            arguments = [f"--port={port}", *self._launched_with]
-            worker = self._worker = self._launch(self.state.role, arguments)
+            self._launched_with = self._settings()
+            worker = self._worker = self._launch(replace(self._launched_with, port=port))
         deadline = threading.Timer(seconds, worker.kill)
         deadline.daemon = True
         deadline.start()
@@ -103,7 +104,7 @@ class Keeper:
             if self._on_restart:
                 self._on_restart(self.state.role)
             backoff = 0 if time.monotonic() - began > STEADY_SECONDS else _lengthen(backoff)
-            port = address.rpartition(":")[2]  # where its clients will look first
+            port = int(address.rpartition(":")[2])  # where its clients will look first
             while not self._closed.wait(backoff):
                 try:
                     worker, address = self._start(port, patience)
@@ -115,13 +116,13 @@ class Keeper:
                     log.error("The %s did not restart: %s", self._name, error, exc_info=is_bug)
                     self.is_failing, backoff = True, _lengthen(backoff)
                     if self._on_restart and "Cannot listen" in str(error):
-                        port = "0"
+                        port = 0
             self.is_failing = False
 
     def _watch(self, worker: Worker, address: str) -> str:
         with closing(Probe(self.state.role, address)) as probe:
             while not worker.has_died(PROBE_SECONDS):
-                if self.state.role == "trainer" and self._arguments() != self._launched_with:
+                if self.state.role == "trainer" and self._settings() != self._launched_with:
                     return "its verifiers have moved"
                 if fault := probe.find_fault():
                     return "it died" if worker.has_died(0.1) else f"it does not answer ({fault})"

@@ -4,35 +4,20 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
-from typing import Protocol
 
 from paradraft.cluster.keeper import Keeper, Launch
+from paradraft.cluster.layout import Layout
 from paradraft.core.deployment import MAX_SWAP_SECONDS, DrafterChoice, Role, WorkerState
 from paradraft.core.errors import UserError
-
-
-class Commands(Protocol):
-    """The workers' arguments."""
-
-    @property
-    def has_drafter_worker(self) -> bool: ...
-
-    @property
-    def has_trainer(self) -> bool: ...
-
-    def for_trainer(self, verifiers: Sequence[str]) -> list[str]: ...
-
-    def for_drafter(self, choice: DrafterChoice) -> list[str]: ...
-
-    def for_verifier(self, choice: DrafterChoice) -> list[str]: ...
+from paradraft.core.settings.services import WorkerSettings
 
 
 class Supervisor:
-    def __init__(self, sites: Sequence[Launch], commands: Commands, source: str) -> None:
+    def __init__(self, sites: Sequence[Launch], layout: Layout, source: str) -> None:
         """Each site launches one replica's workers, on one machine."""
         self.restarts: dict[Role, int] = {"verifier": 0, "drafter": 0}
         self._sites = sites
-        self._commands = commands
+        self._layout = layout
         self._choice = DrafterChoice(source)
         self._keepers: dict[tuple[int, Role], Keeper] = {}
         self._starting: set[Keeper] = set()
@@ -45,9 +30,9 @@ class Supervisor:
 
     def start(self) -> None:
         self._for_each_replica(self._start_replica)
-        if self._commands.has_trainer:
+        if self._layout.settings.has_trainer:
             self.restarts["trainer"] = 0
-            self._start(0, "trainer", self._trainer_arguments, threading.TIMEOUT_MAX)
+            self._start(0, "trainer", self._trainer_settings, threading.TIMEOUT_MAX)
 
     def close(self) -> None:
         with self._lock:
@@ -69,35 +54,35 @@ class Supervisor:
                 threading.Thread(target=keeper.close, daemon=True).start()
 
     def _start_replica(self, replica: int) -> None:
-        def arguments() -> list[str]:
+        def settings() -> WorkerSettings:
             drafter = self._keepers.get((replica, "drafter"))
             address = drafter.state.address if drafter else None
-            return self._commands.for_verifier(self._choice._replace(address=address or ""))
+            return self._layout.for_verifier(self._choice._replace(address=address or ""))
 
         self._start_drafter(self._choice, threading.TIMEOUT_MAX, replica)
-        self._start(replica, "verifier", arguments, threading.TIMEOUT_MAX)
+        self._start(replica, "verifier", settings, threading.TIMEOUT_MAX)
 
-    def _trainer_arguments(self) -> list[str]:
+    def _trainer_settings(self) -> WorkerSettings:
         """It runs beside the first replica, and gives way to all on that node."""
         verifiers = [one for one in self.workers() if one.role == "verifier"]
         near = [one.address for one in verifiers if one.address and one.node == verifiers[0].node]
-        return self._commands.for_trainer(near)
+        return self._layout.for_trainer(near)
 
     def _start_drafter(self, first: DrafterChoice, seconds: float, replica: int) -> None:
-        def arguments() -> list[str]:
+        def settings() -> WorkerSettings:
             is_current = self._choice.is_neural and self._choice.version >= first.version
-            return self._commands.for_drafter(self._choice if is_current else first)
+            return self._layout.for_drafter(self._choice if is_current else first)
 
         old = self._keepers.get((replica, "drafter"))
-        if first.is_neural and self._commands.has_drafter_worker and (not old or old.is_failing):
-            self._start(replica, "drafter", arguments, seconds)
+        if self._layout.needs_drafter_worker(first) and (not old or old.is_failing):
+            self._start(replica, "drafter", settings, seconds)
             if old:
                 old.close()
 
     def _start(
-        self, replica: int, role: Role, arguments: Callable[[], list[str]], seconds: float
+        self, replica: int, role: Role, settings: Callable[[], WorkerSettings], seconds: float
     ) -> None:
-        keeper = Keeper(role, replica, self._sites[replica], arguments, self._count_restart)
+        keeper = Keeper(role, replica, self._sites[replica], settings, self._count_restart)
         with self._lock:
             if self._is_closed:
                 raise UserError("The server is stopping.")

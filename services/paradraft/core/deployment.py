@@ -1,5 +1,6 @@
 """What the gateway, the workers and their supervisor tell one another about themselves."""
 
+import os
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Protocol
 
@@ -7,6 +8,8 @@ Role = Literal["verifier", "drafter", "trainer"]
 
 WITHOUT_NETWORK = ("lookup", "none")
 MAX_SWAP_SECONDS = 600.0  # with a download
+# The two workers take turns on the same cores. torch reads this when it is imported.
+WORKER_ENVIRONMENT = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
 
 
 class DrafterChoice(NamedTuple):

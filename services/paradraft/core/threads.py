@@ -1,12 +1,17 @@
-"""Slow work that must not hold up the end of a process, as `asyncio.to_thread` would."""
+"""Threads that have a say in when a process ends."""
 
 import asyncio
+import os
+import signal
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
 
 async def run_detached(work: Callable[[], None]) -> None:
+    """Slow work that must not hold up the end, as `asyncio.to_thread` would."""
+
     def run() -> None:
         try:
             work()
@@ -19,3 +24,15 @@ async def run_detached(work: Callable[[], None]) -> None:
     done.set_running_or_notify_cancel()
     threading.Thread(target=run, daemon=True).start()
     await asyncio.wrap_future(done)
+
+
+def follow_parent() -> None:
+    """Ends this process, and any group that it leads, when its standard input closes."""
+
+    def watch() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        if os.getpgrp() == os.getpid():
+            os.killpg(0, signal.SIGKILL)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -22,6 +22,7 @@ from paradraft.models.hub import MASK_EMBEDDING_FILE, find_drafter
 from paradraft.models.safetensors import Safetensors
 from paradraft.models.source import ModelSource
 from paradraft.models.spec import Dimensions
+from paradraft.models.tensors import Fingerprint
 from paradraft.models.weights import ModelWeights, Shapes, Weights, save_tensors
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class Checkpoint:
     tensors: dict[str, Tensor]  # all that the network needs, by their Speculators names
     borrowed: frozenset[str]  # those of them that are the verifier's
     token_ids: Tensor  # the verifier's id of each output
-    model_fingerprint: weights.Fingerprint
+    model_fingerprint: Fingerprint
 
 
 def read_config(source: str, model: ModelSource) -> DrafterConfig:
@@ -64,7 +65,7 @@ def read_checkpoint(source: str, model: ModelSource) -> Checkpoint:
     tensors.setdefault(EMBEDDING, model_weights.embedding())
     if HEAD in borrowed:
         tensors[HEAD] = model_weights.output_head()[token_ids]
-    fingerprint = model_weights.fingerprint()
+    fingerprint = model.fingerprint
     if not fingerprint.fits(config.origin.fingerprint, config.origin.layers_fingerprint):
         log.warning(
             "The drafter was made for %s, whose weights are not those of %s. "
@@ -117,7 +118,7 @@ def refuse_to_overwrite(folder: Path) -> None:
 
 def made_for(config: DrafterConfig, model: ModelSource) -> DrafterConfig:
     """The config, naming `model` as its verifier."""
-    fingerprint, path = ModelWeights(model).fingerprint(), Path(model.name)
+    fingerprint, path = model.fingerprint, Path(model.name)
     origin = config.origin._replace(
         name=str(path.resolve()) if path.exists() else model.name,
         architectures=tuple(model.config.get("architectures") or ()),

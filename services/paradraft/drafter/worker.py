@@ -15,8 +15,9 @@ from torch import Tensor
 
 from paradraft.core.errors import OverloadedError, UserError, is_lack_of_memory
 from paradraft.core.generation import check_tokens
+from paradraft.core.settings.engine import Hardware
 from paradraft.drafter.local import LocalDrafter
-from paradraft.kernels.hardware import Hardware, open_backend
+from paradraft.kernels.hardware import open_backend
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.local_channel import LocalServer
 from paradraft.rpc.local_stream import status_of

@@ -7,15 +7,15 @@ import math
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from types import FrameType
 
 import uvicorn
 
 from paradraft.core.deployment import Supervision
 from paradraft.core.errors import UserError
+from paradraft.core.settings.services import GatewaySettings
 from paradraft.gateway.access import BrowserGuard
 from paradraft.gateway.admin import Admin
 from paradraft.gateway.app import Gateway, create_app
@@ -28,25 +28,12 @@ from paradraft.gateway.routing.fleet import Fleet
 from paradraft.gateway.routing.swaps import Swaps
 from paradraft.gateway.runner import Runner
 from paradraft.learning.folder import Folder
+from paradraft.models.source import ModelSource
 from paradraft.rpc.security import check_client
 from paradraft.rpc.transport import join_address
 from paradraft.text.served_model import ServedModel
 
 SHUTDOWN_SECONDS = 2
-
-
-@dataclass(frozen=True, kw_only=True)
-class GatewaySettings:
-    host: str
-    port: int
-    api_key: Sequence[str]
-    allowed_origins: Sequence[str]
-    allowed_hosts: Sequence[str]
-    admin_key: str | None
-    max_concurrent_requests: int
-    failover_seconds: float
-    drain_seconds: float
-    learn: str | None
 
 
 class _DrainingServer(uvicorn.Server):
@@ -72,8 +59,8 @@ class _DrainingServer(uvicorn.Server):
 class GatewayServer:
     """Claims its port first, so that a taken one fails before a model loads."""
 
-    def __init__(self, model: ServedModel, settings: GatewaySettings) -> None:
-        self._model, self._settings = model, settings
+    def __init__(self, model: ModelSource, settings: GatewaySettings) -> None:
+        self._model, self._settings = ServedModel(model, settings), settings
         self._host, self._port = host, port = settings.host, settings.port
         check_client()
         self._learning = Folder(settings.learn) if settings.learn else None

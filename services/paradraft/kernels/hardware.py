@@ -1,30 +1,18 @@
 """Choosing a backend and a thread count for this machine."""
 
 import logging
-from dataclasses import dataclass
 from importlib.util import find_spec
 
 import torch
 
-from paradraft.core.cores import count_cores
 from paradraft.core.errors import UserError
+from paradraft.core.settings.engine import Hardware
 from paradraft.kernels.backend import Backend
 from paradraft.kernels.cpu.backend import CBackend
 from paradraft.kernels.cpu.library import available_instruction_sets
 from paradraft.kernels.reference.backend import TorchBackend
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Hardware:
-    device: str = "cpu"  # or "cuda", or "cuda:N"
-    kernels: str = "auto"  # or an instruction set, or "torch"
-    threads: int | None = None  # None takes every core
-
-    @property
-    def num_threads(self) -> int:
-        return self.threads or count_cores()
 
 
 def open_backend(hardware: Hardware) -> Backend:

@@ -5,7 +5,7 @@ import json
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Self, get_args
@@ -166,3 +166,8 @@ class Folder:
         for path in self.list_versions():
             if not ledger.find(int(path.name)):
                 shutil.rmtree(path)
+
+
+def holding_folder(path: str | None, *, alone: bool) -> AbstractContextManager[None]:
+    """That of --learn, if there is one, before anything there is changed."""
+    return Folder.prepare(path).held(alone=alone) if path else nullcontext()

@@ -13,7 +13,7 @@ from paradraft.learning.folder import Folder
 from paradraft.learning.records import Record, encode_record
 from paradraft.learning.store import Entry, Kind, Limits, RecordingSettings, key_of_prompt
 from paradraft.models.source import ModelSource
-from paradraft.models.weights import ModelWeights, is_finite
+from paradraft.models.weights import is_finite
 from paradraft.speculation.interface import usual_taps
 from paradraft.speculation.recording import Ended, RecorderStats
 
@@ -37,7 +37,7 @@ class _Queued(NamedTuple):
 
 def prepare_recording(folder: Folder, model: ModelSource, limits: Limits) -> RecordingSettings:
     """Refuses a folder whose states came from other weights."""
-    fingerprint = "".join(ModelWeights(model).fingerprint())
+    fingerprint = "".join(model.fingerprint)
     with folder.edit() as ledger:
         if ledger.model_fingerprint not in ("", fingerprint):
             raise UserError(

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 from paradraft.core.files import UNFINISHED, locked, make_private_folder, write_whole
+from paradraft.core.settings.engine import RecordingLimits
 
 MAX_RECORDS = 8192  # of each kind
 GENERAL_SHARE = 0.25  # of the size, at most
@@ -26,8 +27,8 @@ _NAME = re.compile(r"(\d{20})-([0-9a-f]{16})-(\d+)-(\d+)-(\d+(?:_\d+)*)\.safeten
 
 
 class Limits(NamedTuple):
-    max_bytes: int = 4 * 2**30
-    max_age_hours: float = 7 * 24
+    max_bytes: int = RecordingLimits.learn_max_disk
+    max_age_hours: float = RecordingLimits.learn_max_age
 
 
 @dataclass(frozen=True, kw_only=True)

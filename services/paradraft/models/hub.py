@@ -9,7 +9,6 @@ from paradraft.core.files import read_json
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED = "bundled"
 BUNDLED_FOLDER = Path(__file__).parents[1] / "drafter" / "bundled"
 MASK_EMBEDDING_FILE = "mask_embedding.pt"  # a pickle, fetched only so that it can be refused

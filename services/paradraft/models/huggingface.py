@@ -9,7 +9,8 @@ from paradraft.core.errors import UserError
 from paradraft.core.files import Json, read_json
 from paradraft.models.hub import find_folder
 from paradraft.models.safetensors import Safetensors
-from paradraft.models.source import ModelSource, Stored
+from paradraft.models.source import ModelSource
+from paradraft.models.tensors import Stored
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -84,7 +85,7 @@ class HuggingFaceModel(ModelSource):
         return frozenset(tokens)
 
     def tensors(self, *, may_download: bool = True) -> Mapping[str, Stored]:
-        if may_download:
+        if may_download and not Path(self.name).is_dir():
             self.folder = find_folder(self.name, _FILES, _OPTIONAL_FILES, weights=True)
         return Safetensors(self.folder, rename=lambda name: name.replace("language_model.", ""))
 

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json
 from paradraft.models.hub import weight_paths
-from paradraft.models.source import Stored
+from paradraft.models.tensors import Stored
 
 
 class Safetensors(Mapping[str, Stored]):

@@ -3,22 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from paradraft.core.files import Json
 from paradraft.models.families import describe_model
 from paradraft.models.spec import Dimensions, ModelSpec, read_dimensions
+from paradraft.models.tensors import Fingerprint, Stored, take_fingerprint
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-
-
-class Stored(NamedTuple):
-    """A tensor as its file holds it."""
-
-    format: str  # such as BF16
-    shape: tuple[int, ...]
-    data: memoryview
 
 
 class ModelSource(ABC):
@@ -35,6 +28,10 @@ class ModelSource(ABC):
     def spec(self) -> ModelSpec:
         """Refuses a model that the native engine cannot run."""
         return describe_model(self.config)
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return take_fingerprint(self.tensors(), self.dimensions.num_layers)
 
     @property
     @abstractmethod

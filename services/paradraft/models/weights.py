@@ -3,10 +3,7 @@
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from hashlib import sha256
-from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -14,12 +11,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from paradraft.core.errors import UserError
-from paradraft.models.source import ModelSource, Stored
+from paradraft.models.source import ModelSource
 from paradraft.models.spec import ModelSpec
+from paradraft.models.tensors import EMBEDDING, HEAD, Stored
 
 Shapes = dict[str, tuple[int, ...]]
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 DTYPES = {
     **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64},
     **{"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64},
@@ -45,17 +42,6 @@ class LayerWeights:
     gate: Projection
     up: Projection
     down: Projection
-
-
-class Fingerprint(NamedTuple):
-    """Hashes of samples of a model's weights. Stored files hold them, so neither may change."""
-
-    embedding: str
-    layers: str  # tells a fine-tune from its base, with which it may share the embedding
-
-    def fits(self, embedding: str | None, layers: str | None) -> bool:
-        """A part that was not recorded fits any."""
-        return (embedding or self.embedding, layers or self.layers) == self
 
 
 class Weights:
@@ -90,14 +76,14 @@ class ModelWeights(Weights):
         self._sizes = model.dimensions
 
     def embedding(self) -> Tensor:
-        return self._read_table(_EMBEDDING, _HEAD)
+        return self._read_table(EMBEDDING, HEAD)
 
     def output_head(self) -> Tensor:
         """A stored head counts even where the config ties it, as in Transformers."""
-        return self._read_table(_HEAD, _EMBEDDING)
+        return self._read_table(HEAD, EMBEDDING)
 
     def is_tied(self) -> bool:
-        has_both = _EMBEDDING in self.stored and _HEAD in self.stored
+        has_both = EMBEDDING in self.stored and HEAD in self.stored
         return self._sizes.tied_embeddings and (
             not has_both or self.output_head().equal(self.embedding())
         )
@@ -111,15 +97,6 @@ class ModelWeights(Weights):
             yield assemble_layer(
                 {name: self.read(f"model.layers.{layer}.{name}", *shapes[name]) for name in shapes}
             )
-
-    def fingerprint(self) -> Fingerprint:
-        embedding, of_layers, depth = self.embedding(), sha256(), self._sizes.num_layers
-        sample = embedding[:: max(1, len(embedding) // 64)].cpu().float().contiguous()
-        for layer, name in product((depth // 2, depth - 1), sorted(self.stored)):
-            if name.startswith(f"model.layers.{layer}.") and name.endswith((".weight", ".bias")):
-                of_layers.update(self.read_unchecked(name)[:8].float().numpy().tobytes())
-        digests = sha256(sample.numpy().tobytes()), of_layers
-        return Fingerprint(*(digest.hexdigest()[:16] for digest in digests))
 
     def _read_table(self, name: str, twin: str) -> Tensor:
         name = twin if self._sizes.tied_embeddings and name not in self.stored else name

@@ -1,11 +1,11 @@
 """All that turning a job into tokens needs of a model."""
 
 import json
-from collections.abc import Sequence
 
 import pydantic
 
 from paradraft.core.errors import UserError
+from paradraft.core.settings.engine import TextSettings
 from paradraft.models.source import ModelSource
 from paradraft.text.chat_template import Messages
 from paradraft.text.conversation import Conversation
@@ -25,20 +25,14 @@ class _GenerationConfig(DrawFields):
 
 
 class ServedModel:
-    def __init__(
-        self,
-        model: ModelSource,
-        *,
-        served_model_name: Sequence[str] = (),
-        chat_template: str | None = None,
-        tool_call_parser: str | None = None,
-    ) -> None:
+    def __init__(self, model: ModelSource, settings: TextSettings | None = None) -> None:
+        settings = settings or TextSettings()
         self.source = model.name
-        self.names = list(dict.fromkeys(served_model_name)) or [model.name]
-        self.tokenizer = Tokenizer(model, chat_template)
+        self.names = list(dict.fromkeys(settings.served_model_name)) or [model.name]
+        self.tokenizer = Tokenizer(model, settings.chat_template)
         self.defaults = _read_defaults(model)
-        self._tool_format = TOOL_FORMATS.get(tool_call_parser or "")
-        if tool_call_parser and not self._tool_format:
+        self._tool_format = TOOL_FORMATS.get(settings.tool_call_parser or "")
+        if settings.tool_call_parser and not self._tool_format:
             raise UserError(f"--tool-call-parser is one of {', '.join(TOOL_FORMATS)}.")
 
     def check_name(self, name: str | None) -> None:

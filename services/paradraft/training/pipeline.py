@@ -4,20 +4,18 @@ import logging
 from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from hashlib import sha256
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from paradraft.core.errors import UserError
+from paradraft.core.settings.engine import VllmSettings
 from paradraft.drafter import checkpoint
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.config import Calibration, DrafterConfig
-from paradraft.kernels.hardware import Hardware
-from paradraft.models.source import ModelSource
-from paradraft.models.weights import ModelWeights
+from paradraft.drafter.design import Shape, design_config
 from paradraft.training import saved_run
 from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.calibration import Fit, fit_confidences
@@ -26,34 +24,16 @@ from paradraft.training.data.batches import Batches, possible_anchors
 from paradraft.training.data.questions import Prompt, Question, encode_prompts, plan_questions
 from paradraft.training.data.shard import Answer
 from paradraft.training.data.states import StateSource
-from paradraft.training.design import Shape, build_network, design_config, tensors_to_store
+from paradraft.training.design import build_network, tensors_to_store
 from paradraft.training.head_start import BATCHES_FOR_HEAD_START, attend_to_recent_context
 from paradraft.training.loop import Budget, optimize
 from paradraft.training.ranks import Ranks, count_ranks, is_first_rank, join_ranks
 from paradraft.training.saved_run import SavedRun
+from paradraft.training.settings import TrainSettings
 from paradraft.training.verifiers import NativeVerifier, Verifier
 from paradraft.training.vllm_verifier import VllmVerifier
-from paradraft.verifier.vllm.loading import VllmSettings
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingJob:
-    model: ModelSource
-    prompt_files: list[Path]
-    out: Path
-    shape: dict[str, Any]  # the fields of a Shape that the user set
-    init: str | None  # a drafter to go on from
-    budget: Budget
-    data_dir: Path
-    max_disk_bytes: int | None
-    max_prompts: int | None  # from each file
-    max_tokens: int
-    hardware: Hardware
-    prompt_column: str | None = None
-    quantize_answers: bool = False
-    vllm: VllmSettings | None = None  # None is the native engine
 
 
 class Report(NamedTuple):
@@ -63,11 +43,11 @@ class Report(NamedTuple):
     greedy_calibration: Fit | None
 
 
-def train(job: TrainingJob) -> Report | None:
+def train(job: TrainSettings) -> Report | None:
     """Only the first rank reports."""
-    if job.vllm and count_ranks() > 1:
+    if job.engine == "vllm" and count_ranks() > 1:
         raise UserError("--engine vllm starts its own processes, and cannot run under torchrun.")
-    prompts = encode_prompts(job.prompt_files, job.max_prompts, job.model, job.prompt_column)
+    prompts = encode_prompts(job.prompts, job.max_prompts, job.source, job.prompt_column)
     design = _choose_design(job)
     with checkpoint.claiming(job.out) if is_first_rank() else nullcontext():
         if not (job.out / saved_run.FILE_NAME).exists():
@@ -76,17 +56,15 @@ def train(job: TrainingJob) -> Report | None:
 
 
 def _train(
-    job: TrainingJob, prompts: list[Prompt], design: DrafterConfig | Checkpoint
+    job: TrainSettings, prompts: list[Prompt], design: DrafterConfig | Checkpoint
 ) -> Report | None:
     run = SavedRun(job.out, _identity(job, prompts))
     if isinstance(design, Checkpoint):
         run.require({"drafter at --init": _digest_frozen(design)})
 
-    with join_ranks(job.hardware.device) as ranks:
-        share_of_cores = max(1, job.hardware.num_threads // ranks.count_on_this_node)
-        job = replace(
-            job, hardware=replace(job.hardware, threads=job.hardware.threads or share_of_cores)
-        )
+    with join_ranks(job.device) as ranks:
+        share_of_cores = max(1, job.num_threads // ranks.count_on_this_node)
+        job = replace(job, threads=job.threads or share_of_cores)
         verifier = _open_verifier(job, prompts)
         questions, held_out = plan_questions(prompts, verifier.max_model_len - job.max_tokens)
         network = _fit(job, design, verifier, questions, run, ranks)
@@ -97,10 +75,10 @@ def _train(
     return report
 
 
-def _choose_design(job: TrainingJob) -> DrafterConfig | Checkpoint:
+def _choose_design(job: TrainSettings) -> DrafterConfig | Checkpoint:
     if job.init is None:
-        return design_config(Shape(**job.shape), job.model.dimensions)
-    start = checkpoint.read_checkpoint(job.init, job.model)
+        return design_config(Shape(**job.shape), job.source.dimensions)
+    start = checkpoint.read_checkpoint(job.init, job.source)
     for name, value in job.shape.items():
         if (name, value) != ("algorithm", start.config.algorithm):
             raise UserError(
@@ -110,10 +88,10 @@ def _choose_design(job: TrainingJob) -> DrafterConfig | Checkpoint:
     return start
 
 
-def _identity(job: TrainingJob, prompts: list[Prompt]) -> dict[str, Any]:
+def _identity(job: TrainSettings, prompts: list[Prompt]) -> dict[str, Any]:
     """What a resumed run must share with the killed one. Its budget and hardware may differ."""
     return {
-        "model": job.model.name,
+        "model": job.model,
         "prompts": _digest(prompts),
         "--max-tokens": job.max_tokens,
         "--init": job.init,
@@ -137,14 +115,16 @@ def _digest_frozen(start: Checkpoint) -> str:
     return digest.hexdigest()
 
 
-def _open_verifier(job: TrainingJob, prompts: list[Prompt]) -> Verifier:
-    if job.vllm is None:
-        return NativeVerifier(job.model, job.hardware, quantize=job.quantize_answers)
-    return VllmVerifier(job.model, job.vllm, job.hardware, max(map(len, prompts)) + job.max_tokens)
+def _open_verifier(job: TrainSettings, prompts: list[Prompt]) -> Verifier:
+    if job.engine != "vllm":
+        return NativeVerifier(job.source, job, quantize=job.quantize_answers)
+    return VllmVerifier(
+        job.source, job.narrow(VllmSettings), job, max(map(len, prompts)) + job.max_tokens
+    )
 
 
 def _fit(
-    job: TrainingJob,
+    job: TrainSettings,
     design: DrafterConfig | Checkpoint,
     verifier: Verifier,
     questions: list[Question],
@@ -155,28 +135,29 @@ def _fit(
     answers, states = _collect_answers(job, config, verifier, questions, ranks)
     run.require({"answers": _digest(answer.tokens.tolist() for answer in answers)})
 
-    torch.set_num_threads(job.hardware.num_threads)
+    torch.set_num_threads(job.num_threads)
     torch.manual_seed(0)
-    network = build_network(design, job.model, answers, states.read, ranks.device)
+    network = build_network(design, job.source, answers, states.read, ranks.device)
     batches = Batches(answers, states.read, network.choose_chains, network.config, ranks.device)
     if job.init is None:
         attend_to_recent_context(network, [batches[i] for i in range(BATCHES_FOR_HEAD_START)])
-    optimize(network, batches, job.budget, run, ranks, is_new=job.init is None)
+    budget = Budget(job.steps, "steps") if job.steps else Budget(job.minutes, "minutes")
+    optimize(network, batches, budget, run, ranks, is_new=job.init is None)
     return network
 
 
 def _collect_answers(
-    job: TrainingJob,
+    job: TrainSettings,
     config: DrafterConfig,
     verifier: Verifier,
     questions: list[Question],
     ranks: Ranks,
 ) -> tuple[list[Answer], StateSource]:
-    outline = job.model.dimensions
+    outline = job.source.dimensions
     taps = sorted({*config.tap_layers, outline.num_layers})  # the last layer teaches
-    fingerprint = ModelWeights(job.model).fingerprint()
+    fingerprint = job.source.fingerprint
     manifest = Manifest(fingerprint.embedding, job.max_tokens, fingerprint.layers)
-    store = AnswerStore(job.data_dir, manifest, taps, job.max_disk_bytes)
+    store = AnswerStore(job.answers_folder, manifest, taps, job.max_disk)
     own_questions = questions[ranks.index :: ranks.count]
     states = StateSource(store, verifier, outline.hidden_size)
     try:
@@ -192,7 +173,7 @@ def _collect_answers(
 
     if any(question.key not in store.answers for question in questions):
         raise UserError(
-            f"Answers are missing from {job.data_dir}. Every rank must see that folder."
+            f"Answers are missing from {job.answers_folder}. Every rank must see that folder."
         )
     answers = [store.answers[question.key] for question in questions]
     num_generated = sum(len(answer.tokens) - answer.num_prompt_tokens for answer in answers)
@@ -210,7 +191,7 @@ def _collect_answers(
 
 
 def _save_and_evaluate(
-    job: TrainingJob,
+    job: TrainSettings,
     design: DrafterConfig | Checkpoint,
     network: TrainableNetwork,
     verifier: Verifier,

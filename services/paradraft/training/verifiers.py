@@ -8,9 +8,10 @@ from torch import Tensor
 
 from paradraft.core.errors import UserError
 from paradraft.core.generation import Request
+from paradraft.core.settings.engine import EngineSettings, Hardware
 from paradraft.kernels.backend import Span, blocks_for
 from paradraft.kernels.cpu.backend import CBackend
-from paradraft.kernels.hardware import Hardware, open_backend
+from paradraft.kernels.hardware import open_backend
 from paradraft.models.source import ModelSource
 from paradraft.speculation.interface import STATE_DTYPE
 from paradraft.speculation.recording import Ended
@@ -19,7 +20,7 @@ from paradraft.training.data.questions import Prompt, Question
 from paradraft.training.data.shard import Answer
 from paradraft.training.evaluation import LoggedDrafter, Rollouts, roll_out, run_to_completion
 from paradraft.verifier.native.engine import NativeEngine
-from paradraft.verifier.native.loading import EngineSettings, load_engine
+from paradraft.verifier.native.loading import load_engine
 
 SEQUENCES_ON_A_CPU = 24  # enough to fill the cores. More would outgrow the cache, and be recomputed
 

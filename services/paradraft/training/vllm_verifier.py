@@ -11,8 +11,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from paradraft.core.generation import Request
+from paradraft.core.settings.engine import Hardware, VllmSettings
 from paradraft.drafter.worker import serving
-from paradraft.kernels.hardware import Hardware, open_backend
+from paradraft.kernels.hardware import open_backend
 from paradraft.models.source import ModelSource
 from paradraft.rpc.security import ensure_token
 from paradraft.speculation.interface import STATE_DTYPE
@@ -20,7 +21,7 @@ from paradraft.training.data.answer_store import AnswerStore
 from paradraft.training.data.questions import Prompt, Question
 from paradraft.training.data.shard import Answer
 from paradraft.training.evaluation import LoggedDrafter, Rollouts, roll_out, run_to_completion
-from paradraft.verifier.vllm.loading import VllmSettings, check_installation, load_engine
+from paradraft.verifier.vllm.loading import check_installation, load_engine
 from paradraft.verifier.vllm.options import STATE_CACHE_BYTES, PluginOptions
 
 if TYPE_CHECKING:

@@ -12,13 +12,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
 
 from paradraft.core.deployment import DrafterChoice
 from paradraft.core.durations import Durations
 from paradraft.core.errors import OverloadedError, UserError
+from paradraft.core.settings.services import VerifierSettings
 from paradraft.core.threads import run_detached
 from paradraft.models.source import ModelSource
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
@@ -36,13 +37,6 @@ WATCH_SECONDS = 1.0  # also long enough for gateways to learn of a drain
 UNREADY_SHARE = 0.25  # of the time after which a step is given up
 
 Call = grpc.aio.ServicerContext[Any, Any]
-
-
-class ServiceSettings(NamedTuple):
-    host: str
-    port: int
-    drain_seconds: float
-    stall_seconds: float
 
 
 class VerifierService(verifier_pb2_grpc.VerifierServicer):
@@ -144,7 +138,7 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
 
 
 async def serve(
-    model: ModelSource, engine: Engine, settings: ServiceSettings, announce: Callable[[str], None]
+    model: ModelSource, engine: Engine, settings: VerifierSettings, announce: Callable[[str], None]
 ) -> None:
     """Runs until it is cancelled, it has drained after SIGTERM, or the engine breaks."""
     server = grpc.aio.server(interceptors=[AsyncTokenCheck()], options=SERVER_OPTIONS)

@@ -16,7 +16,8 @@ from ctypes import (
 from functools import cache
 from importlib.util import find_spec
 
-INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "neon", "portable")  # fastest first
+from paradraft.core.settings.engine import INSTRUCTION_SETS
+
 NUM_STREAMS = 4
 FP32, BF16, INT8 = range(3)
 

@@ -7,17 +7,19 @@ import torch
 
 from paradraft.core.deployment import DrafterChoice
 from paradraft.core.errors import UserError
+from paradraft.core.settings.engine import Hardware
 from paradraft.drafter.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from paradraft.drafter.config import Algorithm, DrafterConfig
+from paradraft.drafter.design import Shape, design_config
 from paradraft.drafter.local import LocalDrafter
-from paradraft.kernels.hardware import Hardware, open_backend
+from paradraft.kernels.hardware import open_backend
 from paradraft.learning.folder import Folder
 from paradraft.learning.ledger import Evidence
 from paradraft.learning.records import Record
 from paradraft.models import open_model
 from paradraft.models.source import ModelSource
 from paradraft.training.algorithms.network import TrainableNetwork
-from paradraft.training.design import Shape, build_network, design_config, tensors_to_store
+from paradraft.training.design import build_network, tensors_to_store
 from paradraft.training.head_start import BATCHES_FOR_HEAD_START, attend_to_recent_context
 from paradraft.training.loop import Loop
 from paradraft.training.online.attempt import Attempt, Outcome

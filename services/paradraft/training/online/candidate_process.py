@@ -9,12 +9,12 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 
 from pydantic import TypeAdapter, ValidationError
 
 from paradraft.core import logs
 from paradraft.core.errors import UserError
+from paradraft.core.threads import follow_parent
 from paradraft.training.online.attempt import Attempt, Outcome
 
 NICENESS = 10
@@ -58,18 +58,10 @@ class CandidateProcess:
         return reply
 
 
-def _follow_parent() -> None:
-    def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+def _main() -> None:
+    follow_parent()
     if prctl := getattr(ctypes.CDLL(None), "prctl", None):  # no thread runs while it is stopped
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def _main() -> None:
-    _follow_parent()
     os.nice(NICENESS)
     logs.set_up("trainer")
     from paradraft.training.online.candidate import make_candidate

@@ -11,6 +11,7 @@ import grpc
 
 from paradraft.core.errors import UserError
 from paradraft.core.generation import Request
+from paradraft.core.settings.engine import TextSettings
 from paradraft.learning.store import Entry, key_of_prompt
 from paradraft.models.source import ModelSource
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
@@ -28,7 +29,7 @@ Prompt = tuple[int, ...]
 
 
 def read_general_prompts(model: ModelSource, chat_template: str | None = None) -> list[Prompt]:
-    served = ServedModel(model, chat_template=chat_template)
+    served = ServedModel(model, TextSettings(chat_template=chat_template))
     listed = files(__package__).joinpath("general_prompts.toml").read_text("utf-8")
 
     def encode(text: str) -> Prompt:

@@ -1,12 +1,15 @@
 """The trainer as a service. It loads no torch, so it is small while it waits."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
 
+from paradraft.core.errors import UserError
+from paradraft.core.gpus import gpu_number, list_gpus
+from paradraft.core.settings.services import TrainerSettings
 from paradraft.learning.folder import Folder
 from paradraft.learning.presence import Presence
 from paradraft.models import open_model
@@ -19,14 +22,6 @@ from paradraft.training.online.learner import Learner
 from paradraft.training.online.traffic_watch import TrafficWatch
 
 
-class TrainerSettings(NamedTuple):
-    host: str
-    port: int
-    verifiers: Sequence[str]  # the first answers the general prompts
-    is_dedicated: bool  # otherwise it shares their cores
-    chat_template: str | None  # for the general prompts, in place of the model's
-
-
 class TrainerService(trainer_pb2_grpc.TrainerServicer):
     async def Ping(
         self, request: trainer_pb2.PingRequest, context: grpc.aio.ServicerContext[Any, Any]
@@ -34,13 +29,21 @@ class TrainerService(trainer_pb2_grpc.TrainerServicer):
         return trainer_pb2.PingResponse()
 
 
-async def serve(
-    template: Attempt, settings: TrainerSettings, announce: Callable[[str], None]
-) -> None:
-    folder = Folder.prepare(template.folder)
-    prompts = read_general_prompts(open_model(template.model), settings.chat_template)
-    general = GeneralAnswers(prompts, settings.verifiers[0])
-    traffic = TrafficWatch([] if settings.is_dedicated else settings.verifiers)
+async def serve(settings: TrainerSettings, announce: Callable[[str], None]) -> None:
+    device, verifiers = settings.learn_device, settings.verifier_address
+    if device != "cpu" and gpu_number(device) >= (count := len(list_gpus())):
+        raise UserError(f"--learn-device {device} needs a GPU, and there are {count}.")
+    folder = Folder.prepare(str(settings.learn))
+    template = Attempt(
+        model=settings.model,
+        folder=str(folder.path),
+        algorithm=settings.learn_algorithm,
+        device=device,
+        threads=settings.threads,
+    )
+    prompts = read_general_prompts(open_model(settings.model), settings.chat_template)
+    general = GeneralAnswers(prompts, verifiers[0])
+    traffic = TrafficWatch([] if settings.dedicated else verifiers)
     server = grpc.aio.server(interceptors=[AsyncTokenCheck()], options=SERVER_OPTIONS)
     trainer_pb2_grpc.add_TrainerServicer_to_server(TrainerService(), server)
     with closing(Presence(folder.path)) as presence:

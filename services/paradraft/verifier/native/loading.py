@@ -1,9 +1,9 @@
 """From a model and the user's settings to an engine."""
 
 import logging
-from dataclasses import dataclass
 
 from paradraft.core.errors import UserError
+from paradraft.core.settings.engine import EngineSettings
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, blocks_for
 from paradraft.models.source import ModelSource
 from paradraft.models.weights import ModelWeights
@@ -12,18 +12,10 @@ from paradraft.verifier.native.model import LanguageModel
 
 log = logging.getLogger(__name__)
 
+USUAL_SEQUENCES, USUAL_ROWS = 64, 384  # of a step
 # Unless told otherwise, the cache holds one sequence of full length, within these bounds.
 MIN_DEFAULT_CACHE_BYTES = 768 * 2**20
 MAX_DEFAULT_CACHE_BYTES = 4 * 2**30
-
-
-@dataclass(frozen=True, kw_only=True)
-class EngineSettings:
-    max_model_len: int | None = None
-    kv_cache_memory_bytes: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 384
-    no_enable_prefix_caching: bool = False
 
 
 def load_engine(model: ModelSource, settings: EngineSettings, backend: Backend) -> NativeEngine:
@@ -35,9 +27,9 @@ def load_engine(model: ModelSource, settings: EngineSettings, backend: Backend) 
         LanguageModel(ModelWeights(model), config, backend, num_blocks),
         eos_tokens=model.eos_tokens,
         max_model_len=max_model_len,
-        max_sequences=settings.max_num_seqs,
-        max_rows=settings.max_num_batched_tokens,
-        caches_prefixes=not settings.no_enable_prefix_caching,
+        max_sequences=settings.max_num_seqs or USUAL_SEQUENCES,
+        max_rows=settings.max_num_batched_tokens or USUAL_ROWS,
+        caches_prefixes=settings.enable_prefix_caching,
     )
 
 

@@ -19,7 +19,6 @@ class LanguageModel:
         self.backend = backend
         self.num_blocks = num_blocks
         embedding = weights.embedding()
-        self.fingerprint = weights.fingerprint()
         self.num_weights = _count_weights(config)
         self.weight_bytes = self.num_weights * embedding.itemsize
         self._embedding = embedding.to(backend.device)

@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import replace
 
 from paradraft.models.source import ModelSource
-from paradraft.models.weights import ModelWeights
 from paradraft.speculation.interface import DrafterSpec
 from paradraft.speculation.remote.client import RemoteDrafter
 from paradraft.verifier.vllm.options import PluginOptions
@@ -20,7 +19,7 @@ def learn_taps(
     """Waits for the drafter, unless there is none or its taps are known."""
     if not options.lacks_taps:
         return options, None
-    fingerprint = ModelWeights(model).fingerprint()
+    fingerprint = model.fingerprint
     drafter = RemoteDrafter(
         options.drafter_address,
         model=model.name,

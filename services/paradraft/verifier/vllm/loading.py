@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from paradraft.core.errors import UserError
 from paradraft.core.generation import LARGEST_USUAL_BATCH
 from paradraft.core.gpus import Gpu, list_gpus, share_for_vllm
+from paradraft.core.settings.engine import VllmSettings
 from paradraft.learning.recorder import layers_to_record
 from paradraft.models.source import ModelSource
-from paradraft.models.weights import ModelWeights
 from paradraft.rpc.local_channel import make_key
 from paradraft.verifier.vllm.handshake import learn_taps
 from paradraft.verifier.vllm.options import METHOD, WORKER_CLASS, PluginOptions, draft_widths
@@ -46,20 +46,6 @@ _TAKEN = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class VllmSettings:
-    """None leaves the choice to vLLM."""
-
-    tensor_parallel_size: int = 1
-    gpu_memory_utilization: float | None = None
-    max_model_len: int | None = None
-    kv_cache_memory_bytes: int | None = None
-    max_num_seqs: int = LARGEST_USUAL_BATCH
-    max_num_batched_tokens: int | None = None
-    no_enable_prefix_caching: bool = False
-    engine_arg: Sequence[str] = ()  # NAME or NAME=VALUE
-
-
 def load_engine(
     model: ModelSource,
     settings: VllmSettings,
@@ -69,6 +55,7 @@ def load_engine(
 ) -> "VllmEngine":
     """Without a `draft_length`, the length follows the load. `reserved` is bytes, by GPU."""
     check_installation()
+    settings = replace(settings, max_num_seqs=settings.max_num_seqs or LARGEST_USUAL_BATCH)
     os.environ.update(_ENVIRONMENT | os.environ)
     from vllm.usage.usage_lib import UsageContext
 
@@ -83,11 +70,11 @@ def load_engine(
         plugin, drafter = learn_taps(plugin, model)
         if plugin.recording:
             layers = layers_to_record(tuple(plugin.tap_layers), plugin.recording.num_layers)
-            fingerprint = ModelWeights(model).fingerprint()  # for a later drafter
+            fingerprint = model.fingerprint  # for a later drafter
             plugin = replace(plugin, tap_layers=list(layers), fingerprint=fingerprint)
         plugin = replace(plugin, side_channel_key=make_key(), fixed_length=bool(draft_length))
         widest = draft_length or (drafter.block_size if drafter else LOOKUP_WIDTH)
-        arguments.speculative_config = _describe_speculation(plugin, widest, settings.max_num_seqs)
+        arguments.speculative_config = _describe_speculation(plugin, widest, arguments.max_num_seqs)
         arguments.worker_cls = WORKER_CLASS
     if not settings.gpu_memory_utilization:
         arguments.gpu_memory_utilization = choose_share(settings, reserved or {})
@@ -120,8 +107,8 @@ def _parse_arguments(settings: VllmSettings, *, is_adaptive: bool) -> Any:
     def refuse(message: str) -> NoReturn:
         raise UserError(f"--engine-arg: {message}")
 
-    own = asdict(settings)
-    del own["engine_arg"], own["no_enable_prefix_caching"]
+    own = {name: getattr(settings, name) for name in VllmSettings.declared()}
+    del own["engine_arg"], own["enable_prefix_caching"]
     taken = {*_TAKEN, *own, *(["async_scheduling"] if is_adaptive else [])}
     for given in settings.engine_arg:
         name = given.partition("=")[0].partition(".")[0].removeprefix("--").replace("-", "_")
@@ -135,7 +122,7 @@ def _parse_arguments(settings: VllmSettings, *, is_adaptive: bool) -> Any:
     parsed = parser.parse_args([f"--{given.removeprefix('--')}" for given in settings.engine_arg])
     vars(parsed).update({name: value for name, value in own.items() if value})
     parsed.language_model_only = True  # the gateway takes no images
-    if settings.no_enable_prefix_caching:
+    if not settings.enable_prefix_caching:
         parsed.enable_prefix_caching = False
     if settings.tensor_parallel_size > 1:  # in a Ray actor, vLLM would ask Ray for its GPUs again
         parsed.distributed_executor_backend = "mp"

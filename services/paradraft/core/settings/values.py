@@ -1,10 +1,10 @@
-"""Readers of flags' values, for argparse's `type`."""
+"""Readers of settings' values. Each takes text, and says what is wrong with a ValueError."""
 
-import argparse
+import difflib
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from pathlib import Path
 
@@ -13,9 +13,11 @@ from paradraft.core.generation import MAX_DRAFT_TOKENS
 
 def integer(low: int, high: float = math.inf) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
+        if not re.fullmatch(r"\s*[-+]?\d[\d_]*\s*", text):
+            raise ValueError(f"must be a whole number, not {text!r}")
         if not low <= int(text) <= high:
             bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-            raise argparse.ArgumentTypeError(f"must be {bounds}")
+            raise ValueError(f"must be {bounds}")
         return int(text)
 
     return whole_number
@@ -33,26 +35,26 @@ def byte_size(text: str, least_without_unit: int = 10**6) -> int:
         return int(text)
     size = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?)B?|B)", text.upper())
     if size is None:
-        raise argparse.ArgumentTypeError("must be a number and a unit, such as 500MB or 20GiB")
+        raise ValueError("must be a number and a unit, such as 500MB or 20GiB")
     power = " KMGT".index(size[2] or " ")
     return int(Fraction(size[1]) * (1024 if size[3] else 1000) ** power)
 
 
 def cache_size(text: str) -> int:
     if not (size := byte_size(text, least_without_unit=1)):
-        raise argparse.ArgumentTypeError("must be above 0")
+        raise ValueError("must be above 0")
     return size
 
 
 def positive_number(text: str) -> float:
     if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError("must be above 0")
+        raise ValueError("must be above 0")
     return float(text)
 
 
 def device(text: str) -> str:
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", text):
-        raise argparse.ArgumentTypeError("must be cpu, cuda or cuda:N")
+        raise ValueError("must be cpu, cuda or cuda:N")
     return text
 
 
@@ -60,7 +62,7 @@ def addresses(text: str) -> list[str]:
     found = [address.strip() for address in text.split(",")]
     for address in found:
         if not re.fullmatch(r".+:\d{1,5}", address) or int(address.rpartition(":")[2]) > 65535:
-            raise argparse.ArgumentTypeError(f"{address!r} is not HOST:PORT")
+            raise ValueError(f"{address!r} is not HOST:PORT")
     return found
 
 
@@ -82,7 +84,7 @@ def _names(text: str) -> list[str]:
 def _all_like(pattern: str, names: list[str], form: str) -> list[str]:
     for name in names:
         if name != "*" and not re.fullmatch(pattern, name):
-            raise argparse.ArgumentTypeError(f"{name!r} is not * or {form}")
+            raise ValueError(f"{name!r} is not * or {form}")
     return names
 
 
@@ -92,19 +94,46 @@ def template_source(text: str) -> str:
     try:
         source = Path(text).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"cannot read {text}: {error}") from error
+        raise ValueError(f"cannot read {text}: {error}") from error
     if "messages" not in source or source.lstrip().startswith('{"') or '"chat_template":' in source:
-        raise argparse.ArgumentTypeError(f"{text} is not a Jinja template that shows `messages`")
+        raise ValueError(f"{text} is not a Jinja template that shows `messages`")
     return source
 
 
 def share(text: str) -> float:
     if not 0 < float(text) <= 1:
-        raise argparse.ArgumentTypeError("must be above 0 and at most 1")
+        raise ValueError("must be above 0 and at most 1")
     return float(text)
+
+
+def folder(text: str) -> str:
+    return str(Path(not_empty(text)).expanduser().absolute())
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def choice(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}.{suggest(text, choices)}")
+        return text
+
+    return choice
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("must be true or false")
+    return text.lower() in ("true", "yes", "on", "1")
+
+
+def suggest(typed: str, known: Iterable[str]) -> str:
+    """A sentence to append, if something is close."""
+    known = list(known)
+    close = difflib.get_close_matches(typed.lower(), known, n=1, cutoff=0.7)
+    close = close or [name for name in known if len(typed) > 3 and name.startswith(typed)]
+    return f" Did you mean {close[0]}?" if close else ""
 
 
 def not_empty(text: str) -> str:
     if not text:
-        raise argparse.ArgumentTypeError("must not be empty")
+        raise ValueError("must not be empty")
     return text

@@ -1,4 +1,7 @@
-"""What each device would hold. The sizes of working memory are allowances, not measurements."""
+"""What each device would hold, from configs alone.
+
+The sizes of working memory are allowances, not measurements.
+"""
 
 import math
 from contextlib import suppress
@@ -8,18 +11,20 @@ from typing import NamedTuple
 import torch
 
 from paradraft.core import gpus
+from paradraft.core.deployment import WITHOUT_NETWORK
 from paradraft.core.errors import UserError
+from paradraft.core.settings.engine import EngineSettings, Hardware, VllmSettings
 from paradraft.drafter import checkpoint
 from paradraft.drafter.config import DrafterConfig
+from paradraft.drafter.design import Shape, design_config
 from paradraft.drafter.local import count_cache_blocks
 from paradraft.kernels.backend import BLOCK_SIZE, Backend
-from paradraft.kernels.hardware import Hardware, open_backend
+from paradraft.kernels.hardware import open_backend
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.models.sizes import VALUE_BYTES, ModelSize
 from paradraft.models.source import ModelSource
 from paradraft.models.weights import ModelWeights
-from paradraft.verifier.native.loading import EngineSettings, size_cache
-from paradraft.verifier.vllm.loading import VllmSettings
+from paradraft.verifier.native.loading import size_cache
 from paradraft.verifier.vllm.options import STATE_CACHE_BYTES
 
 GIB = 2**30
@@ -78,10 +83,21 @@ class MemoryPlan:
             raise UserError(f"It will not fit: {'; '.join(reasons)}.")
 
 
-def plan_drafter(budget: MemoryPlan, drafter: Drafter) -> None:
+def expect_drafter(
+    model: ModelSource, source: str, hardware: Hardware, *, may_be_swapped: bool
+) -> Drafter:
+    """In place of lookup, the largest that --learn may make."""
+    if source in WITHOUT_NETWORK:
+        config = design_config(Shape(algorithm="dspark"), model.dimensions)
+    else:
+        config = checkpoint.read_config(source, model)
+    return Drafter(config, model, hardware, may_be_swapped)
+
+
+def plan_drafter(plan: MemoryPlan, drafter: Drafter) -> None:
     device = drafter.device
     for what, num_bytes in _size_drafter(drafter).items():
-        budget.hold(device, what, num_bytes)
+        plan.hold(device, what, num_bytes)
 
 
 def room_for_swaps(drafter: Drafter, *, is_running: bool) -> int:
@@ -91,7 +107,7 @@ def room_for_swaps(drafter: Drafter, *, is_running: bool) -> int:
 
 
 def plan_native(
-    budget: MemoryPlan,
+    plan: MemoryPlan,
     model: ModelSource,
     settings: EngineSettings,
     hardware: Hardware,
@@ -100,19 +116,19 @@ def plan_native(
     config, backend, device = model.spec, _like_backend(hardware), hardware.device
     block_bytes = backend.bytes_per_block(config)
     num_blocks, length = size_cache(settings, config.rope.max_positions, block_bytes)
-    budget.hold(device, "The model's weights", count_weight_bytes(model, backend))
-    budget.hold(device, "The model's KV cache", num_blocks * block_bytes)
+    plan.hold(device, "The model's weights", count_weight_bytes(model, backend))
+    plan.hold(device, "The model's KV cache", num_blocks * block_bytes)
     if drafter:
         row_bytes = VALUE_BYTES * drafter.config.feature_width
-        budget.hold(device, "Hidden states", num_blocks * BLOCK_SIZE * row_bytes)
-    budget.hold(device, "The model's working memory", WORKING_BYTES[backend.device.type])
-    budget.notes.append(
+        plan.hold(device, "Hidden states", num_blocks * BLOCK_SIZE * row_bytes)
+    plan.hold(device, "The model's working memory", WORKING_BYTES[backend.device.type])
+    plan.notes.append(
         f"The KV cache holds {num_blocks * BLOCK_SIZE:,} tokens, {length:,} a sequence."
     )
 
 
 def plan_vllm(
-    budget: MemoryPlan, model: ModelSource, settings: VllmSettings, drafter: Drafter | None
+    plan: MemoryPlan, model: ModelSource, settings: VllmSettings, drafter: Drafter | None
 ) -> None:
     """After the drafter, which starts first."""
     size, count = ModelSize(model), settings.tensor_parallel_size
@@ -127,28 +143,28 @@ def plan_vllm(
         [f"cuda:{rank}" for rank in range(count)],
         STATE_CACHE_BYTES * bool(drafter),
     )
-    if devices[-1] not in budget.capacities:
+    if devices[-1] not in plan.capacities:
         raise UserError(
-            f"--tensor-parallel-size {count} needs more than {len(budget.capacities) - 1} GPUs."
+            f"--tensor-parallel-size {count} needs more than {len(plan.capacities) - 1} GPUs."
         )
-    cards = [gpus.Gpu(budget.capacities[device], budget.left_on(device)) for device in devices]
+    cards = [gpus.Gpu(plan.capacities[device], plan.left_on(device)) for device in devices]
     share = settings.gpu_memory_utilization or gpus.share_for_vllm(cards)
     room = int(share * min(card.total_bytes for card in cards)) - VLLM_WORKING_BYTES - state_bytes
     cache_bytes = settings.kv_cache_memory_bytes or max(0, room - size.bytes_on_vllm // count)
 
     if drafter:
-        budget.hold(devices[0], "Hidden states", state_bytes)
+        plan.hold(devices[0], "Hidden states", state_bytes)
     for device in devices:
-        budget.hold(device, "The model's weights", size.bytes_on_vllm // count)
-        budget.hold(device, "The model's KV cache", cache_bytes)
-        budget.hold(device, "The model's working memory", VLLM_WORKING_BYTES)
+        plan.hold(device, "The model's weights", size.bytes_on_vllm // count)
+        plan.hold(device, "The model's KV cache", cache_bytes)
+        plan.hold(device, "The model's working memory", VLLM_WORKING_BYTES)
     needed = size.kv_bytes(length, count)
-    budget.notes.append(
+    plan.notes.append(
         f"vLLM takes {share:.0%} of each of its GPUs. "
         f"Its KV cache holds {cache_bytes / needed:.1f} sequences of {length:,} tokens."
     )
     if cache_bytes < needed:
-        budget.obstacles.append(
+        plan.obstacles.append(
             f"each GPU has {cache_bytes / GIB:.1f} GiB for the KV cache, "
             f"and a sequence of {length:,} tokens needs {needed / GIB:.1f}. "
             "Raise --tensor-parallel-size or lower --max-model-len"

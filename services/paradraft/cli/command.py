@@ -1,0 +1,80 @@
+"""Reads a command's settings from its flags, the environment and a config file, in that order."""
+
+import argparse
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from paradraft.core.errors import UserError
+from paradraft.core.settings.base import Settings, flag
+from paradraft.core.settings.values import suggest
+
+VARIABLE_PREFIX = "PARADRAFT_"
+
+
+class Command(NamedTuple):
+    summary: str
+    settings: type[Settings]
+    run: Callable[[Any], None]
+    examples: Sequence[str]  # its arguments
+    is_service: bool = False  # being stopped is how it ends well
+    reads_variables: bool = True  # not where a server's would mean something else
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}.")
+
+
+def read_settings(command: Command, arguments: Sequence[str]) -> Settings:
+    given = _read_flags(command.settings, arguments)
+    if command.reads_variables:
+        given = _read_variables(command.settings) | given
+    if (path := given.pop("config", None)) is not None:
+        from paradraft.cli.config_file import read_config_file
+
+        given = read_config_file(Path(path), command.settings) | given
+    return command.settings.read(given)
+
+
+def _read_flags(kind: type[Settings], arguments: Sequence[str]) -> dict[str, Any]:
+    parser, known = _Parser(add_help=False, allow_abbrev=False), ["--config", "--help"]
+    parser.add_argument("--config")
+    for name, one in kind.declared().items():
+        options: dict[str, Any] = {}
+        if one.is_switch:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif one.is_list:
+            options = {"action": "extend", "nargs": "+" if one.form == "words" else 1}
+        elif one.form == "positional":  # which is a flag too, as vLLM's --model is
+            parser.add_argument(f"{name} alone", nargs="?")
+        known += parser.add_argument(flag(name), **options).option_strings
+    parsed, unknown = parser.parse_known_args(arguments)
+    for word in unknown:
+        if word.startswith("-"):
+            typed = word.partition("=")[0]
+            raise UserError(f"There is no flag {typed}.{suggest(typed, known)}")
+    if unknown:
+        raise UserError(f"{unknown[0]!r} is one argument too many.")
+    given: dict[str, Any] = {}
+    for key, value in vars(parsed).items():
+        if (
+            value is not None
+            and given.setdefault(name := key.removesuffix(" alone"), value) != value
+        ):
+            raise UserError(f"{flag(name)} differs from the argument that also gives it.")
+    return given
+
+
+def _read_variables(kind: type[Settings]) -> dict[str, Any]:
+    """A list has one value a line."""
+    given: dict[str, Any] = {}
+    for name, one in kind.declared().items():
+        text = os.environ.get(VARIABLE_PREFIX + name.upper(), "")
+        # Kubernetes sets PARADRAFT_PORT to the URL of a Service with that name.
+        if text.strip() and not (name == "port" and "://" in text):
+            given[name] = (
+                [*filter(None, map(str.strip, text.splitlines()))] if one.is_list else text
+            )
+    return given

@@ -1,0 +1,1 @@
+"""Every setting, declared once. Flags, config files, variables and the Python API follow."""

@@ -1,0 +1,212 @@
+"""The settings of a model and its drafter, wherever they run."""
+
+from dataclasses import dataclass
+from typing import ClassVar, get_args
+
+from paradraft.core.cores import count_cores
+from paradraft.core.deployment import WITHOUT_NETWORK
+from paradraft.core.errors import UserError
+from paradraft.core.generation import DEFAULT_DRAFT_TIMEOUT_MS, Transport
+from paradraft.core.settings import values
+from paradraft.core.settings.base import Settings, choice, setting
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ALGORITHMS = ("eagle3", "peagle", "dflash", "dspark")
+INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "neon", "portable")  # fastest first
+MIN_LEARNING_BYTES = 10**6
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelChoice(Settings):
+    model: str = setting(DEFAULT_MODEL, "a hub id or a folder", metavar="MODEL", form="positional")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterSource(Settings):
+    drafter: str | None = setting(
+        None,
+        "a folder, a hub id, bundled, lookup or none (default: bundled if it fits, else lookup)",
+        metavar="SOURCE",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware(Settings):
+    title: ClassVar[str] = "Hardware"
+
+    device: str = setting("cpu", "to run on", values.device, "cpu|cuda|cuda:N")
+    kernels: str = setting(
+        "auto",
+        f"or {', '.join(INSTRUCTION_SETS)}, torch",
+        values.one_of("auto", *INSTRUCTION_SETS, "torch"),
+        "NAME",
+    )
+    threads: int | None = setting(
+        None, "of the kernels (default: one a core)", values.integer(1, 1024)
+    )
+
+    @property
+    def num_threads(self) -> int:
+        return self.threads or count_cores()
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(Settings):
+    """None leaves the choice to the engine."""
+
+    title: ClassVar[str] = "Capacity, with the native engine's defaults"
+
+    max_model_len: int | None = setting(
+        None, "tokens in a prompt and its answer (default: the model's)", values.integer(1)
+    )
+    max_num_seqs: int | None = setting(None, "sequences in a step (default: 64)", values.integer(1))
+    max_num_batched_tokens: int | None = setting(
+        None, "tokens in a step (default: 384)", values.integer(1)
+    )
+    kv_cache_memory_bytes: int | None = setting(
+        None, "such as 2GiB (default: one full sequence, 0.75 to 4 GiB)", values.cache_size, "SIZE"
+    )
+    enable_prefix_caching: bool = setting(True, "let no request use what another has computed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmOptions(Settings):
+    title: ClassVar[str] = "Engine"
+
+    tensor_parallel_size: int = setting(1, "vLLM's GPUs", values.integer(1, 64))
+    gpu_memory_utilization: float | None = setting(
+        None, "vLLM's (default: 0.92, or what the drafter leaves)", values.share, "SHARE"
+    )
+    engine_arg: tuple[str, ...] = setting(
+        (), "another of vLLM's, such as kv-cache-dtype=fp8; repeatable", metavar="NAME[=VALUE]"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmSettings(VllmOptions, EngineSettings):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineChoice(VllmOptions):
+    engine: str = choice("native", "that runs the model", "native", "vllm")
+
+    def check(self) -> None:
+        super().check()
+        if self.engine != "vllm":
+            self.refuse("needs --engine vllm", VllmOptions)
+
+    def refuse_on_vllm(self, *settings: str | type[Settings]) -> None:
+        if self.engine == "vllm":
+            self.refuse("needs --engine native", *settings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation(Settings):
+    title: ClassVar[str] = "Speculation"
+
+    num_speculative_tokens: int | None = setting(
+        None, "fix the draft length (default: the fastest at the load)", values.draft_length
+    )
+    lookup: bool = setting(True, "never draft from the request's own text")
+    draft_sample_method: str = setting(
+        "shared-noise",
+        "or probabilistic, for unseeded requests",
+        values.one_of("shared-noise", "probabilistic"),
+        "NAME",
+    )
+
+    def check_source(self, source: str, *, is_remote: bool, will_learn: bool = False) -> None:
+        """`is_remote` if a neural drafter has, or would have, a process of its own."""
+        has_drafter = source not in WITHOUT_NETWORK or will_learn
+        if source == "lookup" and not self.lookup:
+            raise UserError(
+                "--no-lookup leaves nothing to draft with. Did you mean --drafter none?"
+            )
+        if source == "none" and not has_drafter:
+            self.refuse("needs a drafter or lookup", "num_speculative_tokens")
+        if not has_drafter:
+            self.refuse("needs a neural drafter", "draft_sample_method")
+        if not (has_drafter and is_remote):
+            self.refuse("needs a neural drafter in a process of its own", DrafterLink)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterLink(Settings):
+    title: ClassVar[str] = "Speculation"
+
+    draft_timeout_ms: int = setting(
+        DEFAULT_DRAFT_TIMEOUT_MS, "the deadline of a draft round", values.integer(1)
+    )
+    transport: Transport = choice("auto", "of hidden states to the drafter", *get_args(Transport))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearningFolder(Settings):
+    title: ClassVar[str] = "Learning"
+
+    learn: str | None = setting(
+        None, "learn better drafters from requests, whose text it keeps", values.folder, "DIR"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordingLimits(LearningFolder):
+    learn_max_disk: int = setting(
+        4 * 2**30, "for recorded requests (default: 4GiB)", values.byte_size, "SIZE"
+    )
+    learn_max_age: float = setting(
+        7 * 24, "after which they are deleted", values.positive_number, "HOURS"
+    )
+
+    def check(self) -> None:
+        super().check()
+        if not self.learn:
+            self.refuse("needs --learn", RecordingLimits)
+        if self.learn_max_disk < MIN_LEARNING_BYTES:
+            raise UserError("--learn-max-disk must be at least 1MB.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Template(Settings):
+    title: ClassVar[str] = "Text"
+
+    chat_template: str | None = setting(
+        None, "in Jinja (default: the model's)", values.template_source, "FILE|TEMPLATE"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings(Template):
+    served_model_name: tuple[str, ...] = setting(
+        (), "what clients call the model; repeatable (default: MODEL)", metavar="NAME"
+    )
+    tool_call_parser: str | None = setting(
+        None, "such as hermes (default: as the chat template shows)", metavar="NAME"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig(
+    ModelChoice, Speculation, DrafterLink, EngineSettings, EngineChoice, Hardware, RecordingLimits
+):
+    """All that `build_engine` needs."""
+
+    drafter: str | None = setting(
+        None, "a folder, a hub id or bundled, run in this process", metavar="SOURCE"
+    )
+    drafter_address: str | None = setting(
+        None, "of a drafter worker (default: lookup alone)", metavar="HOST:PORT"
+    )
+    swap_room: tuple[str, str] | None = None  # a drafter, and the GPU on which it may be swapped
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineSettings(
+    ModelChoice, DrafterSource, Speculation, EngineSettings, EngineChoice, Hardware, TextSettings
+):
+    """For a model in this process, with no server."""
+
+    def check(self) -> None:
+        super().check()
+        self.refuse_on_vllm("draft_sample_method")

@@ -1,0 +1,61 @@
+"""Tensors as files hold them, and a fingerprint of a model's. Neither needs torch."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+from itertools import product
+from typing import NamedTuple
+
+from paradraft.core.errors import UserError
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# How numpy reads each format. For the first three, which it lacks, that gives only their bits.
+_NUMPY_TYPES = {
+    **{"BF16": "u2", "F8_E4M3": "u1", "F8_E5M2": "u1", "F16": "f2", "F32": "f4", "F64": "f8"},
+    **{"I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8", "U8": "u1", "U32": "u4", "BOOL": "?"},
+}
+
+
+class Stored(NamedTuple):
+    """A tensor as its file holds it."""
+
+    format: str  # such as BF16
+    shape: tuple[int, ...]
+    data: memoryview
+
+
+class Fingerprint(NamedTuple):
+    """Hashes of samples of a model's weights. Stored files hold them, so neither may change."""
+
+    embedding: str
+    layers: str  # tells a fine-tune from its base, with which it may share the embedding
+
+    def fits(self, embedding: str | None, layers: str | None) -> bool:
+        """A part that was not recorded fits any."""
+        return (embedding or self.embedding, layers or self.layers) == self
+
+
+def take_fingerprint(tensors: Mapping[str, Stored], num_layers: int) -> Fingerprint:
+    if not (table := tensors.get(EMBEDDING) or tensors.get(HEAD)):
+        raise UserError(f"The model lacks the tensor {EMBEDDING}.")
+    of_table = sha256(_as_float32(table, slice(None, None, max(1, table.shape[0] // 64))))
+    of_layers = sha256()
+    for layer, name in product((num_layers // 2, num_layers - 1), sorted(tensors)):
+        if name.startswith(f"model.layers.{layer}.") and name.endswith((".weight", ".bias")):
+            of_layers.update(_as_float32(tensors[name], slice(8)))
+    return Fingerprint(of_table.hexdigest()[:16], of_layers.hexdigest()[:16])
+
+
+def _as_float32(stored: Stored, rows: slice) -> bytes:
+    import numpy as np  # which a gateway seldom needs
+
+    if stored.format not in _NUMPY_TYPES:
+        raise UserError(f"Tensors of the type {stored.format} are not supported.")
+    values = np.frombuffer(stored.data, _NUMPY_TYPES[stored.format]).reshape(stored.shape)[rows]
+    if stored.format == "BF16":
+        values = (values.astype("u4") << 16).view("f4")
+    elif stored.format == "F8_E5M2":
+        values = (values.astype("u2") << 8).view("f2")
+    elif stored.format == "F8_E4M3":  # in an fp16's places, its exponent is 8 too small
+        bits = values.astype("u2")
+        values = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).view("f2") * 256
+    return values.astype("f4").tobytes()

@@ -1,1 +1,0 @@
-"""Where the workers would run and what they would hold, from configs alone."""

@@ -1,0 +1,1 @@
+"""From settings to what runs: an engine, a worker, the Python API, or a plan of their memory."""

@@ -1,0 +1,123 @@
+"""From settings to an engine, complete with its drafter and its recorder."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from paradraft.core.deployment import WITHOUT_NETWORK
+from paradraft.core.errors import UserError
+from paradraft.core.gpus import gpu_number
+from paradraft.core.settings.engine import EngineConfig, Hardware, VllmSettings
+from paradraft.kernels.hardware import open_backend
+from paradraft.learning.store import Limits, RecordingSettings
+from paradraft.models.source import ModelSource
+from paradraft.verifier.interface import Engine
+from paradraft.verifier.native.loading import load_engine
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def build_engine(config: EngineConfig, model: ModelSource) -> Iterator[Engine]:
+    """Whatever an engine does not need stays unimported, since that would delay every start."""
+    log.info("Loading %s.", model.name)
+    recording = _prepare_recording(config, model) if config.learn else None
+    with ExitStack() as parts:
+        build = _build_vllm if config.engine == "vllm" else _build_native
+        yield build(config, model, recording, parts)
+
+
+def _build_native(
+    config: EngineConfig, model: ModelSource, recording: RecordingSettings | None, parts: ExitStack
+) -> Engine:
+    backend = open_backend(config)
+    engine = load_engine(model, config, backend)
+    log.info(
+        "%s runs on %s kernels, up to %d tokens.", model.name, backend.name, engine.max_model_len
+    )
+    driver = parts.enter_context(closing(engine.driver))
+    length, is_probabilistic = (
+        config.num_speculative_tokens,
+        config.draft_sample_method == "probabilistic",
+    )
+    if config.drafter:
+        from paradraft.drafter.local import LocalDrafter
+
+        drafter = LocalDrafter(config.drafter, model, backend)
+        driver.install(
+            drafter, config.lookup, fixed_length=length, is_probabilistic=is_probabilistic
+        )
+    else:
+        driver.connect(
+            config.drafter_address or "",
+            model=model.name,
+            fingerprint=model.fingerprint,
+            layers=range(model.spec.num_layers + 1),
+            device=backend.device,
+            lookup=config.lookup,
+            timeout_ms=config.draft_timeout_ms,
+            transport=config.transport,
+            fixed_length=length,
+            is_probabilistic=is_probabilistic,
+        )
+    if recording:
+        from paradraft.learning.recorder import TrafficRecorder
+
+        recorder = parts.enter_context(closing(TrafficRecorder(recording)))
+        driver.recorder, engine.stats.recording = recorder, recorder.stats
+    return engine
+
+
+def _build_vllm(
+    config: EngineConfig, model: ModelSource, recording: RecordingSettings | None, parts: ExitStack
+) -> Engine:
+    from paradraft.verifier.vllm import loading
+    from paradraft.verifier.vllm.options import PluginOptions
+
+    address, plugin = config.drafter_address or "", None
+    if config.drafter:  # the plugin runs in vLLM's processes, so it must call this one
+        from paradraft.drafter.local import LocalDrafter
+        from paradraft.drafter.worker import serving
+        from paradraft.rpc.security import ensure_token
+
+        loading.check_installation()
+        ensure_token()
+        drafter = LocalDrafter(config.drafter, model, open_backend(config))
+        address = parts.enter_context(serving(drafter, "127.0.0.1", 0))
+    if address or recording or config.lookup:
+        plugin = PluginOptions(
+            drafter_address=address,
+            lookup=config.lookup,
+            draft_timeout_ms=config.draft_timeout_ms,
+            transport=config.transport,
+            recording=recording,
+        )
+    settings, reserved = config.narrow(VllmSettings), reserve_for_swaps(config, model)
+    engine = loading.load_engine(model, settings, plugin, config.num_speculative_tokens, reserved)
+    log.info("%s runs on vLLM, up to %d tokens.", model.name, engine.max_model_len)
+    return parts.enter_context(closing(engine))
+
+
+def reserve_for_swaps(config: EngineConfig, model: ModelSource) -> dict[int, int]:
+    """Bytes, by GPU."""
+    if not config.swap_room:
+        return {}
+    from paradraft.runtime.memory_plan import expect_drafter, room_for_swaps
+
+    source, device = config.swap_room
+    drafter = expect_drafter(model, source, Hardware(device=device), may_be_swapped=True)
+    return {gpu_number(device): room_for_swaps(drafter, is_running=source not in WITHOUT_NETWORK)}
+
+
+def _prepare_recording(config: EngineConfig, model: ModelSource) -> RecordingSettings | None:
+    """The folder has been made. If it is damaged or out of reach now, requests come first."""
+    from paradraft.learning.folder import Folder
+    from paradraft.learning.recorder import prepare_recording
+
+    folder = Folder(str(config.learn))
+    try:
+        folder.read()
+    except UserError as error:
+        log.error("This verifier records nothing: %s", error)
+        return None
+    return prepare_recording(folder, model, Limits(config.learn_max_disk, config.learn_max_age))

@@ -1,0 +1,41 @@
+"""A verifier or a drafter in this process. torch loads only once one of them runs."""
+
+import asyncio
+import gc
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from paradraft.core.settings.services import DrafterSettings, VerifierSettings
+from paradraft.models import open_model
+
+Announce = Callable[[str], None]  # is told the address
+
+
+def run_verifier(settings: VerifierSettings, announce: Announce) -> None:
+    from paradraft.runtime.engine import build_engine
+    from paradraft.verifier.worker import serve
+
+    model = open_model(settings.model)
+    with ExitStack() as stack:
+        if settings.learn and not settings.is_supervised:
+            from paradraft.learning.folder import holding_folder
+
+            stack.enter_context(holding_folder(settings.learn, alone=False))
+        engine = stack.enter_context(build_engine(settings, model))
+        gc.freeze()  # or a collection would walk all of torch's objects in the middle of a stream
+        asyncio.run(serve(model, engine, settings, announce))
+
+
+def run_drafter(settings: DrafterSettings, announce: Announce) -> None:
+    from paradraft.drafter.local import LocalDrafter
+    from paradraft.drafter.worker import serving
+    from paradraft.kernels.hardware import open_backend
+
+    drafter = LocalDrafter(settings.drafter, open_model(settings.model), open_backend(settings))
+    gc.freeze()
+    with serving(drafter, settings.host, settings.port, settings.version, settings) as address:
+        del drafter  # so that a swap frees it
+        announce(address)
+        while True:
+            time.sleep(0.1)  # a signal that another thread took is handled only on waking
