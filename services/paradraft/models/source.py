@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from paradraft.core.errors import UserError
 from paradraft.core.files import Json
 from paradraft.models.families import describe_model
 from paradraft.models.spec import Dimensions, ModelSpec, read_dimensions
@@ -21,7 +23,9 @@ class ModelSource(ABC):
 
     @cached_property
     def dimensions(self) -> Dimensions:
-        """Also of a family that only vLLM runs."""
+        """Also of a family that only vLLM runs, whose defaults are then the usual ones."""
+        with suppress(UserError):
+            return self.spec
         return read_dimensions(self.config)
 
     @cached_property
