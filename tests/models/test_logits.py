@@ -48,6 +48,16 @@ VARIANTS = {
         "qwen3",
         rope("yarn", beta_fast=8, truncate=False, mscale=2.0, mscale_all_dim=1.0, **SHORT),
     ),
+    "smollm3": ("smollm3", {"pad_token_id": None}),
+    "smollm3 window": (
+        "smollm3",
+        {
+            "pad_token_id": None,
+            "no_rope_layers": [0, 1, 0, 1],
+            "use_sliding_window": True,
+            "sliding_window": 37,
+        },
+    ),
     "fp32 in shards": ("qwen3", {"dtype": torch.float32, "shard": "100KB"}),
     "fp16": ("qwen2", {"dtype": torch.float16}),
 }
@@ -78,6 +88,15 @@ def test_tiny_models_match(tmp_path, variant):
 def test_the_older_spelling_of_rope_scaling_matches(tmp_path, tiny_model):
     old = {"rope_parameters": None, "rope_theta": 300.0, "rope_scaling": {"type": "yarn", **SHORT}}
     assert_matches_transformers(edit_config(tiny_model, tmp_path, **old), TOKENS, 3e-4)
+
+
+def test_smollm3s_defaults_match(tmp_path):
+    folder = save_tiny_model(tmp_path, "smollm3", pad_token_id=None)
+    config = json.loads((folder / "config.json").read_text())
+    for key in ("no_rope_layers", "layer_types", "rope_parameters", "tie_word_embeddings"):
+        del config[key]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_matches_transformers(folder, TOKENS, 3e-4)
 
 
 @pytest.mark.parametrize("without", [[], ["model.embed_tokens.weight"]])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json
-from paradraft.models.families import llama, qwen2, qwen3
+from paradraft.models.families import llama, qwen2, qwen3, smollm3
 from paradraft.models.spec import ModelSpec, explaining_config
 
 # By model_type: the class that Transformers generates text with, and the description.
@@ -12,6 +12,7 @@ FAMILIES: dict[str, tuple[str, Callable[[Json], ModelSpec]]] = {
     "llama": ("LlamaForCausalLM", llama.describe),
     "qwen2": ("Qwen2ForCausalLM", qwen2.describe),
     "qwen3": ("Qwen3ForCausalLM", qwen3.describe),
+    "smollm3": ("SmolLM3ForCausalLM", smollm3.describe),
 }
 
 
