@@ -9,7 +9,7 @@ from paradraft.core.errors import UserError
 from paradraft.gateway.api_errors import ApiError, as_api_error
 from paradraft.gateway.dialects import dialect_of
 from paradraft.gateway.metrics import Metrics
-from paradraft.gateway.runner import Deltas
+from paradraft.text.running import Deltas
 
 CLIENT_LEFT = 499
 

@@ -1,7 +1,5 @@
 """Runs a job's choices on the verifier, and keeps the number of open ones within the limit."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from paradraft.core.errors import UserError
@@ -9,11 +7,9 @@ from paradraft.gateway.api_errors import turned_away
 from paradraft.gateway.metrics import Metrics
 from paradraft.gateway.routing.failover import Failover
 from paradraft.gateway.routing.fleet import Fleet
-from paradraft.text.completion import ChoiceDelta, Completion
 from paradraft.text.planning import JobPlan
+from paradraft.text.running import Deltas, run_plan
 from paradraft.text.tokenizer import Tokenizer
-
-Deltas = AsyncGenerator[ChoiceDelta]
 
 
 class Runner:
@@ -38,63 +34,18 @@ class Runner:
     async def run(self, plan: JobPlan, arrival: float) -> Deltas:
         """Closing it cancels the verifier's work."""
         self.check_room(plan.num_choices)
-        has_run, n = [asyncio.Event() for _ in plan.prompts], plan.job.params.n
-        choices = [
-            self._run_choice(plan, i, arrival, has_run[i // n]) for i in range(plan.num_choices)
-        ]
+        timers = [self._metrics.timer(arrival) for _ in range(plan.num_choices)]
         num_unfinished = plan.num_choices
         self._num_open += num_unfinished
         try:
-            async with aclosing(choices[0] if len(choices) == 1 else _merge(choices)) as pieces:
+            async with aclosing(
+                run_plan(plan, self._tokenizer, self._verifiers.generate)
+            ) as pieces:
                 async for piece in pieces:
+                    timers[piece.choice].observe(len(piece.tokens), piece.finish_reason)
                     if piece.finish_reason:
                         num_unfinished -= 1
                         self._num_open -= 1
                     yield piece
         finally:
             self._num_open -= num_unfinished
-
-    async def _run_choice(
-        self, plan: JobPlan, index: int, arrival: float, has_run: asyncio.Event
-    ) -> Deltas:
-        prompt, choice = plan.prompt_of(index), index % plan.job.params.n
-        if choice:
-            await has_run.wait()  # and then it is in the prefix cache
-        completion, timer = Completion(plan, index, self._tokenizer), self._metrics.timer(arrival)
-        async with aclosing(self._verifiers.generate(prompt.request_for(choice))) as outputs:
-            async for output in outputs:
-                if not has_run.is_set():
-                    prompt.logprobs += output.prompt_logprobs
-                    prompt.num_cached_tokens = output.num_cached_tokens
-                    if not (output.tokens or output.finish_reason):
-                        continue
-                    has_run.set()
-                piece = completion.push(output)
-                timer.observe(len(piece.tokens), piece.finish_reason)
-                yield piece
-                if piece.finish_reason:
-                    return
-
-
-async def _merge(streams: Sequence[Deltas]) -> Deltas:
-    """In the order of arrival. One's error ends them all."""
-    queue: asyncio.Queue[ChoiceDelta | Exception] = asyncio.Queue(len(streams))
-
-    async def forward(stream: Deltas) -> None:
-        try:
-            async with aclosing(stream):
-                async for piece in stream:
-                    await queue.put(piece)
-        except Exception as error:
-            await queue.put(error)
-
-    tasks, num_unfinished = [asyncio.create_task(forward(one)) for one in streams], len(streams)
-    try:
-        while num_unfinished:
-            if isinstance(piece := await queue.get(), Exception):
-                raise piece
-            num_unfinished -= bool(piece.finish_reason)
-            yield piece
-    finally:
-        for task in tasks:
-            task.cancel()

@@ -15,10 +15,10 @@ from paradraft.core.files import Json
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.dialects.base import Event, Reply
 from paradraft.gateway.offload import offload
-from paradraft.gateway.runner import Deltas
 from paradraft.gateway.web import error_response
 from paradraft.text.completion import ChoiceDelta
 from paradraft.text.planning import JobPlan
+from paradraft.text.running import Deltas
 
 MAX_STALL_SECONDS = 60  # a client that stops reading would keep its place in the queue for ever
 MAX_LOGPROBS_ON_THE_LOOP = 1000

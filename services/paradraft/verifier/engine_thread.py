@@ -20,14 +20,16 @@ COMPILE_STACK_BYTES = 2**29  # llguidance recurses along a chain of references, 
 
 
 class EngineThread:
-    def __init__(self, engine: Engine, compiler: GrammarCompiler) -> None:
+    def __init__(
+        self, engine: Engine, compiler: GrammarCompiler, loop: asyncio.AbstractEventLoop
+    ) -> None:
         self.engine = engine
         self.step_times = Durations()
         self._step_began: float | None = None
         self._compiler = compiler
         self._for_small, self._for_large = _start_compile_thread(), _start_compile_thread()
         self.ended: Future[None] = Future()  # holds the error, if the engine broke
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop
         self._ids = itertools.count()
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # two a request
         self._streams: dict[int, asyncio.Queue[Output]] = {}  # each bounded by its max_tokens
@@ -87,7 +89,8 @@ class EngineThread:
 
     def stop(self) -> None:
         self._commands.put(None)
-        self._thread.join()
+        if threading.current_thread() is not self._thread:  # a finalizer may run on any
+            self._thread.join()
 
     def _count_users(self, request: Request, change: int) -> None:
         was_busy = self.is_busy

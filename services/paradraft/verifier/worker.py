@@ -144,7 +144,7 @@ async def serve(
     server = grpc.aio.server(interceptors=[AsyncTokenCheck()], options=SERVER_OPTIONS)
     address = listen(server, settings.host, settings.port)
     compiler = GrammarCompiler(model, engine.vocab_size)
-    thread = EngineThread(engine, compiler)
+    thread = EngineThread(engine, compiler, asyncio.get_running_loop())
     service = VerifierService(model.name, thread, settings.stall_seconds)
     verifier_pb2_grpc.add_VerifierServicer_to_server(service, server)
     await service.streams.start()
