@@ -49,7 +49,9 @@ def _read_flags(kind: type[Settings], arguments: Sequence[str]) -> dict[str, Any
             options = {"action": "extend", "nargs": "+" if one.form == "words" else 1}
         elif one.form == "positional":  # which is a flag too, as vLLM's --model is
             parser.add_argument(f"{name} alone", nargs="?")
-        known += parser.add_argument(flag(name), **options).option_strings
+        known += parser.add_argument(
+            *filter(None, [one.short, flag(name)]), **options
+        ).option_strings
     parsed, unknown = parser.parse_known_args(arguments)
     for word in unknown:
         if word.startswith("-"):

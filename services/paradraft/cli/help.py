@@ -12,7 +12,7 @@ MAX_WIDTH, MAX_INDENT = 110, 34
 
 
 def describe_commands(commands: Mapping[str, Command]) -> str:
-    shown = [name for name in ("serve", "chat", "run-batch", "train") if name in commands]
+    shown = ("serve", "chat", "run-batch", "train")
     examples = [f"{name} {commands[name].examples[0]}" for name in shown]
     rows = _columns((name, command.summary) for name, command in commands.items())
     ending = "`paradraft COMMAND --help` describes a command's flags."
@@ -55,6 +55,7 @@ def _describe(name: str, one: Declaration) -> tuple[str, str]:
     if one.is_switch:
         return flag(f"no_{name}" if one.default else name), one.help
     usage = one.metavar if one.form == "positional" else f"{flag(name)} {one.metavar}"
+    usage = f"{one.short}, {usage}" if one.short else usage
     usage += " ..." * (one.form == "words")
     if one.default is MISSING:
         return usage, f"{one.help} (required)"

@@ -17,6 +17,7 @@ class Declaration(NamedTuple):
     read: Callable[[str], Any]
     metavar: str
     form: Literal["flag", "words", "positional"]  # "words" takes several values after one flag
+    short: str = ""  # such as -i
 
     @property
     def is_switch(self) -> bool:
@@ -33,10 +34,11 @@ def setting(
     read: Callable[[str], Any] = values.not_empty,
     metavar: str = "N",
     form: Literal["flag", "words", "positional"] = "flag",
+    short: str = "",
 ) -> Any:
     """A field that users may set. MISSING requires it, a bool makes a switch, and () a list."""
     read = values.switch if isinstance(default, bool) else read
-    declaration = Declaration(default, help, read, metavar, form)
+    declaration = Declaration(default, help, read, metavar, form, short)
     return field(default=default, metadata={"declaration": declaration})
 
 

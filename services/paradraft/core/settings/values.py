@@ -52,6 +52,12 @@ def positive_number(text: str) -> float:
     return float(text)
 
 
+def temperature(text: str) -> float:
+    if not 0 <= float(text) <= 2:
+        raise ValueError("must be between 0 and 2")
+    return float(text)
+
+
 def device(text: str) -> str:
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", text):
         raise ValueError("must be cpu, cuda or cuda:N")

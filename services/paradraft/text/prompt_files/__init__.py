@@ -11,7 +11,7 @@ from paradraft.text.prompt_files.conversations import Chat, parse_chat
 from paradraft.text.prompt_files.rows import BadRowError, Row
 from paradraft.text.prompt_files.tables import Table
 
-__all__ = ["Chat", "read_numbered_prompts", "read_prompts"]
+__all__ = ["Chat", "parse_row", "read_numbered_prompts", "read_prompts", "read_rows"]
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
@@ -25,17 +25,38 @@ def read_prompts(path: Path, limit: int | None = None, column: str | None = None
 
 def read_numbered_prompts(path: Path, column: str | None = None) -> list[tuple[int, Chat]]:
     """Each prompt, after the line on which it begins."""
-    column = column and column.strip().lower()
+    prompts = []
+    for row in read_rows(path, column):
+        try:
+            prompts.append((row.line, parse_row(row, column)))
+        except BadRowError as error:
+            raise UserError(f"{path}, line {error.line}: {error}.") from error
+    return prompts
+
+
+def read_rows(path: Path, column: str | None = None) -> list[Row]:
     try:
-        found = _split(_decode(path.read_bytes()), path.suffix.lower(), column)
-        prompts = [_parse_row(row, column) for row in found]
+        found = list(_split(_decode(path.read_bytes()), path.suffix.lower(), _fold(column)))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except BadRowError as error:
         raise UserError(f"{path}, line {error.line}: {error}.") from error
-    if not prompts:
+    if not found:
         raise UserError(f"{path} holds no prompts.")
-    return prompts
+    return found
+
+
+def parse_row(row: Row, column: str | None) -> Chat:
+    if isinstance(row.content, BadRowError):
+        raise row.content
+    try:
+        return parse_chat(row.content, _fold(column))
+    except (ValueError, RecursionError) as error:
+        raise BadRowError(row.line, str(error)) from error
+
+
+def _fold(column: str | None) -> str | None:
+    return column and column.strip().lower()
 
 
 def _decode(content: bytes) -> str:
@@ -59,10 +80,3 @@ def _split(text: str, suffix: str, column: str | None) -> Iterable[Row]:
         return rows.json_rows(text)
     table = Table(text, column, is_tsv=suffix == ".tsv")
     return table.rows() if suffix in _TABLE_SUFFIXES or table.is_evident() else rows.text_rows(text)
-
-
-def _parse_row(row: Row, column: str | None) -> tuple[int, Chat]:
-    try:
-        return row.line, parse_chat(row.content, column)
-    except (ValueError, RecursionError) as error:
-        raise BadRowError(row.line, str(error)) from error

@@ -33,9 +33,9 @@ class Chat(NamedTuple):
 
 def parse_chat(row: Any, column: str | None) -> Chat:
     """Raises ValueError with the cause."""
-    fields = {"prompt": row} if isinstance(row, str) else _fold_keys(row)
+    fields = {"prompt": row} if isinstance(row, str) else fold_keys(row)
     if "custom_id" in fields and isinstance(fields.get("body"), dict):  # a line of OpenAI's batches
-        fields = _fold_keys(fields["body"])
+        fields = fold_keys(fields["body"])
     key, tools = _choose_key(fields, column), fields.get("tools")
     match fields[key]:
         case str(text) if key not in ("messages", "conversations"):
@@ -69,7 +69,7 @@ def parse_chat(row: Any, column: str | None) -> Chat:
     return Chat(messages, tools or ())
 
 
-def _fold_keys(row: Any) -> Json:
+def fold_keys(row: Any) -> Json:
     return {key.strip().lower(): row[key] for key in row} if isinstance(row, dict) else {}
 
 
@@ -84,7 +84,7 @@ def _choose_key(fields: Json, column: str | None) -> str:
 
 
 def _parse_message(given: Any) -> Json:
-    match fields := _fold_keys(given):
+    match fields := fold_keys(given):
         case {"role": str(role), "tool_calls": [_, *_] as calls}:
             message = _message(role, fields.get("content") or "")
             message["tool_calls"] = list(map(_parse_call, calls))

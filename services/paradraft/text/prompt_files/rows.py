@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 _SPACE = re.compile(r"\s*")
+_NEXT_ROW = re.compile(r'\n(?=[^\s\]}"]|"(?:[^"\\\n]|\\.)*+"(?! *:))')
 
 
 class Row(NamedTuple):
     line: int
-    content: Any
+    content: Any  # or a BadRowError, if the rows after it can still be told apart
 
 
 class BadRowError(Exception):
@@ -29,7 +30,11 @@ def json_rows(text: str) -> Iterator[Row]:
     cursor = _JsonCursor(text)
     while not cursor.is_at_end:
         if not cursor.take("["):
-            yield cursor.read_row()
+            try:
+                yield cursor.read_row()
+            except BadRowError as error:
+                yield Row(error.line, error)
+                cursor.skip_row()
         elif not cursor.take("]"):
             yield cursor.read_row()
             while cursor.take(","):
@@ -66,6 +71,11 @@ class _JsonCursor:
         row = Row(self.line, content)
         self._move_to(end)
         return row
+
+    def skip_row(self) -> None:
+        """With the lines that go on from it, which are indented, close it or hold a key."""
+        found = _NEXT_ROW.search(self._text, self._offset)
+        self._move_to(found.end() if found else len(self._text))
 
     def _move_to(self, offset: int) -> None:
         """And past any space."""

@@ -65,14 +65,21 @@ class Table:
         names, cut = header.names, self._cut_markdown if self._markdown_header else self._cut
         last = max(index for index, name in enumerate(names) if name in self._keys)
         for line, cells in cut(header):
-            # An empty extra cell is a stray delimiter, unless the prompt ran into a column.
-            if len(cells) > len(names) and any(cells[last + 1 :]):
-                raise BadRowError(
-                    line, f"it has more cells than the header. Quote a {header.delimiter!r}"
-                )
-            if any(cell.strip(_DELIMITERS) for cell in cells) and [*map(str.lower, cells)] != names:
-                pairs = zip(names, cells, strict=False)
-                yield Row(line, {name: self._read_cell(name, cell, line) for name, cell in pairs})
+            try:
+                # An empty extra cell is a stray delimiter, unless the prompt ran into a column.
+                if len(cells) > len(names) and any(cells[last + 1 :]):
+                    reason = f"it has more cells than the header. Quote a {header.delimiter!r}"
+                    raise BadRowError(line, reason)
+                if (
+                    any(cell.strip(_DELIMITERS) for cell in cells)
+                    and [*map(str.lower, cells)] != names
+                ):
+                    pairs = zip(names, cells, strict=False)
+                    yield Row(
+                        line, {name: self._read_cell(name, cell, line) for name, cell in pairs}
+                    )
+            except BadRowError as error:
+                yield Row(line, error)
 
     def _find_markdown_header(self) -> int | None:
         """The line above a rule, unless that lies in a prompt under another header."""
