@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 
 import httpx
 
-from paradraft.core.cores import count_cores
+from paradraft.core.machine import count_cores
 
 NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
 SETTINGS = {

@@ -43,8 +43,12 @@ def test_the_default_server_is_closed_and_within_3_gb_and_ends_with_its_gateway(
         assert not any("libtorch" in region.path for region in server.process.memory_maps())
         (folder,) = {*re.findall(r"/tmp/paradraft-\w+", str([one.cmdline() for one in family]))}
         assert stat.S_IMODE(Path(folder).stat().st_mode) == 0o700
+        helpers = "monitor|dashboard.py|ray::.*Agent"
+        assert not [one for one in family if re.search(helpers, " ".join(one.cmdline()[:3]))]
+        listening = [c for one in family for c in one.net_connections() if c.status == "LISTEN"]
+        assert {one.laddr.ip.removeprefix("::ffff:") for one in listening} == {"127.0.0.1"}
         server.process.kill()
-        wait_until(lambda: all(map(has_ended, family)))
+        wait_until(lambda: all(map(has_ended, family)) and not Path(folder).exists())
 
 
 @pytest.mark.parametrize(
@@ -59,7 +63,9 @@ def test_a_signal_leaves_no_process_behind(tiny_model, tiny_drafter, stop, ray):
         os.killpg(server.process.pid, stop)  # as a terminal does
         assert server.process.wait(30) == (-stop if stop == signal.SIGKILL else 0)
         wait_until(lambda: all(map(has_ended, children)))
-        assert "Traceback" not in server.process.stderr.read()
+        logged = server.process.stderr.read()
+        assert "Traceback" not in logged
+        assert re.search(r"(?s)Starting the workers.*verifier INFO Loading.*is ready", logged)
 
 
 def test_stopping_tells_the_clients_that_are_still_waiting(new_server):

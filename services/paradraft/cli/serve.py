@@ -1,8 +1,10 @@
 """`paradraft serve`, the gateway with its workers, and `paradraft replica`, those without it."""
 
+import logging
 import os
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from paradraft.cli.command import Command
 from paradraft.cli.services import run_worker
@@ -10,8 +12,16 @@ from paradraft.cluster.child import Child
 from paradraft.cluster.layout import Layout
 from paradraft.core.deployment import DrafterChoice
 from paradraft.core.settings.services import GatewaySettings, ReplicaSettings, ServeSettings
+from paradraft.core.threads import run_together
+from paradraft.gateway.port import Port
+from paradraft.gateway.routing.discovery import supervised
 from paradraft.models import open_model
 from paradraft.runtime.default_drafter import default_drafter
+
+if TYPE_CHECKING:
+    from paradraft.gateway.server import GatewayServer
+
+log = logging.getLogger(__name__)
 
 
 def _serve(settings: ServeSettings) -> None:
@@ -24,21 +34,27 @@ def _serve(settings: ServeSettings) -> None:
         return
     from paradraft.cluster.sites import open_sites
     from paradraft.cluster.supervisor import Supervisor
-    from paradraft.gateway.routing.discovery import supervised
-    from paradraft.gateway.server import GatewayServer
-    from paradraft.learning.folder import holding_folder
+
+    def prepare_gateway() -> None:
+        from paradraft.gateway.server import GatewayServer
+
+        gateways.append(GatewayServer(model, settings.narrow(GatewaySettings), port))
 
     def announce(url: str) -> None:
         print(f"Serving {settings.model} at {url}/v1 (drafter: {supervisor.source})", flush=True)
 
-    with holding_folder(settings.learn, alone=True):
-        gateway = GatewayServer(open_model(settings.model), settings.narrow(GatewaySettings))
-        with (
-            open_sites(settings, run_worker) as (sites, layout),
-            closing(Supervisor(sites, layout, source)) as supervisor,
-        ):
-            supervisor.start()
-            gateway.run(supervised(supervisor), supervisor, announce)
+    gateways: list[GatewayServer] = []
+    port, model = Port(settings.host, settings.port), open_model(settings.model)
+    with ExitStack() as stack:
+        if settings.learn:
+            from paradraft.learning.folder import holding_folder
+
+            stack.enter_context(holding_folder(settings.learn, alone=True))
+        sites, layout = stack.enter_context(open_sites(settings, run_worker))
+        supervisor = stack.enter_context(closing(Supervisor(sites, layout, source)))
+        log.info("Starting the workers, with the drafter %s.", source)
+        run_together([supervisor.start, prepare_gateway])
+        gateways[0].run(supervised(supervisor), supervisor, announce)
 
 
 def _run_replica(settings: ReplicaSettings) -> None:

@@ -20,6 +20,7 @@ from paradraft.core.settings.services import (
     VerifierSettings,
     WorkerSettings,
 )
+from paradraft.gateway.port import Port
 from paradraft.models import open_model
 from paradraft.runtime.workers import run_drafter, run_verifier
 
@@ -55,7 +56,9 @@ def _run_gateway(settings: GatewaySettings) -> None:
     from paradraft.learning.folder import holding_folder
 
     with holding_folder(settings.learn, alone=False):
-        gateway = GatewayServer(open_model(settings.model), settings)
+        gateway = GatewayServer(
+            open_model(settings.model), settings, Port(settings.host, settings.port)
+        )
         gateway.run(ByName(settings.verifier_address), None, child.announce)
 
 

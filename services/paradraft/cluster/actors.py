@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
@@ -16,6 +16,7 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from paradraft.cluster.ray_cluster import OUTPUT_VARIABLE
 from paradraft.core.deployment import Role
 from paradraft.core.errors import UserError
 from paradraft.core.settings.services import WorkerSettings
@@ -37,13 +38,14 @@ class Place(NamedTuple):
 class WorkerActor:
     def __init__(self, environment: Mapping[str, str]) -> None:
         os.environ.update(environment)
+        if path := os.environ.get(OUTPUT_VARIABLE):
+            with Path(path).open("wb") as pipe:
+                os.dup2(pipe.fileno(), 1)
+                os.dup2(pipe.fileno(), 2)
 
     def place(self) -> Place:
         gpus = {_VISIBLE_GPUS: os.environ[_VISIBLE_GPUS]} if _VISIBLE_GPUS in os.environ else {}
         return Place(os.getpid(), ray.util.get_node_ip_address(), gpus)
-
-    def preload(self) -> None:
-        import_module("torch")
 
     def start(self, run: Run, settings: WorkerSettings, gpus: Mapping[str, str]) -> tuple[str, str]:
         """Its address, or else why it did not start. It then runs until the actor ends."""
@@ -93,7 +95,6 @@ class Site:
             raise UserError(f"The Ray cluster has no node with {self._resources} to spare.")
         self._first_verifier = actor = self._create("verifier")
         self._first_place = actor.place.remote()
-        actor.preload.remote()  # while the drafter starts
 
     def gpus_for(self, role: str, place: Place) -> Mapping[str, str]:
         """All workers see the GPUs that Ray gave the verifier, which `cuda:N` then counts."""

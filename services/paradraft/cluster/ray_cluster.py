@@ -5,18 +5,29 @@ import os
 import secrets
 import signal
 import site
+import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import Mock, patch
 
-from paradraft.cluster.sweeper import sweeping
 from paradraft.core.errors import UserError
+
+log = logging.getLogger(__name__)
 
 OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray takes. Nothing is put there
 
+OUTPUT_VARIABLE = "PARADRAFT_WORKER_OUTPUT"
+_AGENT_PORTS = (
+    "metrics-agent-port",
+    "runtime_env_agent_port",
+    "dashboard_agent_listen_port",
+    "metrics_export_port",
+)
 _ANYWHERE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -46,17 +57,57 @@ def local_cluster(num_cpus: int) -> Iterator[None]:
     assert "ray" not in sys.modules, "Ray reads these settings as it is imported"
     os.environ.update(_ANYWHERE | _LOCAL | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
     # Its sockets need a short path.
-    home = tempfile.TemporaryDirectory(prefix="paradraft-", dir="/tmp", ignore_cleanup_errors=True)
-    with home as folder, ExitStack() as afterwards:
+    folder = tempfile.mkdtemp(prefix="paradraft-", dir="/tmp")
+    sweep = ["sh", "-c", 'read _; rm -rf "$0"', folder]  # even if this process is killed
+    with subprocess.Popen(sweep, stdin=subprocess.PIPE, start_new_session=True):
         # Without this file in its home, Ray asks the clouds' metadata services where it is.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         sizes = {"num_cpus": num_cpus, "object_store_memory": OBJECT_STORE_BYTES}
         inside = f"{folder}/ray"  # Ray opens its own folder to everyone
-        with _connected(
-            folder, address="local", include_dashboard=False, _temp_dir=inside, **sizes
-        ):
-            afterwards.enter_context(sweeping(folder))
+        os.environ[OUTPUT_VARIABLE] = _forward_output(Path(folder, "output"))
+        options = {"include_dashboard": False, "log_to_driver": False, "_temp_dir": inside}
+        with _connected(folder, address="local", **options, **sizes):
             yield
+
+
+def _forward_output(path: Path) -> str:
+    """What workers write to this pipe goes to our standard error, as Ray's log monitor would."""
+
+    def forward() -> None:
+        while text := os.read(pipe, 2**16):
+            with suppress(OSError):
+                os.write(sys.stderr.fileno(), text)
+
+    os.mkfifo(path, 0o600)
+    pipe = os.open(path, os.O_RDWR)  # so that it never ends between two workers
+    threading.Thread(target=forward, daemon=True).start()
+    return str(path)
+
+
+@contextmanager
+def _without_helpers() -> Iterator[None]:
+    """Ray's five Python helpers take 430 MB and seconds to start, and nothing here needs one.
+
+    `ray.init` has no option for that. The raylet insists on two agents, so each is a `cat`,
+    which ends when the raylet does. Given their ports, it does not wait for them to listen.
+    """
+    from ray._private import node, services
+
+    def start_without_agents(command: list[str], *arguments: Any, **options: Any) -> Any:
+        if Path(command[0]).name == "raylet":
+            agents = [f"--{name}_agent_command=sh -c cat" for name in ("dashboard", "runtime_env")]
+            command = [*command, *agents, *(f"--{name}=1" for name in _AGENT_PORTS)]
+        return start(command, *arguments, **options)
+
+    start = services.start_ray_process
+    skip = Mock(return_value=None)
+    with (
+        patch.multiple(
+            node.Node, start_monitor=skip, start_api_server=skip, start_log_monitor=skip
+        ),
+        patch.object(services, "start_ray_process", start_without_agents),
+    ):
+        yield
 
 
 @contextmanager
@@ -72,13 +123,15 @@ def joined_cluster(address: str) -> Iterator[None]:
 
 @contextmanager
 def _connected(home: str, **options: Any) -> Iterator[None]:
+    log.info("Starting Ray." if options["address"] == "local" else "Joining the Ray cluster.")
     own_handler = signal.getsignal(signal.SIGTERM)
     with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
         import ray
 
         signal.signal(signal.SIGTERM, own_handler)
         try:
-            ray.init(logging_level=logging.ERROR, **options)
+            with _without_helpers():
+                ray.init(logging_level=logging.ERROR, **options)
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             reason = f"{error} ({error.__cause__})" if error.__cause__ else error
             raise UserError(f"Ray did not start: {reason}. --no-ray does without it.") from error

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ALL_COMPLETED
 from functools import partial
 
 from paradraft.cluster.keeper import Keeper, Launch
@@ -10,6 +10,8 @@ from paradraft.cluster.layout import Layout
 from paradraft.core.deployment import MAX_SWAP_SECONDS, DrafterChoice, Role, WorkerState
 from paradraft.core.errors import UserError
 from paradraft.core.settings.services import WorkerSettings
+from paradraft.core.threads import run_together
+from paradraft.rpc.probe import introduce_drafter
 
 
 class Supervisor:
@@ -29,7 +31,7 @@ class Supervisor:
         return self._choice.source
 
     def start(self) -> None:
-        self._for_each_replica(self._start_replica)
+        run_together([partial(self._start_replica, n) for n in range(len(self._sites))])
         if self._layout.settings.has_trainer:
             self.restarts["trainer"] = 0
             self._start(0, "trainer", self._trainer_settings, threading.TIMEOUT_MAX)
@@ -45,7 +47,8 @@ class Supervisor:
         return [keeper.state for _, keeper in sorted(self._keepers.copy().items())]
 
     def provide_drafters(self, choice: DrafterChoice) -> None:
-        self._for_each_replica(partial(self._start_drafter, choice, MAX_SWAP_SECONDS))
+        start = partial(self._start_drafter, choice, MAX_SWAP_SECONDS)
+        run_together([partial(start, n) for n in range(len(self._sites))], until=ALL_COMPLETED)
 
     def remember(self, choice: DrafterChoice) -> None:
         self._choice = choice
@@ -59,8 +62,18 @@ class Supervisor:
             address = drafter.state.address if drafter else None
             return self._layout.for_verifier(self._choice._replace(address=address or ""))
 
-        self._start_drafter(self._choice, threading.TIMEOUT_MAX, replica)
-        self._start(replica, "verifier", settings, threading.TIMEOUT_MAX)
+        start_drafter = partial(self._start_drafter, self._choice, threading.TIMEOUT_MAX, replica)
+        start_verifier = partial(self._start, replica, "verifier", settings, threading.TIMEOUT_MAX)
+        if self._layout.settings.engine == "vllm":  # which must know the taps and the free memory
+            start_drafter()
+            start_verifier()
+            return
+        run_together([start_drafter, start_verifier])
+        if drafter := self._keepers.get((replica, "drafter")):
+            verifier, choice = self._keepers[replica, "verifier"].state, self._choice
+            introduce_drafter(
+                str(verifier.address), choice._replace(address=str(drafter.state.address))
+            )
 
     def _trainer_settings(self) -> WorkerSettings:
         """It runs beside the first replica, and gives way to all on that node."""
@@ -94,14 +107,6 @@ class Supervisor:
         finally:
             with self._lock:
                 self._starting.remove(keeper)
-
-    def _for_each_replica(self, work: Callable[[int], None]) -> None:
-        threads = ThreadPoolExecutor(len(self._sites))
-        try:
-            for done in wait([threads.submit(work, n) for n in range(len(self._sites))]).done:
-                done.result()
-        finally:
-            threads.shutdown(wait=False)  # after Ctrl-C they end when their workers are killed
 
     def _count_restart(self, role: Role) -> None:
         with self._lock:

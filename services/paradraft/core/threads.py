@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 
 
 async def run_detached(work: Callable[[], None]) -> None:
@@ -24,6 +24,16 @@ async def run_detached(work: Callable[[], None]) -> None:
     done.set_running_or_notify_cancel()
     threading.Thread(target=run, daemon=True).start()
     await asyncio.wrap_future(done)
+
+
+def run_together(works: Sequence[Callable[[], object]], until: str = FIRST_EXCEPTION) -> None:
+    """Each on a thread. After an error or Ctrl-C, the caller must make the others end."""
+    threads = ThreadPoolExecutor(len(works))
+    try:
+        for done in wait(list(map(threads.submit, works)), return_when=until).done:
+            done.result()
+    finally:
+        threads.shutdown(wait=False)
 
 
 def follow_parent() -> None:

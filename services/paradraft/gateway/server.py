@@ -5,16 +5,13 @@ import gc
 import ipaddress
 import math
 import signal
-import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
 
 from paradraft.core.deployment import Supervision
-from paradraft.core.errors import UserError
 from paradraft.core.settings.services import GatewaySettings
 from paradraft.gateway.access import BrowserGuard
 from paradraft.gateway.admin import Admin
@@ -22,6 +19,7 @@ from paradraft.gateway.app import Gateway, create_app
 from paradraft.gateway.chores import persist
 from paradraft.gateway.connections import KEEP_ALIVE_SECONDS, Connection
 from paradraft.gateway.metrics import Metrics
+from paradraft.gateway.port import Port
 from paradraft.gateway.promotion.promoter import Promoter
 from paradraft.gateway.routing.discovery import Discovery
 from paradraft.gateway.routing.fleet import Fleet
@@ -30,7 +28,6 @@ from paradraft.gateway.runner import Runner
 from paradraft.learning.folder import Folder
 from paradraft.models.source import ModelSource
 from paradraft.rpc.security import check_client
-from paradraft.rpc.transport import join_address
 from paradraft.text.served_model import ServedModel
 
 SHUTDOWN_SECONDS = 2
@@ -57,25 +54,16 @@ class _DrainingServer(uvicorn.Server):
 
 
 class GatewayServer:
-    """Claims its port first, so that a taken one fails before a model loads."""
-
-    def __init__(self, model: ModelSource, settings: GatewaySettings) -> None:
-        self._model, self._settings = ServedModel(model, settings), settings
-        self._host, self._port = host, port = settings.host, settings.port
+    def __init__(self, model: ModelSource, settings: GatewaySettings, port: Port) -> None:
+        self._model, self._settings, self._port = ServedModel(model, settings), settings, port
         check_client()
         self._learning = Folder(settings.learn) if settings.learn else None
-        with self._explaining_failure():
-            family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            self._socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            self._socket.bind(address)
 
     def run(
         self, discover: Discovery, supervision: Supervision | None, announce: Callable[[str], None]
     ) -> None:
         """Serves until a signal arrives."""
-        with self._explaining_failure():
-            self._socket.listen()
+        self._port.listen()
         loop_factory = uvicorn.Config("", log_config=None).get_loop_factory()
         with asyncio.Runner(loop_factory=loop_factory) as runner:
             runner.run(self._serve(discover, supervision, announce))
@@ -110,9 +98,9 @@ class GatewayServer:
             works |= {"Promotion": promoter.run, "Expiry": promoter.folder.keep_expiring}
         chores = [asyncio.create_task(persist(name, work)) for name, work in works.items()]
         gc.freeze()
-        announce(f"http://{join_address(self._host, self._socket.getsockname()[1])}")
+        announce(self._port.url)
         try:
-            await _DrainingServer(config, runner, settings.drain_seconds).serve([self._socket])
+            await _DrainingServer(config, runner, settings.drain_seconds).serve([self._port.socket])
         finally:
             for chore in chores:
                 chore.cancel()
@@ -120,16 +108,6 @@ class GatewayServer:
 
     def _host_names(self) -> list[str]:
         """A server for a network has names that it cannot know. Its key then keeps pages out."""
-        settings, address = self._settings, ipaddress.ip_address(self._socket.getsockname()[0])
+        settings, address = self._settings, ipaddress.ip_address(self._port.socket.getsockname()[0])
         is_open = settings.api_key and not address.is_loopback and not settings.allowed_hosts
-        return ["*"] if is_open else [self._host, *settings.allowed_hosts]
-
-    @contextmanager
-    def _explaining_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, UnicodeError) as error:  # the second for a malformed host name
-            address = join_address(self._host, self._port)
-            raise UserError(
-                f"Cannot listen on {address}: {error}. Choose another --port or --host."
-            ) from error
+        return ["*"] if is_open else [settings.host, *settings.allowed_hosts]

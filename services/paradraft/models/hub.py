@@ -1,7 +1,7 @@
 """Finding a model's or a drafter's files, in a folder or on the Hugging Face hub."""
 
 import logging
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from paradraft.core.errors import UserError
@@ -41,27 +41,28 @@ def find_folder(
 
 
 def _download(source: str, usual: list[str], optional: list[str], weights: bool) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import, and folders do without it
+    """A cached model starts without the network, and without the hub's client, a slow import."""
+    from huggingface_hub import constants
 
     hub_id, _, revision = source.partition("@")
+    repo = Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}")
+    ref = repo / "refs" / (revision or "main")
+    folder = repo / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
+    needed = [folder / name for name in usual] + (weight_paths(folder) if weights else [])
+    if all(path.exists() for path in needed):
+        # Newer clients keep the list of the repository's files.
+        listed = read_json(repo / "trees" / f"{folder.name}.json", optional=True).get("files")
+        if absent := [
+            n for n in optional if n in (listed or optional) and not (folder / n).exists()
+        ]:
+            _fetch_optional(hub_id, folder.name, tuple(absent))
+        return folder
+    from huggingface_hub import snapshot_download
+
     patterns = usual + optional + (["model*.safetensors", "model*.index.json"] if weights else [])
-    fetch = partial(snapshot_download, hub_id, revision=revision or None, allow_patterns=patterns)
-    folder: Path | None
-    try:  # A cached model starts without the network.
-        folder = Path(fetch(local_files_only=True))
-        # Where the hub's client has kept the list of files, it has just checked against that.
-        is_whole = (folder.parents[1] / "trees" / f"{folder.name}.json").exists()
-    except (OSError, ValueError) as error:
-        in_part = getattr(error, "snapshot_path", None)
-        folder, is_whole = Path(in_part) if in_part else None, False
-    if folder:
-        needed = [folder / name for name in usual] + (weight_paths(folder) if weights else [])
-        if all(path.exists() for path in needed):
-            if not is_whole:
-                _fetch_optional(hub_id, folder.name, tuple(optional))
-            return folder
+    log.info("Downloading %s%s.", "the weights of " * weights, source)
     try:
-        return Path(fetch())
+        return Path(snapshot_download(hub_id, revision=revision or None, allow_patterns=patterns))
     except Exception as error:  # the hub client's errors share no base class
         reason = str(error).strip().partition("\n")[0]
         raise UserError(

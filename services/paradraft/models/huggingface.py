@@ -78,9 +78,11 @@ class HuggingFaceModel(ModelSource):
         for config in ((whole.get("text_config") or {}) | whole, self.generation_config):
             eos = config.get("eos_token_id")
             tokens.update([eos] if isinstance(eos, int) else eos or [])
-        # Chat fine-tunes often name their end of turn only in the tokenizer's files.
+        # Chat fine-tunes often name their end of turn only in the tokenizer, which is slow to read.
         text = self.named_tokens.get("eos_token")
-        if text and (token := self.tokenizer.token_to_id(text)) is not None:
+        listed = self._tokenizer_config.get("added_tokens_decoder") or {}
+        is_known = any(listed.get(str(token), {}).get("content") == text for token in tokens)
+        if text and not is_known and (token := self.tokenizer.token_to_id(text)) is not None:
             tokens.add(token)
         return frozenset(tokens)
 

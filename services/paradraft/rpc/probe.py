@@ -1,8 +1,9 @@
-"""Asks a worker for a sign of life."""
+"""What a supervisor asks of its workers: a sign of life, and to meet each other."""
 
 import grpc
 
-from paradraft.core.deployment import Role
+from paradraft.core.deployment import MAX_SWAP_SECONDS, DrafterChoice, Role
+from paradraft.core.errors import UserError
 from paradraft.rpc import (
     drafter_pb2,
     drafter_pb2_grpc,
@@ -39,3 +40,14 @@ class Probe:
 
     def close(self) -> None:
         self._channel.close()
+
+
+def introduce_drafter(verifier_address: str, choice: DrafterChoice) -> None:
+    with open_channel(verifier_address) as channel:
+        message = verifier_pb2.DrafterChoice(**choice._asdict())
+        try:
+            verifier_pb2_grpc.VerifierStub(channel).SetDrafter(
+                message, MAX_SWAP_SECONDS, call_metadata()
+            )
+        except grpc.RpcError as error:
+            raise UserError(f"The verifier cannot take the drafter: {error.details()}") from error

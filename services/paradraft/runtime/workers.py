@@ -5,7 +5,9 @@ import gc
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
+from paradraft.core.machine import release_free_memory
 from paradraft.core.settings.services import DrafterSettings, VerifierSettings
 from paradraft.models import open_model
 
@@ -23,8 +25,7 @@ def run_verifier(settings: VerifierSettings, announce: Announce) -> None:
 
             stack.enter_context(holding_folder(settings.learn, alone=False))
         engine = stack.enter_context(build_engine(settings, model))
-        gc.freeze()  # or a collection would walk all of torch's objects in the middle of a stream
-        asyncio.run(serve(model, engine, settings, announce))
+        asyncio.run(serve(model, engine, settings, partial(_settle, announce)))
 
 
 def run_drafter(settings: DrafterSettings, announce: Announce) -> None:
@@ -33,9 +34,14 @@ def run_drafter(settings: DrafterSettings, announce: Announce) -> None:
     from paradraft.kernels.hardware import open_backend
 
     drafter = LocalDrafter(settings.drafter, open_model(settings.model), open_backend(settings))
-    gc.freeze()
     with serving(drafter, settings.host, settings.port, settings.version, settings) as address:
         del drafter  # so that a swap frees it
-        announce(address)
+        _settle(announce, address)
         while True:
             time.sleep(0.1)  # a signal that another thread took is handled only on waking
+
+
+def _settle(announce: Announce, address: str) -> None:
+    gc.freeze()  # or a collection would walk all of torch's objects in the middle of a stream
+    release_free_memory()
+    announce(address)

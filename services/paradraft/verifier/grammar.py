@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +12,7 @@ from paradraft.core.errors import UserError
 from paradraft.models.source import ModelSource
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLTokenizer
 
 NO_FORCING = '\n%llguidance {"no_forcing": true}'
 MAX_ERROR_LENGTH = 600
@@ -62,30 +62,32 @@ class GrammarCompiler:
     """Where llguidance is missing or cannot read the tokenizer, only grammars are refused."""
 
     def __init__(self, model: ModelSource, vocab_size: int) -> None:
-        eos_tokens = model.eos_tokens
-        self._vocab_size = vocab_size
-        self._obstacle = "" if eos_tokens else "the model has no end-of-sequence token"
+        self._model, self._vocab_size = model, vocab_size
+
+    @cached_property
+    def _tokenizer(self) -> "LLTokenizer":
+        """Made for the first grammar: it takes time and memory that most servers never need."""
         try:
             from llguidance import LLTokenizer
 
-            definition = model.tokenizer.to_str()
-            self._tokenizer = LLTokenizer(definition, vocab_size, sorted(eos_tokens))
+            if not (eos_tokens := sorted(self._model.eos_tokens)):
+                raise ValueError("the model has no end-of-sequence token")
+            return LLTokenizer(self._model.tokenizer.to_str(), self._vocab_size, eos_tokens)
         except (ImportError, UserError, ValueError) as error:
-            self._obstacle = self._obstacle or str(error)
+            raise UserError(f"This server has no structured output: {error}.") from error
 
     def compile(self, definition: str, prefix: str = "") -> Grammar:
         """May take a second, while other threads run. Copies would share a lexer and its limits."""
-        if self._obstacle:
-            raise UserError(f"This server has no structured output: {self._obstacle}.")
+        tokenizer = self._tokenizer
         from llguidance import LLMatcher, LLParserLimits
 
         usual = LLParserLimits(verbose_errors=False, max_items_in_row=MAX_ITEMS_IN_ROW)
         tight = LLParserLimits(verbose_errors=False, step_max_items=MAX_SCOUT_ITEMS)
-        make = partial(LLMatcher, self._tokenizer, log_level=0)
+        make = partial(LLMatcher, tokenizer, log_level=0)
         matcher = make(_without_forcing(definition), limits=usual)
         matcher.compute_bitmask()  # the first is the slowest, and finds an empty language
         _check(matcher, "The schema or grammar cannot be used")
-        scout, begun = make(definition, limits=tight), self._tokenizer.tokenize_str(prefix)
+        scout, begun = make(definition, limits=tight), tokenizer.tokenize_str(prefix)
         if matcher.try_consume_tokens(begun) < len(begun):
             raise UserError("The message to be continued does not begin as the format demands.")
         scout.consume_tokens(begun)

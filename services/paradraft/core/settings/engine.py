@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar, get_args
 
-from paradraft.core.cores import count_cores
 from paradraft.core.deployment import WITHOUT_NETWORK
 from paradraft.core.errors import UserError
 from paradraft.core.generation import DEFAULT_DRAFT_TIMEOUT_MS, Transport
+from paradraft.core.machine import count_cores
 from paradraft.core.settings import values
 from paradraft.core.settings.base import Settings, choice, setting
 

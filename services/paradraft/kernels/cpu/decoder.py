@@ -38,7 +38,9 @@ class CDecoder:
         self._first_width = stack[0].qkv.num_inputs
         # Allocated last, so that the weights lie in one run of memory.
         cache = machine.arena.allocate(num_blocks * bytes_per_block(config))
-        for layer, share in zip(stack, cache.chunk(config.num_layers), strict=True):
+        for layer, share in zip(
+            stack, cache[: bytes_per_block(config)].chunk(config.num_layers), strict=True
+        ):
             layer.cache = share.data_ptr()
         self.described = library.Decoder(
             layers=(library.Layer * config.num_layers)(*stack),

@@ -75,7 +75,7 @@ class Arena:
         matrix.output_scales = self.floats(quantized.output_scales)
         pairs = _pad_to(quantized.integers, 1, 2).unflatten(1, (-1, 2))
         panels = pairs.unflatten(0, (-1, 2, self._lanes)).permute(0, 3, 2, 4, 1)
-        self._keep_panels(matrix, panels.flatten(3), library.INT8)
+        self._keep_panels(matrix, panels, library.INT8)
 
     def _keep_panels(self, matrix: library.Matrix, panels: Tensor, weight_format: int) -> None:
         """Deals the inputs of `panels` [panel, input, ...] out to streams, as csrc/panel.h says."""
@@ -86,7 +86,17 @@ class Arena:
 
     def _keep(self, tensor: Tensor) -> int:
         copy = self.allocate(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
-        return copy.copy_(tensor).data_ptr()
+        _copy(tensor, copy)
+        return copy.data_ptr()
+
+
+def _copy(source: Tensor, target: Tensor) -> None:
+    """torch is slow where the last dimension has only two values, so those go one by one."""
+    if source.ndim > 1 and source.shape[-1] == 2:
+        for halves in zip(source.unbind(-1), target.unbind(-1), strict=True):
+            _copy(*halves)
+    else:
+        target.copy_(source)
 
 
 def _pad_to(tensor: Tensor, dim: int, multiple: int) -> Tensor:

@@ -11,7 +11,7 @@ from paradraft.verifier.native.model import LanguageModel
 
 SIZES = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 SATURATED = 4  # times a one-row step. From there on, the cost is taken to rise in a line
-MAX_PASSES, ENOUGH_SECONDS = 5, 1.0
+MAX_PASSES, ENOUGH_SECONDS = 5, 0.3
 
 
 def profile_steps(model: LanguageModel) -> StepCosts:
@@ -20,7 +20,7 @@ def profile_steps(model: LanguageModel) -> StepCosts:
     fastest: dict[int, float] = {}
     began = time.perf_counter()
     for num_passes in range(MAX_PASSES):
-        if num_passes > 1 and time.perf_counter() - began > ENOUGH_SECONDS:
+        if num_passes and time.perf_counter() - began > ENOUGH_SECONDS:
             break
         for size in sizes:
             fastest[size] = min(fastest.get(size, math.inf), time_step(model, 0, size))

@@ -37,7 +37,9 @@ typedef struct {
     Matrix qkv, output, gate_up, down;
     const float *attention_norm, *mlp_norm;
     const float *query_norm, *key_norm; /* or NULL */
-    float *cache;   /* [block][kv head]: keys [padded dim][token], values [token][padded dim] */
+    /* Its part of the first block. A block has all layers, so short texts touch few pages:
+     * [block][layer][kv head]: keys [padded dim][token], values [token][padded dim] */
+    float *cache;
     int32_t window; /* a row sees keys fewer than this many places back; 0 for all */
     int32_t causal; /* otherwise a row also sees the rest of its span */
     int32_t has_rope;

@@ -30,7 +30,8 @@ INLINE float *head_of(const Pass *pass, size_t row, int head) {
 INLINE float *keys_of(const Pass *pass, size_t block, int kv_head) {
     const Decoder *decoder = pass->decoder;
     size_t floats_per_head = 2 * BLOCK_SIZE * decoder->padded_head_dim;
-    return pass->layer->cache + (block * decoder->num_kv_heads + kv_head) * floats_per_head;
+    size_t heads_per_block = (size_t)decoder->num_layers * decoder->num_kv_heads;
+    return pass->layer->cache + (block * heads_per_block + kv_head) * floats_per_head;
 }
 
 INLINE float *values_of(const Pass *pass, size_t block, int kv_head) {

@@ -1,5 +1,6 @@
-"""How many cores this process may use."""
+"""This process's share of the machine: its cores and its memory."""
 
+import ctypes
 import math
 import os
 from contextlib import suppress
@@ -17,3 +18,9 @@ def count_cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         limits.append(math.ceil(quota / period))
     return min(limits)
+
+
+def release_free_memory() -> None:
+    """After loading. glibc would keep what its temporaries took."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
