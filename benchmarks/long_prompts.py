@@ -11,23 +11,22 @@ from itertools import islice
 from pathlib import Path
 
 from paradraft.core.settings.engine import DEFAULT_MODEL
-from paradraft.models.hub import find_model
-from paradraft.text.chat_template import Messages
+from paradraft.models import open_model
 from paradraft.text.prompt_files import Chat, read_prompts
-from paradraft.text.tokenizer import Tokenizer
+from paradraft.text.served_model import ServedModel
 
 
-def ask_last(parts: list[str]) -> Messages:
+def ask_last(parts: list[str]) -> Chat:
     *earlier, last = parts
     text = "\n\n".join(["Earlier questions:", *earlier, "Now answer this one, step by step.", last])
-    return [{"role": "user", "content": text}]
+    return Chat([{"role": "user", "content": text}])
 
 
-def join(prompts: list[Chat], tokenizer: Tokenizer, num_tokens: int) -> Iterator[Messages]:
+def join(prompts: list[Chat], model: ServedModel, num_tokens: int) -> Iterator[Chat]:
     parts = []
     for chat in prompts:
         parts.append(chat.messages[-1]["content"])
-        if len(tokenizer.encode_chat(joined := ask_last(parts))) >= num_tokens:
+        if len(model.encode_chat(joined := ask_last(parts))) >= num_tokens:
             yield joined
             parts = []
 
@@ -38,9 +37,9 @@ parser.add_argument("--tokens", type=int, required=True)
 parser.add_argument("--count", type=int, default=8, help="at most")
 parser.add_argument("--model", default=DEFAULT_MODEL)
 args = parser.parse_args()
-tokenizer = Tokenizer(find_model(args.model))
-joined = [*islice(join(read_prompts(args.prompts, None), tokenizer, args.tokens), args.count)]
+model = ServedModel(open_model(args.model))
+joined = [*islice(join(read_prompts(args.prompts, None), model, args.tokens), args.count)]
 if not joined:
     sys.exit(f"{args.prompts} has fewer than {args.tokens} tokens in all.")
-for messages in joined:
-    print(json.dumps({"messages": messages}))
+for chat in joined:
+    print(json.dumps(chat.fields))
