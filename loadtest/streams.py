@@ -1,12 +1,13 @@
 """One streamed chat completion, as its client sees it."""
 
-import json
 import os
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
 import requests
+
+from paradraft.bench.events import read_events
 
 Json = dict[str, Any]
 
@@ -69,10 +70,7 @@ class Client:
 
 def _read_stream(response: requests.Response, answer: Answer, hang_up_after: int | None) -> None:
     has_finished = False
-    for line in response.iter_lines(chunk_size=None):
-        if not line.startswith(b"data: {"):
-            continue
-        event = json.loads(line.removeprefix(b"data: "))
+    for event in read_events(response.iter_content(chunk_size=None)):
         if "error" in event:
             answer.error = f"in mid-stream: {event['error']}"
             return

@@ -8,6 +8,7 @@ import signal
 import pytest
 from safetensors.torch import load_file, save_file
 
+from paradraft.bench.events import read_events
 from support.drafters import save_random_drafter
 from support.models import save_tiny_model
 from support.processes import ADMIN_KEY, TEXT, has_ended, num_accepted, serving, wait_until
@@ -48,12 +49,10 @@ def server(folder):
 def stream_while(server, disturb):
     tokens = []
     with server.http.stream("POST", TEXT, json=LONG) as response:
-        for line in response.iter_lines():
-            if line.startswith("data: {"):
-                news = json.loads(line[6:])["choices"][0]["token_ids"]
-                if not tokens:
-                    disturb()
-                tokens += news
+        for event in read_events(response.iter_bytes()):
+            if not tokens:
+                disturb()
+            tokens += event["choices"][0]["token_ids"]
     return tokens
 
 

@@ -1,10 +1,10 @@
 """Ray actors, vLLM in a process of its own, and `--transport nccl`, which is gloo here."""
 
-import json
 import os
 
 import pytest
 
+from paradraft.bench.events import read_events
 from support.drafters import save_random_drafter
 from support.processes import ADMIN_KEY, TEXT, has_ended, num_accepted, serving, wait_until
 
@@ -20,8 +20,8 @@ def test_it_drafts_over_the_link_and_survives_a_swap_and_both_workers_deaths(qwe
         body |= {"stream": True, "return_token_ids": True}
         with server.http.stream("POST", TEXT, json=body, timeout=600) as response:
             disturb()
-            lines = [line[6:] for line in response.iter_lines() if line.startswith("data: {")]
-        return [token for line in lines for token in json.loads(line)["choices"][0]["token_ids"]]
+            events = list(read_events(response.iter_bytes()))
+        return [token for event in events for token in event["choices"][0]["token_ids"]]
 
     for token in (5, 6):
         save_random_drafter(tmp_path / str(token), qwen3, "peagle", [token])

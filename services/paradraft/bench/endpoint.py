@@ -1,6 +1,5 @@
 """Timing one streamed request to an OpenAI endpoint."""
 
-import json
 import secrets
 import time
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from paradraft.bench.counters import Counters, parse_counters
+from paradraft.bench.events import read_events
 from paradraft.core.errors import UserError
 from paradraft.text.prompt_files import Chat
 
@@ -82,10 +82,7 @@ class Contender:
         began = time.perf_counter()
         with self.client.stream("POST", "v1/chat/completions", json=body) as response:
             check_status(response)
-            for line in response.iter_lines():
-                if not line.startswith("data:") or line.endswith("[DONE]"):
-                    continue
-                event = json.loads(line.removeprefix("data:"))
+            for event in read_events(response.iter_bytes()):
                 if "error" in event:
                     raise UserError(f"{self.name} failed in mid-stream: {event['error']}")
                 for choice in event.get("choices") or ():
