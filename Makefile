@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip
 ARGS ?=
+# Where to look for a CPU build of torch if pip's own indexes have none. Empty for nowhere.
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 # Without bytecode on disk, each of the tests' many processes would compile vLLM for half a minute.
 unexport PYTHONDONTWRITEBYTECODE
@@ -13,6 +16,16 @@ CLIENTS := .venv/clients
 TOOLS := .venv/tools
 VLLM := .venv-vllm
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+# On Linux the usual torch brings gigabytes of CUDA. Only a CPU build has this version.
+GET_CPU_TORCH := $(PIP) install --no-deps --retries 1 --timeout 10 torch==2.13.0+cpu
+define PREFER_CPU_TORCH
+if $(PIP) show torch >/dev/null 2>&1 || nvidia-smi >/dev/null 2>&1; then exit; fi; \
+echo "There is no NVIDIA GPU, so looking for a CPU build of torch."; \
+$(GET_CPU_TORCH) 2>/dev/null \
+$(if $(TORCH_INDEX),|| $(GET_CPU_TORCH) --index-url "$(TORCH_INDEX)" 2>/dev/null) \
+|| echo "Got none from pip's indexes or TORCH_INDEX=$(TORCH_INDEX), so installing the usual torch."
+endef
 
 # A second environment, for packages whose versions clash with ours. It borrows the rest.
 define INSTALL_APART
@@ -29,23 +42,25 @@ ON_A_CPU := VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= \
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 ON_A_GPU := PYTHONPATH=$(CURDIR)/services $(GPU_PYTHON)
 
-.PHONY: install serve test test-clients test-vllm serve-vllm-cpu test-gpu bench-gpu
+.PHONY: install install-dev serve test test-clients test-vllm serve-vllm-cpu test-gpu bench-gpu
 .PHONY: test-arm test-deploy loadtest chaos lint protos check-protos
 
 install: .venv/installed
+
+install-dev: .venv/dev-installed
 
 serve: install
 	@exec $(BIN)/paradraft serve $(ARGS)
 
 # Two files at a time, since most tests wait for a process to start.
-test: install $(ORACLES)/installed
+test: install-dev $(ORACLES)/installed
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-clients: install $(CLIENTS)/installed
+test-clients: install-dev $(CLIENTS)/installed
 	$(BIN)/pytest tests/clients/check_clients.py $(ARGS)
 
 # Needs qemu-user and an aarch64 gcc. Only tiny models, since emulated arithmetic is slow.
-test-arm: install
+test-arm: install-dev
 	PYTHONPATH=tests/arm $(BIN)/pytest -p emulation --numprocesses 2 -k "not smollm and not idle" \
 		tests/kernels tests/models/test_logits.py tests/drafter/test_drafting.py $(ARGS)
 
@@ -55,13 +70,13 @@ test-vllm: $(VLLM)/installed
 serve-vllm-cpu: $(VLLM)/installed
 	@exec env $(ON_A_CPU) $(VLLM)/bin/paradraft serve --engine vllm $(ARGS)
 
-test-deploy: install $(TOOLS)/installed
+test-deploy: install-dev $(TOOLS)/installed
 	PATH="$(CURDIR)/$(BIN):$(CURDIR)/$(TOOLS)/bin:$$PATH" $(BIN)/pytest tests/deployment $(ARGS)
 
-loadtest: install
+loadtest: install-dev
 	$(BIN)/python -m loadtest $(ARGS)
 
-chaos: install
+chaos: install-dev
 	$(BIN)/python -m loadtest.chaos $(ARGS)
 
 test-gpu:
@@ -70,7 +85,7 @@ test-gpu:
 bench-gpu:
 	$(ON_A_GPU) -m paradraft.bench.gpu $(ARGS)
 
-lint: install check-protos
+lint: install-dev check-protos
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -91,8 +106,13 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml setup.py $(wildcard services/paradraft/kernels/cpu/csrc/*) | $(BIN)/python
+	@$(PREFER_CPU_TORCH)
 	rm -f services/paradraft/kernels/cpu/_kernels*.so  # or a failed build would leave the old kernels
-	$(BIN)/python -m pip install --editable ".[dev]"
+	$(PIP) install --editable .
+	touch $@
+
+.venv/dev-installed: pyproject.toml | .venv/installed
+	$(PIP) install --editable ".[dev]"
 	touch $@
 
 $(TOOLS)/installed: tests/deployment/tools.txt | .venv/installed
@@ -117,12 +137,12 @@ $(PROTOC_BIN)/protoc-gen-mypy: | $(BIN)/python
 	$(PROTOC_BIN)/pip install grpcio-tools==1.71.2 mypy-protobuf==3.6.0
 
 # The packages that tests compare drafters with. They need an older Transformers.
-$(ORACLES)/installed: tests/oracles/requirements.txt | .venv/installed
+$(ORACLES)/installed: tests/oracles/requirements.txt | .venv/dev-installed
 	$(INSTALL_APART)
 	$(ORACLES)/bin/python -m pip install --quiet --no-deps \
 		speculators==0.9.0 hs-connectors==0.9.0 dflash==0.1.0
 	touch $@
 
-$(CLIENTS)/installed: tests/clients/requirements.txt | .venv/installed
+$(CLIENTS)/installed: tests/clients/requirements.txt | .venv/dev-installed
 	$(INSTALL_APART)
 	touch $@
