@@ -1,3 +1,3 @@
-"""Load, overload and chaos tests. docs/load-testing.md says how to run them."""
+"""Load, overload and chaos tests. docs/guides/measuring.md says how to run them."""
 
 import locust  # noqa: F401  (it patches sockets for gevent, which must precede other imports)

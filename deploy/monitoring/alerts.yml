@@ -1,4 +1,4 @@
-# docs/monitoring.md says what to do about each.
+# docs/guides/operating.md says what to do about each.
 groups:
   - name: paradraft-availability
     rules:

@@ -97,7 +97,9 @@ def test_promtool_passes(arguments):
 
 def test_every_alert_has_a_rule_test_and_a_row_in_the_runbook():
     tested = re.findall(r'alertname="(\w+)"', (FOLDER / "alerts.test.yml").read_text())
-    rows = re.findall(r"^\| `(Paradraft\w+)`", (ROOT / "docs/monitoring.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `(Paradraft\w+)`", (ROOT / "docs/guides/operating.md").read_text(), re.M
+    )
     assert set(tested) == set(RULES)
     assert rows == list(RULES)
 

@@ -1,4 +1,4 @@
-# The default model on CPUs. See docs/deployment.md.
+# The default model on CPUs. See docs/guides/deploying.md.
 image:
   repository: paradraft
   tag: cpu

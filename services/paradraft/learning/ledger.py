@@ -1,4 +1,4 @@
-"""Which drafters were learned, and which one should serve. docs/learning.md gives the format."""
+"""Which drafters were learned, and which one should serve. See docs/reference/stored-formats.md."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""What one file of the store holds. docs/learning.md gives the format."""
+"""What one file of the store holds. docs/reference/stored-formats.md gives the format."""
 
 from pathlib import Path
 from typing import NamedTuple

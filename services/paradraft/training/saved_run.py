@@ -1,4 +1,4 @@
-"""The state from which a killed run goes on. docs/training.md gives the format."""
+"""The state from which a killed run goes on. docs/reference/stored-formats.md gives the format."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""The config.json of each checkpoint format. docs/drafters.md describes them."""
+"""The config.json of each checkpoint format. docs/reference/drafters.md describes them."""
 
 from typing import Any
 

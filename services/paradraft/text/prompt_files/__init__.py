@@ -1,4 +1,4 @@
-"""Prompt files: JSON Lines, JSON, tables and plain text. docs/prompt-files.md describes them."""
+"""Prompt files: JSON Lines, JSON, tables and plain text. See docs/reference/prompt-files.md."""
 
 import json
 import re

@@ -1,6 +1,6 @@
 """The verifier's answers on disk, with as many of their hidden states as there is room for.
 
-docs/training.md gives the format. Several runs may share a store at once.
+docs/reference/stored-formats.md gives the format. Several runs may share a store at once.
 """
 
 import fcntl

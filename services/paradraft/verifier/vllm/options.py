@@ -1,4 +1,4 @@
-"""The plugin's `speculator_options`. docs/vllm.md lists those that users may set."""
+"""The plugin's `speculator_options`. docs/guides/gpus.md lists those that users may set."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
