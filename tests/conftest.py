@@ -6,7 +6,16 @@ from support.drafters import save_random_drafter
 from support.models import save_tiny_model
 from support.processes import serving
 
-SLOW_FILES = {"serve", "learning", "training", "packaging", "check", "api_guards", "trainer"}
+SLOW_FILES = {
+    "serve",
+    "learning",
+    "docs",
+    "training",
+    "packaging",
+    "check",
+    "api_guards",
+    "trainer",
+}
 
 
 def pytest_collection_modifyitems(items):

@@ -49,7 +49,7 @@ def test_many_streams_arrive_whole_and_only_with_the_key():
             streams = await asyncio.gather(*(read_tokens(server.shortcut) for _ in range(9)))
             assert streams == [REQUEST.prompt] * 9
             with pytest.raises(grpc.aio.AioRpcError, match="UNAVAILABLE"):
-                await read_tokens(Shortcut(name=server.shortcut.name, key=bytes(16)))
+                await read_tokens(Shortcut(name=server.shortcut.name, key=bytes(32)))
         for gone in (server.shortcut, Shortcut()):
             with pytest.raises(ConnectionError):
                 StreamCall(gone, REQUEST)

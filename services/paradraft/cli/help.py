@@ -34,7 +34,7 @@ def describe_command(name: str, command: Command) -> str:
     if command.reads_variables:
         lines += [
             "",
-            f"Each flag may also be a variable: --some-flag is {VARIABLE_PREFIX}SOME_FLAG.",
+            f"But for --config, each may be a variable: --some-flag is {VARIABLE_PREFIX}SOME_FLAG.",
         ]
     return "\n".join(lines)
 

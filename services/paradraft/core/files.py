@@ -48,8 +48,8 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
-def try_to_lock(file: int, *, alone: bool = True) -> bool:
-    for _ in range(_NUM_TRIES):
+def try_to_lock(file: int, *, alone: bool = True, num_tries: int = _NUM_TRIES) -> bool:
+    for _ in range(num_tries):
         with suppress(BlockingIOError):
             fcntl.flock(file, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
             return True

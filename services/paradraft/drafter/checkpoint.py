@@ -1,6 +1,5 @@
 """Reading a drafter's folder, checked against its verifier, and writing one."""
 
-import fcntl
 import json
 import logging
 import re
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from paradraft.core.errors import UserError
-from paradraft.core.files import read_json
+from paradraft.core.files import read_json, try_to_lock
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.formats import parse_config, speculators
 from paradraft.models import weights
@@ -99,10 +98,8 @@ def claiming(folder: Path) -> Iterator[None]:
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / LOCK_FILE).open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise UserError(f"Another run is writing to {folder}. Choose another --out.") from error
+        if not try_to_lock(file.fileno(), num_tries=1):  # a later one might lock a deleted file
+            raise UserError(f"Another run is writing to {folder}. Choose another --out.")
         try:
             yield
         finally:

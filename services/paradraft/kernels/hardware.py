@@ -1,6 +1,8 @@
 """Choosing a backend and a thread count for this machine."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 import torch
@@ -49,3 +51,14 @@ def _open_gpu(hardware: Hardware) -> Backend:
             return CudaBackend(device, torch.bfloat16)
         log.warning("Without Triton there is no fused attention, and there are no CUDA graphs.")
     return TorchBackend(device, torch.bfloat16)
+
+
+@contextmanager
+def loading_on_all_threads(hardware: Hardware) -> Iterator[None]:
+    """torch packs the weights, while the kernels' own threads have nothing to do yet."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(hardware.num_threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)

@@ -1,7 +1,7 @@
 """Calls between two processes of one machine and one user, over a Unix socket.
 
 A gRPC call passes through several threads at each end, and waking them takes longer than a small
-drafter's round. This wakes one. A message is its length, a flag for an error, and its bytes.
+drafter's round. This wakes one. A message is its length, a gRPC status code, and its bytes.
 
 Anyone can list the sockets' names. So a connection opens with a key, whose hash is the name.
 """
@@ -24,7 +24,8 @@ MAX_CONNECTIONS = 8  # that have given the key
 OPENING_SECONDS = 2.0
 RETRY_SECONDS = 0.1
 
-_HEADER = struct.Struct("<I?")
+HEADER = struct.Struct("<IB")
+_FAILED = 2  # UNKNOWN
 _CREDENTIALS = struct.Struct("iII")  # of a peer: its process, user and group
 _PREFIX = "\0paradraft-"  # Linux's abstract names need no file, and end with their process
 
@@ -66,7 +67,7 @@ class LocalServer:
             if not secrets.compare_digest(given, self.key.encode()):
                 return
             if not self._vacancies.acquire(timeout=OPENING_SECONDS / 2):
-                _send(connection, b"every place is taken", is_error=True)
+                _send(connection, b"every place is taken", _FAILED)
                 return
             try:
                 connection.settimeout(None)
@@ -81,7 +82,7 @@ class LocalServer:
             try:
                 _send(connection, self._answer(request))
             except UserError as error:
-                _send(connection, str(error).encode(), is_error=True)
+                _send(connection, str(error).encode(), _FAILED)
 
 
 class LocalChannel:
@@ -93,7 +94,7 @@ class LocalChannel:
         self._exchange(key.encode(), OPENING_SECONDS)
 
     def call(self, request: bytes, seconds: float) -> bytes:
-        return self._exchange(_frame(request), seconds)
+        return self._exchange(frame(request), seconds)
 
     def close(self) -> None:
         self._connection.close()
@@ -143,18 +144,23 @@ def is_own_user(connection: socket.socket) -> bool:
     return _CREDENTIALS.unpack(peer)[1] == os.geteuid()
 
 
-def _frame(message: bytes, *, is_error: bool = False) -> bytes:
-    return _HEADER.pack(len(message), is_error) + message
+def frame(message: bytes, status: int = 0) -> bytes:
+    return HEADER.pack(len(message), status) + message
 
 
-def _send(connection: socket.socket, message: bytes, *, is_error: bool = False) -> None:
-    connection.sendall(_frame(message, is_error=is_error), socket.MSG_NOSIGNAL)
+def read_header(header: bytes) -> tuple[int, int]:
+    length, status = HEADER.unpack(header)
+    if length > MAX_MESSAGE_BYTES:
+        raise ConnectionError(f"a message is larger than {MAX_MESSAGE_BYTES} bytes")
+    return length, status
+
+
+def _send(connection: socket.socket, message: bytes, status: int = 0) -> None:
+    connection.sendall(frame(message, status), socket.MSG_NOSIGNAL)
 
 
 def _receive(connection: socket.socket, deadline: float | None) -> bytes:
-    length, is_error = _HEADER.unpack(_read(connection, _HEADER.size, deadline))
-    if length > MAX_MESSAGE_BYTES:
-        raise ConnectionError(f"a message is larger than {MAX_MESSAGE_BYTES} bytes")
+    length, is_error = read_header(_read(connection, HEADER.size, deadline))
     message = _read(connection, length, deadline)
     if is_error:
         raise ConnectionError(message[:500].decode(errors="replace"))

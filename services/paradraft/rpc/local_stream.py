@@ -1,15 +1,13 @@
 """Generate calls between two processes of one machine, each on a Unix socket of its own.
 
-Through gRPC, each step's tokens would wake several threads at each end. A message is its length,
-a gRPC status code, and its bytes: a response, or the details of an error. The request starts with a
-key that only gRPC gives out, so the socket admits nobody whom gRPC would not.
+Through gRPC, each step's tokens would wake several threads at each end. Messages and keys are as in
+local_channel.py. Only gRPC gives the key out, so the socket admits nobody whom gRPC would not.
 """
 
 import asyncio
 import logging
 import secrets
 import socket
-import struct
 import sys
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, closing, suppress
@@ -18,8 +16,16 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from paradraft.core.errors import BrokenModelError, OverloadedError, UserError
-from paradraft.rpc.local_channel import connect_to, is_own_user, listen_at
-from paradraft.rpc.transport import MAX_MESSAGE_BYTES
+from paradraft.rpc.local_channel import (
+    HEADER,
+    connect_to,
+    frame,
+    is_own_user,
+    listen_at,
+    make_key,
+    name_of,
+    read_header,
+)
 from paradraft.rpc.verifier_pb2 import GenerateRequest, GenerateResponse, Shortcut
 
 log = logging.getLogger(__name__)
@@ -28,7 +34,6 @@ MAX_STREAMS = 64  # of one caller, since each takes a file descriptor. The rest 
 BACKLOG = 1024
 REQUEST_SECONDS = 10.0
 
-_HEADER = struct.Struct("<IB")
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 Generate = Callable[[GenerateRequest], AsyncGenerator[GenerateResponse]]
@@ -43,7 +48,7 @@ class StreamServer:
 
     async def start(self) -> None:
         if sys.platform == "linux":
-            self.shortcut = Shortcut(name=secrets.token_hex(16), key=secrets.token_bytes(16))
+            self.shortcut = Shortcut(name=name_of(key := make_key()), key=key.encode())
             listener = listen_at(self.shortcut.name)
             self._server = await asyncio.start_unix_server(
                 self._serve, sock=listener, backlog=BACKLOG
@@ -79,14 +84,14 @@ class StreamServer:
             try:
                 async with aclosing(self._generate(request)) as responses:
                     async for response in responses:
-                        writer.write(_frame(response.SerializeToString()))
+                        writer.write(frame(response.SerializeToString()))
                         with suppress(OSError):  # the caller has left, and a cancellation follows
                             await writer.drain()
             except (UserError, OverloadedError) as error:
-                writer.write(_frame(str(error).encode(), status_of(error)))
+                writer.write(frame(str(error).encode(), status_of(error).value[0]))
             except Exception:
                 log.exception("A Generate call failed.")
-                writer.write(_frame(b"", grpc.StatusCode.UNKNOWN))
+                writer.write(frame(b"", grpc.StatusCode.UNKNOWN.value[0]))
 
 
 class StreamCall:
@@ -97,7 +102,7 @@ class StreamCall:
         if not shortcut.name:
             raise ConnectionError("the verifier offers no shortcut")
         self._connection = connect_to(shortcut.name)
-        self._opening = shortcut.key + _frame(request.SerializeToString())
+        self._opening = shortcut.key + frame(request.SerializeToString())
         self._is_cancelled = False
 
     async def __aiter__(self) -> AsyncGenerator[GenerateResponse]:
@@ -132,14 +137,8 @@ def status_of(error: UserError | OverloadedError) -> grpc.StatusCode:
     return grpc.StatusCode.INVALID_ARGUMENT
 
 
-def _frame(content: bytes, code: grpc.StatusCode = grpc.StatusCode.OK) -> bytes:
-    return _HEADER.pack(len(content), code.value[0]) + content
-
-
 async def _receive(reader: asyncio.StreamReader) -> bytes:
-    length, code = _HEADER.unpack(await reader.readexactly(_HEADER.size))
-    if length > MAX_MESSAGE_BYTES:
-        raise ConnectionError(f"a message is larger than {MAX_MESSAGE_BYTES} bytes")
+    length, code = read_header(await reader.readexactly(HEADER.size))
     content = await reader.readexactly(length)
     if code:
         raise _failure(_CODES.get(code, grpc.StatusCode.UNKNOWN), content.decode(errors="replace"))

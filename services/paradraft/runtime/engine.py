@@ -8,7 +8,7 @@ from paradraft.core.deployment import WITHOUT_NETWORK
 from paradraft.core.errors import UserError
 from paradraft.core.gpus import gpu_number
 from paradraft.core.settings.engine import EngineConfig, Hardware, VllmSettings
-from paradraft.kernels.hardware import open_backend
+from paradraft.kernels.hardware import loading_on_all_threads, open_backend
 from paradraft.learning.store import Limits, RecordingSettings
 from paradraft.models.source import ModelSource
 from paradraft.verifier.interface import Engine
@@ -31,7 +31,8 @@ def _build_native(
     config: EngineConfig, model: ModelSource, recording: RecordingSettings | None, parts: ExitStack
 ) -> Engine:
     backend = open_backend(config)
-    engine = load_engine(model, config, backend)
+    with loading_on_all_threads(config):
+        engine = load_engine(model, config, backend)
     log.info(
         "%s runs on %s kernels, up to %d tokens.", model.name, backend.name, engine.max_model_len
     )

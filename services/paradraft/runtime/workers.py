@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
 
 from paradraft.core.machine import release_free_memory
 from paradraft.core.settings.services import DrafterSettings, VerifierSettings
@@ -15,6 +16,7 @@ Announce = Callable[[str], None]  # is told the address
 
 
 def run_verifier(settings: VerifierSettings, announce: Announce) -> None:
+    _import_torch()
     from paradraft.runtime.engine import build_engine
     from paradraft.verifier.worker import serve
 
@@ -29,6 +31,7 @@ def run_verifier(settings: VerifierSettings, announce: Announce) -> None:
 
 
 def run_drafter(settings: DrafterSettings, announce: Announce) -> None:
+    _import_torch()
     from paradraft.drafter.local import LocalDrafter
     from paradraft.drafter.worker import serving
     from paradraft.kernels.hardware import open_backend
@@ -39,6 +42,14 @@ def run_drafter(settings: DrafterSettings, announce: Announce) -> None:
         _settle(announce, address)
         while True:
             time.sleep(0.1)  # a signal that another thread took is handled only on waking
+
+
+def _import_torch() -> None:
+    """Collections would take a fifth of that time, and find next to nothing."""
+    gc.disable()
+    import_module("torch")
+    gc.freeze()
+    gc.enable()
 
 
 def _settle(announce: Announce, address: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json
+from paradraft.core.settings.engine import TextSettings
 from paradraft.core.settings.prompts import BatchSettings
 from paradraft.gateway.dialects import dialect_of
 from paradraft.gateway.dialects.openai import CHAT
@@ -28,7 +29,7 @@ class BatchRequest(NamedTuple):
 
 
 def read_requests(settings: BatchSettings) -> list[BatchRequest]:
-    made_by = [settings.model, settings.chat_template, settings.tool_call_parser]
+    made_by = [settings.model, settings.max_model_len, settings.narrow(TextSettings).to_json()]
     requests = []
     for number, row in enumerate(read_rows(settings.input_file, settings.prompt_column), 1):
         fields, body = fold_keys(row.content), b""
