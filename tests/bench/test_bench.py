@@ -171,7 +171,7 @@ def test_an_endpoints_refusal_is_shown(server, prompts):
     ("flags", "named"),
     [
         (["--no-lookup"], "--no-lookup is for the servers that --drafter starts"),
-        (["--repeats", "2"], "need --concurrency"),
+        (["--repeats", "2"], "needs --concurrency"),
         (["--plot", "plot.bmp"], ".png"),
         (["--plot", "nowhere/plot.png"], "no folder nowhere"),
     ],

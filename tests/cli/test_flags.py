@@ -77,6 +77,14 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
     assert parse("bench", "--prompts=a").api_key is None
 
 
+def test_a_switchs_variable_is_spelled_as_help_shows_it(monkeypatch):
+    monkeypatch.setenv("PARADRAFT_NO_ENABLE_PREFIX_CACHING", "1")
+    monkeypatch.setenv("PARADRAFT_DRAFTER_IN_PROCESS", "false")
+    settings = parse("serve", "--engine=vllm")
+    settings.check_drafter("bundled")
+    assert not settings.enable_prefix_caching
+
+
 def test_the_port_that_kubernetes_sets_is_not_a_setting(monkeypatch):
     monkeypatch.setenv("PARADRAFT_PORT", "tcp://10.0.0.1:80")
     assert parse("serve").port == 8000
@@ -88,7 +96,7 @@ def test_the_port_that_kubernetes_sets_is_not_a_setting(monkeypatch):
     [
         "model: a/b\nmax-model-len: 300\napi-key: 0123\nno-ray: true\nenable-prefix-caching: false",
         "---\r\n# ours\r\nModel: 'a/b'\r\n\r\nMAX_MODEL_LEN: '300'\r\napi_key:\r\n  - 0123\r\n"
-        "ray: No\r\n--no-enable-prefix-caching: on\r\nthreads:\r\n",
+        "ray: No\r\n--no-enable-prefix-caching: on\r\ndrafter-in-process: false\r\n",
     ],
 )
 def test_a_config_file_gives_what_its_flags_would(tmp_path, text, encoding):
@@ -105,10 +113,12 @@ def test_a_config_file_gives_what_its_flags_would(tmp_path, text, encoding):
         ("ray: true\nno-ray: true", "given twice"),
         ("port: [1, 2]", "--port: takes one value"),
         ("port: {a: 1}", "line 1: port takes a value"),
+        ("api-key: #Xy7", "line 1: api-key has no value"),
+        ("api-key: []", "has no value"),
         ("ray: maybe", "true or false"),
         ("port: 1\n\tapi-key: secret", "line 2: not YAML (?!.*secret)"),
         ("--port 8000", "a line for each flag"),
-        ("tensor-parallel-size: 2", "needs --engine vllm"),
+        ("tensor-parallel-size: 2", r"needs --engine vllm \(it is set in .*c.yaml"),
         pytest.param("a: " + "[" * 5000, "not YAML", id="deep"),
     ],
 )

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import openai
+import psutil
 import pytest
 
 from paradraft.core.settings.engine import DEFAULT_MODEL
@@ -20,7 +21,7 @@ from paradraft.models.hub import BUNDLED
 from paradraft.runtime.default_drafter import default_drafter
 from paradraft.verifier.native.loading import MIN_DEFAULT_CACHE_BYTES
 from support.models import make_backend, save_changed
-from support.processes import ADMIN_KEY, has_ended, run_cli, serving, wait_until
+from support.processes import ADMIN_KEY, PARADRAFT, has_ended, run_cli, serving, wait_until
 
 
 @pytest.fixture
@@ -66,6 +67,19 @@ def test_a_signal_leaves_no_process_behind(tiny_model, tiny_drafter, stop, ray):
         logged = server.process.stderr.read()
         assert "Traceback" not in logged
         assert re.search(r"(?s)Starting the workers.*verifier INFO Loading.*is ready", logged)
+
+
+def test_stopping_while_the_workers_start_leaves_nothing(tiny_model, tiny_drafter):
+    command = [*PARADRAFT, "serve", tiny_model, "--drafter", tiny_drafter, "--port=0"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "Starting the workers" in line)
+        wait_until(lambda: "worker.py" in str([p.cmdline() for p in process.children(True)]))
+        family = process.children(recursive=True)
+        (folder,) = {*re.findall(r"/tmp/paradraft-\w+", str([one.cmdline() for one in family]))}
+        process.terminate()
+        assert process.wait(30) == 0
+    wait_until(lambda: all(map(has_ended, family)), seconds=5)
+    assert not Path(folder).exists()
 
 
 def test_stopping_tells_the_clients_that_are_still_waiting(new_server):
@@ -187,6 +201,7 @@ def test_a_taken_port_is_named(tiny_model):
         (["TINY", "--draft-sample-method", "probabilistic"], "needs a neural drafter"),
         (["--drafter-in-process", "--draft-timeout-ms", "9"], "in a process of its own"),
         (["TINY", "--num-speculative-tokens", "17"], "between 1 and 16"),
+        (["TINY", "--tool-call-parser", "hermez"], "Did you mean hermes?"),
         (["TINY", "--api-key", "k", "--admin-key", "k"], "must differ"),
     ],
     ids=str,

@@ -158,14 +158,16 @@ def test_a_request_that_kills_verifiers_is_failed_and_its_batch_mates_are_not(ti
 
 def test_requests_spread_by_load_and_a_long_prefix_goes_where_it_is_cached(tiny_model):
     async def main():
-        async with routed(tiny_model, 2) as (verifiers, _, run, _):
+        async with routed(tiny_model, 2) as (verifiers, fleet, run, _):
             first_turns = [request_with(seed, 300) for seed in range(4)]
             await asyncio.gather(*map(run, first_turns))
             assert [len(verifier.prompts) for verifier in verifiers] == [2, 2]
             for request in first_turns:
+                await until(lambda: not any(replica.load for replica in fleet.ready))
                 await run(replace(request, prompt=[*request.prompt, 5, 6]))
             for verifier in verifiers:
-                assert [prompt[:-2] for prompt in verifier.prompts[2:]] == verifier.prompts[:2]
+                again = [prompt[:-2] for prompt in verifier.prompts[2:]]
+                assert sorted(again) == sorted(verifier.prompts[:2])
 
     asyncio.run(main())
 

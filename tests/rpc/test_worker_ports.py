@@ -75,8 +75,8 @@ def test_sigterm_lets_a_verifier_finish_its_streams(server):
 STALLING = """
 import time
 from paradraft.cli.main import main
-from paradraft.verifier.native.engine import Engine
-Engine.step = lambda *_: time.sleep(1000)
+from paradraft.verifier.native.engine import NativeEngine
+NativeEngine.step = lambda *_: time.sleep(1000)
 main()
 """
 

@@ -6,6 +6,8 @@ import subprocess
 import pytest
 
 from paradraft.core.errors import UserError
+from paradraft.runtime.batch.requests import BatchRequest
+from paradraft.runtime.batch.results import open_results
 from support.processes import CHAT, PARADRAFT, TEXT, ask, run_here, wait_until
 
 
@@ -143,3 +145,17 @@ def test_it_fails_when_every_row_does(tiny_model, tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
         run(tiny_model, (tmp_path, [request("a", model="gpt-4o", messages=ask("a"))]))
     assert "does not exist" in capsys.readouterr().err
+
+
+def test_rows_that_wait_for_a_slow_one_outlive_a_kill(tmp_path):
+    requests = [BatchRequest(f"id-{n}", n, n, CHAT, b"") for n in range(4)]
+    with open_results(out := tmp_path / "out.jsonl", requests) as killed:
+        for index in (3, 1):
+            killed.add(index, {"n": index})
+    with open_results(out, requests) as resumed:
+        assert [*filter(resumed.lacks, range(4))] == [0, 2]
+        for index in (2, 0):
+            resumed.add(index, {"n": index})
+    rows = map(json.loads, out.read_text().splitlines())
+    assert [row["response"]["body"]["n"] for row in rows] == [0, 1, 2, 3]
+    assert [*tmp_path.iterdir()] == [out]

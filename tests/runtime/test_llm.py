@@ -138,6 +138,7 @@ def test_threads_and_a_running_event_loop_can_share_it(llm):
         (lambda llm: llm.generate(["a"], [GREEDY, GREEDY]), "1 prompts, but 2"),
         (lambda llm: llm.generate({"prompt": "a", "multi_modal_data": {}}), "A prompt is a text"),
         (lambda llm: llm.generate("\ud800"), "surrogate"),
+        (lambda llm: llm.generate("a", {"temperature": 0}), "not a SamplingParams"),
         (lambda llm: llm.chat("Hello"), "a list of messages"),
         (lambda llm: llm.chat([{"role": "boss", "content": "a"}]), "messages.0.role"),
         (lambda llm: llm.chat(ask("a"), chat_template="b"), "'chat_template' is not supported"),
@@ -154,6 +155,25 @@ def test_threads_and_a_running_event_loop_can_share_it(llm):
 def test_a_mistake_is_named(llm, call, named):
     with pytest.raises(UserError, match=named):
         call(llm)
+
+
+def test_fields_may_be_assigned_and_are_still_checked(llm):
+    params = SamplingParams(max_tokens=30)
+    params.temperature = 0
+    assert (
+        llm.generate(BEGUN, params)[0].outputs[0].text
+        == llm.generate(BEGUN, GREEDY)[0].outputs[0].text
+    )
+    params.max_tokens = -1
+    with pytest.raises(ValueError, match="max_tokens"):
+        llm.generate(BEGUN, params)
+
+
+def test_many_threads_wait_for_room(tiny_model):
+    params = SamplingParams(max_tokens=4, n=100)
+    with LLM(tiny_model, max_num_seqs=8) as llm, ThreadPoolExecutor(6) as pool:
+        runs = pool.map(lambda _: llm.generate(["a"] * 3, params, use_tqdm=False), range(6))
+        assert sum(len(result.outputs) for run in runs for result in run) == 1800
 
 
 def test_a_setting_that_is_not_honoured_is_refused():

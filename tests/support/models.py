@@ -141,7 +141,9 @@ def lark(grammar):
 def _byte_compiler():
     with TemporaryDirectory() as folder:
         save_byte_tokenizer(Path(folder))
-        return GrammarCompiler(source_of(folder), VOCAB_SIZE)
+        compiler = GrammarCompiler(source_of(folder), VOCAB_SIZE)
+        compiler.compile(lark('start: "a"'))  # which reads the tokenizer while it is there
+        return compiler
 
 
 def generate(engine, requests, first_id=0):

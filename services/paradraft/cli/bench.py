@@ -46,7 +46,7 @@ class Sweep(Settings):
     repeats: int = setting(3, "trials at each load", values.integer(1))
     requests_per_user: int = setting(3, "in a trial", values.integer(1))
     results: Path | None = setting(
-        None, "add the sweep to this file, and plot all that it holds", Path, "FILE"
+        None, "add the sweep to this file, and plot all that it holds", values.path, "FILE"
     )
 
 
@@ -75,7 +75,7 @@ class BenchSettings(PromptFiles, Sweep, Speculation, DrafterLink, InProcess, Har
     temperature: float = setting(0.0, "of every request", float, "T")
     unseeded: bool = setting(False, "send no seeds; texts then differ")
     json: bool = setting(False, "print a line of JSON for each table")
-    plot: Path | None = setting(None, "draw the results: .png, .svg or .pdf", Path, "FILE")
+    plot: Path | None = setting(None, "draw the results: .png, .svg or .pdf", values.path, "FILE")
 
     def check(self) -> None:
         super().check()

@@ -3,10 +3,10 @@
 import argparse
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from paradraft.core.errors import UserError
+from paradraft.core.settings import values
 from paradraft.core.settings.base import Settings, flag
 from paradraft.core.settings.values import suggest
 
@@ -28,14 +28,21 @@ class _Parser(argparse.ArgumentParser):
 
 
 def read_settings(command: Command, arguments: Sequence[str]) -> Settings:
-    given = _read_flags(command.settings, arguments)
-    if command.reads_variables:
-        given = _read_variables(command.settings) | given
-    if (path := given.pop("config", None)) is not None:
+    kind, flags = command.settings, _read_flags(command.settings, arguments)
+    path, from_file = flags.pop("config", None), {}
+    variables = _read_variables(kind) if command.reads_variables else {}
+    if path is not None:
         from paradraft.cli.config_file import read_config_file
 
-        given = read_config_file(Path(path), command.settings) | given
-    return command.settings.read(given)
+        from_file = read_config_file(values.path(path or "."), kind)
+    try:
+        return kind.read(from_file | variables | flags)
+    except UserError as error:
+        name = str(error).partition(" ")[0].strip("-:").removeprefix("no-").replace("-", "_")
+        if name in flags or name not in from_file | variables:
+            raise
+        origin = "the environment" if name in variables else path
+        raise UserError(f"{str(error).rstrip('.')} (it is set in {origin}).") from error
 
 
 def _read_flags(kind: type[Settings], arguments: Sequence[str]) -> dict[str, Any]:
@@ -74,6 +81,11 @@ def _read_variables(kind: type[Settings]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for name, one in kind.declared().items():
         text = os.environ.get(VARIABLE_PREFIX + name.upper(), "")
+        if one.is_switch and (opposite := os.environ.get(f"{VARIABLE_PREFIX}NO_{name.upper()}")):
+            try:
+                text = str(not values.switch(opposite))
+            except ValueError as error:
+                raise UserError(f"{VARIABLE_PREFIX}NO_{name.upper()} {error}.") from error
         # Kubernetes sets PARADRAFT_PORT to the URL of a Service with that name.
         if text.strip() and not (name == "port" and "://" in text):
             given[name] = (

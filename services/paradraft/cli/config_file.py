@@ -49,9 +49,11 @@ def _compose(path: Path) -> yaml.Node:
         raise UserError(f"{path} is not YAML in UTF-8: {error}") from error
 
 
-def _read_node(node: yaml.Node) -> str | list[str] | None:
+def _read_node(node: yaml.Node) -> str | list[str]:
+    if node.tag.endswith(":null") or node.value == []:  # or an unset key would open the server
+        raise ValueError("has no value. Give it one, in quotes if it has a #, or delete the line")
     if isinstance(node, yaml.ScalarNode):
-        return None if node.tag.endswith(":null") else node.value
+        return node.value
     if isinstance(node, yaml.SequenceNode) and all(
         isinstance(one, yaml.ScalarNode) for one in node.value
     ):

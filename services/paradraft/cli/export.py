@@ -6,6 +6,7 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 
 from paradraft.cli.command import Command
+from paradraft.core.settings import values
 from paradraft.core.settings.base import Settings, setting
 
 
@@ -14,7 +15,7 @@ class ExportSettings(Settings):
     drafter: str = setting(
         MISSING, "a folder, a hub id or bundled", metavar="DRAFTER", form="positional"
     )
-    out: Path = setting(MISSING, "for the checkpoint", Path, "DIR")
+    out: Path = setting(MISSING, "for the checkpoint", values.path, "DIR")
     model: str | None = setting(
         None, "its verifier (default: the one that it names)", metavar="MODEL"
     )

@@ -65,7 +65,7 @@ def _name_in(arguments: Sequence[str]) -> str:
 def _answer_at_once(arguments: Sequence[str]) -> str:
     if arguments == ["--version"]:
         return __version__
-    if arguments and {"-h", "--help"}.isdisjoint(arguments):
+    if arguments not in ([], ["learn"]) and {"-h", "--help"}.isdisjoint(arguments):
         return ""
     if arguments and (command := COMMANDS.get(name := _name_in(arguments))):
         return describe_command(name, command)

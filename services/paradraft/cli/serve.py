@@ -27,6 +27,10 @@ log = logging.getLogger(__name__)
 def _serve(settings: ServeSettings) -> None:
     source = settings.drafter or default_drafter(settings.model)
     settings.check_drafter(source)
+    if settings.chat_template or settings.tool_call_parser:  # a slip need not wait for the workers
+        from paradraft.text.served_model import ServedModel
+
+        ServedModel(open_model(settings.model), settings)
     if settings.dry_run:
         from paradraft.runtime.dry_run import dry_run
 

@@ -10,10 +10,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import Mock, patch
+
+import psutil
 
 from paradraft.core.errors import UserError
 
@@ -35,6 +37,7 @@ _ANYWHERE = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_AUTH_MODE": "token",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a late call would start a cluster, without these guards
 }
 _LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps Ray on loopback
@@ -59,7 +62,10 @@ def local_cluster(num_cpus: int) -> Iterator[None]:
     # Its sockets need a short path.
     folder = tempfile.mkdtemp(prefix="paradraft-", dir="/tmp")
     sweep = ["sh", "-c", 'read _; rm -rf "$0"', folder]  # even if this process is killed
-    with subprocess.Popen(sweep, stdin=subprocess.PIPE, start_new_session=True):
+    with (
+        subprocess.Popen(sweep, stdin=subprocess.PIPE, start_new_session=True),
+        ExitStack() as last,
+    ):
         # Without this file in its home, Ray asks the clouds' metadata services where it is.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         sizes = {"num_cpus": num_cpus, "object_store_memory": OBJECT_STORE_BYTES}
@@ -67,7 +73,18 @@ def local_cluster(num_cpus: int) -> Iterator[None]:
         os.environ[OUTPUT_VARIABLE] = _forward_output(Path(folder, "output"))
         options = {"include_dashboard": False, "log_to_driver": False, "_temp_dir": inside}
         with _connected(folder, address="local", **options, **sizes):
-            yield
+            try:
+                yield
+            finally:  # a worker that is still starting would wait half a minute for its cluster
+                last.callback(
+                    _kill, [p for one in psutil.Process().children() for p in one.children()]
+                )
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def _forward_output(path: Path) -> str:

@@ -86,7 +86,7 @@ class LLM:
         **options: Unpack[ChatOptions],
     ) -> Iterator[CompletionOutput]:
         """One text's or one conversation's answer, step by step. Leaving the loop stops it."""
-        is_chat, params = _starts_with(prompt, Mapping), sampling_params or SamplingParams()
+        is_chat, params = _starts_with(prompt, Mapping), _checked(sampling_params)
         if options and not is_chat:
             raise UserError(f"{min(options)} is for a conversation, and this prompt is a text.")
         if params.prompt_logprobs is not None:
@@ -121,15 +121,13 @@ class LLM:
         use_tqdm: bool,
     ) -> list[RequestOutput]:
         """Every prompt is checked before any runs, so that a bad one wastes no work."""
-        each = (
-            params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        )
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise UserError(f"There are {len(prompts)} prompts, but {len(each)} SamplingParams.")
         plans, deltas = [], [list[ChoiceDelta]() for _ in prompts]
         for number, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             try:
-                plans.append(self._model.plan(Job(read(prompt), own, counts_drafts=True)))
+                plans.append(self._model.plan(Job(read(prompt), _checked(own), counts_drafts=True)))
             except UserError as error:
                 raise _in_prompt(number, error) from error
         bar = tqdm(
@@ -145,6 +143,14 @@ class LLM:
                     bar.update()
         tokenizer = self._model.served.tokenizer
         return [describe_request(*pair, tokenizer) for pair in zip(plans, deltas, strict=True)]
+
+
+def _checked(params: SamplingParams | None) -> SamplingParams:
+    """A copy, since its fields may have been assigned to, and may be again."""
+    if not isinstance(params, SamplingParams | None):
+        raise UserError(f"sampling_params is a {type(params).__name__}, not a SamplingParams.")
+    given = {name: getattr(params, name) for name in params.model_fields_set} if params else {}
+    return SamplingParams(**given)
 
 
 def _starts_with(items: object, kind: type) -> bool:

@@ -3,15 +3,16 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, aclosing, contextmanager
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from paradraft.core.deployment import WITHOUT_NETWORK
 from paradraft.core.errors import UserError
-from paradraft.core.generation import MAX_OPTIONAL_PROPERTIES
+from paradraft.core.generation import MAX_OPEN_SEQUENCES, MAX_OPTIONAL_PROPERTIES, Output, Request
 from paradraft.core.settings.engine import EngineConfig, Hardware, OfflineSettings
 from paradraft.models import open_model
 from paradraft.runtime.default_drafter import default_drafter
@@ -35,7 +36,7 @@ class OfflineModel:
     """The engine has a thread of its own, so Ctrl-C never lands in the middle of a step."""
 
     def __init__(self, settings: OfflineSettings) -> None:
-        self.drafter = source = settings.drafter or default_drafter(settings.model)
+        source = settings.drafter or default_drafter(settings.model)
         settings.check_source(source, is_remote=False)
         if source in WITHOUT_NETWORK:
             settings.refuse_on_vllm(Hardware)
@@ -53,6 +54,7 @@ class OfflineModel:
             self._thread = EngineThread(engine, compiler, self._loop)
             parts.callback(self._thread.stop)
             self._finalizer = weakref.finalize(self, parts.pop_all().close)
+        self._room = asyncio.Semaphore(MAX_OPEN_SEQUENCES)
         max_width = MAX_OPTIONAL_PROPERTIES[engine.name]
         self._limits = Limits(engine.vocab_size, engine.max_model_len, max_width)
 
@@ -78,7 +80,7 @@ class OfflineModel:
 
         self._check_engine()
         inbox: SimpleQueue[tuple[Key, ChoiceDelta | Exception | None]] = SimpleQueue()
-        tokenizer, generate = self.served.tokenizer, self._thread.generate
+        tokenizer, generate = self.served.tokenizer, partial(_generate, self._thread, self._room)
         running: dict[Key, tuple[Future[None], int]] = {}
         waiting, num_open = iter(plans), 0
         try:
@@ -109,6 +111,15 @@ class OfflineModel:
             raise UserError("The model has been closed.")
         if self._thread.ended.done():
             self._thread.ended.result()
+
+
+async def _generate(
+    thread: EngineThread, room: asyncio.Semaphore, request: Request
+) -> AsyncGenerator[Output]:
+    """Where a server would refuse a request for its load, the callers' threads wait."""
+    async with room, aclosing(thread.generate(request)) as outputs:
+        async for output in outputs:
+            yield output
 
 
 @contextmanager

@@ -61,7 +61,7 @@ class SamplingFields(DrawFields):
 class SamplingParams(SamplingFields):
     """vLLM's names, with the server's defaults: what is not set follows the model's config."""
 
-    model_config = ConfigDict(strict=False, validate_assignment=True)
+    model_config = ConfigDict(strict=False)
 
     logprobs: NumTop | None = None  # alternatives for each token
     logit_bias: dict[int, Bias] = Field(default={}, max_length=MAX_BIASED_TOKENS)

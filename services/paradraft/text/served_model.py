@@ -6,6 +6,7 @@ import pydantic
 
 from paradraft.core.errors import UserError
 from paradraft.core.settings.engine import TextSettings
+from paradraft.core.settings.values import suggest
 from paradraft.models.source import ModelSource
 from paradraft.text.chat_template import Messages
 from paradraft.text.conversation import Conversation
@@ -33,7 +34,8 @@ class ServedModel:
         self.defaults = _read_defaults(model)
         self._tool_format = TOOL_FORMATS.get(settings.tool_call_parser or "")
         if settings.tool_call_parser and not self._tool_format:
-            raise UserError(f"--tool-call-parser is one of {', '.join(TOOL_FORMATS)}.")
+            hint = suggest(settings.tool_call_parser, TOOL_FORMATS)
+            raise UserError(f"--tool-call-parser is one of {', '.join(TOOL_FORMATS)}.{hint}")
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:

@@ -38,7 +38,7 @@ class Answers(Settings):
     title: ClassVar[str] = "The model's answers"
 
     data_dir: Path | None = setting(
-        None, "keeps them, for any run to share (default: OUT.data)", Path, "DIR"
+        None, "keeps them, for any run to share (default: OUT.data)", values.path, "DIR"
     )
     max_disk: int | None = setting(
         None, "for their hidden states (default: half of what is free)", values.byte_size, "SIZE"
@@ -51,7 +51,7 @@ class Answers(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(ModelChoice, PromptFiles, NewDrafter, Answers, EngineChoice, Hardware):
-    out: Path = setting(MISSING, "for the drafter", Path, "DIR")
+    out: Path = setting(MISSING, "for the drafter", values.path, "DIR")
     init: str | None = setting(
         None, "a drafter to go on from, whose shape is kept", metavar="SOURCE"
     )

@@ -88,9 +88,10 @@ class Settings:
     def refuse(self, reason: str, *settings: "str | type[Settings]") -> None:
         """If the user gave any of these, by their names or by their group."""
         groups = ([one] if isinstance(one, str) else one.declared() for one in settings)
-        if found := self.given & {name for group in groups for name in group}:
-            name = min(found)
-            raise UserError(f"{flag('no_' * (getattr(self, name) is False) + name)} {reason}.")
+        for name in sorted(self.given & {name for group in groups for name in group}):
+            value, declared = getattr(self, name), self.declared()[name]
+            if not (declared.is_switch and value == declared.default):
+                raise UserError(f"{flag('no_' * (value is False) + name)} {reason}.")
 
     def narrow(self, kind: type[Other], **changes: Any) -> Other:
         """Those that another part takes."""

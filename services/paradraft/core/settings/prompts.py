@@ -19,7 +19,11 @@ class PromptColumn(Settings):
 @dataclass(frozen=True, kw_only=True)
 class PromptFiles(PromptColumn):
     prompts: tuple[Path, ...] = setting(
-        MISSING, "JSON Lines, JSON, CSV, or text with one prompt a line", Path, "FILE", "words"
+        MISSING,
+        "JSON Lines, JSON, CSV, or text with one prompt a line",
+        values.path,
+        "FILE",
+        "words",
     )
     max_prompts: int | None = setting(None, "from each file (default: all)", values.integer(1))
 
@@ -49,8 +53,12 @@ class Answering(Settings):
 @dataclass(frozen=True, kw_only=True)
 class BatchSettings(PromptColumn, Answering, OfflineSettings):
     input_file: Path = setting(
-        MISSING, "a batch file of OpenAI's, or any prompt file", Path, "FILE", short="-i"
+        MISSING, "a batch file of OpenAI's, or any prompt file", values.path, "FILE", short="-i"
     )
     output_file: Path = setting(
-        MISSING, "a line of JSON for each row; a killed run resumes", Path, "FILE", short="-o"
+        MISSING,
+        "a line of JSON for each row; a killed run resumes",
+        values.path,
+        "FILE",
+        short="-o",
     )

@@ -3,6 +3,7 @@
 import difflib
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterable
 from fractions import Fraction
@@ -98,7 +99,7 @@ def template_source(text: str) -> str:
     if "{{" in text or "{%" in text:
         return text
     try:
-        source = Path(text).read_text(encoding="utf-8-sig")
+        source = path(text).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot read {text}: {error}") from error
     if "messages" not in source or source.lstrip().startswith('{"') or '"chat_template":' in source:
@@ -112,8 +113,12 @@ def share(text: str) -> float:
     return float(text)
 
 
+def path(text: str) -> Path:
+    return Path(os.path.expanduser(not_empty(text)))  # noqa: PTH111 (Path's fails on an unknown user)
+
+
 def folder(text: str) -> str:
-    return str(Path(not_empty(text)).expanduser().absolute())
+    return str(path(text).absolute())
 
 
 def one_of(*choices: str) -> Callable[[str], str]:

@@ -64,6 +64,7 @@ class Replica:
         return len(self._calls) + self._num_foreign
 
     async def check(self) -> None:
+        num_own_before = len(self._calls)  # one may end while the answer is on its way
         try:
             stats = await self._fetch_stats(FROZEN_SECONDS)
             if stats.instance != self._instance:
@@ -74,7 +75,8 @@ class Replica:
             self.evict()
             return
         self.stats = stats
-        self._num_foreign = max(0, stats.num_running + stats.num_waiting - len(self._calls))
+        num_own = max(num_own_before, len(self._calls))
+        self._num_foreign = max(0, stats.num_running + stats.num_waiting - num_own)
         self._set_fault(
             "it is draining" if stats.is_draining else "it has stalled" if stats.is_stalled else ""
         )

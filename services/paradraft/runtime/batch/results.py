@@ -1,8 +1,11 @@
-"""The output file, in OpenAI's format. It only grows, by whole rows in the input's order."""
+"""The output file, in OpenAI's format. It only grows, by whole rows in the input's order.
+
+Rows that wait for an earlier one are kept in a file beside it, so that a kill loses none of them.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,7 +19,8 @@ class Results:
         self.num_written = self.num_failed = 0
         self.first_failure = ""
         self._file, self._requests = file, requests
-        self._early: dict[int, Json] = {}  # those that wait for an earlier row
+        self._early: dict[int, Json] = {}
+        self._waiting: Path | None = None
 
     def resume(self, path: Path) -> None:
         """Keeps the rows that are whole. Anything that these requests did not write is refused."""
@@ -38,6 +42,15 @@ class Results:
                     self._count(row)
                     size += len(line)
         self._file.truncate(size)
+        self._waiting = path.with_name(f".{path.name}.waiting")
+        indexes = {self._requests[n].id: n for n in range(self.num_written, len(self._requests))}
+        for line in self._waiting.read_bytes().splitlines() if self._waiting.exists() else ():
+            with suppress(ValueError, KeyError):  # torn, or of another run
+                self._early[indexes[json.loads(line)["id"]]] = json.loads(line)
+        self._write_due()
+
+    def lacks(self, index: int) -> bool:
+        return index >= self.num_written and index not in self._early
 
     def add(self, index: int, reply: Json | UserError) -> None:
         request = self._requests[index]
@@ -53,10 +66,18 @@ class Results:
         else:
             row["response"] = {"status_code": 200, "request_id": request.id, "body": reply}
         self._early[index] = row
+        if self._waiting and index > self.num_written:
+            with self._waiting.open("a") as file:
+                file.write(f"\n{json.dumps(row)}")
+        self._write_due()
+
+    def _write_due(self) -> None:
         while due := self._early.pop(self.num_written, None):
             self._file.write(json.dumps(due).encode() + b"\n")
             self._file.flush()
             self._count(due)
+        if self._waiting and not self._early:
+            self._waiting.unlink(missing_ok=True)
 
     def _count(self, row: Json) -> None:
         self.num_written += 1

@@ -33,7 +33,7 @@ def run_batch(settings: BatchSettings) -> Results:
 
 def _answer(requests: Sequence[BatchRequest], results: Results, model: OfflineModel) -> None:
     def plan_each() -> Iterator[tuple[int, JobPlan]]:
-        for index in range(results.num_written, len(requests)):
+        for index in filter(results.lacks, range(len(requests))):
             request = requests[index]
             try:
                 if isinstance(request.body, UserError):
@@ -51,7 +51,12 @@ def _answer(requests: Sequence[BatchRequest], results: Results, model: OfflineMo
 
     replies: dict[int, Reply] = {}
     deltas = defaultdict[int, list[ChoiceDelta]](list)
-    bar = tqdm(total=len(requests), initial=results.num_written, unit="row", smoothing=0)
+    bar = tqdm(
+        total=len(requests),
+        initial=len(requests) - sum(map(results.lacks, range(len(requests)))),
+        unit="row",
+        smoothing=0,
+    )
     with bar, closing(model.run(plan_each())) as running:
         for index, news in running:
             if isinstance(news, ChoiceDelta):
