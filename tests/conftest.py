@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from paradraft.core.settings.engine import DEFAULT_MODEL
@@ -11,9 +13,10 @@ SLOW_FILES = {
     "learning",
     "docs",
     "training",
-    "packaging",
+    "oracles",
     "check",
-    "api_guards",
+    "services",
+    "bench",
     "trainer",
 }
 
@@ -21,6 +24,7 @@ SLOW_FILES = {
 def pytest_collection_modifyitems(items):
     """The slow files first, so that no worker is left to finish one of them alone."""
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW_FILES)
+    gc.freeze()  # or each full collection would walk all of torch and Transformers
 
 
 @pytest.fixture(scope="session")

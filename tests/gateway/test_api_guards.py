@@ -4,9 +4,6 @@ import asyncio
 import json
 import random
 import socket
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -18,7 +15,7 @@ from paradraft.text.message import Delta
 from paradraft.text.planning import Limits, plan_job
 from paradraft.text.served_model import ServedModel
 from support.models import save_tiny_model, source_of
-from support.processes import CHAT, TEXT, ask, num_accepted, serving, wait_until
+from support.processes import CHAT, TEXT, ask, serving, wait_until
 
 ENDLESS = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True, "stream": True}
 BYSTANDER = {"prompt": "abc" * 9, "max_tokens": 60, "temperature": 0, "ignore_eos": True}
@@ -137,18 +134,3 @@ def test_fields_at_their_extremes_are_served_or_refused_in_any_combination(serve
         statuses.append(response.status_code)
         assert response.status_code == 400 or '"error"' not in response.text, (body, response.text)
     assert statuses.count(200) > 140
-
-
-def test_nothing_that_schemathesis_sends_gives_a_500_or_disturbs_a_bystander(server, tmp_path):
-    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
-    command += ["--header=authorization: Bearer key", "--seed=1", "--max-examples=40"]
-    command += ["--checks=not_a_server_error,content_type_conformance,response_schema_conformance"]
-    command += ["--phases=coverage,fuzzing", "--suppress-health-check=all", "--no-shrink"]
-    expected, replies = server.post(TEXT, **BYSTANDER)["choices"], []
-    with ThreadPoolExecutor() as pool:
-        fuzzing = pool.submit(subprocess.run, command, capture_output=True, text=True, cwd=tmp_path)
-        while not fuzzing.done():
-            replies.append(server.post(TEXT, **BYSTANDER, return_metrics=True))
-    assert fuzzing.result().returncode == 0, fuzzing.result().stdout
-    assert server.metric("vllm:request_success_total") > len(replies) + 10
-    assert all(reply["choices"] == expected and num_accepted(reply) for reply in replies)

@@ -8,8 +8,12 @@ from paradraft.learning.ledger import Evidence, Score
 from paradraft.learning.records import Record, encode_record
 from paradraft.learning.store import Entry
 from support.models import load_reference, save_tiny_model
-from support.processes import TEXT
+from support.processes import TEXT, wait_until
 
+FLAGS = ("--threads", 1, "--num-speculative-tokens", 4, "--draft-timeout-ms", 5000)
+FLAGS += ("--max-model-len", 128)  # which leaves room for only some of the general prompts
+UNSEEN = range(1000, 1008)
+PATIENCE = 120
 SOME_EVIDENCE = Evidence(
     algorithm="dspark",
     requests=70,
@@ -36,6 +40,16 @@ def send_traffic(server, numbers, **fields):
 
 def learning_of(server):
     return server.http.get("/learning").json()["learning"]
+
+
+def accepted_on_unseen(server):
+    before = server.accepted()
+    send_traffic(server, UNSEEN, learn=False)
+    return server.accepted() - before
+
+
+def wait_for(server, **wanted):
+    wait_until(lambda: wanted.items() <= learning_of(server).items(), PATIENCE)
 
 
 def made_up_record(

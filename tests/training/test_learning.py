@@ -2,10 +2,9 @@
 
 import json
 import shutil
-import socket
 import stat
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -14,22 +13,25 @@ from tokenizers import Tokenizer
 from paradraft.learning.folder import Folder
 from paradraft.learning.records import read_record
 from support.drafters import save_random_drafter
-from support.learning import SOME_EVIDENCE, learning_of, save_learnable_model, send_traffic
+from support.learning import (
+    FLAGS,
+    PATIENCE,
+    SOME_EVIDENCE,
+    UNSEEN,
+    accepted_on_unseen,
+    learning_of,
+    save_learnable_model,
+    send_traffic,
+    wait_for,
+)
 from support.processes import (
     ADMIN_KEY,
-    TEXT,
-    Server,
     has_ended,
     run_cli,
-    running,
     serving,
     wait_until,
 )
 
-FLAGS = ("--threads", 1, "--num-speculative-tokens", 4, "--draft-timeout-ms", 5000)
-FLAGS += ("--max-model-len", 128)  # which leaves room for only some of the general prompts
-UNSEEN = range(1000, 1008)
-PATIENCE = 120
 TEMPLATE = "Given\n{{ messages[0].content }}\nsay"
 
 
@@ -43,16 +45,6 @@ def learning(model, folder, *more, **options):
     arguments = (model, "--drafter", "none", "--learn", folder, "--admin-key", ADMIN_KEY)
     with serving(*arguments, *FLAGS, *more, **options) as server:
         yield server
-
-
-def accepted_on_unseen(server):
-    before = server.accepted()
-    send_traffic(server, UNSEEN, learn=False)
-    return server.accepted() - before
-
-
-def wait_for(server, **wanted):
-    wait_until(lambda: wanted.items() <= learning_of(server).items(), PATIENCE)
 
 
 def drafts_in(report):
@@ -225,36 +217,6 @@ def test_a_version_is_an_ordinary_checkpoint(copy, tmp_path):
     assert done.returncode == 0, done.stderr
     config = json.loads((tmp_path / "exported/config.json").read_text())
     assert config["speculators_model_type"] == "eagle3"
-
-
-def test_plain_processes_learn_and_a_dedicated_trainer_never_waits(model, tmp_path):
-    shared = (model, "--port", 0, "--learn", tmp_path / "learned")
-    with ExitStack() as stack:
-
-        def start(*arguments):
-            return stack.enter_context(running(*arguments))
-
-        poor = save_random_drafter(tmp_path / "poor", model)
-        drafter = start("drafter", model, "--port", 0, "--drafter", poor, "--threads", 1)
-        verifier = start(
-            "verifier", *shared, *FLAGS, "--no-lookup", "--drafter-address", drafter.address
-        )
-        shared += ("--verifier-address", verifier.address)
-        server = Server(start("gateway", *shared))
-        assert learning_of(server)["trainer"] == "absent"
-        before = accepted_on_unseen(server)
-        send_traffic(server, range(100))
-        for opt_out in ({"learn": False}, {"store": False}):
-            server.post(TEXT, prompt="A secret", max_tokens=20, ignore_eos=True, **opt_out)
-
-        silent = stack.enter_context(socket.create_server(("127.0.0.1", 0)))  # counts as busy
-        shared += ("--verifier-address", f"127.0.0.1:{silent.getsockname()[1]}")
-        trainer = start("trainer", *shared, "--dedicated", "--threads", 1)
-        assert run_cli("probe", "trainer", trainer.address).returncode == 0
-        assert "Another trainer" in run_cli("trainer", *shared).stderr
-        wait_for(server, version=1)
-        assert accepted_on_unseen(server) > 50 + before
-        assert learning_of(server)["recorded"]["requests"] == 100
 
 
 @pytest.mark.parametrize(
