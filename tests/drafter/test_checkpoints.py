@@ -179,20 +179,51 @@ def test_an_eagle_may_be_narrower_than_its_model(tmp_path, tiny_model):
     assert len(draft.tokens) == 3
 
 
+class MakesFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made-by-a-pickle",)
+
+
 @pytest.mark.parametrize(
-    ("name", "named"),
-    [("pytorch_model.bin", "must be safetensors"), ("mask_embedding.pt", "needs mask")],
+    ("name", "content", "named"),
+    [
+        ("pytorch_model.bin", {"fc.weight": MakesFolder()}, "holds more than tensors"),
+        ("pytorch_model.bin", [torch.ones(1)], "must map names to tensors"),
+        ("pytorch_model.bin", {"module": {"fc.weight": torch.ones(1)}}, "must map names"),
+        ("pytorch_model.bin", {"fc.weight": torch.ones(1)}, "fc.weight .* has the shape"),
+        ("mask_embedding.pt", torch.ones(1), "needs mask"),
+        ("weights.pt", {}, "lacks model.safetensors"),
+    ],
 )
-def test_pickles_are_never_opened(tmp_path, tiny_drafter, tiny_model, name, named):
+def test_a_pickle_may_hold_only_the_drafters_tensors(
+    tmp_path, tiny_drafter, tiny_model, monkeypatch, name, content, named
+):
+    monkeypatch.chdir(tmp_path)
     shutil.copy(tiny_drafter / "config.json", tmp_path)
-    torch.save(load_file(tiny_drafter / "model.safetensors"), tmp_path / name)
+    if isinstance(content, dict):
+        content = load_file(tiny_drafter / "model.safetensors") | content
+    torch.save(content, name)
     with pytest.raises(UserError, match=named):
         read_checkpoint(str(tmp_path), source_of(tiny_model))
+    assert not (tmp_path / "made-by-a-pickle").exists()
+
+
+def test_a_pickle_is_fetched_when_the_hub_has_no_safetensors(tmp_path, tiny_drafter):
+    shutil.copytree(tiny_drafter, repo := tmp_path / "repo")
+    torch.save(tensors := load_file(repo / "model.safetensors"), repo / "pytorch_model.bin")
+    (repo / "model.safetensors").unlink()
+    with serving_hub(repo, "team/drafter", revision="main") as (url, _):
+        env = os.environ | {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "cache")}
+        env["HF_HOME"] = str(tmp_path)
+        done = run_cli("export", "team/drafter", "--out", tmp_path / "out", env=env)
+    assert done.returncode == 0, done.stderr
+    torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), tensors)
 
 
 def test_a_hub_drafter_is_fetched_without_its_code_and_then_needs_no_hub(tmp_path, tiny_drafter):
     edited(tiny_drafter, tmp_path / "repo", {"auto_map": {"AutoConfig": "config.Mine"}})
     (tmp_path / "repo" / "config.py").write_text("raise SystemExit('ran')")
+    (tmp_path / "repo" / "pytorch_model.bin").write_text("the same weights again")
     with serving_hub(tmp_path / "repo", "team/drafter", revision="v2") as (url, fetched):
         env = os.environ | {
             "HF_ENDPOINT": url,

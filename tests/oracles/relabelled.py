@@ -2,6 +2,7 @@
 
 import json
 
+import torch
 from safetensors.torch import load_file, save_file
 
 from oracles.cases import NUM_DRAFTS, NUM_VERIFIER_LAYERS
@@ -55,6 +56,7 @@ RELABELLED = {
     ),
     "deepspec-eagle3": ("eagle3-qwen3", lambda c: deepspec(c, "Qwen3Eagle3Model", ttt_length=7)),
     "flat-eagle3": ("eagle3", flat_eagle),
+    "classic-eagle3": ("eagle3", lambda c: flat_eagle(c, architectures=["LlamaForCausalLM"])),
     "flat-peagle": (
         "peagle",
         lambda c: flat_eagle(
@@ -71,7 +73,7 @@ def relabel(root, name):
     config = json.loads((root / source / "config.json").read_text())
     keys = added_keys(config)
     tensors = load_file(root / source / "model.safetensors")
-    if name == "flat-eagle3":
+    if name in ("flat-eagle3", "classic-eagle3"):
         tensors = {key.replace("layers.0.", "midlayer."): tensors[key] for key in tensors}
     if name == "interleaved-dspark":
         head_dim = config["transformer_layer_config"]["head_dim"]
@@ -81,5 +83,8 @@ def relabel(root, name):
                 tensors[key] = tensors[key].unflatten(0, (-1, head_dim))[:, order].flatten(0, 1)
     (root / name).mkdir()
     (root / name / "config.json").write_text(json.dumps(config["transformer_layer_config"] | keys))
-    save_file(tensors, root / name / "model.safetensors")
+    if name == "classic-eagle3":
+        torch.save(tensors, root / name / "pytorch_model.bin")
+    else:
+        save_file(tensors, root / name / "model.safetensors")
     (root / name / "oracle.safetensors").symlink_to(root / source / "oracle.safetensors")

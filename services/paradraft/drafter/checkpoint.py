@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,12 +16,13 @@ from paradraft.core.errors import UserError
 from paradraft.core.files import read_json, try_to_lock
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.formats import parse_config, speculators
+from paradraft.drafter.pickled import read_pickled
 from paradraft.models import weights
-from paradraft.models.hub import MASK_EMBEDDING_FILE, find_drafter
+from paradraft.models.hub import MASK_EMBEDDING_FILE, PICKLED_FILE, find_drafter, has_safetensors
 from paradraft.models.safetensors import Safetensors
 from paradraft.models.source import ModelSource
 from paradraft.models.spec import Dimensions
-from paradraft.models.tensors import Fingerprint
+from paradraft.models.tensors import Fingerprint, Stored
 from paradraft.models.weights import ModelWeights, Shapes, Weights, save_tensors
 
 log = logging.getLogger(__name__)
@@ -147,8 +148,7 @@ def _check_fit(config: DrafterConfig, model: str, model_config: Dimensions) -> N
 
 def _read_tensors(config: DrafterConfig, source: str) -> dict[str, Tensor]:
     folder = find_drafter(source, weights=True)
-    files = Safetensors(folder, rename=lambda name: name.replace("midlayer.", "layers.0."))
-    shapes = tensor_shapes(config)
+    files, shapes = _open_weights(folder), tensor_shapes(config)
     if unknown := set(files) - shapes.keys() - _TRAINING_AIDS:
         raise UserError(f"The drafter {source} is not supported: it has the tensor {min(unknown)}.")
     optional = {EMBEDDING, HEAD} if config.state_width == config.decoder.hidden_size else set()
@@ -160,6 +160,16 @@ def _read_tensors(config: DrafterConfig, source: str) -> dict[str, Tensor]:
         if not weights.is_finite(tensor):
             raise UserError(f"The drafter {source} is corrupt: {name} has a NaN or an infinity.")
     return tensors
+
+
+def _open_weights(folder: Path) -> Mapping[str, Stored]:
+    if has_safetensors(folder) or not (folder / PICKLED_FILE).is_file():
+        return Safetensors(folder, _standard_name)
+    return {_standard_name(name): one for name, one in read_pickled(folder / PICKLED_FILE).items()}
+
+
+def _standard_name(name: str) -> str:
+    return name.replace("midlayer.", "layers.0.")
 
 
 def _take_token_ids(config: DrafterConfig, tensors: dict[str, Tensor]) -> Tensor:

@@ -11,13 +11,24 @@ log = logging.getLogger(__name__)
 
 BUNDLED = "bundled"
 BUNDLED_FOLDER = Path(__file__).parents[1] / "drafter" / "bundled"
-MASK_EMBEDDING_FILE = "mask_embedding.pt"  # a pickle, fetched only so that it can be refused
+MASK_EMBEDDING_FILE = "mask_embedding.pt"  # fetched only so that it can be refused
+PICKLED_FILE = "pytorch_model.bin"
 
 
 def find_drafter(source: str, *, weights: bool = False) -> Path:
     if source == BUNDLED:
         return BUNDLED_FOLDER
-    return find_folder(source, ["config.json"], [MASK_EMBEDDING_FILE], weights=weights)
+    folder = find_folder(source, ["config.json"], [MASK_EMBEDDING_FILE])
+    if not weights or (folder / PICKLED_FILE).is_file():
+        return folder
+    folder = find_folder(source, ["config.json"], [MASK_EMBEDDING_FILE], weights=True)
+    if has_safetensors(folder):  # so a repository with both kinds is not fetched twice
+        return folder
+    return find_folder(source, ["config.json", PICKLED_FILE], [MASK_EMBEDDING_FILE])
+
+
+def has_safetensors(folder: Path) -> bool:
+    return all(path.is_file() for path in weight_paths(folder))
 
 
 def weight_paths(folder: Path) -> list[Path]:
