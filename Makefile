@@ -140,7 +140,7 @@ $(PROTOC_BIN)/protoc-gen-mypy: | $(BIN)/python
 $(ORACLES)/installed: tests/oracles/requirements.txt | .venv/dev-installed
 	$(INSTALL_APART)
 	$(ORACLES)/bin/python -m pip install --quiet --no-deps \
-		speculators==0.9.0 hs-connectors==0.9.0 dflash==0.1.0
+		speculators==0.9.0 hs-connectors==0.9.0 dflash==0.1.0 specforge==0.2.0
 	touch $@
 
 $(CLIENTS)/installed: tests/clients/requirements.txt | .venv/dev-installed

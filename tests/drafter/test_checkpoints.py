@@ -9,9 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from oracles.cases import DFLASH2
 from paradraft.core.errors import UserError
 from paradraft.core.sampling import Sampling
-from paradraft.drafter.checkpoint import read_checkpoint
+from paradraft.drafter.checkpoint import read_checkpoint, read_config
 from paradraft.drafter.formats import parse_config
 from paradraft.drafter.formats.speculators import describe
 from paradraft.drafter.local import LocalDrafter
@@ -27,6 +28,9 @@ LAYERS = {**TINY, "model_type": "qwen3", "num_hidden_layers": 1}
 VERIFIER = read_dimensions(LAYERS | {"num_hidden_layers": 36})
 ZLAB = LAYERS | {"num_target_layers": 36, "dflash_config": {"mask_token_id": 5}}
 DEEPSPEC = LAYERS | {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": [-1, 9]}
+SECTIONED = LAYERS | {
+    "spec_config": {"schema_version": 1, "algorithm": "dflash2", "mask_token_id": 5, **DFLASH2}
+}
 
 
 def edited(source, folder, changes=None, tensors=None, without=()):
@@ -78,7 +82,7 @@ def test_so_does_one_for_the_base_of_a_fine_tune(tmp_path, tiny_drafter, tiny_mo
 @pytest.mark.parametrize(
     ("edit", "named"),
     [
-        ({"changes": {"speculators_model_type": "dflash2"}}, "dflash2"),
+        ({"changes": {"speculators_model_type": "xpress"}}, "xpress"),
         ({"changes": {"markov_head_type": "rnn"}}, "rnn"),
         ({"changes": {"markov_head_type": "gated"}}, "gated"),
         ({"changes": {"paradraft_format_version": 2}}, "paradraft_format_version"),
@@ -104,8 +108,20 @@ def test_an_unsupported_checkpoint_is_refused_by_name(
     ("config", "named"),
     [
         (ZLAB | {"dflash_config": {"mask_token_id": 5, "use_swa": True}}, "use_swa"),
-        (ZLAB | {"dflash_config": {"mask_token_id": 5, "conv_kernel_size": 2}}, "conv_kernel_size"),
-        (ZLAB | {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (ZLAB | {"conv_kernel_size": 2}, "lacks 'conv_group_size'"),
+        (ZLAB | DFLASH2 | {"conv_group_size": 7}, "must divide"),
+        (ZLAB | DFLASH2 | {"selector_top_k": 0}, "selector_top_k must lie"),
+        (ZLAB | DFLASH2 | {"draft_vocab_size": 9}, "reduced vocabulary"),
+        (ZLAB | {"markov_rank": 7, "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (ZLAB | {"output_multiplier": -1}, "output_multiplier must be a positive"),
+        (ZLAB | {"dflash_config": {"projector_type": "domino"}}, "domino"),
+        (ZLAB | {"dflash_config": {"attention_mode": "mla"}}, "mla"),
+        (ZLAB | {"attention_sink_bias": True}, "attention sinks"),
+        (ZLAB | {"quantization_config": {"quant_method": "modelopt"}}, "quantised"),
+        (SECTIONED | {"ffn_config": {"type": "moe"}}, "ffn_config is 'moe'"),
+        (SECTIONED | {"attention_config": {"output_gate": True}}, "output_gate"),
+        (LAYERS | {"draft_vocab_size": 9, "kv_lora_rank": 8}, "latent attention"),
+        (LAYERS | {"architectures": ["PEagleDraftModel"]}, "lacks 'mask_token_id'"),
         (ZLAB | {"target_layer_ids": [3, 35]}, "after the final norm"),
         (ZLAB | {"target_layer_ids": [9, 1]}, "ascending"),
         (ZLAB | {"model_type": "gemma3"}, "gemma3"),
@@ -129,6 +145,60 @@ def test_taps_are_numbered_as_each_format_means_them():
     assert taps(eagle) == (2, 18, 33)
     assert taps(eagle | ids) == (1, 17, 33)
     assert taps(eagle | {"eagle_config": ids}) == (2, 18, 34)
+
+
+def test_a_config_in_sections_is_read_as_the_flat_one():
+    sliding = {
+        "layer_types": ["sliding_attention"],
+        "sliding_window": 8,
+        "use_sliding_window": True,
+    }
+    sectioned = SECTIONED | {"attention_config": {"type": "gqa", "is_causal": False}}
+    first, second = (
+        describe(parse_config(config | sliding, "it", VERIFIER), "float32")
+        for config in (sectioned, ZLAB | DFLASH2 | {"is_causal": False})
+    )
+    assert first == second
+    assert (first["speculators_model_type"], first["sliding_window_non_causal"]) == (
+        "dflash2",
+        True,
+    )
+
+
+@pytest.mark.parametrize("model_type", ["phi3", "qwen3"])
+def test_specforges_eagle_has_llamas_layers_whatever_its_type(model_type):
+    config = LAYERS | {"architectures": ["LlamaForCausalLMEagle3"], "model_type": model_type}
+    assert not parse_config(config, "it", VERIFIER).decoder.has_qk_norms
+
+
+@pytest.mark.parametrize(
+    ("vocab_size", "named", "stated", "expected"),
+    [
+        (261, {}, {}, 257),  # the first row that the tokenizer does not use
+        (257, {}, {}, 0),  # its end token
+        (261, {"mask_token": "!"}, {}, 1),
+        (261, {"mask_token": "!"}, {"mask_token_id": 9}, 9),
+    ],
+)
+def test_specforges_peagle_masks_with_the_token_that_it_was_trained_with(
+    tmp_path, vocab_size, named, stated, expected
+):
+    model = save_tiny_model(tmp_path / "model", "llama", vocab_size=vocab_size, num_hidden_layers=8)
+    tokens = json.loads((model / "tokenizer_config.json").read_text())
+    (model / "tokenizer_config.json").write_text(json.dumps(tokens | named))
+    config = LAYERS | {"architectures": ["PEagleDraftModel"], "vocab_size": vocab_size, **stated}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    read = read_config(str(tmp_path), source_of(model))
+    assert (read.algorithm, read.mask_token, read.num_drafts) == ("peagle", expected, 8)
+
+
+def test_heads_may_have_their_early_names(tmp_path, tiny_drafter, tiny_model):
+    stored = load_file(tiny_drafter / "model.safetensors")
+    heads = [name for name in stored if name.startswith(("markov_head", "confidence_head"))]
+    renamed = {f"logit_head.{name}": stored[name] for name in heads}
+    early = edited(tiny_drafter, tmp_path, tensors=renamed, without=heads)
+    read = read_checkpoint(early, source_of(tiny_model)).tensors
+    assert [read[name].equal(stored[name]) for name in heads] == [True] * 4
 
 
 def test_a_zlab_drafter_is_anchor_first_only_with_a_head():
@@ -191,6 +261,7 @@ class MakesFolder:
         ("pytorch_model.bin", [torch.ones(1)], "must map names to tensors"),
         ("pytorch_model.bin", {"module": {"fc.weight": torch.ones(1)}}, "must map names"),
         ("pytorch_model.bin", {"fc.weight": torch.ones(1)}, "fc.weight .* has the shape"),
+        ("pytorch_model.bin", {"fc.weight": torch.ones(1).expand(60, 120)}, "must map names"),
         ("mask_embedding.pt", torch.ones(1), "needs mask"),
         ("weights.pt", {}, "lacks model.safetensors"),
     ],

@@ -1,8 +1,9 @@
-"""Our drafters against the `speculators` and `dflash` packages. A wrong drafter still gives the
-right text, so these compare logits."""
+"""Our drafters against the `speculators`, `dflash` and `specforge` packages. A wrong drafter still
+gives the right text, so these compare logits."""
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,17 +11,28 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from oracles.cases import NUM_DRAFTS, NUM_VERIFIER_LAYERS, RECIPES, SEQUENCES, TOKEN_IDS, WINDOW
+from oracles.cases import (
+    DFLASH2,
+    NUM_DRAFTS,
+    NUM_VERIFIER_LAYERS,
+    RECIPES,
+    SEQUENCES,
+    SERVED_RECIPES,
+    TOKEN_IDS,
+    WINDOW,
+)
 from oracles.relabelled import RELABELLED, relabel
 from paradraft.core.errors import UserError
 from paradraft.core.sampling import Sampling
 from paradraft.drafter.checkpoint import read_checkpoint
 from paradraft.drafter.export import export
 from paradraft.drafter.local import LocalDrafter
+from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.speculation.interface import Context, DraftRequest
 from paradraft.training.data.batches import Example, pack
 from paradraft.training.data.shard import Answer
 from paradraft.training.design import build_network
+from paradraft.training.pipeline import train
 from support.drafters import ALGORITHMS, save_random_drafter
 from support.models import (
     ALL_KERNELS,
@@ -30,12 +42,22 @@ from support.models import (
     save_tiny_model,
     source_of,
 )
+from support.processes import parse
 
 TESTS = Path(__file__).parents[1]
 PYTHON = TESTS.parent / ".venv" / "oracles" / "bin" / "python"
 ROUNDS = [one for pair in zip(*SEQUENCES, strict=True) for one in pair]
-CASES = [*RECIPES, *RELABELLED]
-EXPORTED = [*(name for name in CASES if name != "zlab-causal"), *(f"ours-{a}" for a in ALGORITHMS)]
+MADE = RECIPES | SERVED_RECIPES
+CASES = [*MADE, *RELABELLED]
+# Once read, SpecForge's are networks that other cases already export.
+EXPORTED = [
+    *(
+        name
+        for name in CASES
+        if not name.startswith(("specforge", "zlab-causal", "zlab-dflash2", "zlab-gemma"))
+    ),
+    *(f"ours-{a}" for a in ALGORITHMS),
+]
 SAMPLINGS = [Sampling(0.8, seed=1), Sampling(0.5, seed=2)]
 
 
@@ -59,7 +81,7 @@ def ask_oracles(root, make, read):
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("oracles")
     save_tiny_model(root / "verifier", "qwen3", num_hidden_layers=NUM_VERIFIER_LAYERS)
-    ask_oracles(root, RECIPES, RECIPES)
+    ask_oracles(root, MADE, MADE)
     for name in RELABELLED:
         relabel(root, name)
     return root
@@ -118,11 +140,12 @@ def serve_rounds(root, name, kernels, verifier_states, num_drafts=NUM_DRAFTS):
 def comparable(config, oracle_folder):
     """[rounds, drafts]. Speculators trains with a window that does not move along a chain."""
     mask = torch.ones(len(ROUNDS), NUM_DRAFTS, dtype=torch.bool)
-    is_zlab = oracle_folder.name.startswith("zlab") and oracle_folder.parent.name != "exports"
+    stored = json.loads((oracle_folder / "config.json").read_text())
+    by_speculators = oracle_folder.name in RELABELLED or "speculators_model_type" in stored
     if (
         any(m.window for m in config.decoder.layers)
         and config.algorithm != "peagle"
-        and not is_zlab
+        and by_speculators
     ):
         mask[[len(committed) + NUM_DRAFTS > WINDOW for committed, _ in ROUNDS]] = False
         mask[:, 0] |= config.algorithm == "eagle3"
@@ -159,10 +182,50 @@ def test_their_loader_drafts_from_our_export_as_we_do(root, exports, verifier_st
     assert serve_rounds(root, f"exports/{name}", "auto", verifier_states)[1].equal(logits)
 
 
-def test_what_the_format_cannot_hold_is_not_exported(root, tmp_path):
-    with pytest.raises(UserError, match="causal full-attention"):
-        export(str(root / "zlab-causal"), str(root / "verifier"), tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+def test_gemmas_drafter_scales_the_embedding_though_no_key_says_so(root, verifier_states, tmp_path):
+    for name in ("verifier", "zlab-gemma"):
+        shutil.copytree(root / name, tmp_path / name)
+        config = json.loads((root / name / "config.json").read_text())
+        if name == "verifier":
+            config |= {"model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"]}
+        else:
+            del config["dflash_config"]["input_embedding_scale"]
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+    served = serve_rounds(tmp_path, "zlab-gemma", "auto", verifier_states)
+    assert_matches(root / "zlab-gemma", *served)
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+def test_dflash2_drafts_among_its_candidates_in_the_served_precisions(
+    root, verifier_states, precision
+):
+    as_on_gpus = TorchBackend(torch.device("cpu"), torch.bfloat16)
+    backend = make_backend() if precision == "int8" else as_on_gpus
+    drafter = LocalDrafter(str(root / "zlab-dflash2"), source_of(root / "verifier"), backend)
+    requests = []
+    for number, ((committed, _), states) in enumerate(zip(ROUNDS, verifier_states, strict=True)):
+        tapped = states[: len(committed) - 1, drafter.spec.tap_layers]
+        context = Context(number, 0, tapped, committed[1:])
+        requests.append(DraftRequest(context, NUM_DRAFTS, Sampling(1.0, seed=number), True))
+    expected = load_file(root / "zlab-dflash2" / "oracle.safetensors")["logits"][:, 0].softmax(-1)
+    overlaps = []
+    for draft, theirs in zip(drafter.draft(requests), expected, strict=True):
+        for token, (support, _) in zip(draft.tokens, draft.distributions, strict=True):
+            assert token in support
+            assert len(support) <= DFLASH2["selector_top_k"]
+        support, shares = draft.distributions[0]
+        overlaps.append(torch.minimum(theirs[support], torch.tensor(shares)).sum())
+    assert torch.stack(overlaps).median() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "named"), [("dflash2", "convolutions"), ("zlab-gemma", "softcapping")]
+)
+def test_what_training_does_not_compute_is_not_trained(root, name, named, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("one\ntwo\nthree\n")
+    flags = ["--init", root / name, "--prompts", prompts, "--out", tmp_path / "out"]
+    with pytest.raises(UserError, match=f"{named} can be served, but not trained"):
+        train(parse("train", root / "verifier", *flags))
 
 
 @pytest.mark.parametrize("name", RECIPES)

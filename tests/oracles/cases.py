@@ -20,7 +20,7 @@ def recipe(algorithm, model_type, layer_types, layers=None, **options):
         **({"use_sliding_window": True} if model_type == "qwen3" else {}),
         **(layers or {}),
     }
-    if algorithm != "zlab":
+    if algorithm not in ("zlab", "specforge"):
         options = {
             "target_layer_ids": [1, 4, 6],
             "mask_token_id": 5,
@@ -39,6 +39,20 @@ def zlab(layer_types, dflash_config, **options):
     return recipe("zlab", "qwen3", layer_types, **options)
 
 
+def specforge_eagle(architecture, num_layers, layers=None, **options):
+    options |= {"architectures": [architecture], "draft_vocab_size": len(TOKEN_IDS)}
+    return recipe("specforge", "llama", [FULL] * num_layers, layers, **options)
+
+
+def specforge_dspark(layer_types, **own):
+    own = {"mask_token_id": 5, "target_layer_ids": [0, 3, 5], "markov_rank": 7, **own}
+    options = {"block_size": NUM_DRAFTS, "num_target_layers": NUM_VERIFIER_LAYERS}
+    options |= {"architectures": ["DSparkDraftModel"], "dflash_config": own}
+    return recipe("specforge", "qwen3", layer_types, **options)
+
+
+DFLASH2 = {"conv_kernel_size": 3, "conv_group_size": 12, "selector_rank": 7, "selector_top_k": 6}
+SCALED_ROPE = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}}
 FILL_IN = {"sample_from_anchor": False, "block_size": NUM_DRAFTS + 1}
 ANCHOR_FIRST = {"sample_from_anchor": True, "block_size": NUM_DRAFTS}
 
@@ -84,6 +98,32 @@ RECIPES = {
         [SLIDING] * 2, {"block_size": 5, "target_layer_ids": [2]}, is_causal=False
     ),
     "zlab-causal": zlab([FULL] * 2, {"block_size": 5, "target_layer_ids": [1, 2]}, is_causal=True),
+}
+# Only served. Training has no need of other makers' layouts, and refuses the last three.
+SERVED_RECIPES = {
+    "specforge-eagle3": specforge_eagle(
+        "LlamaForCausalLMEagle3",
+        1,
+        SCALED_ROPE,
+        fc_norm=True,
+        eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 2, 5]},
+    ),
+    "specforge-peagle": specforge_eagle("PEagleDraftModel", 2, SCALED_ROPE),
+    "specforge-dspark": specforge_dspark([FULL] * 2, confidence_head_alpha=1.0),
+    "specforge-dspark-sliding": specforge_dspark(
+        [SLIDING] * 2, enable_confidence_head=True, confidence_head_with_markov=True
+    ),
+    "dflash2": recipe("dflash2", "qwen3", [FULL] * 2, **DFLASH2, **ANCHOR_FIRST),
+    "zlab-dflash2": zlab(
+        [SLIDING] * 2,
+        {"block_size": 5, "output_multiplier": 0.7, "final_logit_softcapping": 4, **DFLASH2},
+        is_causal=False,
+    ),
+    "zlab-gemma": zlab(
+        [SLIDING, FULL],
+        {"block_size": 5, "input_embedding_scale": TINY["hidden_size"] ** 0.5},
+        final_logit_softcapping=2.0,
+    ),
 }
 
 

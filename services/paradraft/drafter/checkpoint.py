@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -14,8 +15,8 @@ from torch import Tensor
 
 from paradraft.core.errors import UserError
 from paradraft.core.files import read_json, try_to_lock
-from paradraft.drafter.config import DrafterConfig
-from paradraft.drafter.formats import parse_config, speculators
+from paradraft.drafter.config import DFlash2Sizes, DrafterConfig
+from paradraft.drafter.formats import parse_config, specforge, speculators
 from paradraft.drafter.pickled import read_pickled
 from paradraft.models import weights
 from paradraft.models.hub import MASK_EMBEDDING_FILE, PICKLED_FILE, find_drafter, has_safetensors
@@ -44,7 +45,8 @@ class Checkpoint:
 def read_config(source: str, model: ModelSource) -> DrafterConfig:
     """Downloads no weights."""
     folder, model_config = find_drafter(source), model.dimensions
-    config = parse_config(read_json(folder / "config.json"), source, model_config)
+    stored = read_json(folder / "config.json")
+    config = parse_config(stored, source, model_config, lambda: specforge.usual_mask_token(model))
     _check_fit(config, model.name, model_config)
     if (folder / MASK_EMBEDDING_FILE).exists():
         raise UserError(
@@ -169,7 +171,8 @@ def _open_weights(folder: Path) -> Mapping[str, Stored]:
 
 
 def _standard_name(name: str) -> str:
-    return name.replace("midlayer.", "layers.0.")
+    name = name.removeprefix("logit_head.")  # where SpecForge's early DSpark keeps its heads
+    return name.replace("midlayer.", "layers.0.").replace("_codebook.weight", "_codebook")
 
 
 def _take_token_ids(config: DrafterConfig, tensors: dict[str, Tensor]) -> Tensor:
@@ -218,4 +221,18 @@ def tensor_shapes(config: DrafterConfig) -> Shapes:
             "confidence_head.proj.weight": (1, num_inputs),
             "confidence_head.proj.bias": (1,),
         }
+    return shapes | (_dflash2_shapes(config.dflash2, decoder) if config.dflash2 else {})
+
+
+def _dflash2_shapes(sizes: DFlash2Sizes, decoder: Dimensions) -> Shapes:
+    hidden, rank = decoder.hidden_size, sizes.selector_rank
+    shapes: Shapes = {
+        "candidate_selector.predecessor_codebook": (decoder.vocab_size, rank),
+        "candidate_selector.successor_codebook": (decoder.vocab_size, rank),
+        "candidate_selector.hidden_projection.weight": (rank, hidden),
+    }
+    num_coefficients = 2 * sizes.conv_kernel_size * hidden // sizes.conv_group_size
+    for layer, part in product(range(decoder.num_layers), ("attention_conv", "mlp_conv")):
+        shapes[f"layers.{layer}.{part}.base_kernel"] = (2, sizes.conv_kernel_size, hidden)
+        shapes[f"layers.{layer}.{part}.kernel_projection.weight"] = (num_coefficients, hidden)
     return shapes

@@ -1,5 +1,6 @@
 """What a drafter is, whichever format it was stored in."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -42,6 +43,31 @@ class Calibration(NamedTuple):
         return (fits + fits[-1:] * num_drafts)[:num_drafts]
 
 
+class Scales(NamedTuple):
+    """Around a block drafter's layers. The names are those of z-lab's keys."""
+
+    input_embedding_scale: float = 1.0
+    output_multiplier: float = 1.0
+    final_logit_softcapping: float = 0.0  # after the multiplier; 0 for no cap
+
+    @property
+    def in_use(self) -> dict[str, float]:
+        usual = self._field_defaults
+        return {key: value for key, value in self._asdict().items() if value != usual[key]}
+
+
+NO_SCALES = Scales()
+
+
+class DFlash2Sizes(NamedTuple):
+    """Of what DFlash2 adds to DFlash. The names are those of its makers' keys."""
+
+    conv_kernel_size: int  # slots that a convolution reads
+    conv_group_size: int  # channels that share the part of a kernel that depends on the input
+    selector_rank: int
+    selector_top_k: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class DrafterConfig:
     algorithm: Algorithm
@@ -61,6 +87,8 @@ class DrafterConfig:
     # DFlash and DSpark
     sample_from_anchor: bool = False  # otherwise the anchor's slot predicts nothing
     causal: bool | None = None  # within the block; None makes only sliding layers causal
+    scales: Scales = NO_SCALES
+    dflash2: DFlash2Sizes | None = None
 
     # DSpark
     markov_rank: int = 0
@@ -86,10 +114,35 @@ class DrafterConfig:
             raise ValueError(f"mask_token_id is {self.mask_token}, outside the vocabulary")
         if self.norm_before_fc and self.fc_norm:
             raise ValueError("norm_before_fc and fc_norm exclude each other")
+        for key, value in self.scales.in_use.items():
+            if not 0 < value < math.inf:
+                raise ValueError(f"{key} must be a positive number, not {value}")
+        if self.dflash2:
+            self._check_dflash2(self.dflash2)
+
+    def _check_dflash2(self, sizes: DFlash2Sizes) -> None:
+        decoder = self.decoder
+        if self.algorithm != "dflash" or self.draft_vocab_size != decoder.vocab_size:
+            raise UserError("DFlash2 cannot have DSpark's heads or a reduced vocabulary.")
+        for key, size in sizes._asdict().items():
+            if not 1 <= size <= decoder.vocab_size:
+                raise ValueError(f"{key} must lie between 1 and {decoder.vocab_size}")
+        if decoder.hidden_size % sizes.conv_group_size:
+            raise ValueError("conv_group_size must divide hidden_size")
+
+    @property
+    def kind(self) -> str:
+        """The algorithm, with DFlash2 told from DFlash."""
+        return "dflash2" if self.dflash2 else self.algorithm
 
     @property
     def is_eagle(self) -> bool:
         return self.algorithm in EAGLE_FAMILY
+
+    def require_trainable(self) -> None:
+        """Only the served networks compute these."""
+        if parts := [*(["DFlash2's convolutions"] if self.dflash2 else []), *self.scales.in_use]:
+            raise UserError(f"A drafter with {' and '.join(parts)} can be served, but not trained.")
 
     @property
     def rotates_neighbours(self) -> bool:

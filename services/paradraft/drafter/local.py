@@ -64,13 +64,13 @@ class LocalDrafter:
         self.model_fingerprint = checkpoint.model_fingerprint
         self._token_ids = checkpoint.token_ids.to(backend.device, torch.int32)
         num_blocks = count_cache_blocks(config, backend)
-        self.network = NETWORKS[config.algorithm](checkpoint, backend, num_blocks)
+        self.network = NETWORKS[config.kind](checkpoint, backend, num_blocks)
         max_context = min(config.max_context, num_blocks * BLOCK_SIZE // 2)
         self.cache = ContextCache(num_blocks, max_context)
         num_drafts = min(config.num_drafts, MAX_DRAFT_TOKENS)
         self.spec = DrafterSpec(0, config.tap_layers, num_drafts, max_context)
         taps = ", ".join(map(str, config.tap_layers))
-        log.info("The drafter is %s, and reads the states after %s layers.", config.algorithm, taps)
+        log.info("The drafter is %s, and reads the states after %s layers.", config.kind, taps)
         if backend.device.type == "cuda":
             self._warm_up()
         self.begin_epoch()

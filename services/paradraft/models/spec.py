@@ -27,6 +27,7 @@ class Dimensions:
     tied_embeddings: bool
     norm_epsilon: float
     gain_offset: float
+    embedding_scale: float  # of the table's rows, on their way into the first layer
     logit_cap: float | None  # logits approach it smoothly
 
 
@@ -75,6 +76,7 @@ def read_dimensions(config: Json) -> Dimensions:
             tied_embeddings=config.get("tie_word_embeddings", family.startswith("gemma")),
             norm_epsilon=float(config.get("rms_norm_eps", 1e-6)),
             gain_offset=float(family in _CENTRED_GAINS),
+            embedding_scale=hidden_size**0.5 if family.startswith("gemma") else 1.0,
             logit_cap=config.get("final_logit_softcapping"),
         )
 

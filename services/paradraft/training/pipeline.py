@@ -79,6 +79,7 @@ def _choose_design(job: TrainSettings) -> DrafterConfig | Checkpoint:
     if job.init is None:
         return design_config(Shape(**job.shape), job.source.dimensions)
     start = checkpoint.read_checkpoint(job.init, job.source)
+    start.config.require_trainable()
     for name, value in job.shape.items():
         if (name, value) != ("algorithm", start.config.algorithm):
             raise UserError(

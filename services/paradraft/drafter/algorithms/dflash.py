@@ -28,8 +28,14 @@ class DFlash(Network):
         self._decoder.store_context(self._context_norm(self._fc(rows.features)), rows.spans)
 
     def draft(self, rows: NewRows, sampler: DraftSampler, num_drafts: int) -> list[Draft]:
-        logits = self._head(self._run_blocks(rows, num_drafts))
+        logits = self._logits(self._run_blocks(rows, num_drafts))
         return self._draft_independently(logits, sampler, num_drafts)
+
+    def _logits(self, slots: Tensor) -> Tensor:
+        logits, (_, multiplier, cap) = self._head(slots), self.config.scales
+        if cap:
+            return logits.mul_(multiplier / cap).tanh_().mul_(cap)
+        return logits if multiplier == 1 else logits.mul_(multiplier)
 
     def _run_blocks(self, rows: NewRows, num_drafts: int) -> Tensor:
         """The normed outputs of each sequence's drafting slots in turn."""
@@ -39,6 +45,8 @@ class DFlash(Network):
         masks = [self.config.mask_token] * (num_slots - 1)
         tokens = [token for last in rows.last_rows for token in (rows.next_tokens[last], *masks)]
         slots = self._look_up(self._embedding, tokens)
+        if (scale := self.config.scales.input_embedding_scale) != 1:
+            slots *= scale
         slots, _ = self._decoder.forward(slots, rows.scratch(0, num_slots))
         drafting = slots.unflatten(0, (-1, num_slots))[:, first : first + num_drafts]
         return self._norm(drafting.flatten(0, 1).contiguous())

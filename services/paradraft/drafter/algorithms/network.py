@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paradraft.drafter.checkpoint import EMBEDDING, Checkpoint
 from paradraft.drafter.sampler import DraftSampler
-from paradraft.kernels.backend import Backend, RowFunction, Span
+from paradraft.kernels.backend import Backend, Decoder, RowFunction, Span
 from paradraft.models.weights import Projection, assemble_layer
 from paradraft.speculation.interface import Draft
 
@@ -43,12 +43,7 @@ class Network(ABC):
         self._fc = self._load_linear(checkpoint, "fc")
         self._norm = self._load_norm(checkpoint, "norm")
         self._head = self._load_linear(checkpoint, "lm_head")
-        decoder = self.config.decoder
-        layers = (
-            assemble_layer(checkpoint.tensors, f"layers.{layer}.")
-            for layer in range(decoder.num_layers)
-        )
-        self._decoder = backend.decoder(decoder, layers, num_blocks)
+        self._decoder = self._load_decoder(checkpoint, num_blocks)
 
     @abstractmethod
     def num_scratch_rows(self, num_drafts: int) -> int:
@@ -70,6 +65,14 @@ class Network(ABC):
     def _look_up(self, table: Tensor, indices: Indices) -> Tensor:
         indices = indices if isinstance(indices, Tensor) else self.backend.indices(indices)
         return table.index_select(0, indices).to(self.backend.dtype)
+
+    def _load_decoder(self, checkpoint: Checkpoint, num_blocks: int) -> Decoder:
+        decoder = self.config.decoder
+        layers = (
+            assemble_layer(checkpoint.tensors, f"layers.{layer}.")
+            for layer in range(decoder.num_layers)
+        )
+        return self.backend.decoder(decoder, layers, num_blocks)
 
     def _load_linear(self, checkpoint: Checkpoint, name: str) -> RowFunction:
         tensors = checkpoint.tensors

@@ -1,18 +1,25 @@
 """The config.json of each checkpoint format. docs/reference/drafters.md describes them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from paradraft.core.errors import UserError
 from paradraft.drafter.config import DrafterConfig
-from paradraft.drafter.formats import flat, speculators
+from paradraft.drafter.formats import flat, specforge, speculators
 from paradraft.models.spec import Dimensions
 
 
-def parse_config(config: dict[str, Any], name: str, model: Dimensions) -> DrafterConfig:
+def parse_config(
+    config: dict[str, Any],
+    name: str,
+    model: Dimensions,
+    find_mask_token: Callable[[], int | None] = lambda: None,
+) -> DrafterConfig:
     """Detects the format. The verifier, `model`, decides the taps when a config leaves them out."""
     try:
         if "speculators_model_type" in config:
             return speculators.parse(config, model)
+        config = specforge.translate(config, find_mask_token)
         if "dflash_config" in config or config.get("architectures") == ["DFlashDraftModel"]:
             return flat.parse_zlab(config, model)
         if "target_layer_ids" in config:

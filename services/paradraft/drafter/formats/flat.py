@@ -1,7 +1,9 @@
 """The z-lab, DeepSpec and flat EAGLE-3 formats: a Transformers config with a few more keys."""
 
+from dataclasses import replace
+
 from paradraft.core.errors import UserError
-from paradraft.drafter.config import DrafterConfig, Origin
+from paradraft.drafter.config import NO_SCALES, DFlash2Sizes, DrafterConfig, Origin, Scales
 from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
 from paradraft.models.spec import Dimensions, whole_number
@@ -9,8 +11,9 @@ from paradraft.models.spec import Dimensions, whole_number
 _ZLAB_BLOCK_SIZE = 16
 _ZLAB_KEYS = {
     *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "causal"),
-    *("sample_from_anchor", "markov_rank", "markov_head_type"),
-    *("enable_confidence_head", "confidence_head_with_markov"),
+    *keys.DSPARK_KEYS,
+    *Scales._fields,
+    *DFlash2Sizes._fields,
 }
 # Keys that would change the arithmetic, with the values at which they do not.
 _NEUTRAL: dict[str, list[object]] = {
@@ -20,17 +23,24 @@ _NEUTRAL: dict[str, list[object]] = {
     "logit_scale": [1, None],
     "use_aux_hidden_state": [True, None],
 }
+_UNSUPPORTED = {
+    "attention_sink_bias": "attention sinks",
+    "kv_lora_rank": "latent attention",
+    "quantization_config": "quantised weights",
+}
 
 
 def parse_zlab(config: Config, model: Dimensions) -> DrafterConfig:
     own = config.get("dflash_config") or {}
+    _refuse_other_layers(config | own)
     if unknown := {key for key in own if own[key]} - _ZLAB_KEYS - _NEUTRAL.keys():
         raise UserError(f"Its dflash_config has {min(unknown)}, which is not supported.")
     config = {"block_size": _ZLAB_BLOCK_SIZE, **config, **own}
     if not config.get("target_layer_ids"):
         config["target_layer_ids"] = _usual_zlab_ids(config["num_hidden_layers"], model.num_layers)
     has_heads = bool(config.get("markov_rank") or config.get("enable_confidence_head"))
-    parsed = _parse_block(config, usually_from_anchor=has_heads)
+    scales = NO_SCALES if has_heads else _take_scales(config, model)
+    parsed = replace(_parse_block(config, usually_from_anchor=has_heads), scales=scales)
     if parsed.tap_layers[-1] == parsed.origin.num_layers:
         raise UserError("It reads the state after the final norm, which is not supported.")
     return parsed
@@ -38,6 +48,7 @@ def parse_zlab(config: Config, model: Dimensions) -> DrafterConfig:
 
 def parse_deepspec(config: Config) -> DrafterConfig:
     keys.require(config, "architectures", [["Qwen3DSparkModel"], ["Qwen3Eagle3Model"]])
+    _refuse_other_layers(config)
     if config["architectures"] == ["Qwen3DSparkModel"]:
         return _parse_block(config, usually_from_anchor=True)
     keys.require(config, "num_hidden_layers", [1])  # each of several would read the embedding
@@ -56,6 +67,7 @@ def parse_eagle(config: Config, model: Dimensions) -> DrafterConfig:
             f"Its architecture, {architectures[0]}, is not a drafter in the Speculators, z-lab, "
             "DeepSpec or flat EAGLE-3 format."
         )
+    _refuse_other_layers(config)
     nested = config.get("eagle_config") or {}
     if ids := nested.get(keys.EAGLE_TAPS):  # SpecForge's, which name the layer whose output is read
         nested = nested | {keys.EAGLE_TAPS: config.get(keys.EAGLE_TAPS) or [i + 1 for i in ids]}
@@ -65,7 +77,7 @@ def parse_eagle(config: Config, model: Dimensions) -> DrafterConfig:
     )
     return DrafterConfig(
         algorithm="eagle3" if mask_token is None else "peagle",
-        num_drafts=keys.USUAL_NUM_DRAFTS,
+        num_drafts=keys.read_number(config, "num_depths") or keys.USUAL_NUM_DRAFTS,
         mask_token=mask_token,
         **keys.read_eagle_fields(config, model),
         **_read_shared_fields(config),
@@ -76,14 +88,28 @@ def _parse_block(config: Config, *, usually_from_anchor: bool) -> DrafterConfig:
     heads = keys.read_dspark_fields(config) if "markov_rank" in config else {}
     has_heads = heads.get("markov_rank") or heads.get("enable_confidence_head")
     override = next((key for key in ("is_causal", "causal") if config.get(key) is not None), None)
+    is_dflash2 = any(map(config.get, DFlash2Sizes._fields))
     return DrafterConfig(
         algorithm="dspark" if has_heads else "dflash",
+        dflash2=keys.read_dflash2_sizes(config) if is_dflash2 else None,
         tap_layers=_read_taps(config),
         causal=keys.read_flag(config, override) if override else None,
         **heads,
         **keys.read_block_fields(config, usually_from_anchor=usually_from_anchor),
         **_read_shared_fields(config),
     )
+
+
+def _take_scales(config: Config, model: Dimensions) -> Scales:
+    """No key tells that z-lab's drafters for Gemma scale its embedding as Gemma does."""
+    stated = {key: config.pop(key, None) for key in Scales._fields}
+    usual = Scales(input_embedding_scale=model.embedding_scale)
+    return usual._replace(**{key: float(stated[key]) for key in stated if stated[key] is not None})
+
+
+def _refuse_other_layers(config: Config) -> None:
+    if found := [f"{what} ({key})" for key, what in _UNSUPPORTED.items() if config.get(key)]:
+        raise UserError(f"It has {' and '.join(found)}, which Paradraft cannot run.")
 
 
 def _read_shared_fields(config: Config) -> Config:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from paradraft.core.errors import UserError
+from paradraft.drafter.config import DFlash2Sizes
 from paradraft.models.spec import Dimensions, whole_number
 
 Config = dict[str, Any]
@@ -11,6 +12,10 @@ Config = dict[str, Any]
 USUAL_NUM_DRAFTS = 3  # for EAGLE configs that state none
 EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
 EAGLE_FLAGS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
+DSPARK_KEYS = (
+    *("sample_from_anchor", "markov_rank", "markov_head_type"),
+    *("enable_confidence_head", "confidence_head_with_markov"),
+)
 
 
 def read_flag(config: Config, key: str, default: bool = False) -> bool:
@@ -33,7 +38,7 @@ def require(
 
 
 def read_eagle_fields(config: Config, model: Dimensions) -> Config:
-    """Fields of a DrafterConfig, as are the results of the next two."""
+    """Fields of a DrafterConfig, as are the results of the other `read_*_fields`."""
     usual_taps = (2, model.num_layers // 2, model.num_layers - 3)
     taps = config.get(EAGLE_TAPS) or usual_taps
     flags = {key: read_flag(config, key) for key in EAGLE_FLAGS}
@@ -47,6 +52,10 @@ def read_block_fields(config: Config, *, usually_from_anchor: bool) -> Config:
         "num_drafts": whole_number(config["block_size"]) - (0 if sample_from_anchor else 1),
         "mask_token": whole_number(config["mask_token_id"]),
     }
+
+
+def read_dflash2_sizes(config: Config) -> DFlash2Sizes:
+    return DFlash2Sizes(*(whole_number(config[key]) for key in DFlash2Sizes._fields))
 
 
 def read_dspark_fields(config: Config) -> Config:

@@ -2,10 +2,9 @@
 
 import logging
 import math
-from typing import get_args
 
 from paradraft.core.errors import UserError
-from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, Calibration, DrafterConfig, Origin
+from paradraft.drafter.config import EAGLE_FAMILY, Calibration, DrafterConfig, Origin
 from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
 from paradraft.models.spec import Dimensions, whole_number
@@ -18,6 +17,7 @@ _CLASSES = {
     "eagle3": "Eagle3DraftModel",
     "peagle": "PEagleDraftModel",
     "dflash": "DFlashDraftModel",
+    "dflash2": "DFlash2DraftModel",
     "dspark": "DSparkDraftModel",
 }
 _ROPE_KEYS = ("rope_parameters", "rope_theta", "rope_scaling")
@@ -25,12 +25,12 @@ _ROPE_KEYS = ("rope_parameters", "rope_theta", "rope_scaling")
 
 def parse(config: Config, model: Dimensions) -> DrafterConfig:
     keys.require(config, "paradraft_format_version", [FORMAT_VERSION], FORMAT_VERSION)
-    keys.require(config, "speculators_model_type", get_args(Algorithm))
+    keys.require(config, "speculators_model_type", list(_CLASSES))
     algorithm, layers = config["speculators_model_type"], config["transformer_layer_config"]
     verifier = config["speculators_config"]["verifier"]
     fields = _parse_eagle(config, model) if algorithm in EAGLE_FAMILY else _parse_block(config)
     return DrafterConfig(
-        algorithm=algorithm,
+        algorithm="dflash" if algorithm == "dflash2" else algorithm,
         layers={"model_type": "qwen3", **layers},
         origin=Origin(
             name=verifier["name_or_path"],
@@ -54,19 +54,19 @@ def describe(config: DrafterConfig, dtype: str) -> Config:
         "accept_tolerance": 0.0,
     }
     return {
-        "architectures": [_CLASSES[config.algorithm]],
+        "architectures": [_CLASSES[config.kind]],
         "draft_vocab_size": config.draft_vocab_size,
         "dtype": dtype,
         "paradraft_format_version": FORMAT_VERSION,
         "paradraft_verifier_fingerprint": origin.fingerprint,
         "paradraft_verifier_layers_fingerprint": origin.layers_fingerprint,
         "speculators_config": {
-            "algorithm": config.algorithm,
+            "algorithm": config.kind,
             "default_proposal_method": "greedy",
             "proposal_methods": [proposal],
             "verifier": {"name_or_path": origin.name, "architectures": list(origin.architectures)},
         },
-        "speculators_model_type": config.algorithm,
+        "speculators_model_type": config.kind,
         "speculators_version": "0.9.0",
         "target_hidden_size": origin.hidden_size,
         "tie_word_embeddings": False,
@@ -91,7 +91,9 @@ def _parse_block(config: Config) -> Config:
     # Files without sample_from_anchor predate it, whatever the package's default is now.
     fields = keys.read_block_fields(config, usually_from_anchor=False)
     fields["tap_layers"] = tuple(sorted(map(whole_number, config["aux_hidden_state_layer_ids"])))
-    if keys.read_flag(config, "sliding_window_non_causal"):
+    if is_dflash2 := config["speculators_model_type"] == "dflash2":
+        fields["dflash2"] = keys.read_dflash2_sizes(config)
+    if keys.read_flag(config, "sliding_window_non_causal", is_dflash2):
         fields["causal"] = False
     elif (layers := config["transformer_layer_config"]).get("is_causal") is not None:
         fields["causal"] = keys.read_flag(layers, "is_causal")
@@ -123,6 +125,8 @@ def _describe_block(config: DrafterConfig) -> Config:
     masks = config.decoder.layers
     if any(mask.causal and mask.window is None for mask in masks):
         raise UserError("The Speculators format cannot hold causal full-attention block layers.")
+    if scales := config.scales.in_use:
+        raise UserError(f"The Speculators format cannot hold its {' or '.join(scales)}.")
     described = {
         "aux_hidden_state_layer_ids": list(config.tap_layers),
         "block_size": config.num_drafts + config.num_idle_slots,
@@ -131,6 +135,8 @@ def _describe_block(config: DrafterConfig) -> Config:
         # vLLM's DFlash applies this to every layer, so it is true even without sliding ones.
         "sliding_window_non_causal": not any(mask.causal for mask in masks),
     }
+    if config.dflash2:
+        described |= config.dflash2._asdict()
     if config.algorithm == "dspark":
         described |= {
             "markov_rank": config.markov_rank,

@@ -51,6 +51,7 @@ def make_candidate(attempt: Attempt) -> Outcome:
     has_drafter = DrafterChoice(attempt.source).is_neural
     current = read_checkpoint(attempt.source, model) if has_drafter else None
     config = current.config if current else _design_anew(attempt, model, folder)
+    config.require_trainable()
     layers = [*config.tap_layers, model.dimensions.num_layers]
 
     curriculum = Curriculum(folder.store, layers, attempt.learned_until)
