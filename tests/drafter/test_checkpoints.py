@@ -316,7 +316,7 @@ def test_a_hub_drafter_is_fetched_without_its_code_and_then_needs_no_hub(tmp_pat
 
 def test_exporting_the_bundled_drafter_loses_nothing_and_overwrites_nothing(tmp_path, smollm):
     result = run_cli("export", "bundled", "--out", tmp_path)
-    assert json.loads(shlex.split(result.stdout)[-1]) == {
+    assert json.loads(shlex.split(result.stdout.splitlines()[1])[-1]) == {
         "model": str(tmp_path),
         "method": "eagle3",
         "num_speculative_tokens": 5,

@@ -51,11 +51,7 @@ MADE = RECIPES | SERVED_RECIPES
 CASES = [*MADE, *RELABELLED]
 # Once read, SpecForge's are networks that other cases already export.
 EXPORTED = [
-    *(
-        name
-        for name in CASES
-        if not name.startswith(("specforge", "zlab-causal", "zlab-dflash2", "zlab-gemma"))
-    ),
+    *(name for name in CASES if not name.startswith("specforge")),
     *(f"ours-{a}" for a in ALGORITHMS),
 ]
 SAMPLINGS = [Sampling(0.8, seed=1), Sampling(0.5, seed=2)]
@@ -180,6 +176,25 @@ def test_their_loader_drafts_from_our_export_as_we_do(root, exports, verifier_st
     config, logits, confidences = serve_rounds(root, name, "auto", verifier_states)
     assert_matches(exports / name, config, logits, confidences)
     assert serve_rounds(root, f"exports/{name}", "auto", verifier_states)[1].equal(logits)
+
+
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [
+        ("specforge-eagle3", "sglang"),
+        ("classic-eagle3", "llama.cpp"),
+        ("dflash", "llama.cpp"),
+        ("dflash-mixed", "vllm"),
+        ("dspark-fill-in", "llama.cpp"),
+        ("dspark-no-confidence", "llama.cpp"),
+        ("specforge-dspark-sliding", "sglang"),
+        ("zlab-dflash2", "sglang"),
+    ],
+)
+def test_a_flat_export_is_the_same_drafter(root, verifier_states, name, engine):
+    assert export(str(root / name), str(root / "verifier"), root / f"{name}-flat", engine).is_flat
+    before, after = (serve_rounds(root, n, "auto", verifier_states) for n in (name, f"{name}-flat"))
+    torch.testing.assert_close(after[1:], before[1:], atol=0, rtol=0)
 
 
 def test_gemmas_drafter_scales_the_embedding_though_no_key_says_so(root, verifier_states, tmp_path):

@@ -14,7 +14,8 @@ import pytest
 from vllm import LLM, SamplingParams
 
 from paradraft.core.generation import Request
-from paradraft.drafter.export import export, vllm_settings
+from paradraft.drafter.engines import vllm_settings
+from paradraft.drafter.export import export
 from paradraft.drafter.local import LocalDrafter
 from support.drafters import save_random_drafter
 from support.models import VOCAB_SIZE, generate, make_backend, make_engine, random_tokens, source_of
@@ -52,7 +53,8 @@ def test_the_plugin_drafts_under_vllm_serve(qwen3, tmp_path):
 @pytest.mark.parametrize("algorithm", ["eagle3", "dflash", "dspark"])
 def test_vllms_own_method_drafts_from_our_export_as_we_do(qwen3, tmp_path, algorithm):
     source = save_random_drafter(tmp_path / "ours", qwen3, algorithm, range(0, VOCAB_SIZE, 2), 200)
-    settings = vllm_settings(export(str(source), None, tmp_path / "export"), tmp_path / "export")
+    exported = export(str(source), None, tmp_path / "export", "vllm")
+    settings = vllm_settings(exported.config, tmp_path / "export")
     prompt, ours, theirs = random_tokens(random.Random(0), 30), [], []
 
     engine, drafter = (

@@ -1,13 +1,11 @@
 """`paradraft export`."""
 
-import json
-import shlex
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 
 from paradraft.cli.command import Command
 from paradraft.core.settings import values
-from paradraft.core.settings.base import Settings, setting
+from paradraft.core.settings.base import Settings, choice, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,23 +17,26 @@ class ExportSettings(Settings):
     model: str | None = setting(
         None, "its verifier (default: the one that it names)", metavar="MODEL"
     )
+    engine: str | None = choice(
+        None, "that is to run it (default: the Speculators format)", "vllm", "sglang", "llama.cpp"
+    )
 
 
 def _export(settings: ExportSettings) -> None:
-    from paradraft.drafter.export import export, vllm_settings
+    from paradraft.drafter.export import export
 
-    config = export(settings.drafter, settings.model, settings.out)
-    what = f"{config.algorithm} for {config.origin.name}"
-    print(f"Wrote {settings.out}: {what}, in the Speculators format.")
-    for_vllm = json.dumps(vllm_settings(config, settings.out))
-    releases = " up to 0.33" if config.algorithm == "peagle" else ""
-    print(f"For vLLM{releases}:", shlex.join(["--speculative-config", for_vllm]))
+    config, is_flat, advice = export(
+        settings.drafter, settings.model, settings.out, settings.engine
+    )
+    what = f"{config.kind} for {config.origin.name}"
+    print(f"Wrote {settings.out}: {what}, in the {'flat' if is_flat else 'Speculators'} format.")
+    print(*advice.values(), sep="\n")
 
 
 EXPORT = Command(
-    "write a drafter as a Speculators checkpoint",
+    "write a drafter for vLLM, SGLang or llama.cpp",
     ExportSettings,
     _export,
-    ["my-drafter --out exported"],
+    ["my-drafter --out exported", "my-drafter --out exported --engine llama.cpp"],
     reads_variables=False,
 )

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from paradraft.core.errors import UserError
-from paradraft.core.files import read_json, try_to_lock
+from paradraft.core.files import Json, read_json, try_to_lock
 from paradraft.drafter.config import DFlash2Sizes, DrafterConfig
 from paradraft.drafter.formats import parse_config, specforge, speculators
 from paradraft.drafter.pickled import read_pickled
@@ -79,11 +79,14 @@ def read_checkpoint(source: str, model: ModelSource) -> Checkpoint:
 
 
 def write_checkpoint(
-    folder: Path, config: DrafterConfig, tensors: dict[str, Tensor], token_ids: Tensor
+    folder: Path,
+    config: DrafterConfig,
+    tensors: dict[str, Tensor],
+    token_ids: Tensor,
+    described: Json | None = None,
 ) -> None:
-    """In the Speculators format. config.json comes last, so a folder that has one is whole."""
-    dtype = str(tensors["fc.weight"].dtype).removeprefix("torch.")
-    described = json.dumps(speculators.describe(config, dtype), indent=2, sort_keys=True)
+    """As `described`, or in the Speculators format. config.json is last, and marks a whole one."""
+    described = described or speculators.describe(config, name_dtype(tensors))
     stored = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     every_token, token_ids = torch.arange(config.decoder.vocab_size), token_ids.cpu()
     if not token_ids.equal(every_token):
@@ -91,8 +94,12 @@ def write_checkpoint(
         stored["t2d"] = torch.isin(every_token, token_ids)
     folder.mkdir(parents=True, exist_ok=True)
     save_tensors(folder / "model.safetensors", stored, {"format": "pt"})
-    (folder / "config.json").write_text(described + "\n")
+    (folder / "config.json").write_text(json.dumps(described, indent=2, sort_keys=True) + "\n")
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors sets 0600
+
+
+def name_dtype(tensors: dict[str, Tensor]) -> str:
+    return str(tensors["fc.weight"].dtype).removeprefix("torch.")
 
 
 @contextmanager

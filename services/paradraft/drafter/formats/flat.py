@@ -8,6 +8,13 @@ from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
 from paradraft.models.spec import Dimensions, whole_number
 
+# By DrafterConfig.kind. vLLM, SGLang and llama.cpp all know these.
+ARCHITECTURES = {
+    "eagle3": "LlamaForCausalLMEagle3",
+    "dflash": "DFlashDraftModel",
+    "dflash2": "DFlash2DraftModel",
+    "dspark": "Qwen3DSparkModel",
+}
 _ZLAB_BLOCK_SIZE = 16
 _ZLAB_KEYS = {
     *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "causal"),
@@ -82,6 +89,44 @@ def parse_eagle(config: Config, model: Dimensions) -> DrafterConfig:
         **keys.read_eagle_fields(config, model),
         **_read_shared_fields(config),
     )
+
+
+def describe(config: DrafterConfig, dtype: str) -> Config:
+    """The content of config.json. Readers look in different places, so some facts stand twice."""
+    width = config.origin.hidden_size
+    return {
+        "architectures": [ARCHITECTURES[config.kind]],
+        "draft_vocab_size": config.draft_vocab_size,
+        "dtype": dtype,
+        "num_target_layers": config.origin.num_layers,
+        "tie_word_embeddings": False,
+        **({"target_hidden_size": width} if width else {}),  # SGLang would take a null for a size
+        **keys.describe_layers(config),
+        **(_describe_eagle(config) if config.is_eagle else _describe_block(config)),
+    }
+
+
+def _describe_eagle(config: DrafterConfig) -> Config:
+    assert not config.decoder.has_qk_norms, "its architecture means Llama's layers"
+    return {
+        keys.EAGLE_TAPS: list(config.tap_layers),
+        "eagle_config": {keys.EAGLE_TAPS: [tap - 1 for tap in config.tap_layers]},
+        "num_depths": config.num_drafts,
+        **{key: getattr(config, key) for key in keys.EAGLE_FLAGS},
+    }
+
+
+def _describe_block(config: DrafterConfig) -> Config:
+    own = {
+        "target_layer_ids": [tap - 1 for tap in config.tap_layers],
+        "input_embedding_scale": 1.0,  # or it would be taken to scale as Gemma does
+        **config.scales.in_use,
+        **keys.describe_block(config),
+    }
+    causal, *others = {mask.causal for mask in config.decoder.layers}
+    # llama.cpp does not take sliding layers to be causal.
+    stated = {} if others else {"is_causal": causal}
+    return {"model_type": "qwen3", "dflash_config": own, **own, **stated}
 
 
 def _parse_block(config: Config, *, usually_from_anchor: bool) -> DrafterConfig:

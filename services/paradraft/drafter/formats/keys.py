@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from paradraft.core.errors import UserError
-from paradraft.drafter.config import DFlash2Sizes
+from paradraft.drafter.config import DFlash2Sizes, DrafterConfig
 from paradraft.models.spec import Dimensions, whole_number
 
 Config = dict[str, Any]
@@ -16,6 +16,7 @@ DSPARK_KEYS = (
     *("sample_from_anchor", "markov_rank", "markov_head_type"),
     *("enable_confidence_head", "confidence_head_with_markov"),
 )
+_ROPE_KEYS = ("rope_parameters", "rope_theta", "rope_scaling")
 
 
 def read_flag(config: Config, key: str, default: bool = False) -> bool:
@@ -67,4 +68,45 @@ def read_dspark_fields(config: Config) -> Config:
         "markov_rank": rank,
         "enable_confidence_head": has_confidence,
         "confidence_head_with_markov": sees_markov and has_confidence and rank > 0,
+    }
+
+
+def describe_block(config: DrafterConfig) -> Config:
+    described: Config = {
+        "block_size": config.num_drafts + config.num_idle_slots,
+        "mask_token_id": config.mask_token,
+        "sample_from_anchor": config.sample_from_anchor,
+        **(config.dflash2._asdict() if config.dflash2 else {}),
+    }
+    if config.algorithm == "dspark":
+        described |= {
+            "markov_rank": config.markov_rank,
+            "markov_head_type": "vanilla",
+            "enable_confidence_head": config.enable_confidence_head,
+            "confidence_head_with_markov": config.confidence_head_with_markov,
+        }
+    return described
+
+
+def describe_layers(config: DrafterConfig) -> Config:
+    """As a Transformers config."""
+    decoder = config.decoder
+    window = max(mask.window or 0 for mask in decoder.layers)
+    return {
+        "model_type": config.layers["model_type"],
+        "vocab_size": decoder.vocab_size,
+        "hidden_size": decoder.hidden_size,
+        "intermediate_size": decoder.intermediate_size,
+        "num_hidden_layers": decoder.num_layers,
+        "num_attention_heads": decoder.num_heads,
+        "num_key_value_heads": decoder.num_kv_heads,
+        "head_dim": decoder.head_dim,
+        "hidden_act": "silu",
+        "attention_bias": "q_proj" in decoder.biased_projections,
+        "rms_norm_eps": decoder.norm_epsilon,
+        "max_position_embeddings": config.layers["max_position_embeddings"],
+        "layer_types": [f"{'sliding' if m.window else 'full'}_attention" for m in decoder.layers],
+        "sliding_window": window or None,
+        "use_sliding_window": window > 0,
+        **{key: config.layers[key] for key in ("mlp_bias", *_ROPE_KEYS) if config.layers.get(key)},
     }

@@ -20,7 +20,6 @@ _CLASSES = {
     "dflash2": "DFlash2DraftModel",
     "dspark": "DSparkDraftModel",
 }
-_ROPE_KEYS = ("rope_parameters", "rope_theta", "rope_scaling")
 
 
 def parse(config: Config, model: Dimensions) -> DrafterConfig:
@@ -75,6 +74,14 @@ def describe(config: DrafterConfig, dtype: str) -> Config:
     }
 
 
+def cannot_hold(config: DrafterConfig) -> str:
+    """What the format has no key for, if anything."""
+    masks = () if config.is_eagle else config.decoder.layers
+    if any(mask.causal and mask.window is None for mask in masks):
+        return "causal full-attention block layers"
+    return " or ".join(config.scales.in_use)
+
+
 def _parse_eagle(config: Config, model: Dimensions) -> Config:
     if config["speculators_model_type"] == "eagle3" and "norm_before_residual" not in config:
         log.warning("The drafter does not state norm_before_residual. Taking true, as vLLM does.")
@@ -122,57 +129,25 @@ def _describe_eagle(config: DrafterConfig) -> Config:
 
 
 def _describe_block(config: DrafterConfig) -> Config:
+    if what := cannot_hold(config):
+        raise UserError(f"The Speculators format cannot hold {what}.")
     masks = config.decoder.layers
-    if any(mask.causal and mask.window is None for mask in masks):
-        raise UserError("The Speculators format cannot hold causal full-attention block layers.")
-    if scales := config.scales.in_use:
-        raise UserError(f"The Speculators format cannot hold its {' or '.join(scales)}.")
     described = {
         "aux_hidden_state_layer_ids": list(config.tap_layers),
-        "block_size": config.num_drafts + config.num_idle_slots,
-        "mask_token_id": config.mask_token,
-        "sample_from_anchor": config.sample_from_anchor,
+        **keys.describe_block(config),
         # vLLM's DFlash applies this to every layer, so it is true even without sliding ones.
         "sliding_window_non_causal": not any(mask.causal for mask in masks),
     }
-    if config.dflash2:
-        described |= config.dflash2._asdict()
-    if config.algorithm == "dspark":
-        described |= {
-            "markov_rank": config.markov_rank,
-            "markov_head_type": "vanilla",
-            "enable_confidence_head": config.enable_confidence_head,
-            "confidence_head_with_markov": config.confidence_head_with_markov,
-        }
     if config.calibration:
         described["paradraft_confidence_calibration"] = config.calibration._asdict()
     return described
 
 
 def _describe_layers(config: DrafterConfig) -> Config:
-    decoder = config.decoder
-    window = max(mask.window or 0 for mask in decoder.layers)
-    described = {
-        "model_type": config.layers["model_type"],
-        "vocab_size": decoder.vocab_size,
-        "hidden_size": decoder.hidden_size,
-        "intermediate_size": decoder.intermediate_size,
-        "num_hidden_layers": decoder.num_layers,
-        "num_attention_heads": decoder.num_heads,
-        "num_key_value_heads": decoder.num_kv_heads,
-        "head_dim": decoder.head_dim,
-        "hidden_act": "silu",
-        "attention_bias": "q_proj" in decoder.biased_projections,
-        "rms_norm_eps": decoder.norm_epsilon,
-        "max_position_embeddings": config.layers["max_position_embeddings"],
-        "layer_types": [f"{'sliding' if m.window else 'full'}_attention" for m in decoder.layers],
-        "sliding_window": window or None,
-        "use_sliding_window": window > 0,
-        **{key: config.layers[key] for key in ("mlp_bias", *_ROPE_KEYS) if config.layers.get(key)},
-    }
+    described = keys.describe_layers(config)
     # vLLM looks for these two here, and not at the top level.
     if config.is_eagle:
         described["num_aux_hidden_states"] = len(config.tap_layers)
-    elif window and config.causal is False:
+    elif described["sliding_window"] and config.causal is False:
         described["is_causal"] = False
     return described
