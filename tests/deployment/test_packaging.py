@@ -68,7 +68,8 @@ def test_an_installed_server_has_its_kernels_and_its_drafter(source, tmp_path, s
 
 def test_from_git_without_a_compiler_it_runs_on_torch_and_says_so(source, tmp_path, server):
     options = install(commit_to_git(source), tmp_path / "site", CC="false")
-    with serving(stderr=subprocess.PIPE, **options) as fallback:
+    drafting = ["--num-speculative-tokens=2", "--draft-timeout-ms=5000"]  # however slow torch is
+    with serving(*drafting, stderr=subprocess.PIPE, **options) as fallback:
         assert fallback.answer(QUESTION, max_tokens=24) == server.answer(QUESTION, max_tokens=24)
         assert fallback.accepted() > 0
         assert not kernel_libraries(fallback.worker("verifier"))

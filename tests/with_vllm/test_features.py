@@ -84,7 +84,7 @@ def test_the_features_are_those_of_transformers(tmp_path, architecture, algorith
     texts = [continue_greedily(reference, prompt) for prompt in prompts]
     requests = [Request(prompt=one, max_tokens=NUM_NEW, ignore_eos=True) for one in prompts]
 
-    drafter = Informed(texts, str(tmp_path / "drafter"), str(folder), make_backend("torch"))
+    drafter = Informed(texts, str(tmp_path / "drafter"), source_of(folder), make_backend("torch"))
     empty = drafter.cache.num_free
     few_blocks = [] if architecture == "gemma4_text" else ["num-gpu-blocks-override=6"]
     settings = VllmSettings(

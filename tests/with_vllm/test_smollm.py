@@ -57,7 +57,7 @@ def test_the_drafter_is_killed_in_mid_stream_and_the_text_is_unchanged(server, n
 
 def test_the_python_api_drafts_on_vllm_too(native):
     settings = {"max_model_len": 256, "lookup": False, "num_speculative_tokens": 4}
-    with LLM(engine="vllm", draft_timeout_ms=20000, **settings) as llm:
+    with LLM(engine="vllm", **settings) as llm:
         (result,) = llm.chat(ask(STORY), SamplingParams(temperature=0, max_tokens=16))
     assert result.outputs[0].text == native.answer(STORY, max_tokens=16)
     assert result.speculation.num_accepted_draft_tokens > 2

@@ -9,6 +9,7 @@ from paradraft.core.sampling import Sampling
 
 MAX_DRAFT_TOKENS = 16  # that one step verifies for a sequence
 DEFAULT_DRAFT_TIMEOUT_MS = 200
+PATIENT_TIMEOUT_MS = 60_000  # for the drafter of an offline run, where no client waits
 MAX_TOP_LOGPROBS = 20
 MAX_OPEN_SEQUENCES = 1024  # running or queued
 LARGEST_USUAL_BATCH = 256  # vLLM's, unless --max-num-seqs says otherwise

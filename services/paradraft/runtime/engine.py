@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from paradraft.core.deployment import WITHOUT_NETWORK
 from paradraft.core.errors import UserError
+from paradraft.core.generation import PATIENT_TIMEOUT_MS
 from paradraft.core.gpus import gpu_number
 from paradraft.core.settings.engine import EngineConfig, Hardware, VllmSettings
 from paradraft.kernels.hardware import loading_on_all_threads, open_backend
@@ -89,7 +90,7 @@ def _build_vllm(
         plugin = PluginOptions(
             drafter_address=address,
             lookup=config.lookup,
-            draft_timeout_ms=config.draft_timeout_ms,
+            draft_timeout_ms=PATIENT_TIMEOUT_MS if config.drafter else config.draft_timeout_ms,
             transport=config.transport,
             recording=recording,
         )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from paradraft.core.generation import Request
+from paradraft.core.generation import PATIENT_TIMEOUT_MS, Request
 from paradraft.core.settings.engine import Hardware, VllmSettings
 from paradraft.drafter.worker import serving
 from paradraft.kernels.hardware import open_backend
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from paradraft.verifier.vllm.engine import VllmEngine
 
 QUESTIONS_AT_ONCE = 1024  # a killed run loses no more
-PATIENT_TIMEOUT_MS = 60_000
 
 
 class VllmVerifier:
