@@ -53,7 +53,13 @@ def test_the_default_server_is_closed_and_within_3_gb_and_ends_with_its_gateway(
 
 
 @pytest.mark.parametrize(
-    ("stop", "ray"), [(signal.SIGINT, True), (signal.SIGTERM, False), (signal.SIGKILL, False)]
+    ("stop", "ray"),
+    [
+        (signal.SIGINT, True),
+        (signal.SIGTERM, True),
+        (signal.SIGTERM, False),
+        (signal.SIGKILL, False),
+    ],
 )
 def test_a_signal_leaves_no_process_behind(tiny_model, tiny_drafter, stop, ray):
     options = {"start_new_session": True, "stderr": subprocess.PIPE, "ray": ray}

@@ -10,7 +10,8 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import Mock, patch
@@ -127,6 +128,17 @@ def _without_helpers() -> Iterator[None]:
         yield
 
 
+def _in_sessions_of_their_own() -> AbstractContextManager[object]:
+    """A SIGTERM to our process group, as `timeout` sends, would end Ray before the drain.
+
+    Only on Linux do its processes die with this one. Elsewhere Ray finds them by their group.
+    """
+    from ray._private import services
+
+    start = partial(services.ConsolePopen, start_new_session=sys.platform == "linux")
+    return patch.object(services, "ConsolePopen", start)
+
+
 @contextmanager
 def joined_cluster(address: str) -> Iterator[None]:
     os.environ.update(_ANYWHERE | dict(os.environ))
@@ -147,7 +159,7 @@ def _connected(home: str, **options: Any) -> Iterator[None]:
 
         signal.signal(signal.SIGTERM, own_handler)
         try:
-            with _without_helpers():
+            with _without_helpers(), _in_sessions_of_their_own():
                 ray.init(logging_level=logging.ERROR, **options)
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             reason = f"{error} ({error.__cause__})" if error.__cause__ else error
