@@ -85,6 +85,7 @@ def test_prompt_files_keep_their_ids_and_give_the_same_answers(tiny_model, tmp_p
     for name, content in {
         "a.txt": "one\n\ntwo\n",
         "a.csv": "My prompts\nID;Prompt\n007;one\n;;\nx;two\n",
+        "b.csv": "Custom Id,Prompt\na,one\nb,two\n",
         "a.json": json.dumps(
             [{"id": 0, "messages": ask("one")}, {"id": 1, "prompt": "two"}], indent=1
         ),
@@ -92,7 +93,7 @@ def test_prompt_files_keep_their_ids_and_give_the_same_answers(tiny_model, tmp_p
         (folder := tmp_path / name).mkdir()
         rows = run(tiny_model, (folder, content), "--temperature=0", "--max-tokens=9", name=name)
         found[tuple(row["custom_id"] for row in rows)] = tuple(texts(rows))
-    assert [*found] == [("row-1", "row-2"), ("007", "x"), (0, 1)]
+    assert [*found] == [("row-1", "row-2"), ("007", "x"), ("a", "b"), (0, 1)]
     assert len(set(found.values())) == 1
 
 

@@ -17,6 +17,7 @@ from paradraft.text.prompt_files.rows import BadRowError, Row
 
 # A result's id stands for its request, so that the output itself tells what has been done.
 ID_PREFIX = "batch_req_v1_"
+_ID_KEYS = ("custom_id", "custom id", "custom-id", "customid", "id")
 _ANSWER_FIELDS = ChatBody.model_fields.keys() - {"messages", "tools", "model", "user", "stream"}
 
 
@@ -39,7 +40,7 @@ def read_requests(settings: BatchSettings) -> list[BatchRequest]:
             result = body = json.dumps(content).encode()
         except (BadRowError, RecursionError) as error:
             path, result = CHAT, UserError(f"{str(error)[:1].upper()}{str(error)[1:]}.")
-        named = (fields.get(key) for key in ("custom_id", "id"))
+        named = (fields.get(key) for key in _ID_KEYS)
         custom_id = next((one for one in named if one not in (None, "")), f"row-{number}")
         custom_id = custom_id if isinstance(custom_id, str | int) else str(custom_id)
         digest = sha256(json.dumps([*made_by, number, custom_id, path]).encode() + body).hexdigest()
