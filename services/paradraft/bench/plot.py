@@ -61,10 +61,20 @@ def draw(path: Path, tables: Tables, round_times: RoundTimes) -> None:
         position.set(
             title=f"Acceptance by position, {first_set}", xlabel="Position", ylabel="% of rounds"
         )
-        _draw_lines(cost, names, round_times)
-        cost.set(title="A draft round, without the hop", xlabel="Drafts", ylabel="Milliseconds")
+        _draw_round_times(cost, names, round_times)
         cost.set_visible(bool(round_times))
         figure.legend(speed.containers, names, loc="outside upper center", ncols=5, frameon=False)
+        figure.savefig(path)
+
+
+def draw_round_times(path: Path, round_times: RoundTimes) -> None:
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    with style.context(_STYLE):
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        _draw_round_times(axes := figure.subplots(), [*round_times], round_times)
+        axes.legend(axes.lines, round_times, frameon=False)
         figure.savefig(path)
 
 
@@ -105,6 +115,11 @@ def _draw_bars(axes: "Axes", tables: Tables, figure_of: Callable[[Result], float
     axes.margins(y=0.12)
     axes.set_xlim(-0.5, len(tables) - 0.5)
     axes.set_xticks(range(len(tables)), [name for name, _ in tables])
+
+
+def _draw_round_times(axes: "Axes", names: list[str], round_times: RoundTimes) -> None:
+    _draw_lines(axes, names, round_times)
+    axes.set(title="A draft round, without the hop", xlabel="Drafts", ylabel="Milliseconds")
 
 
 def _draw_lines(axes: "Axes", names: list[str], lines: dict[str, dict[int, float]]) -> None:

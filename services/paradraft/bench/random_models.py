@@ -28,7 +28,7 @@ QWEN3_8B = {
 }
 # As the published drafters for that model are.
 NUM_DRAFTS = 7
-DRAFT_VOCAB_SIZE = 32_000
+EAGLE_VOCAB_SIZE = 32_000  # the block drafters have the whole vocabulary
 _NUM_LAYERS = {"eagle3": 1, "peagle": 4, "dflash": 5, "dspark": 5}
 _DSPARK = {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True}
 
@@ -59,15 +59,17 @@ def verifier(shape: dict[str, Any], backend: Backend, num_blocks: int) -> Langua
 
 
 def drafter_config(shape: dict[str, Any], algorithm: Algorithm) -> DrafterConfig:
-    last, num_taps = shape["num_hidden_layers"] - 1, 3 if algorithm in EAGLE_FAMILY else 5
+    is_eagle = algorithm in EAGLE_FAMILY
+    last, num_taps = shape["num_hidden_layers"] - 1, 3 if is_eagle else 5
     heads: dict[str, Any] = _DSPARK if algorithm == "dspark" else {}
+    vocab_size = shape["vocab_size"]
     return DrafterConfig(
         algorithm=algorithm,
         layers=shape | {"num_hidden_layers": _NUM_LAYERS[algorithm]},
         origin=Origin(),
         tap_layers=tuple(sorted({last * (tap + 1) // num_taps for tap in range(num_taps)})),
         num_drafts=NUM_DRAFTS,
-        draft_vocab_size=min(DRAFT_VOCAB_SIZE, shape["vocab_size"]),
+        draft_vocab_size=min(EAGLE_VOCAB_SIZE, vocab_size) if is_eagle else vocab_size,
         mask_token=0,
         **heads,
     )
