@@ -23,3 +23,8 @@ def test_it_imports_and_explains_itself(script):
 
 def test_startup_refuses_a_folder_that_is_no_checkout(tmp_path):
     assert "has no services/paradraft" in run("startup.py", tmp_path, "--", "--no-ray").stderr
+
+
+def test_a_recipes_constant_must_exist(tmp_path):
+    flags = ["--data-dir", tmp_path, "--algorithm=dspark", "--set=training.objective.TYPO=1"]
+    assert "has no attribute 'TYPO'" in run("recipes.py", *flags).stderr

@@ -25,6 +25,7 @@ from support.drafters import (
     random_network,
     save_network,
     save_random_drafter,
+    training_outputs,
 )
 from support.models import (
     INSTRUCTION_SETS,
@@ -55,18 +56,18 @@ def check_against_training(network, draft, positions, sampling):
     anchor = positions[-1] + 1
     tokens = torch.tensor([0, *(TOKENS[position + 1] for position in positions), *draft.tokens])
     positions = [*positions, *range(anchor, anchor + 4)]
-    example = Example(tokens, STATES[positions], {len(positions) - 4: 4})
+    example = Example(tokens, STATES[positions], [len(positions) - 4])
     batch = pack([example], network.config, torch.device("cpu"))
     batch = batch._replace(positions=torch.tensor(positions)[batch.positions])
     draws = [sampling.draw_at(anchor + 1 + slot) for slot in range(4)]
-    outputs, token_ids = network(batch), network.frozen.token_ids
-    logits = network.logits(outputs, batch)
+    outputs, token_ids = training_outputs(network, batch), network.frozen.token_ids
+    logits = network.logits(*outputs)
     assert (
         draft.tokens == token_ids[make_backend("torch").sample(logits, draws, token_ids)].tolist()
     )
     chances = logits.softmax(1).amax(1)
     if network.config.enable_confidence_head:
-        chances = network.confidence_logits(outputs, batch).sigmoid()
+        chances = network.confidence_logits(*outputs).sigmoid()
     assert draft.confidences == pytest.approx(chances.tolist(), abs=1e-3)
 
 

@@ -33,7 +33,7 @@ from paradraft.training.data.batches import Example, pack
 from paradraft.training.data.shard import Answer
 from paradraft.training.design import build_network
 from paradraft.training.pipeline import train
-from support.drafters import ALGORITHMS, save_random_drafter
+from support.drafters import ALGORITHMS, save_random_drafter, training_outputs
 from support.models import (
     ALL_KERNELS,
     make_backend,
@@ -250,19 +250,17 @@ def test_training_goes_on_from_the_same_function(root, verifier_states, name, mo
     start = read_checkpoint(str(root / name), source_of(model))
     taps = [*start.config.tap_layers, NUM_VERIFIER_LAYERS]
     examples = [
-        Example(
-            torch.tensor(committed + drafts), states[:-1, taps], {len(committed) - 1: NUM_DRAFTS}
-        )
+        Example(torch.tensor(committed + drafts), states[:-1, taps], [len(committed) - 1])
         for (committed, drafts), states in zip(ROUNDS, verifier_states, strict=True)
     ]
     answers = [Answer(0, 1, examples[-1].tokens)]
     network = build_network(start, source_of(model), answers, lambda _: examples[-1].states, cpu)
     batch = pack(examples, network.config, cpu)
-    outputs = network(batch)
-    logits = network.logits(outputs, batch).detach().unflatten(0, (-1, NUM_DRAFTS))
+    outputs = training_outputs(network, batch)
+    logits = network.logits(*outputs).detach().unflatten(0, (-1, NUM_DRAFTS))
     chances = logits.softmax(-1).amax(-1)
     if network.config.enable_confidence_head:
-        chances = network.confidence_logits(outputs, batch).detach().sigmoid().view_as(chances)
+        chances = network.confidence_logits(*outputs).detach().sigmoid().view_as(chances)
     assert_matches(root / name, network.config, logits, chances)
     for tensor_name, tensor in network.standard_tensors().items():
         torch.testing.assert_close(tensor, start.tensors[tensor_name])

@@ -20,7 +20,11 @@ def random_network(model_folder, algorithm="dspark", token_ids=None, window=40):
     verifier = load_reference(model_folder)
     torch.manual_seed(1)
     token_ids = torch.tensor(token_ids or range(1, VOCAB_SIZE, 3))
-    shape = Shape(algorithm=algorithm, draft_vocab_size=len(token_ids))
+    shape = Shape(
+        algorithm=algorithm,
+        num_layers=1 if algorithm == "eagle3" else 2,
+        draft_vocab_size=len(token_ids),
+    )
     config = design_config(shape, source_of(model_folder).dimensions)
     config = replace(config, tap_layers=(1, 3), layers=config.layers | {"sliding_window": window})
     head = verifier.lm_head.weight[token_ids]
@@ -35,6 +39,17 @@ def random_network(model_folder, algorithm="dspark", token_ids=None, window=40):
     for parameter in network.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     return network
+
+
+def training_outputs(network, batch):
+    """The outputs and the previous tokens of all drafts, anchor by anchor."""
+    steps = [
+        (chains.going, outputs, chains.previous_tokens(step))
+        for step, (chains, outputs) in enumerate(network(batch))
+    ]
+    anchors, outputs, previous_tokens = map(torch.cat, zip(*steps, strict=True))
+    order = anchors.argsort(stable=True)
+    return outputs[order], previous_tokens[order]
 
 
 def save_network(folder, network):

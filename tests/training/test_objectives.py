@@ -1,7 +1,6 @@
 """What each algorithm trains on, what it minimises, and the calibration of confidences."""
 
 import random
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -9,17 +8,21 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from paradraft.drafter.checkpoint import read_checkpoint
 from paradraft.drafter.design import Shape, design_config
-from paradraft.training import design, objective
+from paradraft.training import design, objective, optimizer
 from paradraft.training.algorithms import dspark
-from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.calibration import fit_confidences
-from paradraft.training.data.batches import Batches, Example, pack
+from paradraft.training.chains import SHARE_AFTER_MISS
+from paradraft.training.data.batches import Batches, Example, choose_anchors, pack
 from paradraft.training.data.questions import plan_questions
 from paradraft.training.data.shard import Answer
 from paradraft.training.evaluation import Round
 from paradraft.training.head_start import attend_to_recent_context
-from support.drafters import ALGORITHMS, random_network
+from paradraft.training.loop import Loop
+from paradraft.training.ranks import Ranks
+from paradraft.training.saved_run import Progress
+from support.drafters import ALGORITHMS, random_network, save_network, training_outputs
 from support.models import TINY, VOCAB_SIZE, source_of
 
 CPU = torch.device("cpu")
@@ -27,8 +30,8 @@ TOKENS = torch.randint(VOCAB_SIZE // 3, [121], generator=torch.manual_seed(0)) *
 STATES = torch.randn(120, 3, TINY["hidden_size"], generator=torch.manual_seed(0))
 
 
-def batch_of(network, *chains):
-    return pack([Example(TOKENS, STATES, own) for own in chains], network.config, CPU)
+def batch_of(network, *anchors):
+    return pack([Example(TOKENS, STATES, own) for own in anchors], network.config, CPU)
 
 
 def test_held_out_prompts_are_never_trained_on_and_repeats_are_sampled():
@@ -40,36 +43,23 @@ def test_held_out_prompts_are_never_trained_on_and_repeats_are_sampled():
     assert 0 < len(greedy) == len(set(greedy))
 
 
-def test_drop_token_sampling_thins_out_geometrically_down_to_a_floor(tiny_model):
-    network = random_network(tiny_model, "peagle")
-    network.config = replace(network.config, num_drafts=7)
-    chains = network.choose_chains(range(10, 110), random.Random(0))
-    lengths = Counter(chains.values())
-    reaching = [sum(lengths[n] for n in range(depth, 8)) for depth in range(1, 8)]
-    assert reaching == [100, 70, 49, 34, 24, 20, 20]
-    assert chains != network.choose_chains(range(10, 110), random.Random(1))
-
-
-@pytest.mark.parametrize(("algorithm", "most"), [("eagle3", 128), ("dflash", 64), ("dspark", 64)])
-def test_a_long_answer_gets_no_more_anchors_than_a_short_one(tiny_model, algorithm, most):
-    choose = random_network(tiny_model, algorithm).choose_chains
-    assert [len(choose(range(n), random.Random(0))) for n in (9, 200, 9999)] == [9, most, most]
+@pytest.mark.parametrize(("causal", "most"), [(None, 128), (False, 64)])
+def test_a_long_answer_gets_no_more_anchors_than_a_short_one(tiny_model, causal, most):
+    config = replace(design_config(Shape(), source_of(tiny_model).dimensions), causal=causal)
+    answers = [Answer(0, 5, torch.arange(length)) for length in (15, 200, 9999)]
+    chosen = [choose_anchors(one, config, random.Random(0)) for one in answers]
+    assert [*map(len, chosen)] == [9, most, most]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @torch.no_grad()
-def test_a_chain_is_the_same_whatever_is_packed_with_it_or_dropped_from_it(tiny_model, algorithm):
+def test_a_chain_is_the_same_whatever_is_packed_with_it_or_dropped(tiny_model, algorithm):
     network = random_network(tiny_model, algorithm)
-    chains = [{100: 4, 3: 2, 101: 1}, {118: 4}, {50: 1}]
-    alone = [
-        network(batch_of(network, {anchor: 4}))[:length]
-        for own in chains
-        for anchor, length in own.items()
-    ]
-    assert [len(outputs) for outputs in alone] == [4, 2, 1, 2, 1]  # 118 is near the end
-    torch.testing.assert_close(
-        network(batch_of(network, *chains)), torch.cat(alone), atol=1e-3, rtol=0
-    )
+    anchors = [[3, 100, 119], [118], [50, 117, 60]]
+    alone = [training_outputs(network, batch_of(network, [a]))[0] for own in anchors for a in own]
+    assert [len(outputs) for outputs in alone] == [4, 4, 1, 2, 4, 3, 4]  # some are near the end
+    together, _ = training_outputs(network, batch_of(network, *anchors))
+    torch.testing.assert_close(together, torch.cat(alone), atol=1e-3, rtol=0)
 
 
 class NarrowProducts(TorchDispatchMode):
@@ -86,43 +76,44 @@ class NarrowProducts(TorchDispatchMode):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_like_batches_give_a_cpu_no_new_bf16_product_to_compile(tiny_model, algorithm):
     network, seen = random_network(tiny_model, algorithm), []
-    for chains in ({40: 4, 50: 4}, {35: 4, 41: 4, 47: 4}):
-        batch = batch_of(network, chains)
+    for anchors in ([40, 50], [35, 41, 47]):
+        batch = batch_of(network, anchors)
         with NarrowProducts() as products:
             with torch.autocast("cpu", torch.bfloat16):
-                logits = network.logits(network(batch), batch)
+                logits = network.logits(*training_outputs(network, batch))
             logits.sum().backward()
         seen.append(products.shapes)
-        exact = network.logits(network(batch), batch)
+        exact = network.logits(*training_outputs(network, batch))
         assert (logits - exact).norm() < 0.1 * exact.norm()
     assert seen[0] == seen[1] != set()
 
 
 def test_training_time_test_sends_gradients_through_the_fed_back_state(tiny_model):
     network = random_network(tiny_model, "eagle3", window=1)  # so attention is no other way back
-    batch = batch_of(network, {50: 4})
-    network(batch._replace(features=batch.features.requires_grad_()))[3].sum().backward()
+    batch = batch_of(network, [50])
+    batch.features.requires_grad_()
+    training_outputs(network, batch)[0][3].sum().backward()
     assert batch.positions[batch.features.grad.any(1)].tolist() == [49]
 
 
-@pytest.mark.parametrize("progress", [0, 1])
-def test_dsparks_loss_has_its_three_parts(tiny_model, progress):
+def test_dsparks_loss_has_its_three_parts(tiny_model):
     network = random_network(tiny_model, "dspark")
-    batch, (gain, epsilon, head, _) = batch_of(network, {50: 1}), network.frozen.teacher
-    outputs = network(batch)
-    teacher_logits = head @ functional.rms_norm(STATES[50, -1], gain.shape, gain, epsilon)
+    batch, (gain, epsilon, head, _) = batch_of(network, [119]), network.frozen.teacher
+    outputs = training_outputs(network, batch)
+    taught = head @ functional.rms_norm(STATES[119, -1], gain.shape, gain, epsilon)
+    taught[taught < taught.sort().values[-objective.NUM_TAUGHT]] = -torch.inf
     target, draft = (
         (logits / objective.TEMPERATURE).softmax(0)
-        for logits in (teacher_logits, network.logits(outputs, batch)[0])
+        for logits in (taught, network.logits(*outputs)[0])
     )
     distance = (target - draft).abs().sum()
-    confidence = network.confidence_logits(outputs, batch)[0].sigmoid()
-    weight = [dspark.FIRST_DISTANCE_WEIGHT, dspark.LAST_DISTANCE_WEIGHT][progress]
+    confidence = network.confidence_logits(*outputs)[0].sigmoid()
+    weight = 1 - (-objective.FADE * (1 - distance / 2)).exp()
     expected = (1 - weight) * -(target * draft.log()).sum() + weight * distance
     expected += dspark.CONFIDENCE_WEIGHT * functional.binary_cross_entropy(
         confidence, 1 - distance / 2
     )
-    torch.testing.assert_close(network.score(batch, progress).loss, expected, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(network.score(batch).loss, expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -136,12 +127,13 @@ def test_bf16_and_fp32_agree_and_reach_every_weight(tiny_model, monkeypatch, alg
         network = design.build_network(
             config, source_of(tiny_model), answers, lambda _: states, CPU
         )
-        batch = Batches(answers, lambda _: states, network.choose_chains, config, CPU)[0]
+        batch = Batches(answers, lambda _: states, config, CPU)[0]
         attend_to_recent_context(network, [batch])
         with network.autocast():
-            losses.append(network.score(batch, progress=0.5).loss)
+            losses.append(network.score(batch).loss)
         losses[-1].backward()
-        assert all(value.grad.isfinite().all() for value in network.parameters())
+        trained = [value for value in network.parameters() if value.requires_grad]
+        assert all(value.grad.isfinite().all() for value in trained)
     assert losses[1].item() == pytest.approx(losses[0].item(), rel=0.03)
 
 
@@ -158,12 +150,46 @@ def test_calibration_finds_what_distorted_the_confidences():
     assert fit_confidences([rounds[:9], rounds[9:]], num_drafts=3) is None
 
 
-def test_dropping_chains_after_a_miss_gives_the_weighed_loss_for_less_work(tiny_model):
-    network = random_network(tiny_model, "eagle3")
-    batch = batch_of(network, *[dict.fromkeys(range(5, 119), 4)] * 8)
-    weighed, rows = TrainableNetwork.score(network, batch, 0), []
-    network.norm.register_forward_hook(lambda _, inputs, outputs: rows.append(len(outputs)))
-    dropped = network.score(batch, 0)
-    assert dropped.loss.item() == pytest.approx(weighed.loss.item(), rel=0.02)
-    assert dropped.first_draft_accuracy == weighed.first_draft_accuracy
-    assert rows[1] / rows[0] == pytest.approx(objective.WEIGHT_AFTER_MISS, abs=0.06)
+def test_right_chains_go_on_with_a_share_of_the_others(tiny_model):
+    network = random_network(tiny_model, "dflash")
+    chains = network.read_context(batch_of(network, *[[*range(20, 120)]] * 20))
+    hits = torch.arange(2000) % 2 == 1
+    chains.thin_out(1, hits, torch.manual_seed(0))
+    assert 119 not in chains.rows(0).anchors  # which has no second draft
+    assert hits[chains.going].sum() == 1000 - 20
+    assert (~hits[chains.going]).sum() / 1000 == pytest.approx(SHARE_AFTER_MISS, abs=0.05)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_no_work_goes_to_a_dropped_chain(tiny_model, algorithm):
+    network, rows = random_network(tiny_model, algorithm), []
+    network.layers[-1].mlp.register_forward_hook(lambda *call: rows.append(len(call[2])))
+    network.score(batch_of(network, *[[*range(5, 117)]] * 8))
+    assert rows[0] == 8 * 112
+    assert rows[1] / rows[0] == pytest.approx(SHARE_AFTER_MISS, abs=0.07)
+
+
+@pytest.mark.parametrize("shape", [(64, 200), (200, 64)])
+def test_muon_evens_out_an_updates_singular_values(shape):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    update = optimizer.orthogonalize(left * torch.logspace(0, -1.3, 64) @ right)
+    along = (left.T @ update @ right.T).diagonal()
+    assert 0.4 < along.min() <= torch.linalg.matrix_norm(update, 2) < 1.3
+
+
+def test_ranks_exchange_the_gradient_of_a_weight_that_their_batch_missed(tiny_model):
+    network = random_network(tiny_model, "peagle")
+    loop = Loop(network, lambda _: batch_of(network, [119]), Ranks(CPU), rate_share=1)
+    loop.step(Progress(), 0)
+    assert network.mask_hidden.grad.count_nonzero() == 0 < network.fc.weight.grad.count_nonzero()
+
+
+@pytest.mark.parametrize("loudness", [1, 32])
+def test_a_trained_block_drafter_goes_on_as_loud_as_it_is(tiny_model, tmp_path, loudness):
+    drawn = random_network(tiny_model, "dflash")
+    network = type(drawn)(drawn.config, drawn.frozen._replace(loudness=loudness))
+    network.load_state_dict(drawn.state_dict())
+    start = read_checkpoint(str(save_network(tmp_path, network)), model := source_of(tiny_model))
+    rebuilt = design.build_network(start, model, [Answer(0, 9, TOKENS)], lambda _: STATES, CPU)
+    assert rebuilt.frozen.loudness == pytest.approx(loudness, rel=0.2)

@@ -5,13 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from paradraft.learning.folder import Folder
 from paradraft.learning.records import read_record
 from paradraft.training.online.curriculum import Curriculum
 from support.learning import assert_states_are_the_models, learning_of, send_traffic
-from support.processes import run_cli, serving
+from support.processes import run_cli, run_here, serving
 
 TRAIN = "train model --prompts prompts.txt --max-tokens 24 --data-dir answers --threads 1"
 DRAFTING = ["--no-lookup", "--num-speculative-tokens=4", "--draft-timeout-ms=5000"]
@@ -42,6 +43,17 @@ def test_its_killed_run_resumes_on_its_answers():
     assert "Answering" not in result.stderr
     assert float(result.stdout.partition("held-out prompts: ")[2].split()[0]) > 3
     assert load_file(shard)["tokens"].tolist() == answers
+
+
+def test_its_killed_dspark_keeps_its_shape_and_its_function():
+    shutil.copytree("killed-dspark", "further")
+    run_here(*TRAIN.split(), "--out=killed-dspark", "--steps=40")
+    finished = load_file("finished-dspark.safetensors")
+    torch.testing.assert_close(load_file("killed-dspark/model.safetensors"), finished)
+    run_here(*TRAIN.split(), "--out=further", "--steps=42")
+    further = load_file("further/model.safetensors")
+    assert not further["fc.weight"].equal(finished["fc.weight"])
+    torch.testing.assert_close(further, finished, atol=0.02, rtol=0.02)
 
 
 def test_its_learning_folder_serves_its_version_and_keeps_its_records():

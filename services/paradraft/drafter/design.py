@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paradraft.core.errors import UserError
-from paradraft.drafter.config import Algorithm, DrafterConfig, Origin
+from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, DrafterConfig, Origin
 from paradraft.models.spec import Dimensions
 from paradraft.speculation.interface import usual_taps
 
@@ -30,7 +30,7 @@ _VARIANTS: dict[Algorithm, dict[str, Any]] = {
 class Shape:
     algorithm: Algorithm = "dspark"
     num_speculative_tokens: int = 4
-    num_layers: int | None = None  # EAGLE-3 pays for its layers at every draft, so it gets one
+    num_layers: int | None = None
     draft_vocab_size: int | None = None
 
 
@@ -38,10 +38,11 @@ def design_config(shape: Shape, verifier: Dimensions) -> DrafterConfig:
     """Its mask token is provisional until `build_network` has seen the answers."""
     if (shape.draft_vocab_size or 0) > verifier.vocab_size:
         raise UserError(f"--draft-vocab-size exceeds the model's {verifier.vocab_size} tokens.")
-    num_layers = shape.num_layers or (1 if shape.algorithm == "eagle3" else 2)
+    # The verifier's states reach a block drafter only as keys and values, so it shares none.
+    num_kv_heads = verifier.num_kv_heads if shape.algorithm in EAGLE_FAMILY else verifier.num_heads
     return DrafterConfig(
         algorithm=shape.algorithm,
-        layers=_describe_layers(verifier, num_layers),
+        layers=_describe_layers(verifier, shape.num_layers or 1, num_kv_heads),
         origin=Origin(),
         tap_layers=usual_taps(verifier.num_layers),
         num_drafts=shape.num_speculative_tokens,
@@ -51,7 +52,7 @@ def design_config(shape: Shape, verifier: Dimensions) -> DrafterConfig:
     )
 
 
-def _describe_layers(verifier: Dimensions, num_layers: int) -> dict[str, Any]:
+def _describe_layers(verifier: Dimensions, num_layers: int, num_kv_heads: int) -> dict[str, Any]:
     return {
         "model_type": "qwen3",
         "vocab_size": verifier.vocab_size,
@@ -59,7 +60,7 @@ def _describe_layers(verifier: Dimensions, num_layers: int) -> dict[str, Any]:
         "intermediate_size": 32 * math.ceil(verifier.hidden_size * MLP_RATIO / 32),
         "num_hidden_layers": num_layers,
         "num_attention_heads": verifier.num_heads,
-        "num_key_value_heads": verifier.num_kv_heads,
+        "num_key_value_heads": num_kv_heads,
         "head_dim": verifier.head_dim,
         "rms_norm_eps": verifier.norm_epsilon,
         "max_position_embeddings": verifier.max_positions,

@@ -15,6 +15,7 @@ from paradraft.training.algorithms.network import Frozen, Teacher, TrainableNetw
 from paradraft.training.data.shard import Answer
 
 ROWS_FOR_SCALES = 8192
+LOUDNESS = 32.0  # all that a block's slot knows of the context comes through its layers
 
 
 def build_network(
@@ -23,7 +24,9 @@ def build_network(
     answers: Sequence[Answer],
     read_states: Callable[[Answer], Tensor],
     device: torch.device,
+    loudness: float | None = None,
 ) -> TrainableNetwork:
+    """A resumed run gives the `loudness` that it began with."""
     verifier, weights = model.dimensions, ModelWeights(model)
     verifier_head = weights.output_head()
     if isinstance(design, Checkpoint):
@@ -47,11 +50,23 @@ def build_network(
             verifier_head[token_ids].to(device, dtype),
             verifier.logit_cap,
         ),
+        loudness=loudness or _choose_loudness(design),
     )
     network = NETWORKS[config.algorithm](made_for(config, model), frozen).to(device)
     if isinstance(design, Checkpoint):
         network.load_standard_tensors(design.tensors)
     return network
+
+
+def as_begun(design: DrafterConfig, shapes: dict[str, list[int]]) -> DrafterConfig:
+    """A resumed run keeps the sizes of its tensors, whatever the defaults have become."""
+    keys = [shape[0] for name, shape in shapes.items() if name.endswith("k_proj.weight")]
+    sizes = {
+        "num_hidden_layers": len(keys),
+        "layer_types": design.layers["layer_types"][:1] * len(keys),
+        "num_key_value_heads": keys[0] // design.decoder.head_dim,
+    }
+    return replace(design, layers=design.layers | sizes)
 
 
 def tensors_to_store(
@@ -68,6 +83,17 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     capabilities = torch.cpu.get_capabilities()
     has_bf16 = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return torch.bfloat16 if device.type == "cuda" or has_bf16 else torch.float32
+
+
+def _choose_loudness(design: DrafterConfig | Checkpoint) -> float:
+    """A trained drafter's own, or a step of the usual size would overwrite its quieter layers."""
+    if not isinstance(design, Checkpoint):
+        return LOUDNESS
+    down, up, embedding = (
+        design.tensors[name].float().square().mean().sqrt()
+        for name in ("layers.0.mlp.down_proj.weight", "layers.0.mlp.up_proj.weight", EMBEDDING)
+    )
+    return (down / up / embedding).nan_to_num(1).clamp(1, LOUDNESS).item()
 
 
 def _rank_tokens(answers: Sequence[Answer], vocab_size: int) -> Tensor:

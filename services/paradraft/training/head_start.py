@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from paradraft.drafter.config import DrafterConfig
 from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.data.batches import Batch
 
@@ -27,13 +28,16 @@ def attend_to_recent_context(network: TrainableNetwork, batches: Sequence[Batch]
         attention = layer.self_attn
         queries, keys, is_known = [], [], []
         for batch in batches:
-            query_inputs, (context, *chains) = _inputs_of(
+            query_inputs, (context, *slots) = _inputs_of(
                 [attention.q_proj, attention.k_proj], network, batch
             )
             queries += query_inputs
-            keys += [context[batch.last_rows], *chains]
+            keys += [context[batch.last_rows], *slots]
             is_known.append(context.new_ones(len(batch.last_rows)))
-            is_known += [_known_rows(network, rows) for rows in chains]
+            is_known += [
+                rows.new_full([len(rows)], _is_known(network.config, slot))
+                for slot, rows in enumerate(slots)
+            ]
         stacked = torch.cat(queries)
         is_query = _fit_direction(stacked, stacked.new_ones(len(stacked)))
         is_key = _fit_direction(torch.cat(keys), torch.cat(is_known))
@@ -45,14 +49,9 @@ def attend_to_recent_context(network: TrainableNetwork, batches: Sequence[Batch]
             gain.fill_(NORM_GAIN)
 
 
-def _known_rows(network: TrainableNetwork, chain_rows: Tensor) -> Tensor:
-    """1 for the rows of a chain that hold a real token, and 0 for masks."""
-    config, known = network.config, chain_rows.new_zeros(len(chain_rows))
-    if config.algorithm == "eagle3":
-        known[:] = 1
-    elif not config.is_eagle and config.num_idle_slots:
-        known[:: config.num_drafts + 1] = 1
-    return known
+def _is_known(config: DrafterConfig, slot: int) -> bool:
+    """Whether it holds a real token that is not already in the residual stream."""
+    return config.algorithm == "eagle3" or (not config.is_eagle and slot < config.num_idle_slots)
 
 
 def _inputs_of(
@@ -65,7 +64,7 @@ def _inputs_of(
         for module in modules
     ]
     with network.autocast():
-        network(batch)
+        list(network(batch))
     for hook in hooks:
         hook.remove()
     return list(seen.values())

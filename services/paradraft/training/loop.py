@@ -51,7 +51,7 @@ class Loop:
     def step(self, progress: Progress, spent: float) -> list[float]:
         """Returns the mean of each figure in its batches' scores."""
         indices = _take_batches(progress, self._ranks)
-        figures = _compute_gradients(self._network, self._batches, indices, spent, self._ranks)
+        figures = _compute_gradients(self._network, self._batches, indices, self._ranks)
         progress.steps += 1
         share = min(1, progress.steps / WARM_UP_STEPS, (1 - spent) / DECAY_SHARE)
         self.optimizer.step(self._peak_rate * share)
@@ -99,18 +99,20 @@ def _take_batches(progress: Progress, ranks: Ranks) -> range:
 
 
 def _compute_gradients(
-    network: TrainableNetwork, batches: BatchSource, indices: range, spent: float, ranks: Ranks
+    network: TrainableNetwork, batches: BatchSource, indices: range, ranks: Ranks
 ) -> list[float]:
-    network.zero_grad()
+    trained = [value for value in network.parameters() if value.requires_grad]
+    for value in trained:  # a batch may not reach every weight, yet ranks must exchange the same
+        value.grad = torch.zeros_like(value) if value.grad is None else value.grad.zero_()
     scores: list[Tensor] = []
     for index in indices:
         batch = batches(index)
         with network.autocast():
-            score = network.score(batch, spent)
+            score = network.score(batch)
         (score.loss / len(indices)).backward()
         scores.append(torch.stack(score).detach())
-    ranks.average([value.grad for value in network.parameters() if value.grad is not None])
-    if not torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0).isfinite():
+    ranks.average([value.grad for value in trained if value.grad is not None])
+    if not torch.nn.utils.clip_grad_norm_(trained, 1.0).isfinite():
         log.warning("Leaving out a step's gradients, which are not finite.")
         network.zero_grad(set_to_none=False)
     return torch.stack(scores).mean(0).tolist()

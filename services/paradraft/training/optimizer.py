@@ -11,7 +11,7 @@ from paradraft.training.algorithms.network import TrainableNetwork
 
 MOMENTUM = 0.95
 WEIGHT_DECAY = 0.1
-NUM_ITERATIONS = 5
+NUM_ITERATIONS = 4
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
 
@@ -24,7 +24,11 @@ class Optimizer:
             for name, value in self._parameters.items()
             if value.ndim == 2 and name.startswith(("fc.", "layers."))
         }
-        others = [value for name, value in self._parameters.items() if name not in self._momenta]
+        others = [
+            value
+            for name, value in self._parameters.items()
+            if value.requires_grad and name not in self._momenta
+        ]
         self._adam = torch.optim.AdamW(others, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
         for value in others:  # AdamW would make these at its first step, too late to be restored
             self._adam.state[value] = {
@@ -41,7 +45,7 @@ class Optimizer:
             matrix = self._parameters[name]
             assert matrix.grad is not None
             momentum.lerp_(matrix.grad, 1 - MOMENTUM)
-            update = _orthogonalize(matrix.grad.lerp(momentum, MOMENTUM).to(self._dtype))
+            update = orthogonalize(matrix.grad.lerp(momentum, MOMENTUM).to(self._dtype))
             size_of_adam = 0.2 * max(matrix.shape) ** 0.5  # so that the two share a learning rate
             matrix.mul_(1 - learning_rate * WEIGHT_DECAY)
             matrix.sub_(update, alpha=learning_rate * size_of_adam)
@@ -53,19 +57,23 @@ class Optimizer:
             state = (
                 {"momentum": self._momenta[name]}
                 if name in self._momenta
-                else self._adam.state[value]
+                else self._adam.state.get(value, {})
             )
             tensors |= {f"{name}:{part}": state[part] for part in state} | {name: value.detach()}
         return tensors
 
 
-def _orthogonalize(matrix: Tensor) -> Tensor:
+def orthogonalize(matrix: Tensor) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
-        return _orthogonalize(matrix.T.contiguous()).T
+        return orthogonalize(matrix.T.contiguous()).T
     linear, cubic, quintic = COEFFICIENTS
     matrix = matrix / matrix.norm().clamp(min=1e-7)
-    for _ in range(NUM_ITERATIONS):
-        gram = matrix @ matrix.T
+    gram = matrix @ matrix.T
+    # This brings the singular values to at most 1, and far nearer to it than the norm does.
+    scales = gram.abs().sum(1, keepdim=True).clamp(min=1e-12).rsqrt()
+    matrix, gram = matrix * scales, gram * scales * scales.T
+    for iteration in range(NUM_ITERATIONS):
+        gram = matrix @ matrix.T if iteration else gram
         polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
         matrix = torch.addmm(matrix, polynomial, matrix, beta=linear)
     return matrix

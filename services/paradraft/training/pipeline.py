@@ -24,7 +24,7 @@ from paradraft.training.data.batches import Batches, possible_anchors
 from paradraft.training.data.questions import Prompt, Question, encode_prompts, plan_questions
 from paradraft.training.data.shard import Answer
 from paradraft.training.data.states import StateSource
-from paradraft.training.design import build_network, tensors_to_store
+from paradraft.training.design import as_begun, build_network, tensors_to_store
 from paradraft.training.head_start import BATCHES_FOR_HEAD_START, attend_to_recent_context
 from paradraft.training.loop import Budget, optimize
 from paradraft.training.ranks import Ranks, count_ranks, is_first_rank, join_ranks
@@ -61,6 +61,8 @@ def _train(
     run = SavedRun(job.out, _identity(job, prompts))
     if isinstance(design, Checkpoint):
         run.require({"drafter at --init": _digest_frozen(design)})
+    elif run.progress.steps:
+        design = as_begun(design, run.read_shapes())
 
     with join_ranks(job.device) as ranks:
         share_of_cores = max(1, job.num_threads // ranks.count_on_this_node)
@@ -138,8 +140,9 @@ def _fit(
 
     torch.set_num_threads(job.num_threads)
     torch.manual_seed(0)
-    network = build_network(design, job.source, answers, states.read, ranks.device)
-    batches = Batches(answers, states.read, network.choose_chains, network.config, ranks.device)
+    network = build_network(design, job.source, answers, states.read, ranks.device, run.loudness)
+    run.loudness = network.frozen.loudness
+    batches = Batches(answers, states.read, network.config, ranks.device)
     if job.init is None:
         attend_to_recent_context(network, [batches[i] for i in range(BATCHES_FOR_HEAD_START)])
     budget = Budget(job.steps, "steps") if job.steps else Budget(job.minutes, "minutes")

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from paradraft.core.errors import UserError
 from paradraft.models.weights import save_tensors
+from paradraft.training.algorithms.dspark import TABLE
 
 FILE_NAME = "training-state.safetensors"
-FORMAT_VERSION = "1"
+FORMAT_VERSION = "2"
 WORK_PER_SAVE = 100  # times as long as saving takes
 
 
@@ -31,8 +32,9 @@ class SavedRun:
         self._identity: dict[str, Any] = {}
         self._next_save = 0.0
         self.progress = Progress()
+        self.loudness: float | None = None  # the unit of some weights. See `Frozen`
         if self._path.exists():
-            self._identity, self.progress = self._read()
+            self._identity, self.progress, self.loudness = self._read()
         self.require(identity)
 
     def require(self, identity: dict[str, Any]) -> None:
@@ -44,18 +46,25 @@ class SavedRun:
                     f"its {name}. Repeat that run's command, or choose another --out."
                 )
 
+    def read_shapes(self) -> dict[str, list[int]]:
+        with safe_open(self._path, "pt") as file:
+            names = file.keys()
+            return {name: file.get_slice(name).get_shape() for name in names}
+
     def restore(self, tensors: dict[str, Tensor]) -> None:
         with safe_open(self._path, "pt") as file:
             names = file.keys()
-            stored = {name: file.get_slice(name).get_shape() for name in names}
-            if stored != {name: [*tensor.shape] for name, tensor in tensors.items()}:
+            stored = {name: file.get_tensor(name) for name in names}
+            if file.metadata()["format_version"] == "1":
+                stored = _from_version_1(stored, tensors)
+            if _shapes(stored) != _shapes(tensors):
                 raise UserError(
                     f"{self._path.parent} holds an unfinished run of another network, so the "
                     "drafter at --init has changed. Finish it with the old one, which for the "
                     "bundled drafter means the old release, or choose another --out."
                 )
             for name, tensor in tensors.items():
-                tensor.copy_(file.get_tensor(name))
+                tensor.copy_(stored[name])
 
     @property
     def is_due(self) -> bool:
@@ -63,7 +72,11 @@ class SavedRun:
 
     def save(self, tensors: dict[str, Tensor]) -> None:
         began = time.monotonic()
-        run = {"identity": self._identity, "progress": asdict(self.progress)}
+        run = {
+            "identity": self._identity,
+            "progress": asdict(self.progress),
+            "loudness": self.loudness,
+        }
         save_tensors(
             self._path, tensors, {"format_version": FORMAT_VERSION, "run": json.dumps(run)}
         )
@@ -72,15 +85,26 @@ class SavedRun:
     def delete(self) -> None:
         self._path.unlink()
 
-    def _read(self) -> tuple[dict[str, Any], Progress]:
+    def _read(self) -> tuple[dict[str, Any], Progress, float | None]:
         try:
             with safe_open(self._path, "pt") as file:
                 metadata = file.metadata()
-            if metadata["format_version"] != FORMAT_VERSION:
+            if metadata["format_version"] not in ("1", FORMAT_VERSION):
                 raise ValueError(f"its format_version is {metadata['format_version']}")
             run = json.loads(metadata["run"])
-            return run["identity"], Progress(**run["progress"])
+            loudness = 1.0 if metadata["format_version"] == "1" else run["loudness"]
+            return run["identity"], Progress(**run["progress"]), loudness
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"Cannot read {self._path}: {error}. Delete it to start again."
             ) from error
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _from_version_1(stored: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
+    """It trained the whole Markov table. That is now frozen, beside rows that start at zero."""
+    kept = {name: tensor for name, tensor in stored.items() if not name.startswith(f"{TABLE}:")}
+    return kept | {name: fresh[name] for name in fresh if name.startswith("markov_rows.")}

@@ -25,9 +25,7 @@ class NewDrafter(Settings):
     num_speculative_tokens: int | None = setting(
         None, "drafts a round (default: 4)", values.draft_length
     )
-    num_layers: int | None = setting(
-        None, "its depth (default: 2; 1 for eagle3)", values.integer(1, 16)
-    )
+    num_layers: int | None = setting(None, "its depth (default: 1)", values.integer(1, 16))
     draft_vocab_size: int | None = setting(
         None, "the commonest tokens that it can draft (default: 4096)", values.integer(2)
     )

@@ -1,7 +1,8 @@
-"""DSpark: DFlash's blocks, its two heads, and a loss in three parts.
+"""DSpark: DFlash's blocks and two more heads.
 
-The Markov table is built on the verifier's embedding, so that a token which training never met
-still gets a useful row. That too folds into a standard table on saving.
+A token's Markov state is the sum of three: a projection of its embedding, so that a token which
+training never met still gets a useful one, a trained row if it can be drafted, and its row in the
+table that the run started from. They fold into a standard table on saving.
 """
 
 import torch
@@ -9,19 +10,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from paradraft.drafter.config import DrafterConfig
-from paradraft.training import objective
 from paradraft.training.algorithms.dflash import DFlash
 from paradraft.training.algorithms.network import Frozen
-from paradraft.training.data.batches import Batch
-from paradraft.training.layers import Linear
-from paradraft.training.objective import Score
+from paradraft.training.modules import Linear
+from paradraft.training.objective import Lesson, Marks
 
-# The weight of the distance; cross-entropy has the rest. The distance is what acceptance depends
-# on, but it has hardly any gradient until the drafter is roughly right.
-FIRST_DISTANCE_WEIGHT, LAST_DISTANCE_WEIGHT = 0.0, 0.9
 CONFIDENCE_WEIGHT = 0.3
 
-_TABLE, _PROJECTION = "markov_head.markov_w1.weight", "markov_projection.weight"
+TABLE = "markov_head.markov_w1.weight"
+_FOLDED = ("markov_projection.weight", "markov_rows.weight")
 
 
 class DSpark(DFlash):
@@ -31,7 +28,11 @@ class DSpark(DFlash):
         self.markov_head, self.confidence_head = nn.ModuleDict(), nn.ModuleDict()
         if rank:
             self.markov_projection = Linear(hidden, rank, bias=False)
-            self.markov_head["markov_w1"] = nn.Embedding(config.decoder.vocab_size, rank)
+            self.markov_rows = nn.Embedding(1 + config.draft_vocab_size, rank, padding_idx=0)
+            nn.init.zeros_(self.markov_rows.weight)
+            # Training the whole table would cost as much as a layer does.
+            table = nn.Embedding(config.decoder.vocab_size, rank).requires_grad_(False)
+            self.markov_head["markov_w1"] = table
             self.markov_head["markov_w2"] = Linear(rank, config.draft_vocab_size, bias=False)
         if config.enable_confidence_head:
             num_inputs = hidden + rank * config.confidence_head_with_markov
@@ -39,44 +40,38 @@ class DSpark(DFlash):
         for parameter in [*self.markov_head.parameters(), *self.confidence_head.parameters()]:
             nn.init.zeros_(parameter)
 
-    def logits(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def logits(self, outputs: Tensor, previous_tokens: Tensor, scale: float = 1) -> Tensor:
+        logits = super().logits(outputs, previous_tokens, scale)
         if not self.markov_head:
-            return super().logits(outputs, batch)
-        bias = self.markov_head["markov_w2"](self._markov_states(batch.previous_tokens[batch.kept]))
-        return super().logits(outputs, batch) + bias
+            return logits
+        return logits + self.markov_head["markov_w2"](self._markov_states(previous_tokens) * scale)
 
-    def confidence_logits(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def confidence_logits(self, outputs: Tensor, previous_tokens: Tensor) -> Tensor:
         if self.config.confidence_head_with_markov:
-            markov_states = self._markov_states(batch.previous_tokens[batch.kept])
-            outputs = torch.cat([outputs, markov_states], dim=1)
+            outputs = torch.cat([outputs, self._markov_states(previous_tokens)], dim=1)
         return self.confidence_head["proj"](outputs)[:, 0].float()
-
-    def score(self, batch: Batch, progress: float) -> Score:
-        outputs, lesson = self(batch), self._teach(batch)
-        logits = self.logits(outputs, batch)
-        log_probabilities, in_vocabulary = objective.sharpen(logits), lesson.columns >= 0
-        distance = (log_probabilities.exp() - lesson.probabilities).abs().sum(1)
-        weight = FIRST_DISTANCE_WEIGHT + progress * (LAST_DISTANCE_WEIGHT - FIRST_DISTANCE_WEIGHT)
-        losses = (1 - weight) * lesson.cross_entropy(log_probabilities)
-        losses = losses + weight * distance * in_vocabulary
-        if self.confidence_head:
-            acceptance = (1 - distance.detach().float() / 2).clamp(0, 1) * in_vocabulary
-            losses = losses + CONFIDENCE_WEIGHT * functional.binary_cross_entropy_with_logits(
-                self.confidence_logits(outputs, batch), acceptance, reduction="none"
-            )
-        return objective.weigh(losses, lesson.hits(logits), batch.kept)
 
     @torch.no_grad()
     def standard_tensors(self) -> dict[str, Tensor]:
         tensors = super().standard_tensors()
-        if tensors.pop(_PROJECTION, None) is not None:
-            every_token = torch.arange(len(tensors[_TABLE]), device=tensors[_TABLE].device)
-            tensors[_TABLE] = self._markov_states(every_token)
-        return tensors
+        if self.markov_head:
+            every_token = torch.arange(len(tensors[TABLE]), device=tensors[TABLE].device)
+            tensors[TABLE] = self._markov_states(every_token)
+        return {name: tensor for name, tensor in tensors.items() if name not in _FOLDED}
 
     def load_standard_tensors(self, tensors: dict[str, Tensor]) -> None:
-        super().load_standard_tensors({_PROJECTION: torch.zeros(()), **tensors})
+        super().load_standard_tensors(dict.fromkeys(_FOLDED, torch.zeros(())) | tensors)
+
+    def _mark(self, outputs: Tensor, previous_tokens: Tensor, lesson: Lesson) -> Marks:
+        marks = super()._mark(outputs, previous_tokens, lesson)
+        if not self.confidence_head:
+            return marks
+        misjudgement = functional.binary_cross_entropy_with_logits(
+            self.confidence_logits(outputs, previous_tokens), marks.acceptance, reduction="none"
+        )
+        return marks._replace(losses=marks.losses + CONFIDENCE_WEIGHT * misjudgement)
 
     def _markov_states(self, tokens: Tensor) -> Tensor:
         embedded = self.frozen.embedding[tokens].float() / self._embedding_scale
-        return self.markov_projection(embedded) + self.markov_head["markov_w1"](tokens)
+        trained = self.markov_rows(self._column_of_token[tokens] + 1)
+        return self.markov_projection(embedded) + trained + self.markov_head["markov_w1"](tokens)

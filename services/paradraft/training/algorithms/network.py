@@ -4,9 +4,8 @@ Fixed scales for each feature channel and for what the layers add help a network
 into standard weights on saving.
 """
 
-import random
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -15,9 +14,11 @@ from torch.nn import functional
 
 from paradraft.drafter.config import DrafterConfig
 from paradraft.training import objective
-from paradraft.training.data.batches import Batch, Chains
-from paradraft.training.layers import Layer, RMSNorm, project
-from paradraft.training.objective import Lesson, Score
+from paradraft.training.chains import Chains
+from paradraft.training.data.batches import Batch
+from paradraft.training.layers import Layer
+from paradraft.training.modules import Linear, RMSNorm, project
+from paradraft.training.objective import Lesson, Marks, Score
 
 
 class Teacher(NamedTuple):
@@ -37,17 +38,16 @@ class Frozen(NamedTuple):
     token_ids: Tensor  # of the head's rows
     feature_scales: Tensor
     teacher: Teacher
+    loudness: float = 1.0  # of what a block drafter's layers add, against the embedding
 
 
 class TrainableNetwork(nn.Module, ABC):
-    max_anchors = 64  # of an answer. More would share the context's cost, fewer vary a batch more
-
     def __init__(self, config: DrafterConfig, frozen: Frozen, branch_scale: float = 1.0) -> None:
         super().__init__()
         self.config = config
         self.frozen = frozen
         decoder = config.decoder
-        self.fc = nn.Linear(config.feature_width, decoder.hidden_size, bias=False)
+        self.fc = Linear(config.feature_width, decoder.hidden_size, bias=False)
         layers = (
             Layer(decoder, mask, config.attention_width(depth), branch_scale)
             for depth, mask in enumerate(decoder.layers)
@@ -69,8 +69,18 @@ class TrainableNetwork(nn.Module, ABC):
         self._scales["fc.weight"] = frozen.feature_scales
 
     @abstractmethod
-    def forward(self, batch: Batch) -> Tensor:
-        """The normed output for each kept draft, anchor by anchor."""
+    def read_context(self, batch: Batch) -> Chains: ...
+
+    @abstractmethod
+    def draft(self, chains: Chains, step: int) -> Tensor:
+        """The normed output of each chain that is going. Steps come in order."""
+
+    def forward(self, batch: Batch) -> Iterator[tuple[Chains, Tensor]]:
+        """Each step in turn, for every chain whose answer reaches that far."""
+        chains = self.read_context(batch)
+        for step in range(self.config.num_drafts):
+            chains.keep(batch.has_draft[chains.going, step].nonzero()[:, 0])
+            yield chains, self.draft(chains, step)
 
     def autocast(self) -> torch.autocast:
         """What every pass runs under."""
@@ -79,19 +89,20 @@ class TrainableNetwork(nn.Module, ABC):
             head.device.type, torch.bfloat16, enabled=head.dtype == torch.bfloat16
         )
 
-    def choose_chains(self, anchors: range, rng: random.Random) -> Chains:
-        """Random anchors, so that a pass costs little more for a long answer than for a short."""
-        chosen = rng.sample(anchors, min(len(anchors), self.max_anchors))
-        return dict.fromkeys(chosen, self.config.num_drafts)
+    def logits(self, outputs: Tensor, previous_tokens: Tensor, scale: float = 1) -> Tensor:
+        """The `scale` is put on the outputs, which are far fewer than the logits."""
+        return project(outputs * scale, self.frozen.head)
 
-    def logits(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return project(outputs, self.frozen.head)
-
-    def score(self, batch: Batch, progress: float) -> Score:
-        """`progress` is the share of the run that is done."""
-        logits, lesson = self.logits(self(batch), batch), self._teach(batch)
-        losses = lesson.cross_entropy(objective.sharpen(logits))
-        return objective.weigh(losses, lesson.hits(logits), batch.kept)
+    def score(self, batch: Batch) -> Score:
+        chains, lesson, marks = self.read_context(batch), self._teach(batch), list[Marks]()
+        chance = torch.Generator().manual_seed(int(batch.last_rows.sum()))  # so that runs resume
+        for step in range(self.config.num_drafts):
+            chains.thin_out(step, marks[-1].hits if marks else batch.has_draft[:, 0], chance)
+            if not len(chains.going):
+                break
+            outputs, own = self.draft(chains, step), lesson.select((chains.going, step))
+            marks.append(self._mark(outputs, chains.previous_tokens(step), own))
+        return Score(torch.cat([one.losses for one in marks]).mean(), marks[0].hits.float().mean())
 
     @torch.no_grad()
     def standard_tensors(self) -> dict[str, Tensor]:
@@ -103,17 +114,21 @@ class TrainableNetwork(nn.Module, ABC):
         for name, value in self.named_parameters():
             value.copy_(tensors[name].to(value) / self._scales.get(name, 1))
 
+    def _mark(self, outputs: Tensor, previous_tokens: Tensor, lesson: Lesson) -> Marks:
+        logits = self.logits(outputs, previous_tokens, 1 / objective.TEMPERATURE)
+        return objective.mark(logits, lesson)
+
     def _project_features(self, features: Tensor) -> Tensor:
-        return project(features, self.fc.weight * self.frozen.feature_scales)
+        return self.fc(features * self.frozen.feature_scales.to(features.dtype))
 
     @torch.no_grad()
     def _teach(self, batch: Batch) -> Lesson:
+        """[anchors, drafts, ...]"""
         gain, epsilon, head, cap = self.frozen.teacher
-        draft_rows = batch.draft_rows[batch.kept]
-        rows, row_of_draft = draft_rows.unique(return_inverse=True)
+        rows, row_of_draft = batch.draft_rows.unique(return_inverse=True)
         normed = functional.rms_norm(batch.final_states[rows].float(), [len(gain)], gain, epsilon)
         logits = project(normed.to(head.dtype), head)
         if cap:
             logits = cap * (logits / cap).tanh()
-        probabilities = logits.div_(objective.TEMPERATURE).softmax(1).index_select(0, row_of_draft)
-        return Lesson(probabilities, self._column_of_token[batch.next_tokens[draft_rows]])
+        answered = self._column_of_token[batch.next_tokens[rows]]
+        return objective.teach(logits, answered).select(row_of_draft)

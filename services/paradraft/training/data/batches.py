@@ -14,23 +14,25 @@ from paradraft.drafter.config import DrafterConfig
 from paradraft.training.data.shard import Answer
 
 ANSWERS_PER_BATCH = 4
-
-Chains = dict[int, int]  # for each anchor's position, how many of its drafts are trained
-ChooseChains = Callable[[range, random.Random], Chains]
+MAX_ANCHORS = 128  # of an answer. More would share the context's cost, fewer vary a batch more
 
 
 class Example(NamedTuple):
     tokens: Tensor
     states: Tensor  # [tokens - 1, taps, hidden_size]; the last tap is the verifier's last layer
-    chains: Chains
+    anchors: list[int]
 
 
 class Rows(NamedTuple):
     """Where some rows of a pass stand."""
 
-    positions: Tensor
     anchors: Tensor  # a row sees the context before its anchor, and the other rows of that anchor
+    offset: int  # of every row from its anchor
     sizes: list[int]  # by answer
+
+    @property
+    def positions(self) -> Tensor:
+        return self.anchors + self.offset
 
 
 class Batch(NamedTuple):
@@ -40,28 +42,22 @@ class Batch(NamedTuple):
     positions: Tensor  # [context rows]
     last_rows: Tensor  # [anchors]: the context row before each
     draft_rows: Tensor  # [anchors, drafts]: whose final state and next token a draft should match
-    kept: Tensor  # [anchors, drafts]: false for drafts that are dropped or lie past the end
+    has_draft: Tensor  # [anchors, drafts]: false for drafts that lie past the end
+    answers: Tensor  # [anchors]: the place of each one's answer in the batch
     rows_by_answer: list[int]
-    anchors_by_answer: list[int]
 
     @property
     def context(self) -> Rows:
-        return Rows(self.positions, self.positions + 1, self.rows_by_answer)
+        return Rows(self.positions + 1, -1, self.rows_by_answer)
 
-    @property
-    def previous_tokens(self) -> Tensor:
-        """[anchors, drafts]: the anchor, and then the true token before each further draft."""
-        return self.next_tokens[self.draft_rows - 1]
+    def previous_tokens(self, chains: Tensor, step: int) -> Tensor:
+        """The anchor for the first draft, and the true token before each further one."""
+        return self.next_tokens[self.last_rows[chains] + step]
 
-    def chain_rows(self, offsets: Sequence[int], kept: Tensor | None = None) -> Rows:
-        """Rows at `offsets` from each anchor in turn, or those of them that are `kept`."""
-        anchors = (self.positions[self.last_rows, None] + 1).expand(-1, len(offsets))
-        positions = anchors + anchors.new_tensor(offsets)
-        if kept is None:
-            sizes = [count * len(offsets) for count in self.anchors_by_answer]
-            return Rows(positions.flatten(), anchors.flatten(), sizes)
-        sizes = [int(part.sum()) for part in kept.split(self.anchors_by_answer)]
-        return Rows(positions[kept], anchors[kept], sizes)
+    def chain_rows(self, chains: Tensor, offset: int) -> Rows:
+        """`chains` are ascending indices of anchors."""
+        sizes = self.answers[chains].bincount(minlength=len(self.rows_by_answer))
+        return Rows(self.positions[self.last_rows[chains]] + 1, offset, sizes.tolist())
 
 
 class Batches:
@@ -71,13 +67,11 @@ class Batches:
         self,
         answers: Sequence[Answer],
         read_states: Callable[[Answer], Tensor],
-        choose_chains: ChooseChains,
         config: DrafterConfig,
         device: torch.device,
     ) -> None:
         self._answers = answers
         self._read_states = read_states
-        self._choose_chains = choose_chains
         self._config = config
         self._device = device
         self._epoch, self._order = -1, list[Answer]()
@@ -93,8 +87,16 @@ class Batches:
             self._epoch = epoch
             self._order = random.Random(epoch).sample(self._answers, len(self._answers))
         answer = self._order[place]
-        chains = self._choose_chains(possible_anchors(answer), random.Random(index))
-        return Example(answer.tokens, self._read_states(answer), chains)
+        anchors = choose_anchors(answer, self._config, random.Random(index))
+        return Example(answer.tokens, self._read_states(answer), anchors)
+
+
+def choose_anchors(answer: Answer, config: DrafterConfig, rng: random.Random) -> list[int]:
+    """At random, so that a pass costs little more for a long answer than for a short."""
+    is_causal = all(mask.causal for mask in config.decoder.layers)
+    most = MAX_ANCHORS if is_causal else MAX_ANCHORS // 2  # whole blocks take more memory
+    possible = possible_anchors(answer)
+    return sorted(rng.sample(possible, min(len(possible), most)))
 
 
 def possible_anchors(answer: Answer) -> range:
@@ -105,10 +107,10 @@ def possible_anchors(answer: Answer) -> range:
 def pack(examples: Sequence[Example], config: DrafterConfig, device: torch.device) -> Batch:
     columns, rows_by_answer = [], list[int]()
     offsets = torch.arange(config.num_drafts)
-    for tokens, states, chains in examples:
-        start = max(0, min(chains) - config.max_context)  # no anchor sees further back
-        end = min(len(states), max(chains) + config.num_drafts)
-        anchors, lengths = torch.tensor([*chains.items()]).unbind(1)
+    for number, (tokens, states, chosen) in enumerate(examples):
+        start = max(0, min(chosen) - config.max_context)  # no anchor sees further back
+        end = min(len(states), max(chosen) + config.num_drafts)
+        anchors = torch.tensor(chosen)
         positions = anchors[:, None] + offsets
         row_of_position_zero = sum(rows_by_answer) - start
         columns.append(
@@ -119,9 +121,10 @@ def pack(examples: Sequence[Example], config: DrafterConfig, device: torch.devic
                 torch.arange(start, end),
                 row_of_position_zero + anchors - 1,
                 row_of_position_zero + positions.clamp(max=end - 1),
-                (positions < end) & (offsets < lengths[:, None]),
+                positions < end,
+                torch.full_like(anchors, number),
             )
         )
         rows_by_answer.append(end - start)
     tensors = [torch.cat(column).to(device) for column in zip(*columns, strict=True)]
-    return Batch._make([*tensors, rows_by_answer, [len(example.chains) for example in examples]])
+    return Batch._make([*tensors, rows_by_answer])

@@ -14,8 +14,8 @@ from paradraft.training.data.batches import (
     ANSWERS_PER_BATCH,
     Batch,
     Example,
+    choose_anchors,
     pack,
-    possible_anchors,
 )
 from paradraft.training.data.shard import Answer
 from paradraft.training.online.selection import select
@@ -61,8 +61,8 @@ class Curriculum:
     def draw(self, network: TrainableNetwork) -> Batch:
         examples = []
         for record in (self._next_record() for _ in range(ANSWERS_PER_BATCH)):
-            chains = network.choose_chains(possible_anchors(Answer(0, *record[:2])), self._rng)
-            examples.append(Example(record.tokens, record.states, chains))
+            anchors = choose_anchors(Answer(0, *record[:2]), network.config, self._rng)
+            examples.append(Example(record.tokens, record.states, anchors))
         return pack(examples, network.config, network.frozen.head.device)
 
     def _next_record(self) -> Record:

@@ -1,0 +1,40 @@
+"""The chains of a batch, which are trained a draft at a time and may be dropped after any."""
+
+import torch
+from torch import Tensor
+
+from paradraft.training.attention import Memory
+from paradraft.training.data.batches import Batch, Rows
+from paradraft.training.modules import ROWS_AT_A_TIME
+
+# A draft is worth something only when those before it hold, so after a miss most chains stop.
+SHARE_AFTER_MISS = 0.3
+
+
+class Chains:
+    def __init__(self, batch: Batch, memories: list[Memory], states: Tensor) -> None:
+        self.batch = batch
+        self.memories = memories  # by layer
+        self.states = states  # a row for each chain that is going: what one draft leaves the next
+        self.going = torch.arange(len(batch.last_rows), device=batch.last_rows.device)
+
+    def rows(self, offset: int) -> Rows:
+        return self.batch.chain_rows(self.going, offset)
+
+    def previous_tokens(self, step: int) -> Tensor:
+        return self.batch.previous_tokens(self.going, step)
+
+    def keep(self, places: Tensor) -> None:
+        """`places` are ascending, among the chains that are going."""
+        self.going, self.states = self.going[places], self.states.index_select(0, places)
+        for memory in self.memories:
+            memory.keep(places)
+
+    def thin_out(self, step: int, hits: Tensor, chance: torch.Generator) -> None:
+        """Keeps for `step` those that were right and a share of the others."""
+        draws = torch.rand(len(hits), generator=chance).to(hits.device)
+        ranks = torch.where(hits, draws - 1, draws) + 2 * ~self.batch.has_draft[self.going, step]
+        count = int((ranks < SHARE_AFTER_MISS).sum())
+        if torch.is_autocast_enabled("cpu") and count > 4 * ROWS_AT_A_TIME:
+            count -= count % ROWS_AT_A_TIME  # a few fewer, which need no padding
+        self.keep(ranks.argsort()[:count].sort().values)
