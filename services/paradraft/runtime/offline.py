@@ -27,6 +27,7 @@ from paradraft.verifier.grammar import GrammarCompiler
 
 MAX_OPEN_CHOICES = 256  # of one run: enough to fill a batch
 POLL_SECONDS = 0.1
+CLOSE_SECONDS = 5
 
 Key = TypeVar("Key")
 News = ChoiceDelta | UserError | None  # the last two end a plan
@@ -132,8 +133,11 @@ def _running_loop() -> Iterator[asyncio.AbstractEventLoop]:
 
     started: Future[asyncio.AbstractEventLoop] = Future()
     stopped: Future[None] = Future()
-    threading.Thread(target=asyncio.run, args=[wait()], name="jobs", daemon=True).start()
+    thread = threading.Thread(target=asyncio.run, args=[wait()], name="jobs", daemon=True)
+    thread.start()
     try:
         yield started.result()
     finally:
         stopped.set_result(None)
+        if thread is not threading.current_thread():  # the collector may close us from there
+            thread.join(CLOSE_SECONDS)  # or Python might end before the jobs are cancelled
