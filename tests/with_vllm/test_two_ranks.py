@@ -13,7 +13,7 @@ from paradraft.core.errors import UserError
 from paradraft.core.settings.engine import VllmSettings
 from paradraft.verifier.vllm.loading import load_engine
 from paradraft.verifier.vllm.options import PluginOptions
-from support.drafters import save_random_drafter
+from support.drafters import random_network, save_network
 from support.models import load_reference, save_changed, source_of
 from support.processes import CHAT, TEXT, ask, has_ended, run_cli, serving, wait_until
 
@@ -28,7 +28,9 @@ def server(qwen3, tmp_path_factory):
         tensors["model.embed_tokens.weight"][CURSED] = torch.nan
 
     model = save_changed(tmp_path_factory.mktemp("cursed"), qwen3, curse)
-    drafter = save_random_drafter(tmp_path_factory.mktemp("drafter"), qwen3, "dspark", [5, 6, 7])
+    network = random_network(qwen3, "dspark", [5])  # the likeliest token, whatever its weights
+    network.confidence_head["proj"].bias.data.fill_(20)
+    drafter = save_network(tmp_path_factory.mktemp("drafter"), network)
     flags = ["--engine=vllm", "--tensor-parallel-size=2", "--engine-arg=seed=1", "--threads=1"]
     env = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     flags += ["--drafter", drafter, "--draft-timeout-ms=9000", "--no-enable-prefix-caching"]
