@@ -139,6 +139,11 @@ class DrafterConfig:
     def is_eagle(self) -> bool:
         return self.algorithm in EAGLE_FAMILY
 
+    @property
+    def is_causal(self) -> bool:
+        """In every layer, so that no slot depends on a later one."""
+        return all(mask.causal for mask in self.decoder.layers)
+
     def require_trainable(self) -> None:
         """Only the served networks compute these."""
         if parts := [*(["DFlash2's convolutions"] if self.dflash2 else []), *self.scales.in_use]:

@@ -22,7 +22,8 @@ class Chains:
         return self.batch.chain_rows(self.going, offset)
 
     def previous_tokens(self, step: int) -> Tensor:
-        return self.batch.previous_tokens(self.going, step)
+        """The anchor for the first draft, and the true token before each further one."""
+        return self.batch.next_tokens[self.batch.last_rows[self.going] + step]
 
     def keep(self, places: Tensor) -> None:
         """`places` are ascending, among the chains that are going."""

@@ -18,8 +18,7 @@ class DFlash(Network):
         super().__init__(checkpoint, backend, num_blocks)
         self._context_norm = self._load_norm(checkpoint, "hidden_norm")
         # Where slots see later ones, a block shorter than the trained one would change them all.
-        is_causal = all(mask.causal for mask in self.config.decoder.layers)
-        self._fewest_drafts = 1 if is_causal else self.config.num_drafts
+        self._fewest_drafts = 1 if self.config.is_causal else self.config.num_drafts
 
     def num_scratch_rows(self, num_drafts: int) -> int:
         return self.config.num_idle_slots + max(num_drafts, self._fewest_drafts)

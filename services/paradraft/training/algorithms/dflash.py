@@ -17,7 +17,6 @@ class DFlash(TrainableNetwork):
         embedding_scale = frozen.embedding.float().square().mean().sqrt().item()
         super().__init__(config, frozen, branch_scale=frozen.loudness * embedding_scale)
         self._embedding_scale = embedding_scale
-        self._is_causal = all(mask.causal for mask in config.decoder.layers)
         self.hidden_norm = RMSNorm(config.decoder.hidden_size, config.decoder.norm_epsilon)
 
     def read_context(self, batch: Batch) -> Chains:
@@ -28,14 +27,14 @@ class DFlash(TrainableNetwork):
             layer.self_attn.remember_context(context, batch.context) for layer in self.layers
         ]
         chains = Chains(batch, memories, context.new_empty(len(batch.last_rows), 0))
-        if not self._is_causal:
+        if not self.config.is_causal:
             offsets = range(self.config.num_idle_slots + self.config.num_drafts)
             chains.states = torch.stack(self._run_slots(chains, offsets), dim=1)
             chains.memories = []
         return chains
 
     def draft(self, chains: Chains, step: int) -> Tensor:
-        if not self._is_causal:
+        if not self.config.is_causal:
             return self.norm(chains.states[:, step])
         offset = self.config.num_idle_slots + step
         return self.norm(self._run_slots(chains, range(offset if step else 0, offset + 1))[0])

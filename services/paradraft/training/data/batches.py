@@ -50,10 +50,6 @@ class Batch(NamedTuple):
     def context(self) -> Rows:
         return Rows(self.positions + 1, -1, self.rows_by_answer)
 
-    def previous_tokens(self, chains: Tensor, step: int) -> Tensor:
-        """The anchor for the first draft, and the true token before each further one."""
-        return self.next_tokens[self.last_rows[chains] + step]
-
     def chain_rows(self, chains: Tensor, offset: int) -> Rows:
         """`chains` are ascending indices of anchors."""
         sizes = self.answers[chains].bincount(minlength=len(self.rows_by_answer))
@@ -93,8 +89,7 @@ class Batches:
 
 def choose_anchors(answer: Answer, config: DrafterConfig, rng: random.Random) -> list[int]:
     """At random, so that a pass costs little more for a long answer than for a short."""
-    is_causal = all(mask.causal for mask in config.decoder.layers)
-    most = MAX_ANCHORS if is_causal else MAX_ANCHORS // 2  # whole blocks take more memory
+    most = MAX_ANCHORS if config.is_causal else MAX_ANCHORS // 2  # whole blocks take more memory
     possible = possible_anchors(answer)
     return sorted(rng.sample(possible, min(len(possible), most)))
 
