@@ -1,7 +1,7 @@
-"""Writes the bundled drafter's extra training prompts: code.jsonl and chat.jsonl.
+"""Writes the bundled drafter's extra training prompts: code.jsonl, chat.jsonl and material.jsonl.
 
 Most prompts combine the model-written requests, topics and tasks in prompts/. The rest are
-functions of the running Python's standard library, cut off after their docstring.
+made from the running Python's standard library and language reference.
 
 It also writes NAME.jsonl and NAME-unseen.jsonl, which share no topic, for each domain in domains/.
 Those are for domain_change.py, and the bundled drafter has seen neither.
@@ -11,12 +11,13 @@ import argparse
 import ast
 import json
 import random
-import sysconfig
 import tomllib
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import cycle, zip_longest
 from pathlib import Path
 from typing import Any
+
+from material_prompts import library_functions, material_prompts
 
 SOURCES = Path(__file__).with_name("prompts")
 CHAT_PROMPTS = 5500
@@ -48,14 +49,10 @@ def topic_prompts(pattern: str, count: int, rng: random.Random) -> list[str]:
 
 
 def library_stubs() -> Iterator[str]:
-    library = Path(sysconfig.get_path("stdlib"))
-    for path in sorted([*library.glob("*.py"), *library.glob("*/*.py")]):
-        if path.parent.name in ("test", "site-packages"):
-            continue
-        for node in ast.parse(path.read_bytes()).body:
-            if isinstance(node, ast.FunctionDef) and 40 < len(ast.get_docstring(node) or "") < 600:
-                node.body, node.decorator_list = node.body[:1], []
-                yield ast.unparse(node)
+    for function in library_functions():
+        if 40 < len(ast.get_docstring(function) or "") < 600:
+            function.body, function.decorator_list = function.body[:1], []
+            yield ast.unparse(function)
 
 
 def task_stub(task: list[str], rng: random.Random) -> str:
@@ -94,6 +91,15 @@ def write_domain(source: Path, folder: Path) -> None:
         (folder / f"{name}.jsonl").write_text("\n".join(rows) + "\n")
 
 
+def write_material(path: Path) -> None:
+    [source], [passages] = load("material.toml"), load("chat_passages.toml")
+    with path.open("w") as file:
+        for turns in material_prompts(source, passages["prose"]["topics"]):
+            by_role = zip(cycle(["user", "assistant"]), turns)
+            messages = [{"role": role, "content": text} for role, text in by_role]
+            file.write(json.dumps({"messages": messages}) + "\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -101,6 +107,7 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for source in SOURCES.with_name("domains").glob("*.toml"):
         write_domain(source, folder)
+    write_material(folder / "material.jsonl")
     rng = random.Random(0)
     [framing] = load("framing.toml")
     chat = topic_prompts("chat_*.toml", CHAT_PROMPTS, rng)
