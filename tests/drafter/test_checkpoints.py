@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from oracles.cases import DFLASH2
 from paradraft.core.errors import UserError
 from paradraft.core.sampling import Sampling
-from paradraft.drafter.checkpoint import read_checkpoint, read_config
+from paradraft.drafter.checkpoint import read_checkpoint, read_config, write_checkpoint
 from paradraft.drafter.formats import parse_config
 from paradraft.drafter.formats.speculators import describe
 from paradraft.drafter.local import LocalDrafter
@@ -93,6 +94,9 @@ def test_so_does_one_for_the_base_of_a_fine_tune(tmp_path, tiny_drafter, tiny_mo
         ({"changes": {"paradraft_confidence_calibration": {"greedy": []}}}, "calibration"),
         ({"tensors": {"layers.0.mlp_conv.base_kernel": torch.zeros(1)}}, "mlp_conv"),
         ({"tensors": {"d2t": torch.full([87], 200)}}, "d2t points outside"),
+        ({"tensors": {"d2t": -torch.arange(87)}}, "a token twice"),
+        ({"tensors": {"norm.weight": torch.ones(60, dtype=torch.int8)}}, "quantised"),
+        ({"tensors": {"norm.weight": torch.ones(60).to(torch.float8_e4m3fn)}}, "quantised"),
         ({"without": ["d2t"]}, "lacks the tensor d2t"),
         ({"without": ["block_size"]}, "lacks 'block_size'"),
     ],
@@ -116,6 +120,11 @@ def test_an_unsupported_checkpoint_is_refused_by_name(
         (ZLAB | {"output_multiplier": -1}, "output_multiplier must be a positive"),
         (ZLAB | {"dflash_config": {"projector_type": "domino"}}, "domino"),
         (ZLAB | {"dflash_config": {"attention_mode": "mla"}}, "mla"),
+        (ZLAB | {"use_gemma_norm": True}, "Gemma's norms"),
+        (ZLAB | {"rope_parameters": {"rope_dim": 2}}, "rope_dim"),
+        (ZLAB | {"rope_parameters": {"rope_theta": 0}}, "rope_theta is 0"),
+        (ZLAB | {"rms_norm_eps": -1}, "rms_norm_eps is -1"),
+        (ZLAB | {"rope_is_neox_style": "false"}, "not true or false"),
         (ZLAB | {"attention_sink_bias": True}, "attention sinks"),
         (ZLAB | {"quantization_config": {"quant_method": "modelopt"}}, "quantised"),
         (SECTIONED | {"ffn_config": {"type": "moe"}}, "ffn_config is 'moe'"),
@@ -133,6 +142,25 @@ def test_an_unsupported_checkpoint_is_refused_by_name(
 def test_an_unsupported_flat_config_is_refused_by_name(config, named):
     with pytest.raises(UserError, match=named):
         parse_config(config, "it", VERIFIER)
+
+
+def test_a_drafter_without_weights_is_refused(tmp_path, tiny_drafter, tiny_model):
+    shutil.copy(tiny_drafter / "config.json", tmp_path)
+    with pytest.raises(UserError, match=r"no pytorch_model\.bin either"):
+        read_checkpoint(str(tmp_path), source_of(tiny_model))
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": []}')
+    with pytest.raises(UserError, match="weight_map"):
+        read_checkpoint(str(tmp_path), source_of(tiny_model))
+
+
+def test_what_speculators_cannot_hold_is_saved_flat(tmp_path, tiny_drafter, tiny_model):
+    start = read_checkpoint(str(tiny_drafter), source_of(tiny_model))
+    full = {"layer_types": ["full_attention"] * start.config.decoder.num_layers}
+    config = replace(start.config, layers=start.config.layers | full, causal=True)
+    write_checkpoint(tmp_path, config, start.tensors, start.token_ids)
+    saved = read_checkpoint(str(tmp_path), source_of(tiny_model))
+    assert (saved.config.decoder, saved.config.tap_layers) == (config.decoder, config.tap_layers)
+    torch.testing.assert_close(saved.tensors, start.tensors)
 
 
 def test_taps_are_numbered_as_each_format_means_them():

@@ -26,11 +26,14 @@ DFLASH2 |= {"selector_rank": 7, "selector_top_k": 4}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
 SLIDING = {"layer_types": ["sliding_attention"] * 2, "sliding_window": 9}
 TAPS = "eagle_aux_hidden_state_layer_ids"
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 OTHERS = {"sglang", "llama.cpp"}
 
 
 def engine(name, config, **own):
-    return replace(ENGINES[name](parse_config(config, "it", VERIFIER), 12, False, False), **own)
+    return replace(
+        ENGINES[name](parse_config(config, "it", VERIFIER), VERIFIER, False, False), **own
+    )
 
 
 @pytest.mark.parametrize(
@@ -52,6 +55,8 @@ def engine(name, config, **own):
         (DFLASH2 | {"selector_top_k": 8}, {}, {"llama.cpp"}, "selector_top_k"),
         (DFLASH | {"attention_bias": True}, {}, {"llama.cpp"}, "biases"),
         (DFLASH | MIXED, {}, {"llama.cpp"}, "causal and bidirectional"),
+        (DFLASH | {"rope_scaling": LLAMA3}, {}, {"llama.cpp"}, "RoPE scaling"),
+        (DSPARK, {"verifier": replace(VERIFIER, embedding_scale=8)}, {"sglang"}, "scales its"),
         (DFLASH, {"has_own_head": True}, set(), ""),
         (DSPARK, {"has_own_head": True}, OTHERS, "output head of its own"),
         (DSPARK | {"draft_vocab_size": 50}, {}, {"sglang"}, "reduced vocabulary"),
@@ -75,6 +80,8 @@ def test_a_config_states_what_an_engine_would_guess_wrongly():
     def described(name, config, **own):
         return engine(name, config, **own).describe("float32")
 
+    unstated = {key: value for key, value in DFLASH.items() if not key.startswith("rope")}
+    assert described("vllm", unstated)["transformer_layer_config"]["rope_theta"] == 10_000
     assert described("llama.cpp", DSPARK | SLIDING)["is_causal"] is True
     assert described("llama.cpp", DFLASH)["dflash_config"]["input_embedding_scale"] == 1
     reduced = described("llama.cpp", DFLASH | {"draft_vocab_size": 50})
@@ -96,6 +103,12 @@ def test_sglang_is_told_an_eagles_window_and_counts_the_anchor(tmp_path):
         "--speculative-draft-window-size=9",
     } < set(shlex.split(engine("sglang", config).usage(tmp_path)))
     assert "ignores its window" in engine("llama.cpp", config).usage(tmp_path)
+
+
+def test_sglang_is_allowed_a_longer_context_than_the_drafters(tmp_path):
+    short = engine("sglang", EAGLE | {"max_position_embeddings": 16})
+    assert "LONGER_CONTEXT_LEN=1" in short.usage(tmp_path)
+    assert "LONGER_CONTEXT_LEN" not in engine("sglang", EAGLE).usage(tmp_path)
 
 
 def test_an_export_says_of_each_engine_how_to_run_it_or_why_not(tmp_path, tiny_drafter):

@@ -16,10 +16,10 @@ from torch import Tensor
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json, read_json, try_to_lock
 from paradraft.drafter.config import DFlash2Sizes, DrafterConfig
-from paradraft.drafter.formats import parse_config, specforge, speculators
+from paradraft.drafter.formats import describe_config, parse_config, specforge
 from paradraft.drafter.pickled import read_pickled
 from paradraft.models import weights
-from paradraft.models.hub import MASK_EMBEDDING_FILE, PICKLED_FILE, find_drafter, has_safetensors
+from paradraft.models.hub import MASK_EMBEDDING_FILE, PICKLED_FILE, find_drafter, weight_paths
 from paradraft.models.safetensors import Safetensors
 from paradraft.models.source import ModelSource
 from paradraft.models.spec import Dimensions
@@ -85,8 +85,8 @@ def write_checkpoint(
     token_ids: Tensor,
     described: Json | None = None,
 ) -> None:
-    """As `described`, or in the Speculators format. config.json is last, and marks a whole one."""
-    described = described or speculators.describe(config, name_dtype(tensors))
+    """As `described`, or in the usual format. config.json is last, and marks a whole one."""
+    described = described or describe_config(config, name_dtype(tensors))
     stored = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     every_token, token_ids = torch.arange(config.decoder.vocab_size), token_ids.cpu()
     if not token_ids.equal(every_token):
@@ -166,14 +166,21 @@ def _read_tensors(config: DrafterConfig, source: str) -> dict[str, Tensor]:
     needed = [name for name in shapes if name in files or name not in optional]
     tensors = {name: Weights(files, str(folder)).read(name, *shapes[name]) for name in needed}
     for name, tensor in tensors.items():
+        if name != "d2t" and not (tensor.is_floating_point() and tensor.itemsize > 1):
+            raise UserError(
+                f"The drafter {source} has quantised weights, which are not supported: "
+                f"{name} is {tensor.dtype}."
+            )
         if not weights.is_finite(tensor):
             raise UserError(f"The drafter {source} is corrupt: {name} has a NaN or an infinity.")
     return tensors
 
 
 def _open_weights(folder: Path) -> Mapping[str, Stored]:
-    if has_safetensors(folder) or not (folder / PICKLED_FILE).is_file():
+    if not (missing := [path.name for path in weight_paths(folder) if not path.is_file()]):
         return Safetensors(folder, _standard_name)
+    if not (folder / PICKLED_FILE).is_file():
+        raise UserError(f"{folder} lacks {missing[0]}, and has no {PICKLED_FILE} either.")
     return {_standard_name(name): one for name, one in read_pickled(folder / PICKLED_FILE).items()}
 
 
@@ -188,6 +195,8 @@ def _take_token_ids(config: DrafterConfig, tensors: dict[str, Tensor]) -> Tensor
         token_ids += tensors.pop("d2t").long()  # offsets, not ids
     if token_ids.min() < 0 or token_ids.max() >= config.decoder.vocab_size:
         raise UserError("The drafter's d2t points outside the vocabulary.")
+    if len(token_ids.unique()) < len(token_ids):
+        raise UserError("The drafter's d2t gives a token twice.")
     return token_ids
 
 

@@ -14,6 +14,7 @@ Algorithm = Literal["eagle3", "peagle", "dflash", "dspark"]
 EAGLE_FAMILY = ("eagle3", "peagle")
 LAYER_TYPES = ("llama", "qwen3")
 MAX_TRAINED_DRAFTS = 64
+_HALVES_KEYS = ("rope_is_neox_style", "is_neox_style")
 
 
 class Origin(NamedTuple):
@@ -117,6 +118,9 @@ class DrafterConfig:
         for key, value in self.scales.in_use.items():
             if not 0 < value < math.inf:
                 raise ValueError(f"{key} must be a positive number, not {value}")
+        for key in _HALVES_KEYS:
+            if not isinstance(self.layers.get(key), bool | None):
+                raise ValueError(f"{key} is {self.layers[key]!r}, not true or false")
         if self.dflash2:
             self._check_dflash2(self.dflash2)
 
@@ -152,7 +156,7 @@ class DrafterConfig:
     @property
     def rotates_neighbours(self) -> bool:
         """As stored. Our RoPE pairs the two halves of a head."""
-        return any(self.layers.get(key) is False for key in ("rope_is_neox_style", "is_neox_style"))
+        return any(self.layers.get(key) is False for key in _HALVES_KEYS)
 
     @cached_property
     def decoder(self) -> ModelSpec:

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from paradraft.drafter.config import DrafterConfig
-from paradraft.drafter.formats import flat, speculators
+from paradraft.drafter.formats import describe_config, flat
 from paradraft.drafter.formats.keys import Config
+from paradraft.models.spec import Dimensions
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Engine(ABC):
     name: ClassVar[str]
 
     config: DrafterConfig
-    num_verifier_layers: int
+    verifier: Dimensions
     has_own_embedding: bool  # with other values than the verifier's
     has_own_head: bool
 
@@ -51,7 +52,7 @@ class Engine(ABC):
 
     @property
     def _taps_last_layer(self) -> bool:
-        return self.config.tap_layers[-1] == self.num_verifier_layers
+        return self.config.tap_layers[-1] == self.verifier.num_layers
 
     def _beyond_classic_eagle(self) -> dict[str, bool]:
         decoder = self.config.decoder
@@ -80,8 +81,7 @@ class Vllm(Engine):
     def describe(self, dtype: str) -> Config:
         # It gives all the layers of a Speculators DFlash the same mask.
         is_misread = self.config.algorithm == "dflash" and self._mixes_causality
-        is_flat = is_misread or speculators.cannot_hold(self.config)
-        return (flat if is_flat else speculators).describe(self.config, dtype)
+        return (flat.describe if is_misread else describe_config)(self.config, dtype)
 
     def usage(self, folder: Path) -> str:
         releases = " up to 0.33" if self.config.algorithm == "peagle" else ""
@@ -126,7 +126,9 @@ class Sglang(Engine):
             if window := config.decoder.layers[0].window:
                 options["draft-window-size"] = window
         flags = (f"--speculative-{name}={value}" for name, value in options.items())
-        return f"For SGLang: {shlex.join(flags)}"
+        is_short = config.layers["max_position_embeddings"] < self.verifier.max_positions
+        setting = ", with SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1" if is_short else ""
+        return f"For SGLang{setting}: {shlex.join(flags)}"
 
     def _obstacles(self) -> dict[str, bool]:
         config = self.config
@@ -145,6 +147,9 @@ class Sglang(Engine):
             "a reduced vocabulary in DFlash or DSpark": self._is_reduced,
             "an output head of its own in a DSpark": (
                 config.algorithm == "dspark" and self.has_own_head
+            ),
+            "DSpark's heads, for a model that scales its embedding": (
+                config.algorithm == "dspark" and self.verifier.embedding_scale != 1
             ),
             "a tap on the embedding": config.tap_layers[0] == 0,
             "a scaled embedding": config.scales.input_embedding_scale != 1,
@@ -188,6 +193,7 @@ class LlamaCpp(Engine):
             **self._beyond_usual_blocks(),
             "both causal and bidirectional layers": self._mixes_causality,
             "biases": bool(config.decoder.biased_projections),
+            "Llama 3's RoPE scaling": config.decoder.rope.scaling == "llama3",
             "too large a selector_top_k for its width": top_k * (top_k + 1) > config.state_width,
             "a confidence head that does not read the Markov state": (
                 has_markov and config.enable_confidence_head != config.confidence_head_with_markov

@@ -12,7 +12,7 @@ from paradraft.drafter import checkpoint
 from paradraft.drafter.checkpoint import EMBEDDING, HEAD, Checkpoint
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.engines import ENGINES, Engine
-from paradraft.drafter.formats import flat, speculators
+from paradraft.drafter.formats import describe_config
 from paradraft.models import open_model
 from paradraft.models.hub import find_drafter
 from paradraft.models.source import ModelSource
@@ -31,14 +31,12 @@ def export(source: str, verifier: str | None, out: Path, engine: str | None = No
     model = open_model(verifier or _named_verifier(source))
     read = checkpoint.read_checkpoint(source, model)
     config, copies = _naming(model, read.config), _find_copies(read, model)
-    facts = config, model.dimensions.num_layers, EMBEDDING not in copies, HEAD not in copies
+    facts = config, model.dimensions, EMBEDDING not in copies, HEAD not in copies
     engines = {name: kind(*facts) for name, kind in ENGINES.items()}
 
     dtype = checkpoint.name_dtype(read.tensors)
     if engine is None:
-        described = (flat if speculators.cannot_hold(config) else speculators).describe(
-            config, dtype
-        )
+        described = describe_config(config, dtype)
     elif refusal := engines[engine].refusal:
         raise UserError(refusal)
     else:

@@ -22,19 +22,21 @@ def find_drafter(source: str, *, weights: bool = False) -> Path:
     if not weights or (folder / PICKLED_FILE).is_file():
         return folder
     folder = find_folder(source, ["config.json"], [MASK_EMBEDDING_FILE], weights=True)
-    if has_safetensors(folder):  # so a repository with both kinds is not fetched twice
+    if _has_safetensors(folder):  # so a repository with both kinds is not fetched twice
         return folder
     return find_folder(source, ["config.json", PICKLED_FILE], [MASK_EMBEDDING_FILE])
 
 
-def has_safetensors(folder: Path) -> bool:
+def _has_safetensors(folder: Path) -> bool:
     return all(path.is_file() for path in weight_paths(folder))
 
 
 def weight_paths(folder: Path) -> list[Path]:
-    index = read_json(folder / "model.safetensors.index.json", optional=True)
-    names = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
-    return [folder / name for name in sorted(names)]
+    index = folder / "model.safetensors.index.json"
+    files = read_json(index, optional=True).get("weight_map", {})
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise UserError(f"The weight_map of {index} must give a file's name for each tensor.")
+    return [folder / name for name in sorted({*files.values()} or {"model.safetensors"})]
 
 
 def find_folder(

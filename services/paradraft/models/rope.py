@@ -30,7 +30,11 @@ def read_rope(config: Json, head_dim: int, max_positions: int) -> Rope:
     }
     if settings["partial_rotary_factor"] not in (None, 1):
         raise UserError("partial_rotary_factor is not supported.")
+    if settings.get("rope_dim") not in (None, head_dim):
+        raise UserError("A rope_dim other than head_dim is not supported.")
     plain = Rope(float(settings["rope_theta"]), head_dim, max_positions)
+    if not 0 < plain.theta < math.inf:
+        raise ValueError(f"rope_theta is {plain.theta}")
     match settings.get("rope_type", settings.get("type", "default")):
         case "default" | "dynamic":  # They differ only past max_positions, which we never serve.
             return plain

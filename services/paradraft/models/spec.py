@@ -65,6 +65,8 @@ def read_dimensions(config: Json) -> Dimensions:
     with explaining_config():
         hidden_size = whole_number(config["hidden_size"])
         num_heads = whole_number(config["num_attention_heads"])
+        if not (norm_epsilon := float(config.get("rms_norm_eps", 1e-6))) >= 0:
+            raise ValueError(f"rms_norm_eps is {norm_epsilon}")
         return Dimensions(
             vocab_size=whole_number(config["vocab_size"]),
             hidden_size=hidden_size,
@@ -74,7 +76,7 @@ def read_dimensions(config: Json) -> Dimensions:
             head_dim=whole_number(config.get("head_dim") or hidden_size // num_heads),
             max_positions=whole_number(config["max_position_embeddings"]),
             tied_embeddings=config.get("tie_word_embeddings", family.startswith("gemma")),
-            norm_epsilon=float(config.get("rms_norm_eps", 1e-6)),
+            norm_epsilon=norm_epsilon,
             gain_offset=float(family in _CENTRED_GAINS),
             embedding_scale=hidden_size**0.5 if family.startswith("gemma") else 1.0,
             logit_cap=config.get("final_logit_softcapping"),

@@ -31,3 +31,8 @@ def parse_config(
         raise UserError(f"The config.json of the drafter {name} lacks {error}.") from error
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise UserError(f"The config.json of the drafter {name} is wrong: {error}.") from error
+
+
+def describe_config(config: DrafterConfig, dtype: str) -> dict[str, Any]:
+    """In the Speculators format, if that can hold it."""
+    return (speculators if speculators.can_hold(config) else flat).describe(config, dtype)

@@ -34,6 +34,7 @@ _UNSUPPORTED = {
     "attention_sink_bias": "attention sinks",
     "kv_lora_rank": "latent attention",
     "quantization_config": "quantised weights",
+    "use_gemma_norm": "Gemma's norms",
 }
 
 
@@ -54,6 +55,8 @@ def parse_zlab(config: Config, model: Dimensions) -> DrafterConfig:
 
 
 def parse_deepspec(config: Config) -> DrafterConfig:
+    if config.get("architectures") == ["Gemma4DSparkModel"]:
+        raise UserError("It has Gemma 4's layers (Gemma4DSparkModel), which Paradraft cannot run.")
     keys.require(config, "architectures", [["Qwen3DSparkModel"], ["Qwen3Eagle3Model"]])
     _refuse_other_layers(config)
     if config["architectures"] == ["Qwen3DSparkModel"]:

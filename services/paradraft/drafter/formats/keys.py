@@ -92,6 +92,9 @@ def describe_layers(config: DrafterConfig) -> Config:
     """As a Transformers config."""
     decoder = config.decoder
     window = max(mask.window or 0 for mask in decoder.layers)
+    rope = {key: config.layers[key] for key in _ROPE_KEYS if config.layers.get(key)}
+    if "rope_theta" not in rope.get("rope_parameters", {}):  # readers differ on the usual one
+        rope["rope_theta"] = decoder.rope.theta
     return {
         "model_type": config.layers["model_type"],
         "vocab_size": decoder.vocab_size,
@@ -108,5 +111,6 @@ def describe_layers(config: DrafterConfig) -> Config:
         "layer_types": [f"{'sliding' if m.window else 'full'}_attention" for m in decoder.layers],
         "sliding_window": window or None,
         "use_sliding_window": window > 0,
-        **{key: config.layers[key] for key in ("mlp_bias", *_ROPE_KEYS) if config.layers.get(key)},
+        **({"mlp_bias": True} if config.layers.get("mlp_bias") else {}),
+        **rope,
     }

@@ -3,7 +3,6 @@
 import logging
 import math
 
-from paradraft.core.errors import UserError
 from paradraft.drafter.config import EAGLE_FAMILY, Calibration, DrafterConfig, Origin
 from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
@@ -74,12 +73,10 @@ def describe(config: DrafterConfig, dtype: str) -> Config:
     }
 
 
-def cannot_hold(config: DrafterConfig) -> str:
-    """What the format has no key for, if anything."""
+def can_hold(config: DrafterConfig) -> bool:
+    """It has no keys for scales, nor for causal block layers without a window."""
     masks = () if config.is_eagle else config.decoder.layers
-    if any(mask.causal and mask.window is None for mask in masks):
-        return "causal full-attention block layers"
-    return " or ".join(config.scales.in_use)
+    return not (config.scales.in_use or any(mask.causal and not mask.window for mask in masks))
 
 
 def _parse_eagle(config: Config, model: Dimensions) -> Config:
@@ -129,8 +126,6 @@ def _describe_eagle(config: DrafterConfig) -> Config:
 
 
 def _describe_block(config: DrafterConfig) -> Config:
-    if what := cannot_hold(config):
-        raise UserError(f"The Speculators format cannot hold {what}.")
     masks = config.decoder.layers
     described = {
         "aux_hidden_state_layer_ids": list(config.tap_layers),
