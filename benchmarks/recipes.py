@@ -26,7 +26,7 @@ from paradraft.training.data.answer_store import AnswerStore, Manifest
 from paradraft.training.data.batches import Batch, Batches, Example, pack, possible_anchors
 from paradraft.training.data.shard import Answer
 from paradraft.training.design import build_network
-from paradraft.training.head_start import BATCHES_FOR_HEAD_START, attend_to_recent_context
+from paradraft.training.head_start import give_head_start
 from paradraft.training.loop import Budget, Loop
 from paradraft.training.ranks import Ranks
 from paradraft.training.saved_run import Progress
@@ -55,8 +55,8 @@ def train(network: TrainableNetwork, batches: Batches, budget: Budget) -> tuple[
         anchors.append(len((batch := batches[index]).last_rows))
         return batch
 
-    attend_to_recent_context(network, [batches[i] for i in range(BATCHES_FOR_HEAD_START)])
-    loop, began = Loop(network, counted, Ranks(CPU), rate_share=1), time.process_time()
+    give_head_start(network, batches.__getitem__)
+    loop, began = Loop(network, counted, Ranks(CPU), is_new=True), time.process_time()
     while (spent := budget.share_spent(progress)) < 1:
         loop.step(progress, spent)
         progress.seconds = time.process_time() - began

@@ -22,6 +22,7 @@ from paradraft.training.data.batches import Example, pack
 from support.drafters import (
     ALGORITHMS,
     ScriptedDrafter,
+    expected_confidences,
     random_network,
     save_network,
     save_random_drafter,
@@ -65,9 +66,10 @@ def check_against_training(network, draft, positions, sampling):
     assert (
         draft.tokens == token_ids[make_backend("torch").sample(logits, draws, token_ids)].tolist()
     )
-    chances = logits.softmax(1).amax(1)
-    if network.config.enable_confidence_head:
-        chances = network.confidence_logits(*outputs).sigmoid()
+    has_head = network.config.enable_confidence_head
+    chances = expected_confidences(
+        logits, network.confidence_logits(*outputs) if has_head else None
+    )
     assert draft.confidences == pytest.approx(chances.tolist(), abs=1e-3)
 
 

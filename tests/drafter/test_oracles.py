@@ -33,7 +33,7 @@ from paradraft.training.data.batches import Example, pack
 from paradraft.training.data.shard import Answer
 from paradraft.training.design import build_network
 from paradraft.training.pipeline import train
-from support.drafters import ALGORITHMS, save_random_drafter, training_outputs
+from support.drafters import ALGORITHMS, expected_confidences, save_random_drafter, training_outputs
 from support.models import (
     ALL_KERNELS,
     make_backend,
@@ -153,9 +153,7 @@ def assert_matches(oracle_folder, config, logits, confidences):
     expected, count = load_file(oracle_folder / "oracle.safetensors"), logits.shape[1]
     mask = comparable(config, oracle_folder)[:, :count]
     torch.testing.assert_close(logits[mask], expected["logits"][:, :count][mask], atol=2e-3, rtol=0)
-    chances = expected["logits"].softmax(-1).amax(-1)
-    if "confidence_logits" in expected:
-        chances = expected["confidence_logits"].sigmoid()
+    chances = expected_confidences(expected["logits"], expected.get("confidence_logits"))
     torch.testing.assert_close(confidences[mask], chances[:, :count][mask], atol=1e-3, rtol=0)
 
 
@@ -258,9 +256,10 @@ def test_training_goes_on_from_the_same_function(root, verifier_states, name, mo
     batch = pack(examples, network.config, cpu)
     outputs = training_outputs(network, batch)
     logits = network.logits(*outputs).detach().unflatten(0, (-1, NUM_DRAFTS))
-    chances = logits.softmax(-1).amax(-1)
-    if network.config.enable_confidence_head:
-        chances = network.confidence_logits(*outputs).detach().sigmoid().view_as(chances)
+    has_head = network.config.enable_confidence_head
+    chances = expected_confidences(
+        logits, network.confidence_logits(*outputs) if has_head else None
+    )
     assert_matches(root / name, network.config, logits, chances)
     for tensor_name, tensor in network.standard_tensors().items():
         torch.testing.assert_close(tensor, start.tensors[tensor_name])

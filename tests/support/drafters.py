@@ -100,3 +100,10 @@ def foresight(texts, rng=None):
         return [1 if rng and rng.random() < 0.2 else token for token in future]
 
     return guess
+
+
+def expected_confidences(logits, confidence_logits=None):
+    peaks = logits.detach().softmax(-1).amax(-1)
+    if confidence_logits is None:
+        return peaks
+    return (0.75 * peaks.logit(1e-4) + 0.25 * confidence_logits.detach().view_as(peaks)).sigmoid()

@@ -13,12 +13,12 @@ from paradraft.drafter.design import Shape, design_config
 from paradraft.training import design, objective, optimizer
 from paradraft.training.algorithms import dspark
 from paradraft.training.calibration import fit_confidences
-from paradraft.training.chains import SHARE_AFTER_MISS
+from paradraft.training.chains import SHARE_AFTER_MISS, SHARE_IF_FORESEEN
 from paradraft.training.data.batches import Batches, Example, choose_anchors, pack
 from paradraft.training.data.questions import plan_questions
 from paradraft.training.data.shard import Answer
 from paradraft.training.evaluation import Round
-from paradraft.training.head_start import attend_to_recent_context
+from paradraft.training.head_start import give_head_start
 from paradraft.training.loop import Loop
 from paradraft.training.ranks import Ranks
 from paradraft.training.saved_run import Progress
@@ -49,6 +49,13 @@ def test_a_long_answer_gets_no_more_anchors_than_a_short_one(tiny_model, causal,
     answers = [Answer(0, 5, torch.arange(length)) for length in (15, 200, 9999)]
     chosen = [choose_anchors(one, config, random.Random(0)) for one in answers]
     assert [*map(len, chosen)] == [9, most, most]
+
+
+def test_runs_of_anchors_reach_all_of_an_answer_and_none_of_its_prompt(tiny_model):
+    config, rng = design_config(Shape(), source_of(tiny_model).dimensions), random.Random(0)
+    runs = [choose_anchors(Answer(0, 5, torch.arange(400)), config, rng) for _ in range(50)]
+    assert all(run == [*range(run[0], run[0] + 128)] for run in runs)
+    assert {anchor for run in runs for anchor in run} == {*range(5, 399)}
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -128,9 +135,9 @@ def test_bf16_and_fp32_agree_and_reach_every_weight(tiny_model, monkeypatch, alg
             config, source_of(tiny_model), answers, lambda _: states, CPU
         )
         batch = Batches(answers, lambda _: states, config, CPU)[0]
-        attend_to_recent_context(network, [batch])
+        give_head_start(network, lambda _, batch=batch: batch)
         with network.autocast():
-            losses.append(network.score(batch).loss)
+            losses.append(network.score(batch, guides_copying=True).loss)
         losses[-1].backward()
         trained = [value for value in network.parameters() if value.requires_grad]
         assert all(value.grad.isfinite().all() for value in trained)
@@ -152,12 +159,20 @@ def test_calibration_finds_what_distorted_the_confidences():
 
 def test_right_chains_go_on_with_a_share_of_the_others(tiny_model):
     network = random_network(tiny_model, "dflash")
-    chains = network.read_context(batch_of(network, *[[*range(20, 120)]] * 20))
+    chains = network.read_context(batch_of(network, *[[*range(19, 119)]] * 20))
     hits = torch.arange(2000) % 2 == 1
-    chains.thin_out(1, hits, torch.manual_seed(0))
-    assert 119 not in chains.rows(0).anchors  # which has no second draft
+    chains.thin_out(2, hits, torch.manual_seed(0))
+    assert 118 not in chains.rows(0).anchors  # which has no third draft
     assert hits[chains.going].sum() == 1000 - 20
     assert (~hits[chains.going]).sum() / 1000 == pytest.approx(SHARE_AFTER_MISS, abs=0.05)
+
+
+def test_few_chains_go_on_from_an_anchor_that_the_one_before_foresaw(tiny_model):
+    network = random_network(tiny_model, "dflash")
+    chains = network.read_context(batch_of(network, *[[20, 21, 22, 24]] * 500))
+    chains.thin_out(1, torch.tensor([False, True, True, True] * 500), torch.manual_seed(0))
+    shares = (chains.going % 4).bincount() / 500
+    assert shares.tolist() == pytest.approx([SHARE_AFTER_MISS, 1, SHARE_IF_FORESEEN, 1], abs=0.05)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -180,7 +195,7 @@ def test_muon_evens_out_an_updates_singular_values(shape):
 
 def test_ranks_exchange_the_gradient_of_a_weight_that_their_batch_missed(tiny_model):
     network = random_network(tiny_model, "peagle")
-    loop = Loop(network, lambda _: batch_of(network, [119]), Ranks(CPU), rate_share=1)
+    loop = Loop(network, lambda _: batch_of(network, [119]), Ranks(CPU))
     loop.step(Progress(), 0)
     assert network.mask_hidden.grad.count_nonzero() == 0 < network.fc.weight.grad.count_nonzero()
 

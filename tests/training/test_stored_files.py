@@ -50,6 +50,8 @@ def test_its_killed_dspark_keeps_its_shape_and_its_function():
     run_here(*TRAIN.split(), "--out=killed-dspark", "--steps=40")
     finished = load_file("finished-dspark.safetensors")
     torch.testing.assert_close(load_file("killed-dspark/model.safetensors"), finished)
+    config = json.loads(Path("killed-dspark/config.json").read_text())
+    assert config["transformer_layer_config"]["rope_parameters"]["rope_theta"] == 10_000
     run_here(*TRAIN.split(), "--out=further", "--steps=42")
     further = load_file("further/model.safetensors")
     assert not further["fc.weight"].equal(finished["fc.weight"])

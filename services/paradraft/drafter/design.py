@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from paradraft.core.errors import UserError
-from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, DrafterConfig, Origin
+from paradraft.drafter.config import Algorithm, DrafterConfig, Origin
 from paradraft.models.spec import Dimensions
 from paradraft.speculation.interface import usual_taps
 
 DRAFT_VOCAB_SIZE = 4096
-MLP_RATIO = 1.75
+# A parallel drafter needs two layers, since in the first a masked slot has nothing to search by.
+SEQUENTIAL_BODY, PARALLEL_BODY = (1, 1.75), (2, 1.0)  # layers, and an MLP's width over the model's
+ROPE_THETA = 1e6  # so that most of a head hardly turns within the window, and can match by content
 # With a window, long prompts neither cost the drafter more nor show it distances it never saw.
 WINDOW = 256
 _VARIANTS: dict[Algorithm, dict[str, Any]] = {
@@ -28,7 +30,7 @@ _VARIANTS: dict[Algorithm, dict[str, Any]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
-    algorithm: Algorithm = "dspark"
+    algorithm: Algorithm = "eagle3"
     num_speculative_tokens: int = 4
     num_layers: int | None = None
     draft_vocab_size: int | None = None
@@ -38,11 +40,10 @@ def design_config(shape: Shape, verifier: Dimensions) -> DrafterConfig:
     """Its mask token is provisional until `build_network` has seen the answers."""
     if (shape.draft_vocab_size or 0) > verifier.vocab_size:
         raise UserError(f"--draft-vocab-size exceeds the model's {verifier.vocab_size} tokens.")
-    # The verifier's states reach a block drafter only as keys and values, so it shares none.
-    num_kv_heads = verifier.num_kv_heads if shape.algorithm in EAGLE_FAMILY else verifier.num_heads
+    num_layers, mlp_ratio = SEQUENTIAL_BODY if shape.algorithm == "eagle3" else PARALLEL_BODY
     return DrafterConfig(
         algorithm=shape.algorithm,
-        layers=_describe_layers(verifier, shape.num_layers or 1, num_kv_heads),
+        layers=_describe_layers(verifier, shape.num_layers or num_layers, mlp_ratio),
         origin=Origin(),
         tap_layers=usual_taps(verifier.num_layers),
         num_drafts=shape.num_speculative_tokens,
@@ -52,19 +53,19 @@ def design_config(shape: Shape, verifier: Dimensions) -> DrafterConfig:
     )
 
 
-def _describe_layers(verifier: Dimensions, num_layers: int, num_kv_heads: int) -> dict[str, Any]:
+def _describe_layers(verifier: Dimensions, num_layers: int, mlp_ratio: float) -> dict[str, Any]:
     return {
         "model_type": "qwen3",
         "vocab_size": verifier.vocab_size,
         "hidden_size": verifier.hidden_size,
-        "intermediate_size": 32 * math.ceil(verifier.hidden_size * MLP_RATIO / 32),
+        "intermediate_size": 32 * math.ceil(verifier.hidden_size * mlp_ratio / 32),
         "num_hidden_layers": num_layers,
         "num_attention_heads": verifier.num_heads,
-        "num_key_value_heads": num_kv_heads,
+        "num_key_value_heads": verifier.num_heads,  # each head has a job of its own
         "head_dim": verifier.head_dim,
         "rms_norm_eps": verifier.norm_epsilon,
         "max_position_embeddings": verifier.max_positions,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0},
+        "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_THETA},
         "layer_types": ["sliding_attention"] * num_layers,
         "sliding_window": WINDOW,
         "use_sliding_window": True,

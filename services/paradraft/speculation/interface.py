@@ -13,7 +13,7 @@ from paradraft.core.errors import UserError
 from paradraft.core.sampling import Sampling
 
 STATE_DTYPE = torch.bfloat16  # of hidden states that leave the verifier
-NUM_TAPS = 4
+TAP_DEPTHS = (0, 1, 2 / 3, 1 / 3)  # between the first tap and the last, the most useful first
 
 
 class Distribution(NamedTuple):
@@ -136,12 +136,11 @@ def select_layers(states: Tensor, held: tuple[int, ...], wanted: tuple[int, ...]
     return states if wanted == held else states[:, [held.index(layer) for layer in wanted]]
 
 
-def usual_taps(num_layers: int) -> tuple[int, ...]:
+def usual_taps(num_layers: int, count: int = 3) -> tuple[int, ...]:
     """For a new drafter. Engines disagree on the state after the last layer, so not that."""
     last = num_layers - 1
     first = min(2, last // 2)
-    spacing = (last - first) / (NUM_TAPS - 1)
-    return tuple(sorted({round(first + tap * spacing) for tap in range(NUM_TAPS)}))
+    return tuple(sorted({round(first + depth * (last - first)) for depth in TAP_DEPTHS[:count]}))
 
 
 def check_taps(taps: Sequence[int], layers: Collection[int]) -> None:

@@ -3,6 +3,7 @@
 The two are scored apart, so no work goes to the slots of other chains.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -39,6 +40,8 @@ class Memory:
 
     contexts: list[Context]
     slots: list[Slot] = field(default_factory=list)
+    # Of the last call, on each answer's context: [kv heads, rows, heads of each, context rows]
+    latest_weights: Sequence[Tensor] = ()
 
     def keep(self, chains: Tensor) -> None:
         self.slots = [
@@ -90,7 +93,8 @@ class Attention(nn.Module):
             rows.positions.split(rows.sizes),
             memory.contexts,
         )
-        attended, slot_weights = (torch.cat(parts, 1) for parts in zip(*by_answer, strict=True))
+        memory.latest_weights, *results = zip(*by_answer, strict=True)
+        attended, slot_weights = (torch.cat(parts, 1) for parts in results)
         for slot, weights in zip(slots, slot_weights.unbind(-1), strict=True):
             attended = attended.addcmul(weights[..., None], slot.values)
         return attended
@@ -102,8 +106,8 @@ class Attention(nn.Module):
         anchors: Tensor,
         positions: Tensor,
         context: Context,
-    ) -> tuple[Tensor, Tensor]:
-        """What the context gives, and the weights that are left for the slots."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The context's weights, what it gives, and the weights that are left for the slots."""
         # Written out, because on the CPU the fused attention's backward pass is twice as slow.
         visible = context.positions < anchors[:, None]
         visible &= self._reaches(positions[:, None] - context.positions)
@@ -113,7 +117,8 @@ class Attention(nn.Module):
         weights = torch.cat([scores, slot_scores.flatten(1, 2)], dim=-1).softmax(-1)
         weights, slot_weights = weights.split([scores.shape[-1], slot_scores.shape[-1]], dim=-1)
         slot_weights = slot_weights.view_as(slot_scores).to(queries.dtype)
-        return (weights @ context.values).view_as(queries), slot_weights
+        attended = (weights @ context.values).view_as(queries)
+        return weights.unflatten(1, queries.shape[1:3]), attended, slot_weights
 
     def _reaches(self, distance: Distance) -> Distance | bool:
         is_near = distance < (self._mask.window or torch.inf)

@@ -9,6 +9,8 @@ from paradraft.training.modules import ROWS_AT_A_TIME
 
 # A draft is worth something only when those before it hold, so after a miss most chains stop.
 SHARE_AFTER_MISS = 0.3
+# Rounds start where a draft has failed, so most chains whose anchor was foreseen stop too.
+SHARE_IF_FORESEEN = 0.3
 
 
 class Chains:
@@ -32,10 +34,13 @@ class Chains:
             memory.keep(places)
 
     def thin_out(self, step: int, hits: Tensor, chance: torch.Generator) -> None:
-        """Keeps for `step` those that were right and a share of the others."""
-        draws = torch.rand(len(hits), generator=chance).to(hits.device)
-        ranks = torch.where(hits, draws - 1, draws) + 2 * ~self.batch.has_draft[self.going, step]
-        count = int((ranks < SHARE_AFTER_MISS).sum())
+        """Keeps for `step` those that serving would reach, and a share of the others."""
+        shares = torch.where(hits, 1, SHARE_AFTER_MISS) * self.batch.has_draft[self.going, step]
+        if step == 1:
+            is_foreseen = hits[:-1] & (self.batch.last_rows[self.going].diff() == 1)
+            shares[1:] *= torch.where(is_foreseen, SHARE_IF_FORESEEN, 1)
+        ranks = torch.rand(len(hits), generator=chance).to(hits.device) / shares
+        count = int((ranks < 1).sum())
         if torch.is_autocast_enabled("cpu") and count > 4 * ROWS_AT_A_TIME:
             count -= count % ROWS_AT_A_TIME  # a few fewer, which need no padding
         self.keep(ranks.argsort()[:count].sort().values)

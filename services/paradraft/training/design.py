@@ -58,17 +58,6 @@ def build_network(
     return network
 
 
-def as_begun(design: DrafterConfig, shapes: dict[str, list[int]]) -> DrafterConfig:
-    """A resumed run keeps the sizes of its tensors, whatever the defaults have become."""
-    keys = [shape[0] for name, shape in shapes.items() if name.endswith("k_proj.weight")]
-    sizes = {
-        "num_hidden_layers": len(keys),
-        "layer_types": design.layers["layer_types"][:1] * len(keys),
-        "num_key_value_heads": keys[0] // design.decoder.head_dim,
-    }
-    return replace(design, layers=design.layers | sizes)
-
-
 def tensors_to_store(
     network: TrainableNetwork, design: DrafterConfig | Checkpoint
 ) -> dict[str, Tensor]:

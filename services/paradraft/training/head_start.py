@@ -1,36 +1,85 @@
-"""Starts a new drafter's attention on the newest context, which saves it a slow discovery.
+"""Starts a new drafter's attention where it would otherwise take long to arrive.
 
-When a query and a key are alike on RoPE's fastest pairs, their product falls with distance. The
-projections have no bias to make them alike, so we fit a direction along which inputs are constant.
+Some heads are to copy tokens, so their values and outputs start as a code and its reading. The
+others look at the newest context: when a query and a key are alike on RoPE's fastest pairs, their
+product falls with distance. No bias makes them alike, so we fit a direction in which inputs agree.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from paradraft.drafter.config import DrafterConfig
 from paradraft.training.algorithms.network import TrainableNetwork
+from paradraft.training.copying import count_copying_heads
 from paradraft.training.data.batches import Batch
 
-BATCHES_FOR_HEAD_START = 4
-QUERY_STRENGTHS = (3.0, 1.5, 0.7)  # for each head in turn, so that some look further back
+NUM_BATCHES, NUM_BATCHES_FOR_RECENCY = 16, 4
+QUERY_STRENGTHS = (3.0, 1.5, 3.0, 1.5, 0.7, 3.0)  # by head, so that some look further back
 KEY_STRENGTH = 2.0
 NORM_GAIN = 1.5
-RIDGE = 0.3
+CODE_STRENGTH = 0.8  # among the projected features
+COPY_STRENGTH = 1.0
+RECENCY_RIDGE, CODE_RIDGE = 0.3, 0.03
 
 
 @torch.no_grad()
-def attend_to_recent_context(network: TrainableNetwork, batches: Sequence[Batch]) -> None:
+def give_head_start(network: TrainableNetwork, batch_at: Callable[[int], Batch]) -> None:
+    batches = list(map(batch_at, range(NUM_BATCHES)))
+    _copy_what_is_attended(network, batches)
+    _attend_to_recent_context(network, batches[:NUM_BATCHES_FOR_RECENCY])
+
+
+def _copy_what_is_attended(network: TrainableNetwork, batches: Sequence[Batch]) -> None:
+    config = network.config
+    size = count_copying_heads(config) * config.decoder.head_dim
+    codes, reading = _code_tokens(network.frozen.head, min(size, config.decoder.hidden_size // 3))
+    size = codes.shape[1]
+    anchors = torch.cat([batch.next_tokens[batch.last_rows] for batch in batches])
+    wanted = functional.pad(codes, (0, 0, 1, 0))[network.column_of_token[anchors] + 1]
+    rows = [batch.last_rows + (not config.is_eagle) for batch in batches]  # that hold the anchors
+
+    if not config.is_eagle:  # which has the token's embedding beside the features
+        features = [batch.features[own] for batch, own in zip(batches, rows, strict=True)]
+        scaled = torch.cat(features).float() * network.frozen.feature_scales
+        network.fc.weight[:size] = CODE_STRENGTH * _fit(scaled, wanted, CODE_RIDGE).T
+    for layer in network.layers[:1] if config.is_eagle else network.layers:
+        attention, inputs = layer.self_attn, []
+        for batch, own in zip(batches, rows, strict=True):
+            with _recording(attention.v_proj) as seen, network.autocast():
+                network.read_context(batch)
+            inputs.append(seen[0][own])
+        attention.v_proj.weight[:size] = _fit(torch.cat(inputs), wanted, CODE_RIDGE).T
+        attention.o_proj.weight[:, :size] = COPY_STRENGTH * reading
+
+
+def _code_tokens(head: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """A short code for each row, and the matrix that turns one into a vote for its row."""
+    centred = head.float() - head.float().mean(0)
+    variances, axes = torch.linalg.eigh(centred.T @ centred)
+    whitening = (axes * (variances + 1e-3 * variances.mean()).rsqrt()).nan_to_num(0, 0, 0)
+    whitening = whitening.flip(1)[:, :size]
+    codes = functional.normalize(centred @ whitening) * size**0.5
+    return codes, whitening / whitening.norm(dim=0).mean().clamp(min=1e-12)
+
+
+def _attend_to_recent_context(network: TrainableNetwork, batches: Sequence[Batch]) -> None:
     head_dim = network.config.decoder.head_dim
     num_fast_pairs, by_head = max(1, head_dim // 6), (-1, head_dim)
     for layer in network.layers:
         attention = layer.self_attn
         queries, keys, is_known = [], [], []
         for batch in batches:
-            query_inputs, (context, *slots) = _inputs_of(
-                [attention.q_proj, attention.k_proj], network, batch
-            )
+            with (
+                _recording(attention.q_proj) as query_inputs,
+                _recording(attention.k_proj) as key_inputs,
+                network.autocast(),
+            ):
+                list(network(batch))
+            context, *slots = key_inputs
             queries += query_inputs
             keys += [context[batch.last_rows], *slots]
             is_known.append(context.new_ones(len(batch.last_rows)))
@@ -39,10 +88,11 @@ def attend_to_recent_context(network: TrainableNetwork, batches: Sequence[Batch]
                 for slot, rows in enumerate(slots)
             ]
         stacked = torch.cat(queries)
-        is_query = _fit_direction(stacked, stacked.new_ones(len(stacked)))
-        is_key = _fit_direction(torch.cat(keys), torch.cat(is_known))
+        is_query = _fit(stacked, stacked.new_ones(len(stacked)), RECENCY_RIDGE)
+        is_key = _fit(torch.cat(keys), torch.cat(is_known), RECENCY_RIDGE)
 
-        for head, rows in enumerate(attention.q_proj.weight.unflatten(0, by_head)):
+        heads = attention.q_proj.weight.unflatten(0, by_head)
+        for head, rows in enumerate(heads[count_copying_heads(network.config) :]):
             rows[:num_fast_pairs] += QUERY_STRENGTHS[head % len(QUERY_STRENGTHS)] * is_query
         attention.k_proj.weight.unflatten(0, by_head)[:, :num_fast_pairs] += KEY_STRENGTH * is_key
         for gain in [*attention.q_norm.parameters(), *attention.k_norm.parameters()]:
@@ -54,22 +104,16 @@ def _is_known(config: DrafterConfig, slot: int) -> bool:
     return config.algorithm == "eagle3" or (not config.is_eagle and slot < config.num_idle_slots)
 
 
-def _inputs_of(
-    modules: list[nn.Module], network: TrainableNetwork, batch: Batch
-) -> list[list[Tensor]]:
-    """What each module is given, call by call, in one pass."""
-    seen: dict[nn.Module, list[Tensor]] = {module: [] for module in modules}
-    hooks = [
-        module.register_forward_pre_hook(lambda called, args: seen[called].append(args[0].float()))
-        for module in modules
-    ]
-    with network.autocast():
-        list(network(batch))
-    for hook in hooks:
-        hook.remove()
-    return list(seen.values())
+@contextmanager
+def _recording(module: nn.Module) -> Iterator[list[Tensor]]:
+    """What it is given, call by call."""
+    seen: list[Tensor] = []
+    with module.register_forward_pre_hook(lambda _, args: seen.append(args[0].float())):
+        yield seen
 
 
-def _fit_direction(inputs: Tensor, wanted: Tensor) -> Tensor:
-    ridge = RIDGE * len(inputs) * torch.eye(inputs.shape[1], device=inputs.device)
-    return torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ wanted)
+def _fit(inputs: Tensor, wanted: Tensor, ridge: float) -> Tensor:
+    """The linear map from `inputs` that comes nearest to `wanted`."""
+    moments = inputs.T @ inputs
+    moments.diagonal().add_(ridge * len(inputs))
+    return torch.linalg.solve(moments, inputs.T @ wanted)

@@ -5,14 +5,17 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple, Never
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from paradraft.training import copying
 from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.data.batches import Batch, Batches
+from paradraft.training.objective import Score
 from paradraft.training.optimizer import Optimizer
 from paradraft.training.ranks import Ranks
 from paradraft.training.saved_run import Progress, SavedRun
@@ -40,22 +43,46 @@ class Budget(NamedTuple):
 
 class Loop:
     def __init__(
-        self, network: TrainableNetwork, batches: BatchSource, ranks: Ranks, *, rate_share: float
+        self,
+        network: TrainableNetwork,
+        batches: BatchSource,
+        ranks: Ranks,
+        *,
+        rate_share: float = 1,
+        is_new: bool = False,
     ) -> None:
         _keep_freed_memory()
         self.optimizer = Optimizer(network)
         self._network, self._batches, self._ranks = network, batches, ranks
+        self._num_guided_steps = copying.GUIDED_STEPS if is_new else 0
         width = network.config.decoder.hidden_size
         self._peak_rate = rate_share * LEARNING_RATE * min(1, TUNED_WIDTH / width)
 
     def step(self, progress: Progress, spent: float) -> list[float]:
         """Returns the mean of each figure in its batches' scores."""
         indices = _take_batches(progress, self._ranks)
-        figures = _compute_gradients(self._network, self._batches, indices, self._ranks)
+        score = partial(self._network.score, guides_copying=progress.steps < self._num_guided_steps)
+        figures = self._compute_gradients(score, indices)
         progress.steps += 1
         share = min(1, progress.steps / WARM_UP_STEPS, (1 - spent) / DECAY_SHARE)
         self.optimizer.step(self._peak_rate * share)
         return figures
+
+    def _compute_gradients(self, score: Callable[[Batch], Score], indices: range) -> list[float]:
+        trained = [value for value in self._network.parameters() if value.requires_grad]
+        for value in trained:  # a batch may miss some weights, yet ranks must exchange the same
+            value.grad = torch.zeros_like(value) if value.grad is None else value.grad.zero_()
+        figures: list[Tensor] = []
+        for batch in map(self._batches, indices):
+            with self._network.autocast():
+                scored = score(batch)
+            (scored.loss / len(indices)).backward()
+            figures.append(torch.stack(scored).detach())
+        self._ranks.average([value.grad for value in trained if value.grad is not None])
+        if not torch.nn.utils.clip_grad_norm_(trained, 1.0).isfinite():
+            log.warning("Leaving out a step's gradients, which are not finite.")
+            self._network.zero_grad(set_to_none=False)
+        return torch.stack(figures).mean(0).tolist()
 
 
 def optimize(
@@ -67,7 +94,8 @@ def optimize(
     *,
     is_new: bool,
 ) -> None:
-    loop = Loop(network, batches.__getitem__, ranks, rate_share=1 if is_new else FINE_TUNING_SHARE)
+    rate_share = 1 if is_new else FINE_TUNING_SHARE
+    loop = Loop(network, batches.__getitem__, ranks, rate_share=rate_share, is_new=is_new)
     optimizer, progress = loop.optimizer, run.progress
     if progress.steps and ranks.is_first:
         log.info("Resuming after step %d.", progress.steps)
@@ -96,26 +124,6 @@ def _take_batches(progress: Progress, ranks: Ranks) -> range:
     first = progress.batches
     progress.batches += math.ceil(wanted / ranks.count) * ranks.count
     return range(first + ranks.index, progress.batches, ranks.count)
-
-
-def _compute_gradients(
-    network: TrainableNetwork, batches: BatchSource, indices: range, ranks: Ranks
-) -> list[float]:
-    trained = [value for value in network.parameters() if value.requires_grad]
-    for value in trained:  # a batch may not reach every weight, yet ranks must exchange the same
-        value.grad = torch.zeros_like(value) if value.grad is None else value.grad.zero_()
-    scores: list[Tensor] = []
-    for index in indices:
-        batch = batches(index)
-        with network.autocast():
-            score = network.score(batch)
-        (score.loss / len(indices)).backward()
-        scores.append(torch.stack(score).detach())
-    ranks.average([value.grad for value in trained if value.grad is not None])
-    if not torch.nn.utils.clip_grad_norm_(trained, 1.0).isfinite():
-        log.warning("Leaving out a step's gradients, which are not finite.")
-        network.zero_grad(set_to_none=False)
-    return torch.stack(scores).mean(0).tolist()
 
 
 def _progress_bar(spent: float, ranks: Ranks) -> "tqdm[Never]":

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paradraft.training.algorithms.network import TrainableNetwork
 
-MOMENTUM = 0.95
+MOMENTUM = 0.9
 WEIGHT_DECAY = 0.1
 NUM_ITERATIONS = 4
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)

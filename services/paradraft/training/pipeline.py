@@ -4,7 +4,7 @@ import logging
 from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -24,8 +24,8 @@ from paradraft.training.data.batches import Batches, possible_anchors
 from paradraft.training.data.questions import Prompt, Question, encode_prompts, plan_questions
 from paradraft.training.data.shard import Answer
 from paradraft.training.data.states import StateSource
-from paradraft.training.design import as_begun, build_network, tensors_to_store
-from paradraft.training.head_start import BATCHES_FOR_HEAD_START, attend_to_recent_context
+from paradraft.training.design import build_network, tensors_to_store
+from paradraft.training.head_start import give_head_start
 from paradraft.training.loop import Budget, optimize
 from paradraft.training.ranks import Ranks, count_ranks, is_first_rank, join_ranks
 from paradraft.training.saved_run import SavedRun
@@ -61,8 +61,8 @@ def _train(
     run = SavedRun(job.out, _identity(job, prompts))
     if isinstance(design, Checkpoint):
         run.require({"drafter at --init": _digest_frozen(design)})
-    elif run.progress.steps:
-        design = as_begun(design, run.read_shapes())
+    else:
+        design = run.keep_design(job.shape, job.source.dimensions)
 
     with join_ranks(job.device) as ranks:
         share_of_cores = max(1, job.num_threads // ranks.count_on_this_node)
@@ -98,7 +98,6 @@ def _identity(job: TrainSettings, prompts: list[Prompt]) -> dict[str, Any]:
         "prompts": _digest(prompts),
         "--max-tokens": job.max_tokens,
         "--init": job.init,
-        **({} if job.init else asdict(Shape(**job.shape))),
     }
 
 
@@ -143,8 +142,8 @@ def _fit(
     network = build_network(design, job.source, answers, states.read, ranks.device, run.loudness)
     run.loudness = network.frozen.loudness
     batches = Batches(answers, states.read, network.config, ranks.device)
-    if job.init is None:
-        attend_to_recent_context(network, [batches[i] for i in range(BATCHES_FOR_HEAD_START)])
+    if job.init is None and not run.progress.steps:
+        give_head_start(network, batches.__getitem__)
     budget = Budget(job.steps, "steps") if job.steps else Budget(job.minutes, "minutes")
     optimize(network, batches, budget, run, ranks, is_new=job.init is None)
     return network

@@ -2,7 +2,7 @@
 
 import json
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from paradraft.core.errors import UserError
-from paradraft.models.weights import save_tensors
+from paradraft.core.files import Json
+from paradraft.drafter.config import DrafterConfig
+from paradraft.drafter.design import Shape, design_config
+from paradraft.models.spec import Dimensions
+from paradraft.models.weights import Shapes, save_tensors
+from paradraft.speculation.interface import usual_taps
 from paradraft.training.algorithms.dspark import TABLE
 
 FILE_NAME = "training-state.safetensors"
@@ -33,8 +38,9 @@ class SavedRun:
         self._next_save = 0.0
         self.progress = Progress()
         self.loudness: float | None = None  # the unit of some weights. See `Frozen`
+        self._design: Json | None = None
         if self._path.exists():
-            self._identity, self.progress, self.loudness = self._read()
+            self._read()
         self.require(identity)
 
     def require(self, identity: dict[str, Any]) -> None:
@@ -46,10 +52,19 @@ class SavedRun:
                     f"its {name}. Repeat that run's command, or choose another --out."
                 )
 
-    def read_shapes(self) -> dict[str, list[int]]:
-        with safe_open(self._path, "pt") as file:
-            names = file.keys()
-            return {name: file.get_slice(name).get_shape() for name in names}
+    def keep_design(self, flags: dict[str, Any], verifier: Dimensions) -> DrafterConfig:
+        """A resumed run has the shape that it began with, whatever the defaults have become."""
+        self.require(flags)
+        usual = asdict(Shape())
+        shape = Shape(**{name: self._identity.setdefault(name, usual[name]) for name in usual})
+        design = design_config(shape, verifier)
+        if self._design is None:
+            begun = (
+                _as_in_version_1(design, verifier, self._path) if self._path.exists() else design
+            )
+            self._design = {"layers": begun.layers, "taps": begun.tap_layers}
+        layers, taps = self._design["layers"], tuple(self._design["taps"])
+        return replace(design, layers=layers, tap_layers=taps)
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         with safe_open(self._path, "pt") as file:
@@ -76,6 +91,7 @@ class SavedRun:
             "identity": self._identity,
             "progress": asdict(self.progress),
             "loudness": self.loudness,
+            "design": self._design,
         }
         save_tensors(
             self._path, tensors, {"format_version": FORMAT_VERSION, "run": json.dumps(run)}
@@ -85,23 +101,41 @@ class SavedRun:
     def delete(self) -> None:
         self._path.unlink()
 
-    def _read(self) -> tuple[dict[str, Any], Progress, float | None]:
+    def _read(self) -> None:
         try:
             with safe_open(self._path, "pt") as file:
                 metadata = file.metadata()
             if metadata["format_version"] not in ("1", FORMAT_VERSION):
                 raise ValueError(f"its format_version is {metadata['format_version']}")
             run = json.loads(metadata["run"])
-            loudness = 1.0 if metadata["format_version"] == "1" else run["loudness"]
-            return run["identity"], Progress(**run["progress"]), loudness
+            if metadata["format_version"] == "1":
+                run |= {"loudness": 1.0, "design": None}
+            self._identity, self.progress = run["identity"], Progress(**run["progress"])
+            self.loudness, self._design = run["loudness"], run["design"]
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"Cannot read {self._path}: {error}. Delete it to start again."
             ) from error
 
 
-def _shapes(tensors: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
+def _shapes(tensors: dict[str, Tensor]) -> Shapes:
     return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _as_in_version_1(design: DrafterConfig, verifier: Dimensions, path: Path) -> DrafterConfig:
+    """It did not record its design."""
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+        mlps = [file.get_slice(name) for name in names if name.endswith("up_proj.weight")]
+        sizes = {
+            "num_hidden_layers": len(mlps),
+            "layer_types": design.layers["layer_types"][:1] * len(mlps),
+            "intermediate_size": mlps[0].get_shape()[0],
+            "num_key_value_heads": verifier.num_kv_heads,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0},
+        }
+    taps = usual_taps(verifier.num_layers, count=4)
+    return replace(design, layers=design.layers | sizes, tap_layers=taps)
 
 
 def _from_version_1(stored: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -20,12 +20,14 @@ class NewDrafter(Settings):
     title: ClassVar[str] = "A new drafter"
 
     algorithm: str | None = setting(
-        None, f"{', '.join(ALGORITHMS)} (default: dspark)", values.one_of(*ALGORITHMS), "NAME"
+        None, f"{', '.join(ALGORITHMS)} (default: eagle3)", values.one_of(*ALGORITHMS), "NAME"
     )
     num_speculative_tokens: int | None = setting(
         None, "drafts a round (default: 4)", values.draft_length
     )
-    num_layers: int | None = setting(None, "its depth (default: 1)", values.integer(1, 16))
+    num_layers: int | None = setting(
+        None, "its depth (default: 1 for eagle3, else 2)", values.integer(1, 16)
+    )
     draft_vocab_size: int | None = setting(
         None, "the commonest tokens that it can draft (default: 4096)", values.integer(2)
     )

@@ -18,6 +18,9 @@ from paradraft.kernels.backend import Backend
 from paradraft.kernels.reference.sampling import upload
 from paradraft.speculation.interface import Draft
 
+# The head never sees the logits, whose peak foretells more. The two together foretell the most.
+HEAD_SHARE = 0.25
+
 
 class DSpark(DFlash):
     def __init__(self, checkpoint: Checkpoint, backend: Backend, num_blocks: int) -> None:
@@ -41,11 +44,13 @@ class DSpark(DFlash):
                 step_logits += self._markov_bias(markov_states[-1])
             tokens = sampler.draw(step_logits.contiguous())
 
+        peaks = peak_probabilities(logits)
         if not self.config.enable_confidence_head:
-            return sampler.finish(peak_probabilities(logits))
+            return sampler.finish(peaks)
         if self.config.confidence_head_with_markov:
             slots = torch.cat([slots, torch.stack(markov_states, dim=1).flatten(0, 1)], dim=1)
         scores = self._confidence(slots).float().view(-1, num_drafts)
+        scores = peaks.logit(eps=1e-4).lerp(scores, HEAD_SHARE)
         return sampler.finish(self._calibrate(scores, sampler.samplings).sigmoid())
 
     def _calibrate(self, scores: Tensor, samplings: Sequence[Sampling]) -> Tensor:

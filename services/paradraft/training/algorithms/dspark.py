@@ -73,5 +73,5 @@ class DSpark(DFlash):
 
     def _markov_states(self, tokens: Tensor) -> Tensor:
         embedded = self.frozen.embedding[tokens].float() / self._embedding_scale
-        trained = self.markov_rows(self._column_of_token[tokens] + 1)
+        trained = self.markov_rows(self.column_of_token[tokens] + 1)
         return self.markov_projection(embedded) + trained + self.markov_head["markov_w1"](tokens)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from paradraft.drafter.config import DrafterConfig
-from paradraft.training import objective
+from paradraft.training import copying, objective
 from paradraft.training.chains import Chains
 from paradraft.training.data.batches import Batch
 from paradraft.training.layers import Layer
@@ -57,10 +57,8 @@ class TrainableNetwork(nn.Module, ABC):
         spread = frozen.head.float().var(0, correction=0).sum().sqrt().item() or 1
         nn.init.constant_(self.norm.weight, 1 / spread)  # so that the first logits are of unit size
 
-        self._column_of_token = frozen.token_ids.new_full([decoder.vocab_size], -1)
-        self._column_of_token[frozen.token_ids] = torch.arange(len(frozen.head)).to(
-            frozen.token_ids
-        )
+        self.column_of_token = frozen.token_ids.new_full([decoder.vocab_size], -1)
+        self.column_of_token[frozen.token_ids] = torch.arange(len(frozen.head)).to(frozen.token_ids)
         self._scales: dict[str, Tensor | float] = {
             name: branch_scale
             for name in self.state_dict()
@@ -93,15 +91,19 @@ class TrainableNetwork(nn.Module, ABC):
         """The `scale` is put on the outputs, which are far fewer than the logits."""
         return project(outputs * scale, self.frozen.head)
 
-    def score(self, batch: Batch) -> Score:
+    def score(self, batch: Batch, *, guides_copying: bool = False) -> Score:
         chains, lesson, marks = self.read_context(batch), self._teach(batch), list[Marks]()
         chance = torch.Generator().manual_seed(int(batch.last_rows.sum()))  # so that runs resume
         for step in range(self.config.num_drafts):
-            chains.thin_out(step, marks[-1].hits if marks else batch.has_draft[:, 0], chance)
+            if step or not guides_copying:  # which needs every chain that has already attended
+                chains.thin_out(step, marks[-1].hits if marks else batch.has_draft[:, 0], chance)
             if not len(chains.going):
                 break
             outputs, own = self.draft(chains, step), lesson.select((chains.going, step))
             marks.append(self._mark(outputs, chains.previous_tokens(step), own))
+            if guides_copying:
+                guidance = copying.WEIGHT * copying.misdirection(chains, step, self.config)
+                marks[-1] = marks[-1]._replace(losses=marks[-1].losses + guidance)
         return Score(torch.cat([one.losses for one in marks]).mean(), marks[0].hits.float().mean())
 
     @torch.no_grad()
@@ -130,5 +132,5 @@ class TrainableNetwork(nn.Module, ABC):
         logits = project(normed.to(head.dtype), head)
         if cap:
             logits = cap * (logits / cap).tanh()
-        answered = self._column_of_token[batch.next_tokens[rows]]
+        answered = self.column_of_token[batch.next_tokens[rows]]
         return objective.teach(logits, answered).select(row_of_draft)

@@ -1,4 +1,4 @@
-"""Training batches: several answers packed end to end, each with a random choice of anchors.
+"""Training batches: several answers packed end to end, each with a random run of anchors.
 
 An anchor is a generated token from which a round could start. It stands for a chain of drafts.
 """
@@ -88,10 +88,12 @@ class Batches:
 
 
 def choose_anchors(answer: Answer, config: DrafterConfig, rng: random.Random) -> list[int]:
-    """At random, so that a pass costs little more for a long answer than for a short."""
+    """A run of them, since neighbours share their context and their lessons."""
     most = MAX_ANCHORS if config.is_causal else MAX_ANCHORS // 2  # whole blocks take more memory
     possible = possible_anchors(answer)
-    return sorted(rng.sample(possible, min(len(possible), most)))
+    middle = rng.randrange(len(possible))
+    start = max(0, min(middle - most // 2, len(possible) - most))
+    return [*possible[start : start + most]]
 
 
 def possible_anchors(answer: Answer) -> range:

@@ -20,7 +20,7 @@ from paradraft.models import open_model
 from paradraft.models.source import ModelSource
 from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.design import build_network, tensors_to_store
-from paradraft.training.head_start import BATCHES_FOR_HEAD_START, attend_to_recent_context
+from paradraft.training.head_start import give_head_start
 from paradraft.training.loop import Loop
 from paradraft.training.online.attempt import Attempt, Outcome
 from paradraft.training.online.curriculum import Curriculum
@@ -61,10 +61,12 @@ def make_candidate(attempt: Attempt) -> Outcome:
     torch.set_num_threads(hardware.num_threads)
     device = torch.device(attempt.device)
     network = build_network(design, model, answers, curriculum.read_states, device)
-    if not current:
-        batches = [curriculum.draw(network) for _ in range(BATCHES_FOR_HEAD_START)]
-        attend_to_recent_context(network, batches)
-    _train(network, curriculum, FROM_NOTHING if attempt.is_from_nothing else ADAPTING)
+    _train(
+        network,
+        curriculum,
+        FROM_NOTHING if attempt.is_from_nothing else ADAPTING,
+        is_new=not current,
+    )
     tensors = tensors_to_store(network, design)
     write_checkpoint(folder.candidate, network.config, tensors, network.frozen.token_ids)
     del network, tensors
@@ -95,12 +97,20 @@ def _design_anew(attempt: Attempt, model: ModelSource, folder: Folder) -> Drafte
     return replace(config, tap_layers=taught[0].layers[:-1]) if taught else config
 
 
-def _train(network: TrainableNetwork, curriculum: Curriculum, pace: Pace) -> None:
+def _train(network: TrainableNetwork, curriculum: Curriculum, pace: Pace, *, is_new: bool) -> None:
     """The budget is in steps, since the process may be stopped for any time."""
     num_steps = round(curriculum.tokens_per_pass / pace.tokens_per_step)
     num_steps = max(MIN_STEPS, min(num_steps, MAX_STEPS))
     ranks, progress = Ranks(network.frozen.head.device), Progress()
-    loop = Loop(network, lambda _: curriculum.draw(network), ranks, rate_share=pace.rate_share)
+    if is_new:
+        give_head_start(network, lambda _: curriculum.draw(network))
+    loop = Loop(
+        network,
+        lambda _: curriculum.draw(network),
+        ranks,
+        rate_share=pace.rate_share,
+        is_new=is_new,
+    )
     for step in range(num_steps):
         loop.step(progress, step / num_steps)
 
