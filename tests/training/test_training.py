@@ -170,7 +170,7 @@ def test_a_killed_run_resumes_to_the_same_drafter(folder, command, trained, tmp_
             return json.loads(file.metadata()["run"])["progress"]["steps"]
 
     arguments = command(tmp_path, "--steps", STEPS)
-    with subprocess.Popen([*PARADRAFT, *arguments]) as run:
+    with subprocess.Popen([*PARADRAFT, *arguments, "--algorithm=dspark"]) as run:
         wait_until((tmp_path / "training-state.safetensors").exists, seconds=120)
         run.send_signal(signal.SIGSTOP)
         with pytest.raises(UserError, match="Another run is writing"):
@@ -182,7 +182,8 @@ def test_a_killed_run_resumes_to_the_same_drafter(folder, command, trained, tmp_
         UserError, match="unfinished run that differs from this one in its algorithm"
     ):
         train([*arguments, "--algorithm", "peagle"])
-    assert f"Resuming after step {num_steps}." in run_cli(*arguments).stderr
+    resumed = run_cli(*arguments)  # as after an upgrade that changed the default algorithm
+    assert f"Resuming after step {num_steps}." in resumed.stderr
     assert_same_weights(tmp_path, folder / "dspark")
     with pytest.raises(UserError, match="already holds a model"):
         train(arguments)
