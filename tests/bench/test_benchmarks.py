@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-SCRIPTS = sorted({path.name for path in BENCHMARKS.glob("*.py")} - {"servers.py"})
+LIBRARIES = {"material_prompts.py", "servers.py"}
+SCRIPTS = sorted({path.name for path in BENCHMARKS.glob("*.py")} - LIBRARIES)
 
 
 def run(script, *arguments):

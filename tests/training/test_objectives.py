@@ -45,7 +45,9 @@ def test_held_out_prompts_are_never_trained_on_and_repeats_are_sampled():
 
 @pytest.mark.parametrize(("causal", "most"), [(None, 128), (False, 64)])
 def test_a_long_answer_gets_no_more_anchors_than_a_short_one(tiny_model, causal, most):
-    config = replace(design_config(Shape(), source_of(tiny_model).dimensions), causal=causal)
+    config = replace(
+        design_config(Shape(algorithm="dspark"), source_of(tiny_model).dimensions), causal=causal
+    )
     answers = [Answer(0, 5, torch.arange(length)) for length in (15, 200, 9999)]
     chosen = [choose_anchors(one, config, random.Random(0)) for one in answers]
     assert [*map(len, chosen)] == [9, most, most]
