@@ -35,9 +35,9 @@ def give_head_start(network: TrainableNetwork, batch_at: Callable[[int], Batch])
 
 def _copy_what_is_attended(network: TrainableNetwork, batches: Sequence[Batch]) -> None:
     config = network.config
-    size = count_copying_heads(config) * config.decoder.head_dim
-    codes, reading = _code_tokens(network.frozen.head, min(size, config.decoder.hidden_size // 3))
-    size = codes.shape[1]
+    decoder = config.decoder
+    size = min(count_copying_heads(config) * decoder.head_dim, decoder.hidden_size // 3)
+    codes, reading = _code_tokens(network.frozen.head, size)
     anchors = torch.cat([batch.next_tokens[batch.last_rows] for batch in batches])
     wanted = functional.pad(codes, (0, 0, 1, 0))[network.column_of_token[anchors] + 1]
     rows = [batch.last_rows + (not config.is_eagle) for batch in batches]  # that hold the anchors
