@@ -16,11 +16,13 @@ from paradraft.cluster.layout import Layout
 from paradraft.core.deployment import DrafterChoice
 from paradraft.core.errors import UserError
 from paradraft.core.gpus import list_gpus, share_for_vllm
+from paradraft.core.settings.engine import ALGORITHMS, Hardware
+from paradraft.drafter.design import Shape, design_config
 from paradraft.kernels.cpu.packing import Arena
 from paradraft.models import open_model
 from paradraft.models.sizes import ModelSize
 from paradraft.runtime.engine import reserve_for_swaps
-from paradraft.runtime.memory_plan import count_weight_bytes
+from paradraft.runtime.memory_plan import count_weight_bytes, expect_drafter, room_for_swaps
 from paradraft.verifier.vllm.loading import choose_share
 from support.models import make_engine, save_tiny_model, source_of
 from support.processes import parse, run_here
@@ -229,6 +231,14 @@ def test_vllm_leaves_the_room_for_a_swap_that_a_dry_run_shows(
     verifier = Layout.for_this_machine(args).for_verifier(DrafterChoice(args.drafter, 0, "host:1"))
     share = choose_share(verifier, reserve_for_swaps(verifier, open_model(verifier.model)))
     assert f"vLLM takes {share:.0%}" in printed
+
+
+def test_the_room_for_learning_holds_a_drafter_of_any_algorithm(tiny_model):
+    model, card = source_of(tiny_model), Hardware(device="cuda:0")
+    expected = expect_drafter(model, "lookup", card, may_be_swapped=True)
+    shapes = [design_config(Shape(algorithm=one), model.dimensions) for one in ALGORITHMS]
+    rooms = [room_for_swaps(expected._replace(config=one), is_running=True) for one in shapes]
+    assert room_for_swaps(expected, is_running=True) == max(rooms) > min(rooms)
 
 
 MIG_LISTING = """GPU 0: NVIDIA A100-SXM4-80GB (UUID: GPU-a)

@@ -6,7 +6,7 @@ The sizes of working memory are allowances, not measurements.
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 
@@ -15,7 +15,7 @@ from paradraft.core.deployment import WITHOUT_NETWORK
 from paradraft.core.errors import UserError
 from paradraft.core.settings.engine import EngineSettings, Hardware, VllmSettings
 from paradraft.drafter import checkpoint
-from paradraft.drafter.config import DrafterConfig
+from paradraft.drafter.config import Algorithm, DrafterConfig
 from paradraft.drafter.design import Shape, design_config
 from paradraft.drafter.local import count_cache_blocks
 from paradraft.kernels.backend import BLOCK_SIZE, Backend
@@ -88,10 +88,12 @@ def expect_drafter(
 ) -> Drafter:
     """In place of lookup, the largest that --learn may make."""
     if source in WITHOUT_NETWORK:
-        config = design_config(Shape(algorithm="dspark"), model.dimensions)
+        shapes = (Shape(algorithm=algorithm) for algorithm in get_args(Algorithm))
+        configs = [design_config(shape, model.dimensions) for shape in shapes]
     else:
-        config = checkpoint.read_config(source, model)
-    return Drafter(config, model, hardware, may_be_swapped)
+        configs = [checkpoint.read_config(source, model)]
+    drafters = (Drafter(config, model, hardware, may_be_swapped) for config in configs)
+    return max(drafters, key=lambda drafter: sum(_size_drafter(drafter).values()))
 
 
 def plan_drafter(plan: MemoryPlan, drafter: Drafter) -> None:
