@@ -162,25 +162,43 @@ def test_a_sampled_draft_follows_the_distributions_that_come_with_it(
     assert kstest(quantiles, "uniform").pvalue > 1e-3
 
 
-def test_calibration_follows_the_requests_temperature(tmp_path, tiny_drafter, tiny_model):
-    def scores(folder, temperature):
-        drafter = exact_drafter(folder, tiny_model)
-        (draft,) = drafter.draft([DraftRequest(context(0, 0, 9), 3, Sampling(temperature))])
-        return torch.tensor(draft.confidences, dtype=torch.float64).logit()
+def confidence_logits(folder, model, temperature=0):
+    drafter = exact_drafter(folder, model)
+    (draft,) = drafter.draft([DraftRequest(context(0, 0, 9), 3, Sampling(temperature))])
+    return torch.tensor(draft.confidences, dtype=torch.float64).logit()
 
-    shutil.copytree(tiny_drafter, tmp_path, dirs_exist_ok=True)
-    config = json.loads((tmp_path / "config.json").read_text())
-    fits = {"greedy": [[0.5, 1], [0.25, 0]], "sampled": [[1, -1], [0.75, 2]]}
-    (tmp_path / "config.json").write_text(
-        json.dumps(config | {"paradraft_confidence_calibration": fits})
+
+def calibrated(drafter, folder, **calibration):
+    shutil.copytree(drafter, folder)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"paradraft_confidence_calibration": calibration})
     )
+    return folder
+
+
+def test_a_released_calibration_is_of_the_confidence_head_alone(tmp_path, tiny_drafter, tiny_model):
+    fits = {"greedy": [[1, 0]], "sampled": [[1, 0]]}
+    head = confidence_logits(calibrated(tiny_drafter, tmp_path / "a", **fits), tiny_model)
+    peak = confidence_logits(
+        calibrated(tiny_drafter, tmp_path / "b", **fits, head_share=0), tiny_model
+    )
+    mixed = confidence_logits(tiny_drafter, tiny_model)
+    assert (head - peak).abs().max() > 0.5
+    torch.testing.assert_close(0.25 * head + 0.75 * peak, mixed, atol=0.01, rtol=0)
+
+
+def test_calibration_follows_the_requests_temperature(tmp_path, tiny_drafter, tiny_model):
+    fits = {"greedy": [[0.5, 1], [0.25, 0]], "sampled": [[1, -1], [0.75, 2]]}
+    folder = calibrated(tiny_drafter, tmp_path / "a", **fits, head_share=0.25)
     for temperature, slopes, offsets in [
         (0, [0.5, 0.25, 0.25], [1, 0, 0]),
         (0.5, [0.75, 0.5, 0.5], [0, 1, 1]),
         (2, [1, 0.75, 0.75], [-1, 2, 2]),
     ]:
-        expected = scores(tiny_drafter, temperature) * torch.tensor(slopes) + torch.tensor(offsets)
-        torch.testing.assert_close(scores(tmp_path, temperature), expected, atol=0.01, rtol=0)
+        raw, found = (confidence_logits(f, tiny_model, temperature) for f in (tiny_drafter, folder))
+        expected = raw * torch.tensor(slopes) + torch.tensor(offsets)
+        torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,7 @@ def test_only_dspark_is_calibrated(folder, trained):
     for algorithm in ALGORITHMS:
         config = json.loads((folder / algorithm / "config.json").read_text())
         fits = config.get("paradraft_confidence_calibration", {})
+        assert fits.pop("head_share", None) == (0.25 if algorithm == "dspark" else None)
         assert [*map(len, fits.values())] == ([4, 4] if algorithm == "dspark" else [])
 
 

@@ -33,6 +33,7 @@ class Calibration(NamedTuple):
 
     greedy: list[tuple[float, float]]
     sampled: list[tuple[float, float]]  # at temperature 1
+    head_share: float  # of the logit that was fitted. The rest is that of the likeliest token
 
     def at(self, temperature: float, num_drafts: int) -> list[tuple[float, float]]:
         """Between the two. Positions beyond the fitted ones take the last fit."""

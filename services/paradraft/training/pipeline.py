@@ -13,6 +13,7 @@ import torch
 from paradraft.core.errors import UserError
 from paradraft.core.settings.engine import VllmSettings
 from paradraft.drafter import checkpoint
+from paradraft.drafter.algorithms.dspark import HEAD_SHARE
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.config import Calibration, DrafterConfig
 from paradraft.drafter.design import Shape, design_config
@@ -48,7 +49,7 @@ def train(job: TrainSettings) -> Report | None:
     if job.engine == "vllm" and count_ranks() > 1:
         raise UserError("--engine vllm starts its own processes, and cannot run under torchrun.")
     prompts = encode_prompts(job.prompts, job.max_prompts, job.source, job.prompt_column)
-    design = _choose_design(job)
+    design = _choose_design(job)  # so that a bad one is refused before --out is touched
     with checkpoint.claiming(job.out) if is_first_rank() else nullcontext():
         if not (job.out / saved_run.FILE_NAME).exists():
             checkpoint.refuse_to_overwrite(job.out)
@@ -211,7 +212,7 @@ def _save_and_evaluate(
         greedy_fit = fit_confidences(greedy.rounds_by_prompt, num_drafts)
         sampled_fit = fit_confidences(sampled.rounds_by_prompt, num_drafts)
         if greedy_fit and sampled_fit:
-            calibration = Calibration(greedy_fit.by_position, sampled_fit.by_position)
+            calibration = Calibration(greedy_fit.by_position, sampled_fit.by_position, HEAD_SHARE)
             checkpoint.write_checkpoint(
                 job.out, replace(config, calibration=calibration), tensors, token_ids
             )

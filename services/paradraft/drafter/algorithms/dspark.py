@@ -50,11 +50,13 @@ class DSpark(DFlash):
         if self.config.confidence_head_with_markov:
             slots = torch.cat([slots, torch.stack(markov_states, dim=1).flatten(0, 1)], dim=1)
         scores = self._confidence(slots).float().view(-1, num_drafts)
-        scores = peaks.logit(eps=1e-4).lerp(scores, HEAD_SHARE)
-        return sampler.finish(self._calibrate(scores, sampler.samplings).sigmoid())
+        return sampler.finish(self._calibrate(scores, peaks, sampler.samplings).sigmoid())
 
-    def _calibrate(self, scores: Tensor, samplings: Sequence[Sampling]) -> Tensor:
-        if (calibration := self.config.calibration) is None:
+    def _calibrate(self, scores: Tensor, peaks: Tensor, samplings: Sequence[Sampling]) -> Tensor:
+        calibration = self.config.calibration
+        head_share = calibration.head_share if calibration else HEAD_SHARE
+        scores = peaks.logit(eps=1e-4).lerp(scores, head_share)
+        if calibration is None:
             return scores
         fits = [calibration.at(sampling.temperature, scores.shape[1]) for sampling in samplings]
         slopes, offsets = upload(fits, scores.device, scores.dtype).unbind(-1)

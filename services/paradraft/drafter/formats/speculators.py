@@ -104,9 +104,15 @@ def _parse_block(config: Config) -> Config:
     if config["speculators_model_type"] == "dspark":
         fields |= keys.read_dspark_fields(config)
         if stored := config.get("paradraft_confidence_calibration"):
-            fits = (_parse_fits(stored[name], fields["num_drafts"]) for name in Calibration._fields)
-            fields["calibration"] = Calibration(*fits)
+            fields["calibration"] = _parse_calibration(stored, fields["num_drafts"])
     return fields
+
+
+def _parse_calibration(stored: Config, num_drafts: int) -> Calibration:
+    greedy, sampled = (_parse_fits(stored[name], num_drafts) for name in ("greedy", "sampled"))
+    if not 0 <= (head_share := float(stored.get("head_share", 1))) <= 1:
+        raise ValueError("paradraft_confidence_calibration needs a head_share from 0 to 1")
+    return Calibration(greedy, sampled, head_share)
 
 
 def _parse_fits(stored: list[list[float]], num_drafts: int) -> list[tuple[float, float]]:
