@@ -1,5 +1,6 @@
 """A new drafter soon copies text that repeats."""
 
+from itertools import product
 from statistics import fmean
 
 import pytest
@@ -22,25 +23,39 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "step", "source"), [("eagle3", 0, 2), ("dspark", 0, 3), ("dspark", 1, 4)]
+    ("algorithm", "step", "source_by_layer"),
+    [
+        ("eagle3", 0, [2]),
+        ("eagle3", 1, [3]),
+        ("peagle", 0, [2, 3]),
+        ("peagle", 1, [None, 4]),
+        ("dflash", 0, [None, 3]),
+        ("dspark", 0, [3, 3]),
+        ("dspark", 1, [None, 4]),
+    ],
 )
-def test_heads_are_sent_to_the_row_that_holds_the_next_token(tiny_model, algorithm, step, source):
+def test_heads_that_can_search_are_sent_to_the_row_that_holds_the_next_token(
+    tiny_model, algorithm, step, source_by_layer
+):
     network = random_network(tiny_model, algorithm)
     tokens = torch.tensor([1, 4, 7, 10, 13, 16, 7, 19, 7, 10, 13, 22])
     example = Example(tokens, torch.zeros(11, 3, TINY["hidden_size"]), [6, 8])
     chains = network.read_context(pack([example] * 2, network.config, CPU))
-    for row in range(6):
-        weights = torch.full([network.config.decoder.num_heads, 2, 1, 11], 1e-3)
-        weights[..., 6:], weights[..., row] = 0, 1
-        for memory in chains.memories:
+    for rows in product(range(6), repeat=len(source_by_layer)):
+        for memory, row in zip(chains.memories, rows, strict=True):
+            weights = torch.full([network.config.decoder.num_heads, 2, 1, 11], 1e-3)
+            weights[..., 6:], weights[..., row] = 0, 1
             memory.latest_weights = [weights] * 2
+        is_wrong = any(a not in (None, b) for a, b in zip(source_by_layer, rows, strict=True))
         is_misdirected = copying.misdirection(chains, step, network.config) > 0
-        assert is_misdirected.tolist() == [False, row != source] * 2  # "7 19" is new
+        assert is_misdirected.tolist() == [False, is_wrong] * 2  # "7 19" is new
 
 
-@pytest.mark.parametrize(("algorithm", "least"), [("eagle3", 0.5), ("dspark", 0.14)])
+@pytest.mark.parametrize(
+    ("algorithm", "least"), [("eagle3", 0.5), ("peagle", 0.45), ("dspark", 0.14)]
+)
 def test_a_new_drafter_learns_to_copy_within_its_guided_steps(tiny_model, algorithm, least):
-    """Unguided, they reach 0.32 and 0.07."""
+    """Unguided, they reach 0.38, 0.25 and 0.05. DFlash needs both layers, and many more steps."""
     torch.manual_seed(0)
     model = source_of(tiny_model)
     config, weights = (

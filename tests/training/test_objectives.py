@@ -1,7 +1,9 @@
 """What each algorithm trains on, what it minimises, and the calibration of confidences."""
 
 import random
+from collections import Counter
 from dataclasses import replace
+from statistics import median
 
 import pytest
 import torch
@@ -53,11 +55,13 @@ def test_a_long_answer_gets_no_more_anchors_than_a_short_one(tiny_model, causal,
     assert [*map(len, chosen)] == [9, most, most]
 
 
-def test_runs_of_anchors_reach_all_of_an_answer_and_none_of_its_prompt(tiny_model):
+def test_runs_of_anchors_cover_an_answer_evenly_and_none_of_its_prompt(tiny_model):
     config, rng = design_config(Shape(), source_of(tiny_model).dimensions), random.Random(0)
-    runs = [choose_anchors(Answer(0, 5, torch.arange(400)), config, rng) for _ in range(50)]
+    runs = [choose_anchors(Answer(0, 5, torch.arange(380)), config, rng) for _ in range(300)]
     assert all(run == [*range(run[0], run[0] + 128)] for run in runs)
-    assert {anchor for run in runs for anchor in run} == {*range(5, 399)}
+    counts = Counter(anchor for run in runs for anchor in run)
+    assert set(counts) == {*range(5, 379)}
+    assert min(counts.values()) > 0.75 * median(counts.values())
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -202,7 +206,7 @@ def test_ranks_exchange_the_gradient_of_a_weight_that_their_batch_missed(tiny_mo
     assert network.mask_hidden.grad.count_nonzero() == 0 < network.fc.weight.grad.count_nonzero()
 
 
-@pytest.mark.parametrize("loudness", [1, 32])
+@pytest.mark.parametrize("loudness", [1, 8, 32])
 def test_a_trained_block_drafter_goes_on_as_loud_as_it_is(tiny_model, tmp_path, loudness):
     drawn = random_network(tiny_model, "dflash")
     network = type(drawn)(drawn.config, drawn.frozen._replace(loudness=loudness))

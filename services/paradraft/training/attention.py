@@ -4,8 +4,8 @@ The two are scored apart, so no work goes to the slots of other chains.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,6 @@ from paradraft.kernels.rope import rotation
 from paradraft.models.spec import LayerSpec, ModelSpec
 from paradraft.training.data.batches import Rows
 from paradraft.training.modules import Linear, RMSNorm
-
-Distance = TypeVar("Distance", int, Tensor)
 
 
 class Context(NamedTuple):
@@ -26,12 +24,12 @@ class Context(NamedTuple):
     positions: Tensor
 
 
-class Slot(NamedTuple):
-    """A row of each chain, at one offset from its anchor."""
+class Slots(NamedTuple):
+    """The rows that each chain has run, at the same offsets from its anchor."""
 
-    keys: Tensor  # [kv heads, chains, 1, head_dim]
+    keys: Tensor  # [kv heads, chains, offsets, head_dim]
     values: Tensor
-    offset: int
+    offsets: range
 
 
 @dataclass
@@ -39,15 +37,20 @@ class Memory:
     """Of one layer."""
 
     contexts: list[Context]
-    slots: list[Slot] = field(default_factory=list)
+    slots: Slots | None = None
     # Of the last call, on each answer's context: [kv heads, rows, heads of each, context rows]
     latest_weights: Sequence[Tensor] = ()
 
     def keep(self, chains: Tensor) -> None:
-        self.slots = [
-            Slot(keys.index_select(1, chains), values.index_select(1, chains), offset)
-            for keys, values, offset in self.slots
-        ]
+        if self.slots:
+            keys, values, offsets = self.slots
+            self.slots = Slots(
+                keys.index_select(1, chains), values.index_select(1, chains), offsets
+            )
+
+    def narrow_weights(self, rows_by_answer: Sequence[Tensor]) -> None:
+        parts = zip(self.latest_weights, rows_by_answer, strict=True)
+        self.latest_weights = [weights.index_select(1, rows) for weights, rows in parts]
 
 
 class Attention(nn.Module):
@@ -69,9 +72,13 @@ class Attention(nn.Module):
         keys, values = (part.split(rows.sizes, dim=1) for part in self._key_values(inputs, rows))
         return Memory(list(map(Context, keys, values, rows.positions.split(rows.sizes))))
 
-    def remember_slot(self, inputs: Tensor, rows: Rows, memory: Memory) -> None:
-        keys, values = self._key_values(inputs, rows)
-        memory.slots.append(Slot(keys[:, :, None], values[:, :, None], rows.offset))
+    def remember_slots(self, inputs: Tensor, rows: Rows, memory: Memory) -> None:
+        offsets = rows.offsets
+        keys, values = (_by_chain(part, rows) for part in self._key_values(inputs, rows))
+        if old := memory.slots:
+            keys, values = torch.cat([old.keys, keys], 2), torch.cat([old.values, values], 2)
+            offsets = range(old.offsets.start, offsets.stop)
+        memory.slots = Slots(keys, values, offsets)
 
     def forward(self, inputs: Tensor, rows: Rows, memory: Memory) -> Tensor:
         queries = self._rotate(self.q_norm(self._heads(self.q_proj(inputs))), rows)
@@ -82,22 +89,33 @@ class Attention(nn.Module):
 
     def _attend(self, queries: Tensor, rows: Rows, memory: Memory) -> Tensor:
         """`queries` and the result are [kv heads, rows, heads of each, head_dim]."""
-        slots = [slot for slot in memory.slots if self._reaches(rows.offset - slot.offset)]
-        scores = [(queries * slot.keys).sum(-1, keepdim=True) for slot in slots]
-        slot_scores = torch.cat([queries[..., :0].detach(), *scores], dim=-1) * self._scale
         by_answer = map(
             self._attend_in_answer,
             queries.split(rows.sizes, dim=1),
-            slot_scores.split(rows.sizes, dim=1),
+            self._score_slots(queries, rows, memory.slots).split(rows.sizes, dim=1),
             rows.anchors.split(rows.sizes),
             rows.positions.split(rows.sizes),
             memory.contexts,
         )
         memory.latest_weights, *results = zip(*by_answer, strict=True)
         attended, slot_weights = (torch.cat(parts, 1) for parts in results)
-        for slot, weights in zip(slots, slot_weights.unbind(-1), strict=True):
-            attended = attended.addcmul(weights[..., None], slot.values)
+        if memory.slots:
+            from_slots = _by_chain(slot_weights, rows).flatten(2, 3) @ memory.slots.values
+            attended = attended + from_slots.view_as(attended)
         return attended
+
+    def _score_slots(self, queries: Tensor, rows: Rows, slots: Slots | None) -> Tensor:
+        """[kv heads, rows, heads of each, slots]"""
+        if slots is None:
+            return queries[..., :0].detach()
+        by_chain = _by_chain(queries, rows)
+        scores = (by_chain.flatten(2, 3) @ slots.keys.mT).unflatten(2, by_chain.shape[2:4])
+        own, others = (
+            torch.arange(offsets.start, offsets.stop, device=queries.device)
+            for offsets in (rows.offsets, slots.offsets)
+        )
+        visible = self._reaches(own[:, None, None] - others)
+        return torch.where(visible, scores * self._scale, -torch.inf).flatten(1, 2)
 
     def _attend_in_answer(
         self,
@@ -120,7 +138,7 @@ class Attention(nn.Module):
         attended = (weights @ context.values).view_as(queries)
         return weights.unflatten(1, queries.shape[1:3]), attended, slot_weights
 
-    def _reaches(self, distance: Distance) -> Distance | bool:
+    def _reaches(self, distance: Tensor) -> Tensor:
         is_near = distance < (self._mask.window or torch.inf)
         return is_near & (distance >= 0) if self._mask.causal else is_near
 
@@ -137,6 +155,11 @@ class Attention(nn.Module):
 
     def _heads(self, rows: Tensor) -> Tensor:
         return rows.unflatten(1, (-1, self._config.head_dim))
+
+
+def _by_chain(heads: Tensor, rows: Rows) -> Tensor:
+    """From [kv heads, rows, ...] to [kv heads, chains, offsets, ...]."""
+    return heads.unflatten(1, (heads.shape[1] // len(rows.offsets), len(rows.offsets)))
 
 
 def _heads_first(rows: Tensor) -> Tensor:

@@ -20,8 +20,8 @@ class Chains:
         self.states = states  # a row for each chain that is going: what one draft leaves the next
         self.going = torch.arange(len(batch.last_rows), device=batch.last_rows.device)
 
-    def rows(self, offset: int) -> Rows:
-        return self.batch.chain_rows(self.going, offset)
+    def rows(self, offset: int, count: int = 1) -> Rows:
+        return self.batch.chain_rows(self.going, offset, count)
 
     def previous_tokens(self, step: int) -> Tensor:
         """The anchor for the first draft, and the true token before each further one."""

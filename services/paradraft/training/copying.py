@@ -20,31 +20,39 @@ def count_copying_heads(config: DrafterConfig) -> int:
     return config.decoder.num_heads // 3
 
 
+def lag_of(config: DrafterConfig, depth: int) -> int:
+    """How far after the row that predicts a token is the row from which a layer can read it."""
+    return 0 if config.is_eagle and depth == 0 else 1  # EAGLE's first is given the next token
+
+
+def guided_layers(config: DrafterConfig, step: int) -> list[int]:
+    """The first and the last, except that in the first a masked slot has nothing to search by."""
+    offset = step if config.is_eagle else step + config.num_idle_slots
+    is_masked = offset > 0 and config.algorithm != "eagle3"
+    return [depth for depth in {0, config.decoder.num_layers - 1} if depth or not is_masked]
+
+
 def misdirection(chains: Chains, step: int, config: DrafterConfig) -> Tensor:
     """For each chain, how little the copying heads attend to what its draft should copy."""
-    sources, num_heads = _find_sources(chains, step, config), count_copying_heads(config)
-    # A masked slot's first layer has nothing to search by, and EAGLE's reads the whole context.
-    memories = chains.memories[-1:] if step or config.is_eagle else chains.memories
-    losses = []
-    for memory in memories:
-        by_answer = zip(memory.latest_weights, sources, strict=True)
+    num_heads, loss = count_copying_heads(config), torch.zeros_like(chains.going).float()
+    for depth in guided_layers(config, step):
+        sources = _find_sources(chains, step, lag_of(config, depth))
+        by_answer = zip(chains.memories[depth].latest_weights, sources, strict=True)
         shares = torch.cat(
             [(weights * is_source[:, None]).sum(-1) for weights, is_source in by_answer], dim=1
         )
         shares = shares.transpose(0, 1).flatten(1)[:, :num_heads]
-        losses.append(-(shares + 1e-6).log().sum(1) * (shares > 0).any(1))
-    return torch.stack(losses).sum(0) / max(1, num_heads)
+        loss = loss - (shares + 1e-6).log().sum(1) * (shares > 0).any(1)
+    return loss / max(1, num_heads)
 
 
-def _find_sources(chains: Chains, step: int, config: DrafterConfig) -> list[Tensor]:
+def _find_sources(chains: Chains, step: int, lag: int) -> list[Tensor]:
     """[chains, context rows] by answer: the rows with the true token, after the chain's others."""
-    batch, sources, first_row = chains.batch, [], 0
-    lag = 0 if config.is_eagle else 1  # EAGLE's rows hold the token after their own
-    starts = batch.last_rows[chains.going].split(chains.rows(0).sizes)
-    for rows, tokens in zip(starts, batch.next_tokens.split(batch.rows_by_answer), strict=True):
-        repeats = _find_repeats(tokens, rows - first_row, step + 2)
+    batch, sources = chains.batch, []
+    texts = batch.next_tokens.split(batch.rows_by_answer)
+    for starts, tokens in zip(batch.last_rows_by_answer(chains.going), texts, strict=True):
+        repeats = _find_repeats(tokens, starts, step + 2)
         sources.append(functional.pad(repeats, (lag, 0))[:, : len(tokens)])
-        first_row += len(tokens)
     return sources
 
 

@@ -13,6 +13,7 @@ from paradraft.models.weights import ModelWeights
 from paradraft.training.algorithms import NETWORKS
 from paradraft.training.algorithms.network import Frozen, Teacher, TrainableNetwork
 from paradraft.training.data.shard import Answer
+from paradraft.training.modules import root_mean_square
 
 ROWS_FOR_SCALES = 8192
 LOUDNESS = 32.0  # all that a block's slot knows of the context comes through its layers
@@ -79,7 +80,7 @@ def _choose_loudness(design: DrafterConfig | Checkpoint) -> float:
     if not isinstance(design, Checkpoint):
         return LOUDNESS
     down, up, embedding = (
-        design.tensors[name].float().square().mean().sqrt()
+        root_mean_square(design.tensors[name])
         for name in ("layers.0.mlp.down_proj.weight", "layers.0.mlp.up_proj.weight", EMBEDDING)
     )
     return (down / up / embedding).nan_to_num(1).clamp(1, LOUDNESS).item()

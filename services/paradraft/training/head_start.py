@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from paradraft.drafter.config import DrafterConfig
 from paradraft.training.algorithms.network import TrainableNetwork
-from paradraft.training.copying import count_copying_heads
+from paradraft.training.copying import count_copying_heads, lag_of
 from paradraft.training.data.batches import Batch
 
 NUM_BATCHES, NUM_BATCHES_FOR_RECENCY = 16, 4
@@ -40,18 +40,18 @@ def _copy_what_is_attended(network: TrainableNetwork, batches: Sequence[Batch]) 
     codes, reading = _code_tokens(network.frozen.head, size)
     anchors = torch.cat([batch.next_tokens[batch.last_rows] for batch in batches])
     wanted = functional.pad(codes, (0, 0, 1, 0))[network.column_of_token[anchors] + 1]
-    rows = [batch.last_rows + (not config.is_eagle) for batch in batches]  # that hold the anchors
+    lags = [lag_of(config, depth) for depth in range(decoder.num_layers)]
 
-    if not config.is_eagle:  # which has the token's embedding beside the features
-        features = [batch.features[own] for batch, own in zip(batches, rows, strict=True)]
+    if any(lags):  # such a layer has only the features to read a token from
+        features = [batch.features[batch.last_rows + 1] for batch in batches]
         scaled = torch.cat(features).float() * network.frozen.feature_scales
         network.fc.weight[:size] = CODE_STRENGTH * _fit(scaled, wanted, CODE_RIDGE).T
-    for layer in network.layers[:1] if config.is_eagle else network.layers:
+    for layer, lag in zip(network.layers, lags, strict=True):
         attention, inputs = layer.self_attn, []
-        for batch, own in zip(batches, rows, strict=True):
+        for batch in batches:
             with _recording(attention.v_proj) as seen, network.autocast():
                 network.read_context(batch)
-            inputs.append(seen[0][own])
+            inputs.append(seen[0][batch.last_rows + lag])  # the rows that hold the anchors
         attention.v_proj.weight[:size] = _fit(torch.cat(inputs), wanted, CODE_RIDGE).T
         attention.o_proj.weight[:, :size] = COPY_STRENGTH * reading
 

@@ -17,6 +17,12 @@ def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     ]
 
 
+def root_mean_square(matrix: Tensor) -> Tensor:
+    """In parts, since a large model's embedding would take gigabytes in fp32."""
+    squares = [part.float().square().sum() for part in matrix.split(4096)]
+    return (torch.stack(squares).sum() / matrix.numel()).sqrt()
+
+
 class Linear(nn.Linear):
     def forward(self, rows: Tensor) -> Tensor:
         return project(rows, self.weight, self.bias)

@@ -53,7 +53,7 @@ class SavedRun:
                 )
 
     def keep_design(self, flags: dict[str, Any], verifier: Dimensions) -> DrafterConfig:
-        """A resumed run has the shape that it began with, whatever the defaults have become."""
+        """A resumed run keeps its flags, layers and taps, whatever the defaults have become."""
         self.require(flags)
         usual = asdict(Shape())
         shape = Shape(**{name: self._identity.setdefault(name, usual[name]) for name in usual})

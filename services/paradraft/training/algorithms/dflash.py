@@ -1,7 +1,5 @@
 """DFlash. A causal block gives the same outputs a slot at a time, so its chains can stop early."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -9,12 +7,12 @@ from paradraft.drafter.config import DrafterConfig
 from paradraft.training.algorithms.network import Frozen, TrainableNetwork
 from paradraft.training.chains import Chains
 from paradraft.training.data.batches import Batch
-from paradraft.training.modules import RMSNorm
+from paradraft.training.modules import RMSNorm, root_mean_square
 
 
 class DFlash(TrainableNetwork):
     def __init__(self, config: DrafterConfig, frozen: Frozen) -> None:
-        embedding_scale = frozen.embedding.float().square().mean().sqrt().item()
+        embedding_scale = root_mean_square(frozen.embedding).item()
         super().__init__(config, frozen, branch_scale=frozen.loudness * embedding_scale)
         self._embedding_scale = embedding_scale
         self.hidden_norm = RMSNorm(config.decoder.hidden_size, config.decoder.norm_epsilon)
@@ -27,34 +25,29 @@ class DFlash(TrainableNetwork):
             layer.self_attn.remember_context(context, batch.context) for layer in self.layers
         ]
         chains = Chains(batch, memories, context.new_empty(len(batch.last_rows), 0))
+        num_idle = self.config.num_idle_slots
         if not self.config.is_causal:
-            offsets = range(self.config.num_idle_slots + self.config.num_drafts)
-            chains.states = torch.stack(self._run_slots(chains, offsets), dim=1)
-            chains.memories = []
+            outputs = self._run_slots(chains, 0, num_idle + self.config.num_drafts)
+            chains.states, chains.memories = outputs[:, num_idle:], []
+        elif num_idle:
+            self._run_slots(chains, 0, num_idle)
         return chains
 
     def draft(self, chains: Chains, step: int) -> Tensor:
         if not self.config.is_causal:
             return self.norm(chains.states[:, step])
-        offset = self.config.num_idle_slots + step
-        return self.norm(self._run_slots(chains, range(offset if step else 0, offset + 1))[0])
+        return self.norm(self._run_slots(chains, self.config.num_idle_slots + step, 1)[:, 0])
 
-    def _run_slots(self, chains: Chains, offsets: Sequence[int]) -> list[Tensor]:
-        """The outputs of those that are not idle."""
-        anchors = chains.previous_tokens(0)
-        masks = torch.full_like(anchors, self.config.mask_token or 0)
-        slots = [
-            (self.frozen.embedding[masks if offset else anchors], chains.rows(offset))
-            for offset in offsets
-        ]
+    def _run_slots(self, chains: Chains, offset: int, count: int) -> Tensor:
+        """[chains, count, hidden_size]"""
+        rows, anchors = chains.rows(offset, count), chains.previous_tokens(0)
+        is_anchor = (rows.positions == rows.anchors).view(-1, count)
+        tokens = torch.where(is_anchor, anchors[:, None], self.config.mask_token or 0)
+        hidden = self.frozen.embedding[tokens.flatten()]
         for layer, memory in zip(self.layers, chains.memories, strict=True):
-            normed = [(hidden, layer.input_layernorm(hidden), rows) for hidden, rows in slots]
-            for _, inputs, rows in normed:
-                layer.self_attn.remember_slot(inputs, rows, memory)
-            first_read = self.config.num_idle_slots if layer is self.layers[-1] else 0
-            slots = [
-                (layer(hidden, inputs, rows, memory), rows)
-                for hidden, inputs, rows in normed
-                if rows.offset >= first_read
-            ]
-        return [hidden for hidden, _ in slots]
+            inputs = layer.input_layernorm(hidden)
+            layer.self_attn.remember_slots(inputs, rows, memory)
+            # Nothing reads the last output of an idle slot.
+            if layer is not self.layers[-1] or offset + count > self.config.num_idle_slots:
+                hidden = layer(hidden, inputs, rows, memory)
+        return hidden.unflatten(0, tokens.shape)

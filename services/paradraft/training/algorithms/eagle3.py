@@ -24,6 +24,7 @@ class Eagle3(TrainableNetwork):
     def read_context(self, batch: Batch) -> Chains:
         """A chain's state starts as the output of the row before its anchor."""
         rows, memories = batch.context, []
+        chains = torch.arange(len(batch.last_rows), device=batch.last_rows.device)
         hidden, inputs = self._enter(self._fuse(batch.features), batch.next_tokens)
         for depth, layer in enumerate(self.layers):
             inputs = layer.input_layernorm(hidden) if depth else inputs
@@ -32,8 +33,10 @@ class Eagle3(TrainableNetwork):
                 hidden, inputs = (
                     part.index_select(0, batch.last_rows) for part in (hidden, inputs)
                 )
-                rows = batch.chain_rows(torch.arange(len(hidden), device=hidden.device), -1)
+                rows = batch.chain_rows(chains, -1)
             hidden = layer(hidden, inputs, rows, memories[depth])
+        for memory in memories[:-1]:
+            memory.narrow_weights(batch.last_rows_by_answer(chains))
         return Chains(batch, memories, hidden)
 
     def draft(self, chains: Chains, step: int) -> Tensor:
@@ -42,7 +45,7 @@ class Eagle3(TrainableNetwork):
             rows = chains.rows(step - 1)
             for depth, (layer, memory) in enumerate(zip(self.layers, chains.memories, strict=True)):
                 inputs = layer.input_layernorm(hidden) if depth else inputs
-                layer.self_attn.remember_slot(inputs, rows, memory)
+                layer.self_attn.remember_slots(inputs, rows, memory)
                 hidden = layer(hidden, inputs, rows, memory)
             chains.states = hidden
         outputs = self.norm(chains.states)

@@ -95,8 +95,8 @@ class TrainableNetwork(nn.Module, ABC):
         chains, lesson, marks = self.read_context(batch), self._teach(batch), list[Marks]()
         chance = torch.Generator().manual_seed(int(batch.last_rows.sum()))  # so that runs resume
         for step in range(self.config.num_drafts):
-            if step or not guides_copying:  # which needs every chain that has already attended
-                chains.thin_out(step, marks[-1].hits if marks else batch.has_draft[:, 0], chance)
+            if step:
+                chains.thin_out(step, marks[-1].hits, chance)
             if not len(chains.going):
                 break
             outputs, own = self.draft(chains, step), lesson.select((chains.going, step))

@@ -5,6 +5,7 @@ An anchor is a generated token from which a round could start. It stands for a c
 
 import random
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -27,12 +28,9 @@ class Rows(NamedTuple):
     """Where some rows of a pass stand."""
 
     anchors: Tensor  # a row sees the context before its anchor, and the other rows of that anchor
-    offset: int  # of every row from its anchor
+    positions: Tensor
+    offsets: range  # of each anchor's rows from it, which stand together
     sizes: list[int]  # by answer
-
-    @property
-    def positions(self) -> Tensor:
-        return self.anchors + self.offset
 
 
 class Batch(NamedTuple):
@@ -48,12 +46,19 @@ class Batch(NamedTuple):
 
     @property
     def context(self) -> Rows:
-        return Rows(self.positions + 1, -1, self.rows_by_answer)
+        return Rows(self.positions + 1, self.positions, range(-1, 0), self.rows_by_answer)
 
-    def chain_rows(self, chains: Tensor, offset: int) -> Rows:
-        """`chains` are ascending indices of anchors."""
-        sizes = self.answers[chains].bincount(minlength=len(self.rows_by_answer))
-        return Rows(self.positions[self.last_rows[chains]] + 1, offset, sizes.tolist())
+    def chain_rows(self, chains: Tensor, offset: int, count: int = 1) -> Rows:
+        """`count` of each from `offset` on. `chains` are ascending indices of anchors."""
+        sizes = count * self.answers[chains].bincount(minlength=len(self.rows_by_answer))
+        anchors, offsets = self.positions[self.last_rows[chains]] + 1, range(offset, offset + count)
+        positions = anchors[:, None] + torch.arange(offset, offsets.stop, device=chains.device)
+        return Rows(anchors.repeat_interleave(count), positions.flatten(), offsets, sizes.tolist())
+
+    def last_rows_by_answer(self, chains: Tensor) -> list[Tensor]:
+        """Each counted from the first row of its own answer."""
+        parts = self.last_rows[chains].split(self.chain_rows(chains, 0).sizes)
+        return list(map(torch.sub, parts, accumulate(self.rows_by_answer, initial=0)))
 
 
 class Batches:
@@ -88,11 +93,10 @@ class Batches:
 
 
 def choose_anchors(answer: Answer, config: DrafterConfig, rng: random.Random) -> list[int]:
-    """A run of them, since neighbours share their context and their lessons."""
+    """One of the runs that tile the answer, since neighbours share their context and lessons."""
     most = MAX_ANCHORS if config.is_causal else MAX_ANCHORS // 2  # whole blocks take more memory
     possible = possible_anchors(answer)
-    middle = rng.randrange(len(possible))
-    start = max(0, min(middle - most // 2, len(possible) - most))
+    start = max(0, min(rng.randrange(0, len(possible), most), len(possible) - most))
     return [*possible[start : start + most]]
 
 

@@ -19,6 +19,7 @@ from paradraft.learning.records import Record
 from paradraft.models import open_model
 from paradraft.models.source import ModelSource
 from paradraft.training.algorithms.network import TrainableNetwork
+from paradraft.training.data.batches import Batch
 from paradraft.training.design import build_network, tensors_to_store
 from paradraft.training.head_start import give_head_start
 from paradraft.training.loop import Loop
@@ -102,15 +103,13 @@ def _train(network: TrainableNetwork, curriculum: Curriculum, pace: Pace, *, is_
     num_steps = round(curriculum.tokens_per_pass / pace.tokens_per_step)
     num_steps = max(MIN_STEPS, min(num_steps, MAX_STEPS))
     ranks, progress = Ranks(network.frozen.head.device), Progress()
+
+    def draw(_: int) -> Batch:
+        return curriculum.draw(network)
+
     if is_new:
-        give_head_start(network, lambda _: curriculum.draw(network))
-    loop = Loop(
-        network,
-        lambda _: curriculum.draw(network),
-        ranks,
-        rate_share=pace.rate_share,
-        is_new=is_new,
-    )
+        give_head_start(network, draw)
+    loop = Loop(network, draw, ranks, rate_share=pace.rate_share, is_new=is_new)
     for step in range(num_steps):
         loop.step(progress, step / num_steps)
 
