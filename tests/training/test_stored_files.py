@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from paradraft.learning.folder import Folder
 from paradraft.learning.records import read_record
 from paradraft.training.online.curriculum import Curriculum
+from paradraft.training.saved_run import FILE_NAME, SavedRun
 from support.learning import assert_states_are_the_models, learning_of, send_traffic
 from support.processes import run_cli, run_here, serving
 
@@ -56,6 +57,38 @@ def test_its_killed_dspark_keeps_its_shape_and_its_function():
     further = load_file("further/model.safetensors")
     assert not further["fc.weight"].equal(finished["fc.weight"])
     torch.testing.assert_close(further, finished, atol=0.02, rtol=0.02)
+
+
+def test_its_killed_run_from_its_bundled_drafter_keeps_that_drafters_shape(smollm):
+    layer = {"q": [576, 1152], "k": [192, 1152], "v": [192, 1152], "o": [576, 576]}
+    layer = {f"self_attn.{name}_proj": shape for name, shape in layer.items()}
+    layer |= {
+        "mlp.gate_proj": [1024, 576],
+        "mlp.up_proj": [1024, 576],
+        "mlp.down_proj": [576, 1024],
+    }
+    layer |= {"self_attn.q_norm": [64], "self_attn.k_norm": [64], "hidden_norm": [576]}
+    layer |= {"input_layernorm": [576], "post_attention_layernorm": [576]}
+    shapes = {"fc": [576, 4 * 576], "norm": [576]} | {f"layers.0.{n}": s for n, s in layer.items()}
+    state = {}
+    for name, shape in shapes.items():
+        state[f"{name}.weight"] = 0.02 * torch.randn(shape)
+        for part in ["momentum"] if shape[1:] else ["step", "exp_avg", "exp_avg_sq"]:
+            state[f"{name}.weight:{part}"] = torch.ones([] if part == "step" else shape)
+    run = {"identity": {"--init": "bundled"}, "progress": {"steps": 1, "batches": 2, "seconds": 1}}
+    for out in map(Path, ("once", "twice")):
+        out.mkdir()
+        save_file(state, out / FILE_NAME, {"format_version": "1", "run": json.dumps(run)})
+    SavedRun(Path("twice"), {}).save(state)  # as if it were killed again after the upgrade
+    assert SavedRun(Path("twice"), {}).began_from_first_bundled
+
+    flags = "--prompts prompts.txt --max-prompts 4 --max-tokens 6 --init bundled --steps 1"
+    run_here("train", str(smollm), *flags.split(), "--out=once")
+    saved = load_file("once/model.safetensors")
+    assert saved["layers.0.mlp.up_proj.weight"].equal(
+        state["layers.0.mlp.up_proj.weight"].bfloat16()
+    )
+    assert (len(saved["d2t"]), saved["d2t"].sum()) == (4096, 21_574_699)
 
 
 def test_its_learning_folder_serves_its_version_and_keeps_its_records():

@@ -17,7 +17,7 @@ from paradraft.drafter.algorithms.dspark import HEAD_SHARE
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.config import Calibration, DrafterConfig
 from paradraft.drafter.design import Shape, design_config
-from paradraft.training import saved_run
+from paradraft.training import saved_run, version_1
 from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.calibration import Fit, fit_confidences
 from paradraft.training.data.answer_store import AnswerStore, Manifest
@@ -60,6 +60,8 @@ def _train(
     job: TrainSettings, prompts: list[Prompt], design: DrafterConfig | Checkpoint
 ) -> Report | None:
     run = SavedRun(job.out, _identity(job, prompts))
+    if run.began_from_first_bundled:
+        design = version_1.outline_bundled(job.source)
     if isinstance(design, Checkpoint):
         run.require({"drafter at --init": _digest_frozen(design)})
     else:

@@ -13,13 +13,14 @@ from paradraft.core.errors import UserError
 from paradraft.core.files import Json
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.design import Shape, design_config
+from paradraft.models.hub import BUNDLED
 from paradraft.models.spec import Dimensions
 from paradraft.models.weights import Shapes, save_tensors
-from paradraft.speculation.interface import usual_taps
-from paradraft.training.algorithms.dspark import TABLE
+from paradraft.training import version_1
 
 FILE_NAME = "training-state.safetensors"
 FORMAT_VERSION = "2"
+FIRST_BUNDLED = "bundled with 0.1.0"  # a key of the identity
 WORK_PER_SAVE = 100  # times as long as saving takes
 
 
@@ -52,6 +53,10 @@ class SavedRun:
                     f"its {name}. Repeat that run's command, or choose another --out."
                 )
 
+    @property
+    def began_from_first_bundled(self) -> bool:
+        return FIRST_BUNDLED in self._identity
+
     def keep_design(self, flags: dict[str, Any], verifier: Dimensions) -> DrafterConfig:
         """A resumed run keeps its flags, layers and taps, whatever the defaults have become."""
         self.require(flags)
@@ -59,9 +64,8 @@ class SavedRun:
         shape = Shape(**{name: self._identity.setdefault(name, usual[name]) for name in usual})
         design = design_config(shape, verifier)
         if self._design is None:
-            begun = (
-                _as_in_version_1(design, verifier, self._path) if self._path.exists() else design
-            )
+            is_old = self._path.exists()
+            begun = version_1.infer_design(design, verifier, self._path) if is_old else design
             self._design = {"layers": begun.layers, "taps": begun.tap_layers}
         layers, taps = self._design["layers"], tuple(self._design["taps"])
         return replace(design, layers=layers, tap_layers=taps)
@@ -71,12 +75,11 @@ class SavedRun:
             names = file.keys()
             stored = {name: file.get_tensor(name) for name in names}
             if file.metadata()["format_version"] == "1":
-                stored = _from_version_1(stored, tensors)
+                stored = version_1.convert_tensors(stored, tensors)
             if _shapes(stored) != _shapes(tensors):
                 raise UserError(
                     f"{self._path.parent} holds an unfinished run of another network, so the "
-                    "drafter at --init has changed. Finish it with the old one, which for the "
-                    "bundled drafter means the old release, or choose another --out."
+                    "drafter at --init has changed. Restore the old one, or choose another --out."
                 )
             for name, tensor in tensors.items():
                 tensor.copy_(stored[name])
@@ -110,6 +113,8 @@ class SavedRun:
             run = json.loads(metadata["run"])
             if metadata["format_version"] == "1":
                 run |= {"loudness": 1.0, "design": None}
+                if run["identity"].get("--init") == BUNDLED:
+                    run["identity"][FIRST_BUNDLED] = True
             self._identity, self.progress = run["identity"], Progress(**run["progress"])
             self.loudness, self._design = run["loudness"], run["design"]
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
@@ -120,25 +125,3 @@ class SavedRun:
 
 def _shapes(tensors: dict[str, Tensor]) -> Shapes:
     return {name: tensor.shape for name, tensor in tensors.items()}
-
-
-def _as_in_version_1(design: DrafterConfig, verifier: Dimensions, path: Path) -> DrafterConfig:
-    """It did not record its design."""
-    with safe_open(path, "pt") as file:
-        names = file.keys()
-        mlps = [file.get_slice(name) for name in names if name.endswith("up_proj.weight")]
-        sizes = {
-            "num_hidden_layers": len(mlps),
-            "layer_types": design.layers["layer_types"][:1] * len(mlps),
-            "intermediate_size": mlps[0].get_shape()[0],
-            "num_key_value_heads": verifier.num_kv_heads,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0},
-        }
-    taps = usual_taps(verifier.num_layers, count=4)
-    return replace(design, layers=design.layers | sizes, tap_layers=taps)
-
-
-def _from_version_1(stored: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
-    """It trained the whole Markov table. That is now frozen, beside rows that start at zero."""
-    kept = {name: tensor for name, tensor in stored.items() if not name.startswith(f"{TABLE}:")}
-    return kept | {name: fresh[name] for name in fresh if name.startswith("markov_rows.")}
