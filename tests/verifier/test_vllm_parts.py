@@ -10,11 +10,16 @@ from safetensors.torch import load_file, save_file
 
 from paradraft.core.errors import UserError
 from paradraft.drafter.checkpoint import read_checkpoint
+from paradraft.drafter.local import LocalDrafter
+from paradraft.drafter.worker import serving
+from paradraft.learning.folder import Folder
+from paradraft.runtime.engine import taps_of_versions
 from paradraft.speculation.control.budget import ByWidth
+from paradraft.verifier.vllm.handshake import learn_taps
 from paradraft.verifier.vllm.loading import VERSION
 from paradraft.verifier.vllm.options import PluginOptions
 from paradraft.verifier.vllm.state_cache import StateCache, extend_keys
-from support.models import source_of
+from support.models import make_engine, source_of
 from support.processes import run_here
 
 
@@ -90,3 +95,22 @@ def test_a_wrong_option_of_the_plugin_is_named(options):
 def test_a_flag_that_would_do_nothing_is_refused(command, cause):
     with pytest.raises(UserError, match=cause):
         run_here(*command.split())
+
+
+def test_vllm_taps_what_the_learned_versions_read_as_well_as_the_first_drafter(
+    tmp_path, tiny_model, tiny_drafter
+):
+    folder, model = Folder.prepare(tmp_path), source_of(tiny_model)
+    config = json.loads((tiny_drafter / "config.json").read_text())
+    for number, text in enumerate(
+        [json.dumps(config | {"aux_hidden_state_layer_ids": [1, 2]}), ""]
+    ):
+        (folder.versions / str(number)).mkdir()
+        (folder.versions / str(number) / "config.json").write_text(text)
+    drafter = LocalDrafter(str(tiny_drafter), model, make_engine(tiny_model).model.backend)
+    with serving(drafter, "127.0.0.1", 0) as address:
+        options = PluginOptions(
+            drafter_address=address, tap_layers=taps_of_versions(tmp_path, model)
+        )
+        options, spec = learn_taps(options, model)
+    assert (spec.tap_layers, options.tap_layers) == ((1, 3), [1, 2, 3])

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from paradraft.core.deployment import WITHOUT_NETWORK
 from paradraft.core.errors import UserError
@@ -93,11 +93,24 @@ def _build_vllm(
             draft_timeout_ms=PATIENT_TIMEOUT_MS if config.drafter else config.draft_timeout_ms,
             transport=config.transport,
             recording=recording,
+            tap_layers=taps_of_versions(recording.folder, model) if recording else [],
         )
     settings, reserved = config.narrow(VllmSettings), reserve_for_swaps(config, model)
     engine = loading.load_engine(model, settings, plugin, config.num_speculative_tokens, reserved)
     log.info("%s runs on vLLM, up to %d tokens.", model.name, engine.max_model_len)
     return parts.enter_context(closing(engine))
+
+
+def taps_of_versions(folder: str, model: ModelSource) -> list[int]:
+    """vLLM cannot add a tap later, and a version may read others than today's first drafter."""
+    from paradraft.drafter.checkpoint import read_config
+    from paradraft.learning.folder import Folder
+
+    taps = set[int]()
+    for version in Folder(folder).list_versions():
+        with suppress(UserError):  # a damaged one is refused when its turn comes
+            taps.update(read_config(str(version), model).tap_layers)
+    return sorted(taps)
 
 
 def reserve_for_swaps(config: EngineConfig, model: ModelSource) -> dict[int, int]:

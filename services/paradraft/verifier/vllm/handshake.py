@@ -36,4 +36,5 @@ def learn_taps(
         while not spec:
             time.sleep(0.5)
             spec = drafter.try_handshake()
-    return replace(options, tap_layers=list(spec.tap_layers), fingerprint=fingerprint), spec
+    taps = sorted({*options.tap_layers, *spec.tap_layers})
+    return replace(options, tap_layers=taps, fingerprint=fingerprint), spec
