@@ -74,9 +74,10 @@ class Learner:
             is_from_nothing=ledger.is_from_nothing,
         )
         log.info("Training a candidate to replace %s.", attempt.source)
+        newest = select(self.folder.store).newest  # which may lack a layer that the drafter reads
         with closing(CandidateProcess(attempt)) as training:
             outcome = await _race(training.outcome(), self._give_way(training))
-        self._judge(outcome, ledger)
+        self._judge(outcome, ledger, max(newest, outcome.learned_until))
 
     async def _answer_general_prompts(self) -> None:
         if not select(self.folder.store).general:
@@ -99,12 +100,12 @@ class Learner:
             await self._wait_for_quiet()
             training.resume()
 
-    def _judge(self, outcome: Outcome, began_with: Ledger) -> None:
+    def _judge(self, outcome: Outcome, began_with: Ledger, tried_until: int) -> None:
         folder, evidence = self.folder, outcome.evidence
         with folder.edit() as ledger:
             if _premises(ledger) != _premises(began_with):
                 return
-            ledger.tried_until, verdict = outcome.learned_until, "Rejected a candidate"
+            ledger.tried_until, verdict = tried_until, "Rejected a candidate"
             if outcome.is_better:
                 version = ledger.promote(evidence, outcome.learned_until, time.time())
                 ledger.forget_old_versions()
