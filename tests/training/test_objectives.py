@@ -55,7 +55,7 @@ def test_a_long_answer_gets_no_more_anchors_than_a_short_one(tiny_model, causal,
     assert [*map(len, chosen)] == [9, most, most]
 
 
-def test_runs_of_anchors_cover_an_answer_evenly_and_none_of_its_prompt(tiny_model):
+def test_runs_of_anchors_often_reach_an_answers_ends_and_never_its_prompt(tiny_model):
     config, rng = design_config(Shape(), source_of(tiny_model).dimensions), random.Random(0)
     runs = [choose_anchors(Answer(0, 5, torch.arange(380)), config, rng) for _ in range(300)]
     assert all(run == [*range(run[0], run[0] + 128)] for run in runs)

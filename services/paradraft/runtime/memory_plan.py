@@ -86,7 +86,7 @@ class MemoryPlan:
 def expect_drafter(
     model: ModelSource, source: str, hardware: Hardware, *, may_be_swapped: bool
 ) -> Drafter:
-    """In place of lookup, the largest that --learn may make."""
+    """In place of lookup, the largest that --learn may begin with."""
     if source in WITHOUT_NETWORK:
         shapes = (Shape(algorithm=algorithm) for algorithm in get_args(Algorithm))
         configs = [design_config(shape, model.dimensions) for shape in shapes]

@@ -25,11 +25,11 @@ def lag_of(config: DrafterConfig, depth: int) -> int:
     return 0 if config.is_eagle and depth == 0 else 1  # EAGLE's first is given the next token
 
 
-def guided_layers(config: DrafterConfig, step: int) -> list[int]:
-    """The first and the last, except that in the first a masked slot has nothing to search by."""
+def guided_layers(config: DrafterConfig, step: int) -> range:
+    """In the first layer a masked slot has nothing to search by."""
     offset = step if config.is_eagle else step + config.num_idle_slots
     is_masked = offset > 0 and config.algorithm != "eagle3"
-    return [depth for depth in {0, config.decoder.num_layers - 1} if depth or not is_masked]
+    return range(1 if is_masked else 0, config.decoder.num_layers)
 
 
 def misdirection(chains: Chains, step: int, config: DrafterConfig) -> Tensor:

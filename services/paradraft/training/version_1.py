@@ -8,8 +8,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
+from paradraft.core.settings.engine import DEFAULT_MODEL
 from paradraft.drafter.checkpoint import EMBEDDING, HEAD, Checkpoint, read_config, tensor_shapes
 from paradraft.drafter.config import DrafterConfig
+from paradraft.models import open_model
 from paradraft.models.source import ModelSource
 from paradraft.models.spec import Dimensions
 from paradraft.models.weights import ModelWeights
@@ -21,11 +23,13 @@ BUNDLED_OUTLINE = Path(__file__).with_name("version_1_bundled")
 
 def outline_bundled(model: ModelSource) -> Checkpoint:
     """That release's bundled drafter, without the weights that a saved run has of its own."""
-    config, weights = read_config(str(BUNDLED_OUTLINE), model), ModelWeights(model)
+    config = read_config(str(BUNDLED_OUTLINE), model)
     token_ids = load_file(BUNDLED_OUTLINE / "vocabulary.safetensors")["token_ids"].long()
-    frozen = {EMBEDDING: weights.embedding(), HEAD: weights.output_head()[token_ids]}
+    is_its_own = model.fingerprint.embedding == config.origin.fingerprint
+    head = ModelWeights(model if is_its_own else open_model(DEFAULT_MODEL)).output_head()
+    frozen = {EMBEDDING: ModelWeights(model).embedding(), HEAD: head[token_ids]}
     tensors = dict.fromkeys(tensor_shapes(config), torch.zeros(())) | frozen
-    return Checkpoint(config, tensors, frozenset(frozen), token_ids, model.fingerprint)
+    return Checkpoint(config, tensors, frozenset([EMBEDDING]), token_ids, model.fingerprint)
 
 
 def infer_design(design: DrafterConfig, verifier: Dimensions, path: Path) -> DrafterConfig:

@@ -93,7 +93,7 @@ class Batches:
 
 
 def choose_anchors(answer: Answer, config: DrafterConfig, rng: random.Random) -> list[int]:
-    """One of the runs that tile the answer, since neighbours share their context and lessons."""
+    """A run, since neighbours share their context. The last overlaps the one before, to be full."""
     most = MAX_ANCHORS if config.is_causal else MAX_ANCHORS // 2  # whole blocks take more memory
     possible = possible_anchors(answer)
     start = max(0, min(rng.randrange(0, len(possible), most), len(possible) - most))
