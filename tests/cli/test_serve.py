@@ -122,7 +122,7 @@ def test_swaps_free_the_drafters_that_they_replace(smollm):
 
     with serving("--admin-key", ADMIN_KEY) as server:
         before = swap_and_measure(4)
-        assert swap_and_measure(24) - before < 100e6  # each has 7 million weights
+        assert swap_and_measure(24) - before < 100e6  # each has 10 million weights
 
 
 def test_lookup_alone_drafts_and_flags_are_honoured(server, smollm):

@@ -347,7 +347,7 @@ def test_exporting_the_bundled_drafter_loses_nothing_and_overwrites_nothing(tmp_
     assert json.loads(shlex.split(result.stdout.splitlines()[1])[-1]) == {
         "model": str(tmp_path),
         "method": "eagle3",
-        "num_speculative_tokens": 5,
+        "num_speculative_tokens": 7,
     }
     exported, bundled, model = (
         load_file(folder / "model.safetensors") for folder in (tmp_path, BUNDLED_FOLDER, smollm)
