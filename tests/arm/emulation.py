@@ -105,7 +105,7 @@ class EmulatedMachine(nullcontext):
         output = self._send(output, rows * width, is_result=True)
         return self._call("probabilities", logits, rows, width, self._send_bytes(draws), output)
 
-    def draft_chain(self, _, chain, batch, states, tokens, num_drafts, draws, guesses):
+    def draft_chain(self, _, chain, batch, states, tokens, num_drafts, draws, guesses, least):
         width, chain = chain.decoder[0].hidden_size, library.Chain.from_buffer_copy(chain)
         chain.embedding = self._send(chain.embedding, VOCAB_SIZE * width // 2)
         chain.token_ids = self._send(chain.token_ids, chain.head.num_outputs)
@@ -119,6 +119,7 @@ class EmulatedMachine(nullcontext):
             num_drafts,
             self._send_bytes(draws),
             self._send(ctypes.addressof(guesses), 2 * len(guesses), is_result=True),
+            number=least,
         )
 
     def _send_pass(self, decoder, batch):

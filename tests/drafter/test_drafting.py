@@ -288,3 +288,22 @@ def test_a_chain_in_one_call_is_the_chain_of_its_passes(tmp_path, tiny_model, ke
             assert all(0 < chance <= 1 for chance in actual.confidences)
             if request.sampling.is_greedy:
                 assert actual.confidences == pytest.approx(expected.confidences, abs=1e-4)
+
+
+@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+def test_a_chain_stops_once_every_draft_is_a_long_shot(tmp_path, tiny_model, kernels):
+    folder = save_network(tmp_path, random_network(tiny_model, "eagle3"))
+    drafter = LocalDrafter(str(folder), source_of(tiny_model), make_backend(kernels))
+    requests = [DraftRequest(context(i, 0, 10 + i), 8, Sampling()) for i in range(3)]
+    whole = drafter.draft(requests)
+
+    def draft_until(*limits):
+        drafter.begin_epoch()
+        pairs = zip(requests, limits, strict=True)
+        return drafter.draft([one._replace(give_up_below=limit) for one, limit in pairs])
+
+    for length in (1, 4):
+        limit = 1.001 * max(draft.survival[length - 1] for draft in whole)
+        assert draft_until(limit, limit, limit) == [draft.cut(length) for draft in whole]
+    assert draft_until(2, 2, 2) == [draft.cut(1) for draft in whole]
+    assert draft_until(1, 0, 1) == whole

@@ -16,6 +16,7 @@ from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.worker import DrafterService, serving
 from paradraft.kernels.cpu.resources import map_huge_pages
 from paradraft.rpc.local_channel import LocalChannel
+from paradraft.speculation.control.controller import GIVE_UP_BELOW
 from paradraft.speculation.remote.client import RemoteDrafter
 from paradraft.speculation.remote.manager import DrafterManager
 from support.models import (
@@ -76,6 +77,17 @@ def test_the_hop_changes_no_draft_and_takes_one_round_a_step(linked, tiny_model,
     assert batch_sizes[0] == len(REQUESTS)
     assert len(batch_sizes) < 60
     wait_until(lambda: local.cache.num_free == num_blocks)
+
+
+def test_a_drafter_may_give_up_only_where_the_length_is_not_fixed(linked):
+    engine, remote, local = linked
+    draft, limits = local.draft, set()
+    local.draft = lambda asked: limits.update(one.give_up_below for one in asked) or draft(asked)
+    generate(engine, REQUESTS[:1])
+    assert limits == {0}
+    engine.driver.install(remote, use_lookup=False, fixed_length=None)
+    generate(engine, REQUESTS[:1], first_id=1)
+    assert max(limits) == pytest.approx(GIVE_UP_BELOW)
 
 
 def test_only_unseeded_requests_are_rejection_sampled_across_the_hop(linked, tiny_model):

@@ -43,11 +43,14 @@ class DraftSampler:
             for step in range(num_drafts)
             for request in self._requests
         ]
-        guesses, drafts = chain(states, tokens, spans, draws), []
-        for index, request in enumerate(self._requests):
-            own = guesses[index * num_drafts : index * num_drafts + request.num_tokens]
-            drafts.append(Draft([token for token, _ in own], [chance for _, chance in own]))
-        return drafts
+        give_up_below = min(request.give_up_below for request in self._requests)
+        chains = chain(states, tokens, spans, draws, give_up_below)
+        return [
+            Draft([token for token, _ in own], [chance for _, chance in own]).cut(
+                request.num_tokens
+            )
+            for request, own in zip(self._requests, chains, strict=True)
+        ]
 
     def draw(self, logits: Tensor) -> Tensor:
         """The next tokens of each sequence in turn, for which `logits` has equally many rows."""

@@ -152,6 +152,7 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
                     sequence.num_tokens,
                     decode_sampling(sequence.sampling),
                     sequence.wants_distributions,
+                    sequence.give_up_below,
                 )
                 for context, sequence in zip(contexts, request.sequences, strict=True)
             ]

@@ -80,9 +80,17 @@ class ChainParts(NamedTuple):
 
 class FusedChain(Protocol):
     def __call__(
-        self, states: Tensor, tokens: Sequence[int], spans: Sequence[Span], draws: Sequence[Draw]
-    ) -> list[tuple[int, float]]:
-        """Tokens with their chances, span by span. `draws` go draft by draft."""
+        self,
+        states: Tensor,
+        tokens: Sequence[int],
+        spans: Sequence[Span],
+        draws: Sequence[Draw],
+        give_up_below: float,
+    ) -> list[list[tuple[int, float]]]:
+        """Each span's tokens with their chances. `draws` go draft by draft.
+
+        It stops early once, in every span, the product of the chances is under `give_up_below`.
+        """
 
 
 class KernelSeconds(NamedTuple):

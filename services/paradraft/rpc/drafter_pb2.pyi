@@ -174,8 +174,11 @@ class DraftRequest(google.protobuf.message.Message):
         NUM_TOKENS_FIELD_NUMBER: builtins.int
         SAMPLING_FIELD_NUMBER: builtins.int
         WANTS_DISTRIBUTIONS_FIELD_NUMBER: builtins.int
+        GIVE_UP_BELOW_FIELD_NUMBER: builtins.int
         num_tokens: builtins.int
         wants_distributions: builtins.bool
+        give_up_below: builtins.float
+        """the draft may end once the product of its confidences is less"""
         @property
         def context(self) -> global___Context:
             """its last token is the anchor"""
@@ -189,9 +192,10 @@ class DraftRequest(google.protobuf.message.Message):
             num_tokens: builtins.int = ...,
             sampling: paradraft.rpc.sampling_pb2.Sampling | None = ...,
             wants_distributions: builtins.bool = ...,
+            give_up_below: builtins.float = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["context", b"context", "sampling", b"sampling"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["context", b"context", "num_tokens", b"num_tokens", "sampling", b"sampling", "wants_distributions", b"wants_distributions"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["context", b"context", "give_up_below", b"give_up_below", "num_tokens", b"num_tokens", "sampling", b"sampling", "wants_distributions", b"wants_distributions"]) -> None: ...
 
     EPOCH_FIELD_NUMBER: builtins.int
     ROUND_FIELD_NUMBER: builtins.int

@@ -102,6 +102,7 @@ class DraftRequest(NamedTuple):
     num_tokens: int
     sampling: Sampling
     wants_distributions: bool = False
+    give_up_below: float = 0  # the draft may end once the product of its confidences is less
 
 
 class Drafter(Protocol):

@@ -36,15 +36,20 @@ class CChain:
         self._check_tokens(self._token_ids.tolist())
 
     def __call__(
-        self, states: Tensor, tokens: Sequence[int], spans: Sequence[Span], draws: Sequence[Draw]
-    ) -> list[tuple[int, float]]:
+        self,
+        states: Tensor,
+        tokens: Sequence[int],
+        spans: Sequence[Span],
+        draws: Sequence[Draw],
+        give_up_below: float,
+    ) -> list[list[tuple[int, float]]]:
         self._check_tokens(tokens)
         num_drafts = len(draws) // len(spans)
         batch = self._decoder.describe_batch(spans, num_later_rows=num_drafts - 1)
         if len(tokens) != batch.num_rows:
             raise ValueError(f"expected {batch.num_rows} tokens, got {len(tokens)}")
         guesses = (library.Guess * len(draws))()
-        status = self._machine.kernels.draft_chain(
+        num_made = self._machine.kernels.draft_chain(
             self._machine.pool,
             self._chain,
             batch,
@@ -53,9 +58,13 @@ class CChain:
             num_drafts,
             describe_draws(draws),
             guesses,
+            give_up_below,
         )
-        check_memory(status)
-        return [(guess.token, guess.chance) for guess in guesses]
+        check_memory(num_made < 0)
+        return [
+            [(guess.token, guess.chance) for guess in guesses[first : first + num_made]]
+            for first in range(0, len(guesses), num_drafts)
+        ]
 
     def _check_tokens(self, tokens: Sequence[int]) -> None:
         if min(tokens) < 0 or max(tokens) >= self._embedding.shape[0]:

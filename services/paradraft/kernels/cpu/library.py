@@ -106,7 +106,10 @@ class Kernels(ctypes.Structure):
         ("sample", CFUNCTYPE(c_int, _Pool, _Data, c_int, c_int, _Data, POINTER(Draw), _Data)),
         ("draw", CFUNCTYPE(c_int, _Pool, POINTER(Head), _Data, c_int, POINTER(Draw), _Data)),
         ("probabilities", CFUNCTYPE(c_int, _Pool, _Data, c_int, c_int, POINTER(Draw), _Data)),
-        ("draft_chain", CFUNCTYPE(c_int, *_CHAIN, _Data, _Data, c_int, POINTER(Draw), _Data)),
+        (
+            "draft_chain",
+            CFUNCTYPE(c_int, *_CHAIN, _Data, _Data, c_int, POINTER(Draw), _Data, c_float),
+        ),
         ("read_memory", CFUNCTYPE(None, _Pool, _Data, c_size_t)),
     )
 

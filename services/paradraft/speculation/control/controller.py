@@ -15,6 +15,7 @@ STEPS_BETWEEN_TRIALS = 50  # of another size, without which a wrong cost could s
 TRIAL_SCALES = (0, 2, 0.5)
 ROUND_LENGTHS = (1, 2, 3, 4, 6, 8, 12)  # and the drafter's block
 MIN_SURVIVAL = 0.05
+GIVE_UP_BELOW = 0.15  # a pass and its row cost a tenth of a token, and half such guesses are right
 SURE_LOOKUP = 0.71  # a match of five tokens
 MIN_GAIN = 0.02  # the drafter must read each prompt. To resume, it must do so for several at once
 MAX_GAIN_TO_RESUME = 0.08
@@ -62,7 +63,9 @@ class LengthController:
             self._num_probes += 1  # of both extremes, since a short round may be far cheaper
             round_length, is_probe = (block_size if self._num_probes % 2 else 1), True
         lookup_length = MAX_DRAFT_TOKENS if round_length or self._lookups.is_open else 0
-        self._plan = Plan(lookup_length, round_length, is_probe, MIN_SURVIVAL, SURE_LOOKUP)
+        self._plan = Plan(
+            lookup_length, round_length, is_probe, MIN_SURVIVAL, SURE_LOOKUP, GIVE_UP_BELOW
+        )
         return self._plan
 
     def choose_lengths(self, survivals: Sequence[Survival], *, may_look_ahead: bool) -> list[int]:

@@ -18,6 +18,7 @@ class Plan(NamedTuple):
     is_probe: bool = False  # the round is for one sequence only
     min_survival: float = 0  # a draft may end at its first token below this
     sure_lookup: float = math.inf  # a sequence whose lookup is so confident needs no round
+    give_up_below: float = 0  # the survival at which a drafter's further passes do not pay
 
 
 class Drafting(NamedTuple):

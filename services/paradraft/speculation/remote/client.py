@@ -152,14 +152,13 @@ class RemoteDrafter:
         self._round += 1
         message = drafter_pb2.DraftRequest(epoch=self._epoch, round=self._round)
         packed = self._route.pack([request.context for request in requests])
-        for context, (_, num_tokens, sampling, wants_distributions) in zip(
-            packed, requests, strict=True
-        ):
+        for context, request in zip(packed, requests, strict=True):
             message.sequences.add(
                 context=context,
-                num_tokens=num_tokens,
-                sampling=encode_sampling(sampling),
-                wants_distributions=wants_distributions,
+                num_tokens=request.num_tokens,
+                sampling=encode_sampling(request.sampling),
+                wants_distributions=request.wants_distributions,
+                give_up_below=request.give_up_below,
             )
         try:
             reply = self._route.exchange(message, self._round_seconds)

@@ -45,7 +45,9 @@ class ModelDrafts:
         self._vocab_size = vocab_size
         self._is_probabilistic = is_probabilistic
 
-    def run(self, targets: Sequence[DraftInput], spec: DrafterSpec, length: int) -> Round:
+    def run(
+        self, targets: Sequence[DraftInput], spec: DrafterSpec, length: int, give_up_below: float
+    ) -> Round:
         began = time.perf_counter()
         backlog, contexts = self._sync.gather(targets, spec)
         if backlog:
@@ -56,7 +58,10 @@ class ModelDrafts:
             return NO_ROUND
         self._sync.mark_sent(contexts)
         by_id = {target.sequence_id: target for target in targets}
-        requests = [self._ask(by_id[context.sequence_id], context, length) for context in contexts]
+        requests = [
+            self._ask(by_id[context.sequence_id], context, length, give_up_below)
+            for context in contexts
+        ]
         replies = zip(requests, self.drafter.draft(requests) if requests else (), strict=False)
         drafts = {asked.context.sequence_id: self._vet(draft, asked) for asked, draft in replies}
         if self.drafter.spec != spec:
@@ -67,10 +72,12 @@ class ModelDrafts:
     def release(self, sequence_id: int) -> None:
         self._sync.release(sequence_id)
 
-    def _ask(self, target: DraftInput, context: Context, length: int) -> DraftRequest:
+    def _ask(
+        self, target: DraftInput, context: Context, length: int, give_up_below: float
+    ) -> DraftRequest:
         num_tokens, sampling = min(length, target.room), target.sampling
         if not self._is_probabilistic or target.is_seeded or sampling.is_greedy or target.grammar:
-            return DraftRequest(context, num_tokens, sampling)
+            return DraftRequest(context, num_tokens, sampling, give_up_below=give_up_below)
         # Rejection sampling needs draws independent of the verifier's, and of earlier rounds'.
         sampling = replace(sampling, seed=random.getrandbits(64))
         return DraftRequest(context, num_tokens, sampling, wants_distributions=True)

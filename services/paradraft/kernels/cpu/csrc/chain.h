@@ -48,8 +48,19 @@ INLINE void advance(const Chain *chain, Span *spans, int num_spans, float *state
     }
 }
 
+INLINE int has_hope(const Guess *guesses, size_t num_spans, int num_drafts, int num_made,
+                    float give_up_below) {
+    for (size_t span = 0; span < num_spans; span++) {
+        float survival = 1;
+        for (int i = 0; i < num_made; i++) survival *= guesses[span * num_drafts + i].chance;
+        if (!(survival < give_up_below)) return 1;
+    }
+    return 0;
+}
+
 KERNEL int draft_chain(Pool *pool, const Chain *chain, const Batch *context, float *states,
-                       const int32_t *tokens, int num_drafts, const Draw *draws, Guess *guesses) {
+                       const int32_t *tokens, int num_drafts, const Draw *draws, Guess *guesses,
+                       float give_up_below) {
     size_t count = context->num_spans, width = chain->decoder->hidden_size;
     int vocabulary = chain->head.num_outputs;
     Span *spans = malloc(count * sizeof(Span));
@@ -60,7 +71,9 @@ KERNEL int draft_chain(Pool *pool, const Chain *chain, const Batch *context, flo
     Batch batch = {spans, context->blocks, count, context->num_rows};
     if (!failed) memcpy(spans, context->spans, count * sizeof(Span));
 
-    for (int step = 0; !failed && step < num_drafts; step++, draws += count) {
+    int step = 0;
+    for (; !failed && step < num_drafts; step++, draws += count) {
+        if (step && !has_hope(guesses, count, num_drafts, step, give_up_below)) break;
         for (size_t row = 0; row < (size_t)batch.num_rows; row++)
             enter_row(chain, tokens[row], states + row * width, inputs + row * 2 * width);
         if ((failed = forward(pool, chain->decoder, &batch, states, inputs, NULL, 0, NULL))) break;
@@ -76,5 +89,5 @@ KERNEL int draft_chain(Pool *pool, const Chain *chain, const Batch *context, flo
         batch.num_rows = count;
     }
     free(spans), free(drawn), free(inputs), free(logits);
-    return failed ? -1 : 0;
+    return failed ? -1 : step;
 }

@@ -112,9 +112,11 @@ typedef struct {
     int (*probabilities)(Pool *, const float *logits, int num_rows, int width, const Draw *draws,
                          float *output);
     /* Runs the context's rows, and drafts on from each span. draws is [draft][span], and guesses
-     * [span][draft]. Overwrites states. */
+     * [span][draft]. Overwrites states. It stops once no span's drafts have a chance of
+     * give_up_below to hold together, and gives the number that each has, in place of 0. */
     int (*draft_chain)(Pool *, const Chain *, const Batch *context, float *states,
-                       const int32_t *tokens, int num_drafts, const Draw *draws, Guess *guesses);
+                       const int32_t *tokens, int num_drafts, const Draw *draws, Guess *guesses,
+                       float give_up_below);
     /* Only reads, to show how fast memory can be read. */
     void (*read_memory)(Pool *, const char *data, size_t num_bytes);
 } Kernels;
