@@ -36,6 +36,7 @@ class Simulation:
         first_figures = {rows: (profile or self.step_seconds)(rows) for rows in sizes}
         self.policy = policy or LengthController(StepCosts(first_figures))
         self.num_drafted = self.backlog = 0
+        self.gives_up = False
 
     def run(self, num_users, seconds=60):
         """Tokens a second."""
@@ -54,8 +55,12 @@ class Simulation:
         chances = [[self.chance() for _ in range(plan.round_length)] for _ in range(size)]
         survivals = [list(accumulate(row, mul)) for row in chances]
         claims = [list(accumulate(map(self.claim, row), mul)) for row in chances]
+        length = plan.round_length
+        if self.gives_up and size:
+            length = 1 + max(sum(one >= plan.give_up_below for one in row[:-1]) for row in claims)
+            claims = [row[:length] for row in claims]
         lengths = self.policy.choose_lengths(claims, may_look_ahead=True)
-        round_ = self.round_seconds(size, plan.round_length) if size else 0
+        round_ = self.round_seconds(size, length) if size else 0
         futile_lookups = 0.00002 * load.num_drafting if plan.lookup_length else 0
         drafting = futile_lookups + round_ + 0.00003 * size * self.backlog
         self.backlog = 0 if size == load.num_drafting else min(256, self.backlog + 1)
@@ -187,3 +192,16 @@ def test_first_figures_that_are_wrong_are_corrected_by_serving():
     assert misled.speed_up(2, seconds=0.5) < 0.9 * informed
     misled.run(2)
     assert misled.speed_up(2) > 0.95 * informed
+
+
+@pytest.mark.parametrize("num_users", [1, 2, 4])
+def test_a_chain_that_gives_up_is_no_slower_and_for_one_user_faster(num_users):
+    def speed_up(gives_up):
+        simulation = Simulation()
+        simulation.round_seconds = lambda size, length: (
+            0.001 + 0.0004 * length + 0.00005 * size * length
+        )
+        simulation.gives_up = gives_up
+        return simulation.speed_up(num_users, 120)
+
+    assert speed_up(True) > (1.01 if num_users == 1 else 0.99) * speed_up(False)

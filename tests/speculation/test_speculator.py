@@ -213,3 +213,14 @@ def test_a_new_source_needs_only_a_line_in_the_table(tiny_model, monkeypatch):
     assert generate(engine, [request]) == [plain]
     assert engine.stats.accepted_by_source["oracle"] > 25
     assert released == [0]
+
+
+@pytest.mark.parametrize(
+    ("truth", "low", "high"), [(0.9, 0.02, 0.05), (0.5, 0.1, 0.15), (0.2, 0.14, 0.15)]
+)
+def test_a_modest_drafter_is_told_to_give_up_later(truth, low, high):
+    rng, calibrator, draft = random.Random(0), Calibrator(), Draft([1, 1, 1], [0.5] * 3)
+    for _ in range(1000):
+        guess = calibrator.calibrate(draft, (), is_greedy=True, min_survival=0)
+        guess.judge([int(rng.random() < truth) for _ in range(3)])
+    assert low <= calibrator.as_claimed("model", 0.15) <= high

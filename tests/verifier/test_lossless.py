@@ -87,7 +87,8 @@ class Whims(FixedLength):
 
     def plan(self, load, block_size):
         lengths = self._rng.choice([0, 16]), self._rng.choice([0, 1, block_size, block_size, 16])
-        return Plan(*lengths, self._rng.random() < 0.2, self._rng.choice([0, 0, 0, 0.05]))
+        plan = Plan(*lengths, self._rng.random() < 0.2, self._rng.choice([0, 0, 0, 0.05]))
+        return plan._replace(give_up_below=self._rng.choice([0, 1e-4, 0.15]))
 
     def choose_lengths(self, survivals, may_look_ahead):
         return [self._rng.randint(0, 2 * len(survival)) for survival in survivals]

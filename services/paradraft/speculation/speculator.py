@@ -151,7 +151,8 @@ class Speculator:
         if plan.is_probe:
             targets = [self._rng.choice(targets)]
         began = time.perf_counter()
-        round_ = self._rounds.run(targets, self._spec, plan.round_length, plan.give_up_below)
+        give_up_below = self._calibrator.as_claimed("model", plan.give_up_below)
+        round_ = self._rounds.run(targets, self._spec, plan.round_length, give_up_below)
         hop = time.perf_counter() - began - round_.pass_seconds
         self.round_cost = RoundCost(hop, round_.pass_seconds)
         return round_

@@ -12,6 +12,7 @@ TRUST = 2  # a drafter's own word counts for so many outcomes
 MEMORY = 0.997  # at each use
 STEP_MEMORY = 0.9997  # so that a few probes can overturn old outcomes
 NUM_POSITIONS = 4  # later ones are taken as alike
+UNSURE, MODESTY_MEMORY = 0.5, 0.98  # a draft's claimed survival; and at each such draft
 
 
 @dataclass(slots=True)
@@ -42,9 +43,14 @@ class Calibrator:
     def __init__(self) -> None:
         self._records: defaultdict[tuple[object, ...], _Record] = defaultdict(_Record)
         self._step = 0
+        self._modesty: dict[str, float] = {}  # by source: claimed over true survival, when unsure
 
     def next_step(self) -> None:
         self._step += 1
+
+    def as_claimed(self, source: str, survival: float) -> float:
+        """What a modest source would say of a draft with that low chance."""
+        return survival * self._modesty.get(source, 1)
 
     def calibrate(
         self, draft: Draft, rival: Sequence[int], *, is_greedy: bool, min_survival: float
@@ -66,6 +72,12 @@ class Calibrator:
             survival *= chances[-1]
             if survival < min_survival:
                 break
+        if (claimed := math.prod(draft.confidences[: len(chances)])) < UNSURE:
+            old, new = (
+                self._modesty.get(draft.source, 1),
+                claimed / survival if claimed < survival else 1,
+            )
+            self._modesty[draft.source] = new + MODESTY_MEMORY * (old - new)
         return Guess(draft.cut(len(chances))._replace(confidences=chances), claims)
 
 

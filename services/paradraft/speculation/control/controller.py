@@ -15,7 +15,7 @@ STEPS_BETWEEN_TRIALS = 50  # of another size, without which a wrong cost could s
 TRIAL_SCALES = (0, 2, 0.5)
 ROUND_LENGTHS = (1, 2, 3, 4, 6, 8, 12)  # and the drafter's block
 MIN_SURVIVAL = 0.05
-GIVE_UP_BELOW = 0.15  # a pass and its row cost a tenth of a token, and half such guesses are right
+GIVE_UP_BELOW = 0.15  # one more draft then brings under a tenth of a token, about its cost
 SURE_LOOKUP = 0.71  # a match of five tokens
 MIN_GAIN = 0.02  # the drafter must read each prompt. To resume, it must do so for several at once
 MAX_GAIN_TO_RESUME = 0.08
@@ -85,7 +85,9 @@ class LengthController:
         self._drafting_seconds = drafting.seconds
         if not drafting.offers:
             return
-        self._forecast.remember(self._num_steps, drafting.offers, self._block_size)
+        self._forecast.remember(
+            self._num_steps, drafting.offers, self._plan.round_length, self._block_size
+        )
         size, is_probe = (len(drafting.offers), self._plan.round_length), self._plan.is_probe
         # A probe meets cold caches and busy cores, so it can only show that rounds are cheap.
         if not is_probe or drafting.round_seconds < self._round_costs.predict(*size):

@@ -44,10 +44,14 @@ class Forecast:
         """By what share rounds may be better than they look, until drafts have been calibrated."""
         return FIRST_DOUBT * max(0, 1 - self._num_seen / OFFERS_IN_DOUBT)
 
-    def remember(self, step: int, offers: Sequence[Offer], block_size: int) -> None:
+    def remember(
+        self, step: int, offers: Sequence[Offer], round_length: int, block_size: int
+    ) -> None:
         self._num_seen += len(offers)
         for model, lookup in offers:
-            self._offers.append((step, Offer(_extrapolate(model, block_size), lookup)))
+            has_given_up = len(model) < round_length  # as it would in a longer round
+            whole = model if has_given_up else _extrapolate(model, block_size)
+            self._offers.append((step, Offer(whole, lookup)))
         while len(self._offers) > MIN_OFFERS and self._offers[0][0] < step - MAX_AGE:
             self._offers.popleft()
 
