@@ -11,7 +11,14 @@ KERNELS = Extension(
     depends=sorted(map(str, SOURCE.glob("*.h"))),
     # Left to itself, the compiler may fuse a multiply and an add in one copy of a loop and not in
     # another, and a row's result would then depend on its batch.
-    extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-pthread"],
+    extra_compile_args=[
+        "-std=gnu11",
+        "-O3",
+        "-g0",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-pthread",
+    ],
     extra_link_args=["-pthread"],
     libraries=["m"],
     optional=True,  # Without a compiler the package runs on torch alone.

@@ -5,6 +5,7 @@ import pytest
 from paradraft.core.settings.engine import DEFAULT_MODEL
 from paradraft.models import open_model
 from support.drafters import save_random_drafter
+from support.gguf_files import save_gguf
 from support.models import save_tiny_model
 from support.processes import serving
 
@@ -18,6 +19,7 @@ SLOW_FILES = {
     "services",
     "bench",
     "trainer",
+    "quantised_models",
 }
 
 
@@ -31,6 +33,14 @@ def pytest_collection_modifyitems(items):
 def smollm():
     (model := open_model(DEFAULT_MODEL)).tensors()
     return model.folder
+
+
+@pytest.fixture(scope="session")
+def smollm_gguf(tmp_path_factory, smollm):
+    def kind(name):
+        return "Q5_0" if "ffn_up" in name or "attn_k" in name else "Q8_0"
+
+    return save_gguf(tmp_path_factory.mktemp("smollm_gguf") / "smollm.gguf", smollm, kind)
 
 
 @pytest.fixture(scope="session")

@@ -78,14 +78,14 @@ class EmulatedMachine(nullcontext):
             "forward",
             *self._send_pass(decoder, batch),
             self._send(hidden, size, is_result=True),
-            self._send(first_input, batch.num_rows * decoder.layers[0].qkv.num_inputs),
+            self._send(first_input, batch.num_rows * decoder.layers[0].qkv[0].num_inputs),
             self._send_bytes(tap_layers),
             num_taps,
             self._send(taps, size * num_taps, is_result=True),
         )
 
     def store_context(self, _, decoder, batch, context):
-        context = self._send(context, batch.num_rows * decoder.layers[0].qkv.num_inputs)
+        context = self._send(context, batch.num_rows * decoder.layers[0].qkv[0].num_inputs)
         return self._call("store_context", *self._send_pass(decoder, batch), context)
 
     def sample(self, _, logits, rows, width, token_ids, draws, columns):
@@ -157,4 +157,4 @@ class EmulatedMachine(nullcontext):
 # On import, which comes before any test lists the instruction sets.
 backend.Machine = EmulatedMachine
 for module in (library, hardware):
-    module.available_instruction_sets = lambda: ["neon", "portable"]
+    module.available_instruction_sets = lambda: ["neon-dot", "neon", "portable"]

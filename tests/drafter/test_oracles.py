@@ -34,6 +34,7 @@ from paradraft.training.data.shard import Answer
 from paradraft.training.design import build_network
 from paradraft.training.pipeline import train
 from support.drafters import ALGORITHMS, expected_confidences, save_random_drafter, training_outputs
+from support.gguf_files import save_gguf
 from support.models import (
     ALL_KERNELS,
     make_backend,
@@ -190,9 +191,25 @@ def test_their_loader_drafts_from_our_export_as_we_do(root, exports, verifier_st
     ],
 )
 def test_a_flat_export_is_the_same_drafter(root, verifier_states, name, engine):
-    assert export(str(root / name), str(root / "verifier"), root / f"{name}-flat", engine).is_flat
+    exported = export(str(root / name), str(root / "verifier"), root / f"{name}-flat", engine)
+    assert exported.format == "flat"
     before, after = (serve_rounds(root, n, "auto", verifier_states) for n in (name, f"{name}-flat"))
     torch.testing.assert_close(after[1:], before[1:], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["classic-eagle3", "dflash", "dspark-fill-in", "dspark-no-confidence", "zlab-dflash2"]
+)
+def test_a_gguf_export_is_the_same_drafter(root, verifier_states, tmp_path, name):
+    model = save_gguf(tmp_path / "model.gguf", root / "verifier", "BF16")
+    exported = export(str(root / name), str(model), root / f"{name}-gguf", "llama.cpp")
+    assert exported.format == "GGUF"
+    assert "convert" not in exported.advice["llama.cpp"]
+    names = name, f"{name}-gguf/drafter.gguf"
+    before, after = (serve_rounds(root, one, "auto", verifier_states) for one in names)
+    torch.testing.assert_close(after[1:], before[1:], atol=1e-5, rtol=0)
+    with pytest.raises(UserError, match="is no drafter: its architecture is qwen3"):
+        read_checkpoint(str(model), source_of(root / "verifier"))
 
 
 def test_gemmas_drafter_scales_the_embedding_though_no_key_says_so(root, verifier_states, tmp_path):

@@ -70,7 +70,7 @@ def test_smollm_verifies_a_block_to_the_same_bits_as_single_tokens(smollm):
 
 
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_linear_matches_torch_at_any_shape(kernels, dtype):
     backend, rng = make_backend(kernels), random.Random(0)
     torch.manual_seed(0)

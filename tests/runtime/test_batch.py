@@ -132,13 +132,14 @@ def test_no_other_file_is_written_over(tiny_model, tmp_path):
     done = out.read_bytes()
     for held, rows, flag in [
         (done, given, "--max-tokens=3"),
+        (done, given, "--max-tokens=2 --quantization=q4_0"),
         (done, given[::-1], "--max-tokens=2"),
         (done, given[:1], "--max-tokens=2"),
         (b"my notes", given, "--max-tokens=2"),
     ]:
         out.write_bytes(held)
         with pytest.raises(UserError, match="not a result of this input"):
-            run(tiny_model, (tmp_path, rows), flag)
+            run(tiny_model, (tmp_path, rows), *flag.split())
         assert out.read_bytes() == held
 
 

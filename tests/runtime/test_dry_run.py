@@ -24,6 +24,7 @@ from paradraft.models.sizes import ModelSize
 from paradraft.runtime.engine import reserve_for_swaps
 from paradraft.runtime.memory_plan import count_weight_bytes, expect_drafter, room_for_swaps
 from paradraft.verifier.vllm.loading import choose_share
+from support.gguf_files import BLOCK_TYPES, WIDE, save_gguf
 from support.models import make_engine, save_tiny_model, source_of
 from support.processes import parse, run_here
 
@@ -212,6 +213,18 @@ def test_the_weights_take_what_the_kernels_hold(tmp_path, monkeypatch, dtype, is
     assert count_weight_bytes(source_of(tmp_path / "model"), backend) == pytest.approx(
         sum(held), rel=0.03
     )
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+def test_blocks_stay_about_as_small_as_in_their_file(tmp_path, monkeypatch, kind):
+    folder = save_tiny_model(tmp_path / "model", "llama", **WIDE | {"vocab_size": 512})
+    model = open_model(str(path := save_gguf(tmp_path / "model.gguf", folder, kind)))
+    held, allocate = [model.tensors()["model.embed_tokens.weight"].data.nbytes], Arena.allocate
+    monkeypatch.setattr(Arena, "allocate", lambda self, n: held.append(n) or allocate(self, n))
+    backend = make_engine(path, num_blocks=1).model.backend
+    total = sum(held) - backend.bytes_per_block(model.spec)
+    assert count_weight_bytes(model, backend) == pytest.approx(total, rel=0.06)
+    assert total == pytest.approx(path.stat().st_size, rel=0.08)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from paradraft.core.settings.engine import EngineSettings, Hardware
 from paradraft.kernels.backend import Span, blocks_for
 from paradraft.kernels.cpu.library import available_instruction_sets
 from paradraft.kernels.hardware import open_backend
+from paradraft.models import open_model
 from paradraft.models.huggingface import HuggingFaceModel
 from paradraft.verifier.grammar import GrammarCompiler
 from paradraft.verifier.native.loading import load_engine
@@ -112,11 +113,11 @@ def make_backend(kernels="auto", threads=2):
     return open_backend(Hardware(kernels=kernels, threads=threads))
 
 
-def make_engine(folder, kernels="auto", threads=2, num_blocks=64, **settings):
-    backend = make_backend(kernels, threads)
-    cache_bytes = num_blocks * backend.bytes_per_block(source_of(folder).spec)
+def make_engine(path, kernels="auto", threads=2, num_blocks=64, quantization=None, **settings):
+    backend, model = make_backend(kernels, threads), open_model(str(path))
+    cache_bytes = num_blocks * backend.bytes_per_block(model.spec)
     settings = EngineSettings(kv_cache_memory_bytes=cache_bytes, **settings)
-    return load_engine(source_of(folder), settings, backend)
+    return load_engine(model, settings, backend, quantization)
 
 
 def prefill(model, tokens, tap_layers=()):

@@ -5,7 +5,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# A hub id, or a folder under /models.
+# A hub id, or a folder or GGUF under /models. Gateways download a hub's whole GGUF too.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 # The same, or bundled, lookup or none. Empty is bundled for the default model, and else lookup.
 drafter: ""

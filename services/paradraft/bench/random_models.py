@@ -48,7 +48,7 @@ class _RandomWeights(ModelWeights):
         super().__init__(RandomModel(shape))
         self._device = device
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read_packed(self, name: str, *shape: int) -> Tensor:
         noise = torch.randn(shape, device=self._device, dtype=torch.bfloat16)
         return 1 + 0.1 * noise if len(shape) == 1 else noise * shape[-1] ** -0.5
 

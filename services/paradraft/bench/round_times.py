@@ -44,11 +44,15 @@ class _TimedDrafter(LocalDrafter):
 
 
 def time_rounds(
-    model: ModelSource, sources: Sequence[str], chats: Sequence[Chat], hardware: Hardware
+    model: ModelSource,
+    sources: Sequence[str],
+    chats: Sequence[Chat],
+    hardware: Hardware,
+    quantization: str | None,
 ) -> RoundTimes:
     """Medians, with every drafter and length taking its turn on each prompt."""
     backend, served = open_backend(hardware), ServedModel(model)
-    engine = load_engine(model, EngineSettings(), backend)
+    engine = load_engine(model, EngineSettings(), backend, quantization)
     if engine.max_model_len <= _ROOM:
         raise UserError(f"Timing draft rounds needs a context of over {_ROOM} tokens.")
     drafters = {source: _TimedDrafter(source, model, backend) for source in sources}

@@ -15,7 +15,13 @@ from paradraft.core.deployment import WITHOUT_NETWORK, DrafterChoice
 from paradraft.core.errors import UserError
 from paradraft.core.settings import values
 from paradraft.core.settings.base import Settings, setting
-from paradraft.core.settings.engine import DEFAULT_MODEL, DrafterLink, Hardware, Speculation
+from paradraft.core.settings.engine import (
+    DEFAULT_MODEL,
+    DrafterLink,
+    Hardware,
+    Quantization,
+    Speculation,
+)
 from paradraft.core.settings.prompts import PromptFiles
 from paradraft.core.settings.services import (
     DEFAULT_URL,
@@ -33,7 +39,15 @@ if TYPE_CHECKING:
     from paradraft.bench.report import RoundTimes
 
 PromptSets = list[tuple[Path, list[Chat]]]
-_OF_SERVERS = (Speculation, DrafterLink, InProcess, "device", "kernels", "fixed_lengths")
+_OF_SERVERS = (
+    Speculation,
+    DrafterLink,
+    InProcess,
+    Quantization,
+    "device",
+    "kernels",
+    "fixed_lengths",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +65,9 @@ class Sweep(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchSettings(PromptFiles, Sweep, Speculation, DrafterLink, InProcess, Hardware):
+class BenchSettings(
+    PromptFiles, Sweep, Speculation, DrafterLink, InProcess, Hardware, Quantization
+):
     url: tuple[str, ...] = setting(
         (), f"any OpenAI endpoint; repeatable (default: {DEFAULT_URL})", metavar="URL"
     )
@@ -226,7 +242,9 @@ def _start_servers(settings: BenchSettings, children: ExitStack) -> list["Conten
         start(
             "plain",
             "none",
-            settings.narrow(Hardware).narrow(ReplicaSettings, model=settings.replica.model),
+            settings.narrow(Hardware).narrow(
+                ReplicaSettings, model=settings.replica.model, quantization=settings.quantization
+            ),
         )
     ]
     for source in dict.fromkeys(settings.drafter):
@@ -244,7 +262,9 @@ def _time_rounds(settings: BenchSettings, prompts: list[Chat]) -> "RoundTimes":
     from paradraft.bench.report import format_round_times
     from paradraft.bench.round_times import time_rounds
 
-    times = time_rounds(open_model(settings.replica.model), sources, prompts, settings)
+    times = time_rounds(
+        open_model(settings.replica.model), sources, prompts, settings, settings.quantization
+    )
     title = "Milliseconds a round, without the hop"
     _show(settings, {"round_ms_by_number_of_drafts": times}, title, format_round_times(times))
     return times

@@ -25,11 +25,11 @@ class ExportSettings(Settings):
 def _export(settings: ExportSettings) -> None:
     from paradraft.drafter.export import export
 
-    config, is_flat, advice = export(
+    config, format_name, advice = export(
         settings.drafter, settings.model, settings.out, settings.engine
     )
     what = f"{config.kind} for {config.origin.name}"
-    print(f"Wrote {settings.out}: {what}, in the {'flat' if is_flat else 'Speculators'} format.")
+    print(f"Wrote {settings.out}: {what}, in the {format_name} format.")
     print(*advice.values(), sep="\n")
 
 
@@ -37,6 +37,9 @@ EXPORT = Command(
     "write a drafter for vLLM, SGLang or llama.cpp",
     ExportSettings,
     _export,
-    ["my-drafter --out exported", "my-drafter --out exported --engine llama.cpp"],
+    [
+        "my-drafter --out exported",
+        "my-drafter --out exported --engine llama.cpp --model model.gguf",
+    ],
     reads_variables=False,
 )

@@ -19,17 +19,24 @@ from paradraft.drafter.config import DFlash2Sizes, DrafterConfig
 from paradraft.drafter.formats import describe_config, parse_config, specforge
 from paradraft.drafter.pickled import read_pickled
 from paradraft.models import weights
-from paradraft.models.hub import MASK_EMBEDDING_FILE, PICKLED_FILE, find_drafter, weight_paths
+from paradraft.models.gguf.finding import is_gguf
+from paradraft.models.hub import (
+    BUNDLED,
+    MASK_EMBEDDING_FILE,
+    PICKLED_FILE,
+    find_drafter,
+    weight_paths,
+)
 from paradraft.models.safetensors import Safetensors
 from paradraft.models.source import ModelSource
-from paradraft.models.spec import Dimensions
+from paradraft.models.spec import Dimensions, Shapes, layer_shapes
 from paradraft.models.tensors import Fingerprint, Stored
-from paradraft.models.weights import ModelWeights, Shapes, Weights, save_tensors
+from paradraft.models.weights import ModelWeights, Weights, save_tensors
 
 log = logging.getLogger(__name__)
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
-LOCK_FILE = ".lock"
+LOCK_FILE, GGUF_FILE = ".lock", "drafter.gguf"
 _TRAINING_AIDS = {"t2d", "verifier_norm.weight", "verifier_lm_head.weight"}
 
 
@@ -43,16 +50,22 @@ class Checkpoint:
 
 
 def read_config(source: str, model: ModelSource) -> DrafterConfig:
-    """Downloads no weights."""
-    folder, model_config = find_drafter(source), model.dimensions
-    stored = read_json(folder / "config.json")
+    """Downloads no weights, except a GGUF's."""
+    stored, model_config = read_stored_config(source), model.dimensions
     config = parse_config(stored, source, model_config, lambda: specforge.usual_mask_token(model))
     _check_fit(config, model.name, model_config)
+    return config
+
+
+def read_stored_config(source: str) -> Json:
+    if _is_gguf(source):
+        return _read_gguf(source)[0]
+    folder = find_drafter(source)
     if (folder / MASK_EMBEDDING_FILE).exists():
         raise UserError(
             f"The drafter {source} needs {MASK_EMBEDDING_FILE}, which is not supported."
         )
-    return config
+    return read_json(folder / "config.json")
 
 
 def read_checkpoint(source: str, model: ModelSource) -> Checkpoint:
@@ -64,18 +77,18 @@ def read_checkpoint(source: str, model: ModelSource) -> Checkpoint:
 
     model_weights = ModelWeights(model)
     borrowed = frozenset({EMBEDDING, HEAD} - tensors.keys())
-    tensors.setdefault(EMBEDDING, model_weights.embedding())
+    if EMBEDDING in borrowed:
+        tensors[EMBEDDING] = model_weights.embedding()
     if HEAD in borrowed:
-        tensors[HEAD] = model_weights.output_head()[token_ids]
-    fingerprint = model.fingerprint
-    if not fingerprint.fits(config.origin.fingerprint, config.origin.layers_fingerprint):
+        tensors[HEAD] = model_weights.output_head(token_ids)
+    if not config.origin.is_of(model):
         log.warning(
             "The drafter was made for %s, whose weights are not those of %s. "
             "The text will be right, but few drafts may be accepted.",
             config.origin.name,
             model.name,
         )
-    return Checkpoint(config, tensors, borrowed, token_ids, fingerprint)
+    return Checkpoint(config, tensors, borrowed, token_ids, model.fingerprint)
 
 
 def write_checkpoint(
@@ -119,18 +132,23 @@ def claiming(folder: Path) -> Iterator[None]:
 
 
 def refuse_to_overwrite(folder: Path) -> None:
-    if (folder / "model.safetensors").exists() or (folder / "config.json").exists():
+    if any((folder / name).exists() for name in ("model.safetensors", "config.json", GGUF_FILE)):
         raise UserError(f"{folder} already holds a model. Choose another --out.")
 
 
 def made_for(config: DrafterConfig, model: ModelSource) -> DrafterConfig:
     """The config, naming `model` as its verifier."""
-    fingerprint, path = model.fingerprint, Path(model.name)
+    path = Path(model.name)
+    embedding, layers = (None, None) if model.is_converted else model.fingerprint
     origin = config.origin._replace(
-        name=str(path.resolve()) if path.exists() else model.name,
+        # A link to a part of a split file must keep its name.
+        name=str(path.resolve() if path.is_dir() else path.absolute())
+        if path.exists()
+        else model.name,
         architectures=tuple(model.config.get("architectures") or ()),
-        fingerprint=fingerprint.embedding,
-        layers_fingerprint=fingerprint.layers,
+        fingerprint=embedding,
+        layers_fingerprint=layers,
+        norms_fingerprint=model.norms_fingerprint,
     )
     return replace(config, origin=origin)
 
@@ -156,15 +174,14 @@ def _check_fit(config: DrafterConfig, model: str, model_config: Dimensions) -> N
 
 
 def _read_tensors(config: DrafterConfig, source: str) -> dict[str, Tensor]:
-    folder = find_drafter(source, weights=True)
-    files, shapes = _open_weights(folder), tensor_shapes(config)
+    files, shapes = _open_weights(source), tensor_shapes(config)
     if unknown := set(files) - shapes.keys() - _TRAINING_AIDS:
         raise UserError(f"The drafter {source} is not supported: it has the tensor {min(unknown)}.")
     optional = {EMBEDDING, HEAD} if config.state_width == config.decoder.hidden_size else set()
     if config.draft_vocab_size == config.decoder.vocab_size:
         optional.add("d2t")
     needed = [name for name in shapes if name in files or name not in optional]
-    tensors = {name: Weights(files, str(folder)).read(name, *shapes[name]) for name in needed}
+    tensors = {name: Weights(files, source).read(name, *shapes[name]) for name in needed}
     for name, tensor in tensors.items():
         if name != "d2t" and not (tensor.is_floating_point() and tensor.itemsize > 1):
             raise UserError(
@@ -176,7 +193,20 @@ def _read_tensors(config: DrafterConfig, source: str) -> dict[str, Tensor]:
     return tensors
 
 
-def _open_weights(folder: Path) -> Mapping[str, Stored]:
+def _is_gguf(source: str) -> bool:
+    return source != BUNDLED and is_gguf(source)
+
+
+def _read_gguf(source: str) -> tuple[Json, Mapping[str, Stored]]:
+    from paradraft.drafter.gguf_files import read_drafter  # a GPU's machine may lack the package
+
+    return read_drafter(source)
+
+
+def _open_weights(source: str) -> Mapping[str, Stored]:
+    if _is_gguf(source):
+        return _read_gguf(source)[1]
+    folder = find_drafter(source, weights=True)
     if not (missing := [path.name for path in weight_paths(folder) if not path.is_file()]):
         return Safetensors(folder, _standard_name)
     if not (folder / PICKLED_FILE).is_file():
@@ -220,7 +250,7 @@ def tensor_shapes(config: DrafterConfig) -> Shapes:
         "norm.weight": (hidden,),
     }
     for layer in range(decoder.num_layers):
-        within = weights.layer_shapes(decoder, config.attention_width(layer))
+        within = layer_shapes(decoder, config.attention_width(layer))
         shapes |= {f"layers.{layer}.{name}": shape for name, shape in within.items()}
     if config.norm_before_fc:
         shapes["input_norm.weight"] = (config.feature_width,)

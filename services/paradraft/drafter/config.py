@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from paradraft.core.errors import UserError
 from paradraft.models.families import qwen3
+from paradraft.models.source import ModelSource
 from paradraft.models.spec import ModelSpec, explaining_config
 
 Algorithm = Literal["eagle3", "peagle", "dflash", "dspark"]
@@ -26,6 +27,15 @@ class Origin(NamedTuple):
     layers_fingerprint: str | None = None
     hidden_size: int | None = None  # when it is not the drafter's own
     num_layers: int | None = None
+    norms_fingerprint: str | None = None
+
+    def is_of(self, model: ModelSource) -> bool:
+        """Or of a rounded copy of it. What was not recorded fits any."""
+        if self.norms_fingerprint not in (None, model.norms_fingerprint):
+            return False
+        return model.is_converted or model.fingerprint.fits(
+            self.fingerprint, self.layers_fingerprint
+        )
 
 
 class Calibration(NamedTuple):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from paradraft.drafter.checkpoint import GGUF_FILE
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.formats import describe_config, flat
 from paradraft.drafter.formats.keys import Config
@@ -167,15 +168,16 @@ class LlamaCpp(Engine):
             described["architectures"] = [flat.ARCHITECTURES["dspark"]]
         return described
 
-    def usage(self, folder: Path) -> str:
-        config, file = self.config, str(folder.resolve() / "drafter.gguf")
+    def usage(self, folder: Path, *, is_converted: bool = False) -> str:
+        config, file = self.config, str(folder.resolve() / GGUF_FILE)
         convert = ["convert_hf_to_gguf.py", str(folder.resolve()), "--outfile", file]
         flags = ["--model-draft", file, "--spec-type", f"draft-{config.kind}"]
         flags += ["--spec-draft-n-max", str(config.num_drafts)]
         loses_window = config.is_eagle and config.decoder.layers[0].window
+        first = f"{shlex.join(convert)} --target-model-dir MODEL_FOLDER\n  and then "
         return (
             f"For llama.cpp{', which ignores its window' if loses_window else ''}: "
-            f"{shlex.join(convert)} --target-model-dir MODEL_FOLDER\n  and then {shlex.join(flags)}"
+            f"{'' if is_converted else first}{shlex.join(flags)}"
         )
 
     def _obstacles(self) -> dict[str, bool]:

@@ -2,26 +2,27 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 from torch import Tensor
 
 from paradraft.core.errors import UserError
-from paradraft.core.files import read_json
 from paradraft.drafter import checkpoint
 from paradraft.drafter.checkpoint import EMBEDDING, HEAD, Checkpoint
 from paradraft.drafter.config import DrafterConfig
-from paradraft.drafter.engines import ENGINES, Engine
+from paradraft.drafter.engines import ENGINES, Engine, LlamaCpp
 from paradraft.drafter.formats import describe_config
 from paradraft.models import open_model
-from paradraft.models.hub import find_drafter
 from paradraft.models.source import ModelSource
-from paradraft.models.weights import ModelWeights
+from paradraft.models.weights import ModelWeights, format_of, is_copy
+
+if TYPE_CHECKING:
+    from paradraft.models.gguf.model import GgufModel
 
 
 class Exported(NamedTuple):
     config: DrafterConfig
-    is_flat: bool  # otherwise in the Speculators format
+    format: Literal["Speculators", "flat", "GGUF"]
     advice: dict[str, str]  # for each of ENGINES, how to run it there or why not
 
 
@@ -34,13 +35,17 @@ def export(source: str, verifier: str | None, out: Path, engine: str | None = No
     facts = config, model.dimensions, EMBEDDING not in copies, HEAD not in copies
     engines = {name: kind(*facts) for name, kind in ENGINES.items()}
 
-    dtype = checkpoint.name_dtype(read.tensors)
-    if engine is None:
-        described = describe_config(config, dtype)
-    elif refusal := engines[engine].refusal:
-        raise UserError(refusal)
-    else:
-        described = engines[engine].describe(dtype)
+    chosen, dtype = engines.get(engine or ""), checkpoint.name_dtype(read.tensors)
+    if chosen and chosen.refusal:
+        raise UserError(chosen.refusal)
+    if isinstance(chosen, LlamaCpp) and model.is_converted:
+        _write_gguf(out, read, copies, cast("GgufModel", model))
+        return Exported(config, "GGUF", {"llama.cpp": chosen.usage(out, is_converted=True)})
+    if config.decoder.rope.divisors:
+        raise UserError(
+            "Only a GGUF can hold its RoPE. Give --engine llama.cpp, and a GGUF --model."
+        )
+    described = chosen.describe(dtype) if chosen else describe_config(config, dtype)
     is_flat = "speculators_model_type" not in described
     tensors = _choose_tensors(read, copies, is_flat)
     with checkpoint.claiming(out):
@@ -54,11 +59,21 @@ def export(source: str, verifier: str | None, out: Path, engine: str | None = No
             return one.usage(out)
         return f"For {one.name}, export it with --engine {name}."
 
-    return Exported(config, is_flat, {name: advise(name, one) for name, one in engines.items()})
+    advice = {name: advise(name, one) for name, one in engines.items()}
+    return Exported(config, "flat" if is_flat else "Speculators", advice)
+
+
+def _write_gguf(out: Path, read: Checkpoint, copies: set[str], model: "GgufModel") -> None:
+    from paradraft.drafter.gguf_files import write_drafter
+
+    tensors, path = _choose_tensors(read, copies, is_flat=True), out / checkpoint.GGUF_FILE
+    with checkpoint.claiming(out):
+        checkpoint.refuse_to_overwrite(out)
+        write_drafter(path, read.config, tensors, read.token_ids, model.tokenizer_keys)
 
 
 def _named_verifier(source: str) -> str:
-    match read_json(find_drafter(source) / "config.json"):
+    match checkpoint.read_stored_config(source):
         case {"speculators_config": {"verifier": {"name_or_path": str(name)}}}:
             return name
     raise UserError(f"The drafter {source} does not name its verifier. Give it with --model.")
@@ -69,6 +84,7 @@ def _naming(model: ModelSource, config: DrafterConfig) -> DrafterConfig:
     origin = checkpoint.made_for(config, model).origin._replace(
         fingerprint=config.origin.fingerprint,
         layers_fingerprint=config.origin.layers_fingerprint,
+        norms_fingerprint=config.origin.norms_fingerprint,
         num_layers=model.dimensions.num_layers,
     )
     return replace(config, origin=origin)
@@ -77,11 +93,14 @@ def _naming(model: ModelSource, config: DrafterConfig) -> DrafterConfig:
 def _find_copies(read: Checkpoint, model: ModelSource) -> set[str]:
     """Which of the embedding and the head are the verifier's, whether borrowed or stored again."""
     weights = ModelWeights(model)
-    readers = {EMBEDDING: weights.embedding, HEAD: lambda: weights.output_head()[read.token_ids]}
+    tables = {
+        EMBEDDING: (weights.embedding, format_of(weights.packed_embedding())),
+        HEAD: (lambda: weights.output_head(read.token_ids), weights.head_format()),
+    }
     return {
         name
-        for name, theirs in readers.items()
-        if name in read.borrowed or theirs().to(read.tensors[name].dtype).equal(read.tensors[name])
+        for name, (theirs, stored) in tables.items()
+        if name in read.borrowed or is_copy(read.tensors[name], theirs(), stored)
     }
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paradraft.core.sampling import Draw
 from paradraft.models.spec import ModelSpec
-from paradraft.models.weights import LayerWeights, Projection
+from paradraft.models.weights import LayerWeights, Projection, Weight
 
 BLOCK_SIZE = 32  # tokens in a KV block; csrc/kernels.h has the same
 
@@ -115,7 +115,7 @@ class Backend(Protocol):
 
     def linear(self, projection: Projection) -> RowFunction: ...
 
-    def head(self, weight: Tensor) -> Head: ...
+    def head(self, weight: Weight) -> Head: ...
 
     def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction: ...
 
@@ -128,10 +128,10 @@ class Backend(Protocol):
 
     def bytes_per_block(self, config: ModelSpec) -> int: ...
 
-    def bytes_per_weight(self, stored: torch.dtype) -> int:
-        """The most that it holds for a matrix whose file has that type."""
+    def bytes_per_weight(self, stored: str) -> float:
+        """The most that it holds for a matrix of that format, such as BF16."""
 
-    def bytes_per_head_weight(self, stored: torch.dtype, width: int, *, is_tied: bool) -> int:
+    def bytes_per_head_weight(self, stored: str, width: int, *, is_tied: bool) -> float:
         """The same for the output head, beside the embedding as it is stored."""
 
     def indices(self, values: Sequence[int]) -> Tensor:

@@ -14,6 +14,7 @@ from paradraft.models.rope import Rope
 def inverse_frequencies(rope: Rope, device: torch.device) -> Tensor:
     """[head_dim / 2]"""
     usual = 1.0 / rope.theta ** (torch.arange(0, rope.head_dim, 2).float() / rope.head_dim)
+    usual /= torch.tensor(rope.divisors or 1)
     scaled, (low, high) = usual / rope.factor, rope.ramp
     if rope.scaling == "llama3":
         turns = rope.trained_positions * usual / (2 * math.pi)

@@ -124,7 +124,7 @@ class Folder:
         path = Path(source).resolve()
         if path.parent == self.versions and path.name.isdecimal():
             return int(path.name)
-        return str(path) if path.is_dir() else source
+        return str(path) if path.exists() else source
 
     def purge(self, *, versions: bool) -> int:
         """Returns the number of records. Neither a full disk nor a bad ledger may keep any."""

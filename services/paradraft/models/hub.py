@@ -1,6 +1,8 @@
 """Finding a model's or a drafter's files, in a folder or on the Hugging Face hub."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -53,18 +55,36 @@ def find_folder(
     return folder
 
 
-def _download(source: str, usual: list[str], optional: list[str], weights: bool) -> Path:
-    """A cached model starts without the network, and without the hub's client, a slow import."""
+def cached_snapshot(source: str) -> Path:
+    """The folder, which need not exist, of a hub id that may end in @REVISION."""
     from huggingface_hub import constants
 
     hub_id, _, revision = source.partition("@")
     repo = Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}")
     ref = repo / "refs" / (revision or "main")
-    folder = repo / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
+    return repo / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision or "main")
+
+
+@contextmanager
+def asking_hub(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub client's errors share no base class
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot find {source!r}: it is not a folder, and the hub answered: {reason}"
+        ) from error
+
+
+def _download(source: str, usual: list[str], optional: list[str], weights: bool) -> Path:
+    """A cached model starts without the network, and without the hub's client, a slow import."""
+    hub_id, _, revision = source.partition("@")
+    folder = cached_snapshot(source)
     needed = [folder / name for name in usual] + (weight_paths(folder) if weights else [])
     if all(path.exists() for path in needed):
         # Newer clients keep the list of the repository's files.
-        listed = read_json(repo / "trees" / f"{folder.name}.json", optional=True).get("files")
+        tree = folder.parents[1] / "trees" / f"{folder.name}.json"
+        listed = read_json(tree, optional=True).get("files")
         if absent := [
             n for n in optional if n in (listed or optional) and not (folder / n).exists()
         ]:
@@ -74,13 +94,8 @@ def _download(source: str, usual: list[str], optional: list[str], weights: bool)
 
     patterns = usual + optional + (["model*.safetensors", "model*.index.json"] if weights else [])
     log.info("Downloading %s%s.", "the weights of " * weights, source)
-    try:
+    with asking_hub(source):
         return Path(snapshot_download(hub_id, revision=revision or None, allow_patterns=patterns))
-    except Exception as error:  # the hub client's errors share no base class
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"Cannot find {source!r}: it is not a folder, and the hub answered: {reason}"
-        ) from error
 
 
 @cache

@@ -18,6 +18,7 @@ class Rope:
     ramp: tuple[float, float] = (0, 0)  # between slow and fast: turns for llama3, pairs for yarn
     trained_positions: int = 0
     magnitude: float = 1
+    divisors: tuple[float, ...] = ()  # of each pair's speed, which is how a GGUF holds llama3
 
 
 def read_rope(config: Json, head_dim: int, max_positions: int) -> Rope:
@@ -32,7 +33,8 @@ def read_rope(config: Json, head_dim: int, max_positions: int) -> Rope:
         raise UserError("partial_rotary_factor is not supported.")
     if settings.get("rope_dim") not in (None, head_dim):
         raise UserError("A rope_dim other than head_dim is not supported.")
-    plain = Rope(float(settings["rope_theta"]), head_dim, max_positions)
+    divisors = tuple(settings.get("divisors", ()))
+    plain = Rope(float(settings["rope_theta"]), head_dim, max_positions, divisors=divisors)
     if not 0 < plain.theta < math.inf:
         raise ValueError(f"rope_theta is {plain.theta}")
     match settings.get("rope_type", settings.get("type", "default")):

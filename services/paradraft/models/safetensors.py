@@ -1,7 +1,6 @@
 """A folder's safetensors files, read without torch."""
 
 import json
-import mmap
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -10,12 +9,10 @@ from safetensors import SafetensorError, safe_open
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json
 from paradraft.models.hub import weight_paths
-from paradraft.models.tensors import Stored
+from paradraft.models.tensors import Stored, map_bytes
 
 
 class Safetensors(Mapping[str, Stored]):
-    """Each tensor is mapped by itself, so that it leaves memory as soon as it is dropped."""
-
     def __init__(self, folder: Path, rename: Callable[[str], str]) -> None:
         self._places: dict[str, tuple[Path, int, Json]] = {}
         for path in weight_paths(folder):
@@ -33,10 +30,7 @@ class Safetensors(Mapping[str, Stored]):
     def __getitem__(self, name: str) -> Stored:
         path, first, entry = self._places[name]
         start, end = (first + offset for offset in entry["data_offsets"])
-        page = start - start % mmap.ALLOCATIONGRANULARITY
-        with path.open("rb") as file:
-            pages = mmap.mmap(file.fileno(), end - page, access=mmap.ACCESS_COPY, offset=page)
-        return Stored(entry["dtype"], tuple(entry["shape"]), memoryview(pages)[start - page :])
+        return Stored(entry["dtype"], tuple(entry["shape"]), map_bytes(path, start, end))
 
     def __contains__(self, name: object) -> bool:
         return name in self._places

@@ -21,9 +21,8 @@ class ModelSize:
         sizes, config, hidden = model.dimensions, model.config, model.dimensions.hidden_size
         with explaining_config():
             self._layers = _read_attention(config, sizes)
-            self.num_in_table = sizes.vocab_size * hidden
-            table = self.num_in_table * (1 if sizes.tied_embeddings else 2)
-            self.num_in_layers = in_layers = sum(
+            table = sizes.vocab_size * hidden * (1 if sizes.tied_embeddings else 2)
+            in_layers = sum(
                 hidden
                 * layer.head_dim
                 * (2 * sizes.num_heads + (1 + layer.has_values) * layer.num_kv_heads)

@@ -10,7 +10,7 @@ from paradraft.core.errors import UserError
 from paradraft.core.files import Json
 from paradraft.models.families import describe_model
 from paradraft.models.spec import Dimensions, ModelSpec, read_dimensions
-from paradraft.models.tensors import Fingerprint, Stored, take_fingerprint
+from paradraft.models.tensors import Fingerprint, Stored, fingerprint_norms, take_fingerprint
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -20,6 +20,7 @@ class ModelSource(ABC):
     """Opened once in a process, and passed on. Everything is in Transformers' terms."""
 
     name: str  # as the user gave it
+    is_converted = False  # for llama.cpp, so its weights may be rounded, and vLLM cannot run it
 
     @cached_property
     def dimensions(self) -> Dimensions:
@@ -36,6 +37,10 @@ class ModelSource(ABC):
     @cached_property
     def fingerprint(self) -> Fingerprint:
         return take_fingerprint(self.tensors(), self.dimensions.num_layers)
+
+    @cached_property
+    def norms_fingerprint(self) -> str:
+        return fingerprint_norms(self.tensors())
 
     @property
     @abstractmethod

@@ -8,6 +8,9 @@ from typing import Any, Self
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json
 from paradraft.models.rope import Rope
+from paradraft.models.tensors import EMBEDDING, HEAD
+
+Shapes = dict[str, tuple[int, ...]]
 
 # Their norms multiply by one plus the stored gain.
 _CENTRED_GAINS = ("gemma", "gemma2", "gemma3", "qwen3_next", "qwen3_5", "qwen3_5_moe")
@@ -58,6 +61,37 @@ class ModelSpec(Dimensions):
             for depth, layer in enumerate(self.layers)
         )
         return replace(self, layers=tuple(layers))
+
+
+def layer_shapes(config: ModelSpec, attention_width: int) -> Shapes:
+    """The tensors of one layer, whose attention reads rows of `attention_width`."""
+    hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
+    projections = {
+        "self_attn.q_proj": (config.num_heads * head_dim, attention_width),
+        "self_attn.k_proj": (config.num_kv_heads * head_dim, attention_width),
+        "self_attn.v_proj": (config.num_kv_heads * head_dim, attention_width),
+        "self_attn.o_proj": (hidden, config.num_heads * head_dim),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    gains = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+    if config.has_qk_norms:
+        gains |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
+    shapes: Shapes = {f"{name}.weight": (width,) for name, width in gains.items()}
+    for name, shape in projections.items():
+        shapes[f"{name}.weight"] = shape
+        if name.partition(".")[2] in config.biased_projections:
+            shapes[f"{name}.bias"] = shape[:1]
+    return shapes
+
+
+def model_shapes(spec: ModelSpec) -> Shapes:
+    tables = [EMBEDDING] if spec.tied_embeddings else [EMBEDDING, HEAD]
+    shapes: Shapes = dict.fromkeys(tables, (spec.vocab_size, spec.hidden_size))
+    for name, shape in layer_shapes(spec, spec.hidden_size).items():
+        shapes |= {f"model.layers.{layer}.{name}": shape for layer in range(spec.num_layers)}
+    return shapes | {"model.norm.weight": (spec.hidden_size,)}
 
 
 def read_dimensions(config: Json) -> Dimensions:

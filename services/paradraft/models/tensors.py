@@ -1,8 +1,10 @@
 """Tensors as files hold them, and a fingerprint of a model's. Neither needs torch."""
 
+import mmap
 from collections.abc import Mapping
 from hashlib import sha256
 from itertools import product
+from pathlib import Path
 from typing import NamedTuple
 
 from paradraft.core.errors import UserError
@@ -12,6 +14,26 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _NUMPY_TYPES = {
     **{"BF16": "u2", "F8_E4M3": "u1", "F8_E5M2": "u1", "F16": "f2", "F32": "f4", "F64": "f8"},
     **{"I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8", "U8": "u1", "U32": "u4", "BOOL": "?"},
+}
+
+
+class BlockSize(NamedTuple):
+    num_weights: int
+    num_bytes: int
+
+
+# The quantised types of GGUF that the kernels run.
+BLOCK_TYPES = {
+    "Q8_0": BlockSize(32, 34),
+    "Q6_K": BlockSize(256, 210),
+    "Q5_K": BlockSize(256, 176),
+    "Q5_1": BlockSize(32, 24),
+    "Q5_0": BlockSize(32, 22),
+    "Q4_K": BlockSize(256, 144),
+    "Q4_1": BlockSize(32, 20),
+    "Q4_0": BlockSize(32, 18),
+    "IQ4_NL": BlockSize(32, 18),
+    "IQ4_XS": BlockSize(256, 136),
 }
 
 
@@ -34,20 +56,40 @@ class Fingerprint(NamedTuple):
         return (embedding or self.embedding, layers or self.layers) == self
 
 
+def map_bytes(path: Path, start: int, end: int) -> memoryview:
+    """Mapped by themselves, so that they leave memory as soon as they are dropped."""
+    page = start - start % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        pages = mmap.mmap(file.fileno(), end - page, access=mmap.ACCESS_COPY, offset=page)
+    return memoryview(pages)[start - page :]
+
+
 def take_fingerprint(tensors: Mapping[str, Stored], num_layers: int) -> Fingerprint:
     if not (table := tensors.get(EMBEDDING) or tensors.get(HEAD)):
         raise UserError(f"The model lacks the tensor {EMBEDDING}.")
-    of_table = sha256(_as_float32(table, slice(None, None, max(1, table.shape[0] // 64))))
+    of_table = sha256(_sample(table, slice(None, None, max(1, table.shape[0] // 64))))
     of_layers = sha256()
     for layer, name in product((num_layers // 2, num_layers - 1), sorted(tensors)):
         if name.startswith(f"model.layers.{layer}.") and name.endswith((".weight", ".bias")):
-            of_layers.update(_as_float32(tensors[name], slice(8)))
+            of_layers.update(_sample(tensors[name], slice(8)))
     return Fingerprint(of_table.hexdigest()[:16], of_layers.hexdigest()[:16])
 
 
-def _as_float32(stored: Stored, rows: slice) -> bytes:
+def fingerprint_norms(tensors: Mapping[str, Stored]) -> str:
+    """No quantisation rounds their gains, so a model shares this with its rounded copies."""
+    of_gains = sha256()
+    for name in sorted(tensors):
+        if name.startswith("model.") and name.endswith("norm.weight"):
+            of_gains.update(_sample(tensors[name], slice(None)))
+    return of_gains.hexdigest()[:16]
+
+
+def _sample(stored: Stored, rows: slice) -> bytes:
+    """Those rows in fp32, or as they are if they are blocks."""
     import numpy as np  # which a gateway seldom needs
 
+    if stored.format in BLOCK_TYPES:
+        return np.frombuffer(stored.data, "u1").reshape(stored.shape[0], -1)[rows].tobytes()
     if stored.format not in _NUMPY_TYPES:
         raise UserError(f"Tensors of the type {stored.format} are not supported.")
     values = np.frombuffer(stored.data, _NUMPY_TYPES[stored.format]).reshape(stored.shape)[rows]

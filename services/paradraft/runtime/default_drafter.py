@@ -7,16 +7,22 @@ from paradraft.core.errors import UserError
 from paradraft.core.files import read_json
 from paradraft.core.settings.engine import DEFAULT_MODEL
 from paradraft.models import open_model
+from paradraft.models.gguf.finding import is_gguf
 from paradraft.models.hub import BUNDLED, BUNDLED_FOLDER
 
 
-def default_drafter(model: str) -> str:
+def default_drafter(name: str) -> str:
     """A copy of the default model is known by its weights, so a fine-tune is not taken for it."""
-    if not Path(model).exists():
-        return BUNDLED if model == DEFAULT_MODEL else "lookup"
+    if not (Path(name).exists() or is_gguf(name)):
+        return BUNDLED if name == DEFAULT_MODEL else "lookup"
     config = read_json(BUNDLED_FOLDER / "config.json")
-    made_for = [config[f"paradraft_verifier_{part}fingerprint"] for part in ("", "layers_")]
+    *of_weights, of_norms = (
+        config[f"paradraft_verifier_{part}fingerprint"] for part in ("", "layers_", "norms_")
+    )
     with suppress(UserError):  # whoever loads the model says what is wrong with it
-        if [*open_model(model).fingerprint] == made_for:
+        model = open_model(name)
+        if model.norms_fingerprint == of_norms and (
+            model.is_converted or model.fingerprint.fits(*of_weights)
+        ):
             return BUNDLED
     return "lookup"

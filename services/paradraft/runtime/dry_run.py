@@ -35,7 +35,8 @@ def dry_run(settings: ServeSettings, model: ModelSource, source: str) -> None:
     if is_vllm:
         plan_vllm(plan, model, settings.narrow(VllmSettings), drafter)
     else:
-        plan_native(plan, model, settings, settings.narrow(Hardware, device=device), drafter)
+        hardware = settings.narrow(Hardware, device=device)
+        plan_native(plan, model, settings, hardware, drafter, settings.quantization)
     if settings.replicas > 1 and settings.ray_address:
         plan.notes.append("Each replica takes as much, wherever it runs.")
     elif settings.replicas > 1:

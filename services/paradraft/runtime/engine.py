@@ -33,7 +33,7 @@ def _build_native(
 ) -> Engine:
     backend = open_backend(config)
     with loading_on_all_threads(config):
-        engine = load_engine(model, config, backend)
+        engine = load_engine(model, config, backend, config.quantization)
     log.info(
         "%s runs on %s kernels, up to %d tokens.", model.name, backend.name, engine.max_model_len
     )

@@ -4,6 +4,7 @@ The sizes of working memory are allowances, not measurements.
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, get_args
@@ -23,9 +24,11 @@ from paradraft.kernels.hardware import open_backend
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.models.sizes import VALUE_BYTES, ModelSize
 from paradraft.models.source import ModelSource
-from paradraft.models.weights import ModelWeights
+from paradraft.models.spec import model_shapes
+from paradraft.models.tensors import BLOCK_TYPES, EMBEDDING, HEAD
+from paradraft.models.weights import DTYPES, choose_format
 from paradraft.verifier.native.loading import size_cache
-from paradraft.verifier.vllm.options import STATE_CACHE_BYTES
+from paradraft.verifier.vllm.options import STATE_CACHE_BYTES, check_model
 
 GIB = 2**30
 VLLM_WORKING_BYTES = 5 * GIB  # activations, logits, CUDA graphs and communication
@@ -114,11 +117,12 @@ def plan_native(
     settings: EngineSettings,
     hardware: Hardware,
     drafter: Drafter | None,
+    quantization: str | None = None,
 ) -> None:
     config, backend, device = model.spec, _like_backend(hardware), hardware.device
     block_bytes = backend.bytes_per_block(config)
     num_blocks, length = size_cache(settings, config.rope.max_positions, block_bytes)
-    plan.hold(device, "The model's weights", count_weight_bytes(model, backend))
+    plan.hold(device, "The model's weights", count_weight_bytes(model, backend, quantization))
     plan.hold(device, "The model's KV cache", num_blocks * block_bytes)
     if drafter:
         row_bytes = VALUE_BYTES * drafter.config.feature_width
@@ -133,6 +137,7 @@ def plan_vllm(
     plan: MemoryPlan, model: ModelSource, settings: VllmSettings, drafter: Drafter | None
 ) -> None:
     """After the drafter, which starts first."""
+    check_model(model)
     size, count = ModelSize(model), settings.tensor_parallel_size
     length = settings.max_model_len or model.dimensions.max_positions
     if model.dimensions.num_heads % count:
@@ -173,28 +178,44 @@ def plan_vllm(
         )
 
 
-def count_weight_bytes(model: ModelSource, backend: Backend) -> int:
-    size, sizes, dtype = ModelSize(model), model.dimensions, _read_dtype(model)
-    for_head = backend.bytes_per_head_weight(
-        dtype, sizes.hidden_size, is_tied=sizes.tied_embeddings
-    )
-    in_layers = size.num_in_layers * backend.bytes_per_weight(dtype)
-    return size.num_in_table * (dtype.itemsize + for_head) + in_layers
+def count_weight_bytes(
+    model: ModelSource, backend: Backend, quantization: str | None = None
+) -> int:
+    sizes, formats, total = model.dimensions, _read_formats(model), 0.0
+    for name, shape in model_shapes(model.spec).items():
+        if name.startswith("model.layers.") and len(shape) == 2:
+            held = choose_format(formats(name), shape, quantization)
+            total += math.prod(shape) * backend.bytes_per_weight(held)
+    table = sizes.vocab_size, sizes.hidden_size
+    head = choose_format(formats(HEAD), table, quantization, is_head=True)
+    for_head = backend.bytes_per_head_weight(head, table[1], is_tied=sizes.tied_embeddings)
+    return int(total + math.prod(table) * (_stored_bytes(formats(EMBEDDING)) + for_head))
 
 
-def _read_dtype(model: ModelSource) -> torch.dtype:
+def _read_formats(model: ModelSource) -> Callable[[str], str]:
     """The weights' own, if they are here. A config that names none may hide the widest."""
-    with suppress(UserError):
-        return ModelWeights(model, may_download=False).embedding().dtype
     name = model.config.get("dtype") or model.config.get("torch_dtype")
-    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(name), torch.float32)
+    usual, formats = {"bfloat16": "BF16", "float16": "F16"}.get(str(name), "F32"), {}
+    with suppress(UserError):
+        tensors = model.tensors(may_download=False)
+        formats = {name: tensors[name].format for name in tensors if name.endswith(".weight")}
+    return lambda name: formats.get(name) or formats.get(EMBEDDING, usual)
+
+
+def _stored_bytes(format: str) -> float:
+    """Of a weight."""
+    if size := BLOCK_TYPES.get(format):
+        return size.num_bytes / size.num_weights
+    return DTYPES.get(format, torch.float32).itemsize
 
 
 def _size_drafter(drafter: Drafter) -> dict[str, int]:
     config, backend = drafter.config, _like_backend(drafter.hardware).quantized()
-    stored, counts = _read_dtype(drafter.model), checkpoint.tensor_shapes(config)
-    in_table = stored.itemsize * math.prod(counts.pop(checkpoint.EMBEDDING))
-    weights = in_table + backend.bytes_per_weight(stored) * sum(map(math.prod, counts.values()))
+    stored, counts = _read_formats(drafter.model)(EMBEDDING), checkpoint.tensor_shapes(config)
+    stored = "BF16" if stored in BLOCK_TYPES else stored
+    in_table = _stored_bytes(stored) * math.prod(counts.pop(checkpoint.EMBEDDING))
+    num_others = sum(map(math.prod, counts.values()))
+    weights = int(in_table + backend.bytes_per_weight(stored) * num_others)
     cache = count_cache_blocks(config, backend) * backend.bytes_per_block(config.decoder)
     return {
         "The drafter's weights": weights,

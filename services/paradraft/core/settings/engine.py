@@ -12,20 +12,35 @@ from paradraft.core.settings.base import Settings, choice, setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALGORITHMS = ("eagle3", "peagle", "dflash", "dspark")
-INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "neon", "portable")  # fastest first
+# The fastest first.
+INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "neon-dot", "neon", "portable")
 MIN_LEARNING_BYTES = 10**6
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelChoice(Settings):
-    model: str = setting(DEFAULT_MODEL, "a hub id or a folder", metavar="MODEL", form="positional")
+    model: str = setting(
+        DEFAULT_MODEL,
+        "a hub id, a folder, a GGUF file or REPO:Q4_K_M",
+        metavar="MODEL",
+        form="positional",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantization(Settings):
+    title: ClassVar[str] = "Hardware"
+
+    quantization: str | None = choice(
+        None, "round the weights on loading, which changes the model", "q8_0", "q4_0"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterSource(Settings):
     drafter: str | None = setting(
         None,
-        "a folder, a hub id, bundled, lookup or none (default: bundled if it fits, else lookup)",
+        "a folder, hub id or GGUF, bundled, lookup or none (default: bundled, else lookup)",
         metavar="SOURCE",
     )
 
@@ -188,7 +203,14 @@ class TextSettings(Template):
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(
-    ModelChoice, Speculation, DrafterLink, EngineSettings, EngineChoice, Hardware, RecordingLimits
+    ModelChoice,
+    Speculation,
+    DrafterLink,
+    EngineSettings,
+    EngineChoice,
+    Hardware,
+    Quantization,
+    RecordingLimits,
 ):
     """All that `build_engine` needs."""
 
@@ -203,10 +225,17 @@ class EngineConfig(
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineSettings(
-    ModelChoice, DrafterSource, Speculation, EngineSettings, EngineChoice, Hardware, TextSettings
+    ModelChoice,
+    DrafterSource,
+    Speculation,
+    EngineSettings,
+    EngineChoice,
+    Hardware,
+    Quantization,
+    TextSettings,
 ):
     """For a model in this process, with no server."""
 
     def check(self) -> None:
         super().check()
-        self.refuse_on_vllm("draft_sample_method")
+        self.refuse_on_vllm("draft_sample_method", Quantization)

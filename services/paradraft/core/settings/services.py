@@ -18,6 +18,7 @@ from paradraft.core.settings.engine import (
     Hardware,
     LearningFolder,
     ModelChoice,
+    Quantization,
     RecordingLimits,
     Speculation,
     Template,
@@ -124,7 +125,7 @@ class VerifierSettings(Service, EngineConfig, Stalling):
         super().check()
         if self.drafter:
             self.refuse("cannot go with --drafter", "drafter_address")
-        self.refuse_on_vllm("drafter", "draft_sample_method", Hardware)
+        self.refuse_on_vllm("drafter", "draft_sample_method", Hardware, Quantization)
         source = self.drafter or self.drafter_address or ("lookup" if self.lookup else "none")
         self.check_source(source, is_remote=bool(self.drafter_address))
 
@@ -176,6 +177,7 @@ class ReplicaSettings(
     EngineSettings,
     EngineChoice,
     Hardware,
+    Quantization,
     RecordingLimits,
     Stalling,
 ):
@@ -210,7 +212,7 @@ class ReplicaSettings(
             raise UserError("--learn swaps drafters, which --drafter-in-process rules out.")
         if self.drafter_in_process and source in WITHOUT_NETWORK:
             raise UserError("--drafter-in-process needs a neural drafter.")
-        self.refuse_on_vllm("draft_sample_method", "device", InProcess)
+        self.refuse_on_vllm("draft_sample_method", "device", InProcess, Quantization)
         self.check_source(source, is_remote=not self.drafter_in_process, will_learn=will_learn)
         if self.drafter_in_process or (source in WITHOUT_NETWORK and not will_learn):
             self.refuse_on_vllm(Hardware)

@@ -70,7 +70,7 @@ def _load_attention(
     spec: ModelSpec, depth: int, weights: LayerWeights, backend: Backend, num_blocks: int
 ) -> Decoder:
     """A layer whose MLP is one unit of zeros, so that it adds only its attention."""
-    zeros = weights.down.weight.new_zeros(1, spec.hidden_size)
+    zeros = weights.mlp_norm.new_zeros(1, spec.hidden_size)
     bare = replace(weights, gate=Projection(zeros), up=Projection(zeros), down=Projection(zeros.T))
     alone = replace(spec, num_layers=1, layers=(spec.layers[depth],), intermediate_size=1)
     return backend.decoder(alone, [bare], num_blocks)

@@ -35,6 +35,7 @@ def parse(config: Config, model: Dimensions) -> DrafterConfig:
             architectures=tuple(verifier.get("architectures") or ()),
             fingerprint=config.get("paradraft_verifier_fingerprint"),
             layers_fingerprint=config.get("paradraft_verifier_layers_fingerprint"),
+            norms_fingerprint=config.get("paradraft_verifier_norms_fingerprint"),
             hidden_size=keys.read_number(config, "target_hidden_size"),
         ),
         draft_vocab_size=whole_number(config["draft_vocab_size"]),
@@ -58,6 +59,7 @@ def describe(config: DrafterConfig, dtype: str) -> Config:
         "paradraft_format_version": FORMAT_VERSION,
         "paradraft_verifier_fingerprint": origin.fingerprint,
         "paradraft_verifier_layers_fingerprint": origin.layers_fingerprint,
+        "paradraft_verifier_norms_fingerprint": origin.norms_fingerprint,
         "speculators_config": {
             "algorithm": config.kind,
             "default_proposal_method": "greedy",

@@ -19,9 +19,10 @@ from paradraft.kernels.backend import (
 )
 from paradraft.kernels.cpu import decoder, layers
 from paradraft.kernels.cpu.chain import CChain
+from paradraft.kernels.cpu.layouts import LAYOUTS
 from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
 from paradraft.models.spec import ModelSpec
-from paradraft.models.weights import LayerWeights, Projection
+from paradraft.models.weights import LayerWeights, Projection, Weight
 
 
 class CBackend:
@@ -43,7 +44,7 @@ class CBackend:
         matrix = self.machine.arena.matrix(projection, quantize=self._quantizes)
         return layers.CLinear(self.machine, matrix)
 
-    def head(self, weight: Tensor) -> Head:
+    def head(self, weight: Weight) -> Head:
         return layers.CHead(self.machine, weight)
 
     def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction:
@@ -60,11 +61,13 @@ class CBackend:
     def bytes_per_block(self, config: ModelSpec) -> int:
         return decoder.bytes_per_block(config)
 
-    def bytes_per_weight(self, stored: torch.dtype) -> int:
-        return 1 if self._quantizes else 2 if stored == torch.bfloat16 else 4
+    def bytes_per_weight(self, stored: str) -> float:
+        if stored in LAYOUTS:
+            return LAYOUTS[stored].bytes_per_weight
+        return 1 if self._quantizes else 2 if stored in ("BF16", "F16") else 4
 
-    def bytes_per_head_weight(self, stored: torch.dtype, width: int, *, is_tied: bool) -> int:
-        has_rough_copy = width <= layers.MAX_SCREENED_WIDTH
+    def bytes_per_head_weight(self, stored: str, width: int, *, is_tied: bool) -> float:
+        has_rough_copy = stored not in LAYOUTS and width <= layers.MAX_SCREENED_WIDTH
         return self.bytes_per_weight(stored) + has_rough_copy
 
     def indices(self, values: Sequence[int]) -> Tensor:

@@ -35,7 +35,7 @@ class CDecoder:
             _describe_layer(machine.arena, weights, layer_spec, quantize=quantize)
             for weights, layer_spec in zip(layers, config.layers, strict=True)
         ]
-        self._first_width = stack[0].qkv.num_inputs
+        self._first_width = stack[0].qkv[0].num_inputs
         # Allocated last, so that the weights lie in one run of memory.
         cache = machine.arena.allocate(num_blocks * bytes_per_block(config))
         for layer, share in zip(
@@ -110,9 +110,10 @@ def _describe_layer(
         query_norm=arena.floats(weights.query_norm),
         key_norm=arena.floats(weights.key_norm),
         mlp_norm=arena.floats(weights.mlp_norm),
-        qkv=pack(weights.qkv),
+        qkv=tuple(map(pack, weights.qkv)),
         output=pack(weights.output),
-        gate_up=pack(weights.gate, weights.up),
+        gate=pack(weights.gate),
+        up=pack(weights.up),
         down=pack(weights.down),
         window=layer_spec.window or 0,
         causal=layer_spec.causal,

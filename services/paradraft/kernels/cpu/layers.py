@@ -9,7 +9,7 @@ from torch import Tensor
 from paradraft.core.sampling import Draw
 from paradraft.kernels.cpu import library
 from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
-from paradraft.models.weights import Projection
+from paradraft.models.weights import Projection, Weight
 
 MAX_SCREENED_WIDTH = 4096  # beyond it, the error bounds are too loose to rule out enough tokens
 
@@ -43,11 +43,12 @@ class CNorm:
 class CHead:
     """csrc/head.h says how it draws."""
 
-    def __init__(self, machine: Machine, weight: Tensor) -> None:
+    def __init__(self, machine: Machine, weight: Weight) -> None:
         exact = machine.arena.matrix(Projection(weight))
         self._machine, self._exact = machine, CLinear(machine, exact)
-        is_narrow = exact.num_inputs <= MAX_SCREENED_WIDTH
-        self._head = machine.arena.head(exact, weight) if is_narrow else None
+        self._head = None  # blocks are as small as a rough copy
+        if isinstance(weight, Tensor) and exact.num_inputs <= MAX_SCREENED_WIDTH:
+            self._head = machine.arena.head(exact, weight)
 
     def logits(self, rows: Tensor) -> Tensor:
         return self._exact(rows)

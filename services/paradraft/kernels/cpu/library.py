@@ -19,14 +19,20 @@ from importlib.util import find_spec
 from paradraft.core.settings.engine import INSTRUCTION_SETS
 
 NUM_STREAMS = 4
-FP32, BF16, INT8 = range(3)
+GROUP_SIZE, GROUPS_PER_SUPER = 32, 8
+FP32, BF16, FP16, INT8, CODES_4, CODES_5, CODES_6, CODES_8, CODES_TABLE = range(9)
+
+
+class Factors(ctypes.Structure):
+    _fields_ = (("halves", c_void_p), ("multipliers", c_void_p))
 
 
 class Matrix(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("weights", "bias", "input_scales", "output_scales")),
+        *((name, Factors) for name in ("scales", "offsets")),
         ("stream_bytes", c_size_t),
-        *((name, c_int32) for name in ("num_inputs", "num_outputs", "format")),
+        *((name, c_int32) for name in ("num_inputs", "num_outputs", "zero_point", "format")),
     )
 
 
@@ -36,7 +42,8 @@ class Head(ctypes.Structure):
 
 class Layer(ctypes.Structure):
     _fields_ = (
-        *((name, Matrix) for name in ("qkv", "output", "gate_up", "down")),
+        ("qkv", Matrix * 3),
+        *((name, Matrix) for name in ("output", "gate", "up", "down")),
         *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
         ("cache", c_void_p),
         *((name, c_int32) for name in ("window", "causal", "has_rope")),
@@ -122,6 +129,7 @@ def load_library() -> ctypes.CDLL | None:
         return None
     library = ctypes.CDLL(spec.origin)
     library.find_kernels.restype = POINTER(Kernels)
+    library.repack.argtypes = [POINTER(Matrix), c_int, c_int, _Data, c_size_t, c_int]
     library.pool_create.restype = _Pool
     library.pool_seconds.argtypes, library.pool_seconds.restype = [_Pool], POINTER(Seconds)
     for function in (library.pool_destroy, library.pool_wake, library.pool_rest):

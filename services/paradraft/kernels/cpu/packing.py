@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from paradraft.core.errors import UserError
 from paradraft.kernels.cpu import library
+from paradraft.kernels.cpu.layouts import LAYOUTS, MAX_INPUTS, Layout
 from paradraft.kernels.cpu.quantization import (
     MAX_QUANTIZED_INPUTS,
     Quantized,
@@ -12,10 +14,12 @@ from paradraft.kernels.cpu.quantization import (
     quantize_rows,
 )
 from paradraft.kernels.cpu.resources import map_huge_pages
+from paradraft.models.blocks import Blocks
 from paradraft.models.weights import Projection
 
 _SLAB_BYTES = 64 * 2**20
 _CACHE_LINE = 64
+_STREAM_GAP = 9 * _CACHE_LINE  # or streams a power of two apart would fight over the cache's sets
 
 
 class Arena:
@@ -39,16 +43,20 @@ class Arena:
     def floats(self, tensor: Tensor | None) -> int | None:
         return None if tensor is None else self._keep(tensor.float())
 
-    def matrix(self, *parts: Projection, quantize: bool = False) -> library.Matrix:
-        """One part fills both halves of each panel. Two, a gate and its up, share them."""
-        num_outputs, num_inputs = parts[0].weight.shape
+    def matrix(self, projection: Projection, *, quantize: bool = False) -> library.Matrix:
+        weight, (num_outputs, num_inputs) = projection.weight, projection.weight.shape
         matrix = library.Matrix(num_inputs=num_inputs, num_outputs=num_outputs)
-        if biases := [part.bias[:, None] for part in parts if part.bias is not None]:
-            matrix.bias = self.floats(self._in_halves(biases))
-        halves = self._in_halves([part.weight for part in parts])
+        if projection.bias is not None:
+            matrix.bias = self.floats(self._in_halves(projection.bias))
+        if isinstance(weight, Blocks):
+            self._keep_blocks(matrix, weight)
+            return matrix
+        halves = self._in_halves(weight)
         if quantize and num_inputs <= MAX_QUANTIZED_INPUTS:
             self._keep_quantized(matrix, quantize_rows(halves.flatten(0, 2)))
-        # fp16 and fp32 weights stay wide, because rounding them would change the model.
+        elif halves.dtype == torch.float16:
+            self._keep_panels(matrix, halves.permute(0, 3, 1, 2), library.FP16)
+        # Other weights stay wide, because rounding them would change the model.
         elif halves.dtype == torch.bfloat16 or (halves.bfloat16() == halves).all():
             self._keep_panels(matrix, halves.bfloat16().permute(0, 3, 2, 1), library.BF16)
         else:
@@ -56,19 +64,38 @@ class Arena:
         return matrix
 
     def head(self, exact: library.Matrix, weight: Tensor) -> library.Head:
-        padded = self._in_halves([weight]).flatten(0, 2)
+        padded = self._in_halves(weight).flatten(0, 2)
         rough = library.Matrix(num_inputs=exact.num_inputs, num_outputs=exact.num_outputs)
         self._keep_quantized(rough, quantized := quantize_rows(padded))
         return library.Head(exact, rough, self.floats(bound_errors(padded, quantized)))
 
-    def _in_halves(self, parts: list[Tensor]) -> Tensor:
-        """[panel, half, lane, input]"""
-        rows_per_panel = 2 * self._lanes // len(parts)
-        shares = [
-            _pad_to(part, 0, rows_per_panel).unflatten(0, (-1, rows_per_panel)) for part in parts
-        ]
-        panels = torch.cat(shares, dim=1) if len(shares) > 1 else shares[0]
-        return panels.unflatten(1, (2, self._lanes))
+    def _in_halves(self, outputs: Tensor) -> Tensor:
+        """[panel, half, lane, ...]"""
+        return _pad_to(outputs, 0, 2 * self._lanes).unflatten(0, (-1, 2, self._lanes))
+
+    def _keep_blocks(self, matrix: library.Matrix, blocks: Blocks) -> None:
+        if matrix.num_inputs > MAX_INPUTS:
+            raise UserError(f"A quantised matrix may have at most {MAX_INPUTS:,} inputs.")
+        layout, rows = LAYOUTS[blocks.format], blocks.rows.contiguous()
+        num_outputs = len(rows) + -len(rows) % (2 * self._lanes)
+        num_groups = num_outputs * matrix.num_inputs // library.GROUP_SIZE
+        matrix.format, matrix.zero_point = layout.format, layout.zero_point
+        matrix.stream_bytes = 4 * num_groups + _STREAM_GAP
+        matrix.weights = self.allocate(layout.bits * matrix.stream_bytes).data_ptr()
+        matrix.scales = self._allocate_factors(layout, num_groups)
+        if layout.has_offsets:
+            matrix.offsets = self._allocate_factors(layout, num_groups)
+        kernels, kind = library.load_library(), [*LAYOUTS].index(blocks.format)
+        source, num_threads = (rows.data_ptr(), rows.shape[1]), torch.get_num_threads()
+        if not kernels or kernels.repack(matrix, self._lanes, kind, *source, num_threads):
+            raise OSError(f"Cannot start {num_threads} threads.")
+
+    def _allocate_factors(self, layout: Layout, num_groups: int) -> library.Factors:
+        halves = self.allocate(2 * num_groups // layout.groups_per_half)
+        multipliers = self.allocate(layout.multipliers * num_groups)
+        return library.Factors(
+            halves.data_ptr(), multipliers.data_ptr() if layout.multipliers else None
+        )
 
     def _keep_quantized(self, matrix: library.Matrix, quantized: Quantized) -> None:
         matrix.input_scales = self.floats(quantized.input_scales)

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from paradraft.core.errors import UserError
 from paradraft.core.sampling import Draw
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, ChainParts, Decoder, Head, RowFunction
 from paradraft.kernels.reference.decoder import TorchDecoder
 from paradraft.kernels.reference.sampling import row_probabilities, sample_rows, upload
 from paradraft.models.spec import ModelSpec
-from paradraft.models.weights import LayerWeights, Projection
+from paradraft.models.tensors import BLOCK_TYPES
+from paradraft.models.weights import DTYPES, LayerWeights, Projection, Weight, format_of
 
 
 class TorchBackend:
@@ -27,7 +29,7 @@ class TorchBackend:
     def quantized(self) -> Backend:
         return self
 
-    def head(self, weight: Tensor) -> Head:
+    def head(self, weight: Weight) -> Head:
         return _TorchHead(self.linear(Projection(weight)))
 
     def linear(self, projection: Projection) -> RowFunction:
@@ -50,11 +52,12 @@ class TorchBackend:
         values_per_token = 2 * config.num_layers * config.num_kv_heads * config.head_dim
         return BLOCK_SIZE * values_per_token * self.dtype.itemsize
 
-    def bytes_per_weight(self, stored: torch.dtype) -> int:
+    def bytes_per_weight(self, stored: str) -> float:
+        self._check_format(stored)
         return self.dtype.itemsize
 
-    def bytes_per_head_weight(self, stored: torch.dtype, width: int, *, is_tied: bool) -> int:
-        return 0 if is_tied and stored == self.dtype else self.dtype.itemsize
+    def bytes_per_head_weight(self, stored: str, width: int, *, is_tied: bool) -> float:
+        return 0 if is_tied and DTYPES.get(stored) == self.dtype else self.bytes_per_weight(stored)
 
     def indices(self, values: Sequence[int]) -> Tensor:
         return upload(values, self.device)
@@ -74,8 +77,16 @@ class TorchBackend:
     def seconds(self) -> None:
         return None
 
-    def _place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.dtype)
+    def _place(self, weight: Weight) -> Tensor:
+        self._check_format(format_of(weight))
+        return weight.to(self.dtype).to(self.device)
+
+    def _check_format(self, stored: str) -> None:
+        """Only fp32 holds the weights of blocks exactly."""
+        if stored in BLOCK_TYPES and self.dtype != torch.float32:
+            raise UserError(
+                f"Weights in {stored} run only on --device cpu. A GPU needs the model in 16 bits."
+            )
 
 
 class _TorchHead:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, RowFunction, Span, blocks_for, slots_of
 from paradraft.kernels.rope import rotation
 from paradraft.models.spec import LayerSpec, ModelSpec
-from paradraft.models.weights import LayerWeights
+from paradraft.models.weights import LayerWeights, join
 
 
 class Batch(NamedTuple):
@@ -48,7 +48,7 @@ class TorchLayer:
         self._spec = layer_spec
         self._attention_norm, self._mlp_norm = norm(weights.attention_norm), norm(weights.mlp_norm)
         self._query_norm, self._key_norm = norm(weights.query_norm), norm(weights.key_norm)
-        self._qkv, self._output = backend.linear(weights.qkv), backend.linear(weights.output)
+        self._qkv, self._output = backend.linear(join(weights.qkv)), backend.linear(weights.output)
         self._gate, self._up = backend.linear(weights.gate), backend.linear(weights.up)
         self._down = backend.linear(weights.down)
         shape = (2, num_blocks, BLOCK_SIZE, config.num_kv_heads, config.head_dim)

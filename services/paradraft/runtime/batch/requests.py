@@ -31,6 +31,7 @@ class BatchRequest(NamedTuple):
 
 def read_requests(settings: BatchSettings) -> list[BatchRequest]:
     made_by = [settings.model, settings.max_model_len, settings.narrow(TextSettings).to_json()]
+    made_by += [settings.quantization] if settings.quantization else []
     requests = []
     for number, row in enumerate(read_rows(settings.input_file, settings.prompt_column), 1):
         fields, body = fold_keys(row.content), b""

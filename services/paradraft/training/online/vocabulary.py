@@ -7,7 +7,7 @@ import torch
 
 from paradraft.drafter.checkpoint import HEAD, Checkpoint
 from paradraft.models.source import ModelSource
-from paradraft.models.weights import ModelWeights
+from paradraft.models.weights import ModelWeights, is_copy
 from paradraft.training.data.shard import Answer
 
 MAX_GROWN_SIZE = 6144  # each output costs time in every round
@@ -21,8 +21,12 @@ def adapt_vocabulary(
     drafter: Checkpoint, model: ModelSource, answers: Sequence[Answer]
 ) -> Checkpoint:
     """Only if its head is rows of the model's. A head of its own has no rows for other tokens."""
-    head, old_ids = ModelWeights(model).output_head(), drafter.token_ids
-    if not head[old_ids].bfloat16().equal(drafter.tensors[HEAD].bfloat16()):
+    weights, old_ids = ModelWeights(model), drafter.token_ids
+    head = weights.output_head()
+    origin = drafter.config.origin
+    is_from_a_gguf = origin.norms_fingerprint and not origin.fingerprint  # perhaps a coarser one
+    rounded_to = "Q4_0" if is_from_a_gguf else weights.head_format()
+    if not is_copy(drafter.tensors[HEAD].bfloat16(), head[old_ids], rounded_to):
         return drafter
 
     generated = torch.cat([answer.tokens[answer.num_prompt_tokens :] for answer in answers])

@@ -18,13 +18,15 @@ MIN_DEFAULT_CACHE_BYTES = 768 * 2**20
 MAX_DEFAULT_CACHE_BYTES = 4 * 2**30
 
 
-def load_engine(model: ModelSource, settings: EngineSettings, backend: Backend) -> NativeEngine:
+def load_engine(
+    model: ModelSource, settings: EngineSettings, backend: Backend, quantization: str | None = None
+) -> NativeEngine:
     config = model.spec  # refuses a model before its weights download
     num_blocks, max_model_len = size_cache(
         settings, config.rope.max_positions, backend.bytes_per_block(config)
     )
     return NativeEngine(
-        LanguageModel(ModelWeights(model), config, backend, num_blocks),
+        LanguageModel(ModelWeights(model, quantization), config, backend, num_blocks),
         eos_tokens=model.eos_tokens,
         max_model_len=max_model_len,
         max_sequences=settings.max_num_seqs or USUAL_SEQUENCES,

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from paradraft.core.sampling import GREEDY, Draw
 from paradraft.kernels.backend import Backend, Span
 from paradraft.models.spec import ModelSpec
-from paradraft.models.weights import ModelWeights, is_finite
+from paradraft.models.weights import LayerWeights, ModelWeights, is_finite
 
 
 class LanguageModel:
@@ -18,20 +19,23 @@ class LanguageModel:
         self.config = config
         self.backend = backend
         self.num_blocks = num_blocks
-        embedding = weights.embedding()
         self.num_weights = _count_weights(config)
-        self.weight_bytes = self.num_weights * embedding.itemsize
-        self._embedding = embedding.to(backend.device)
-        gain = weights.final_norm()
-        self._norm = backend.rms_norm(gain, config.norm_epsilon)
+        embedding, is_on_gpu = weights.packed_embedding(), backend.device.type == "cuda"
+        self._embedding = (
+            embedding.to(backend.device) if isinstance(embedding, Tensor) else embedding
+        )
+        self._norm = backend.rms_norm(weights.final_norm(), config.norm_epsilon)
         # A GPU holds a tied head once. A CPU packs it, and then needs only some rows of the file.
-        is_shared = backend.device.type == "cuda" and weights.is_tied()
-        head = self._embedding if is_shared else weights.output_head()
-        self._head = backend.head(head)
-        self._has_finite_head = is_finite(head) and is_finite(gain)
-        self._decoder = backend.decoder(config, weights.layers(config), num_blocks)
+        head = self._embedding if is_on_gpu and weights.is_tied() else weights.packed_head()
+        self._head, self.weight_bytes = backend.head(head), head.nbytes
+        del head
+        self._decoder = backend.decoder(
+            config, map(self._count, weights.layers(config)), num_blocks
+        )
         with backend.working():  # so that the first request does not pay for touching new memory
-            self.draw(self.forward([0], [Span([0], 0, 0, 1)])[0], [GREEDY])
+            states, _ = self.forward([0], [Span([0], 0, 0, 1)])
+            self.draw(states, [GREEDY])
+            self._has_finite_head = is_finite(self.logits(torch.ones_like(states)))
 
     def forward(
         self, tokens: Sequence[int], spans: Sequence[Span], tap_layers: Sequence[int] = ()
@@ -55,6 +59,10 @@ class LanguageModel:
     def draw(self, final_states: Tensor, draws: Sequence[Draw]) -> list[int]:
         """What sampling from `logits` gives, sooner."""
         return self._head.draw(self._norm(final_states), draws).tolist()
+
+    def _count(self, layer: LayerWeights) -> LayerWeights:
+        self.weight_bytes += layer.matrix_bytes
+        return layer
 
 
 def _count_weights(config: ModelSpec) -> int:

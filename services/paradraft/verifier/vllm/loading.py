@@ -16,7 +16,13 @@ from paradraft.learning.recorder import layers_to_record
 from paradraft.models.source import ModelSource
 from paradraft.rpc.local_channel import make_key
 from paradraft.verifier.vllm.handshake import learn_taps
-from paradraft.verifier.vllm.options import METHOD, WORKER_CLASS, PluginOptions, draft_widths
+from paradraft.verifier.vllm.options import (
+    METHOD,
+    WORKER_CLASS,
+    PluginOptions,
+    check_model,
+    draft_widths,
+)
 from paradraft.verifier.vllm.side_channel import SideChannel
 
 if TYPE_CHECKING:
@@ -54,6 +60,7 @@ def load_engine(
     reserved: Mapping[int, int] | None = None,
 ) -> "VllmEngine":
     """Without a `draft_length`, the length follows the load. `reserved` is bytes, by GPU."""
+    check_model(model)
     check_installation()
     settings = replace(settings, max_num_seqs=settings.max_num_seqs or LARGEST_USUAL_BATCH)
     os.environ.update(_ENVIRONMENT | os.environ)

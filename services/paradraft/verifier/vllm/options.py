@@ -8,6 +8,7 @@ import pydantic
 from paradraft.core.errors import UserError
 from paradraft.core.generation import DEFAULT_DRAFT_TIMEOUT_MS, Transport
 from paradraft.learning.store import RecordingSettings
+from paradraft.models.source import ModelSource
 
 METHOD = "paradraft"
 WORKER_CLASS = "paradraft.verifier.vllm.worker.Worker"
@@ -57,3 +58,8 @@ class PluginOptions:
 def draft_widths(widest: int) -> list[int]:
     """What a batch's drafts may be padded to. Each takes a set of CUDA graphs."""
     return sorted({0, 1, -(-widest // 2), widest})
+
+
+def check_model(model: ModelSource) -> None:
+    if model.is_converted:
+        raise UserError(f"{model.name} is a GGUF, which only --engine native runs.")

@@ -5,6 +5,8 @@
  *   multiply_add(a, b, c)  a * b + c
  *   add_pairs(a, b, c)     in each lane, c plus the products of its two 16-bit integers
  *   all_lanes(mask)        whether a comparison held in every lane
+ *
+ * It may also define quicker forms of what is in narrow.h.
  */
 #include "bandwidth.h"
 #include "chain.h"

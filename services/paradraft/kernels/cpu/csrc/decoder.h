@@ -11,7 +11,7 @@ INLINE int begin_pass(Pass *pass, const Decoder *decoder, const Batch *batch) {
         .num_rows = batch->num_rows,
         .rows = malloc(num_rows * sizeof(Row)),
         .rotations = allocate_floats(num_rows * decoder->head_dim),
-        .qkv = allocate_floats(num_rows * decoder->layers[0].qkv.num_outputs),
+        .qkv = allocate_floats(num_rows * qkv_width(decoder)),
     };
     if (!pass->rows || !pass->rotations || !pass->qkv) return 0;
     locate_rows(pass, batch);
@@ -49,6 +49,16 @@ INLINE void end_attention(Attention *attention) {
     free(attention->output);
 }
 
+/* It may leave out the heads before first_head. */
+INLINE void project_heads(Pool *pool, const Pass *pass, const float *input, int first_head) {
+    const Matrix *parts = pass->layer->qkv;
+    for (int part = 0, column = 0; part < 3; column += parts[part++].num_outputs) {
+        int first_panel = max(0, first_head * pass->decoder->head_dim - column) / PANEL_WIDTH;
+        run_product(pool, (Product){&parts[part], input, pass->qkv + column,
+                                    qkv_width(pass->decoder), pass->num_rows, OVERWRITE, first_panel});
+    }
+}
+
 INLINE void run_layer(Pool *pool, const Attention *attention, float *hidden, const float *input,
                       float *normed, float *gated) {
     const Pass *pass = attention->pass;
@@ -57,7 +67,7 @@ INLINE void run_layer(Pool *pool, const Attention *attention, float *hidden, con
     float epsilon = pass->decoder->norm_epsilon;
 
     if (!input) rms_norm(pool, hidden, layer->attention_norm, normed, num_rows, width, epsilon);
-    multiply(pool, &layer->qkv, input ? input : normed, pass->qkv, num_rows, OVERWRITE);
+    project_heads(pool, pass, input ? input : normed, 0);
     double began = now();
     cache_keys_and_values(pool, pass);
     parallel_for(pool, attention->num_tiles, attend_tile, attention);
@@ -65,7 +75,8 @@ INLINE void run_layer(Pool *pool, const Attention *attention, float *hidden, con
     multiply(pool, &layer->output, attention->output, hidden, num_rows, ADD_TO_OUTPUT);
 
     rms_norm(pool, hidden, layer->mlp_norm, normed, num_rows, width, epsilon);
-    multiply(pool, &layer->gate_up, normed, gated, num_rows, GATE);
+    multiply(pool, &layer->gate, normed, gated, num_rows, OVERWRITE);
+    multiply(pool, &layer->up, normed, gated, num_rows, GATE_BY_OUTPUT);
     multiply(pool, &layer->down, gated, hidden, num_rows, ADD_TO_OUTPUT);
 }
 
@@ -106,9 +117,7 @@ KERNEL int store_context(Pool *pool, const Decoder *decoder, const Batch *batch,
     int allocated = begin_pass(&pass, decoder, batch);
     for (int depth = 0; allocated && depth < decoder->num_layers; depth++) {
         pass.layer = &decoder->layers[depth];
-        int num_query_panels = decoder->num_heads * decoder->head_dim / PANEL_WIDTH;
-        multiply_from(pool, &pass.layer->qkv, context, pass.qkv, pass.num_rows, OVERWRITE,
-                      num_query_panels);
+        project_heads(pool, &pass, context, decoder->num_heads);
         cache_keys_and_values(pool, &pass);
     }
     end_pass(&pass);

@@ -1,18 +1,8 @@
 #ifdef __aarch64__
-#include <arm_neon.h>
+#include "isa_neon.h"
 
 #define KERNELS neon_kernels
 #define TARGET
-#define LANES 4
-#define TILE_ROWS 8
-#define multiply_add(a, b, c) vfmaq_f32(c, a, b)
-#define broadcast vdupq_n_f32
-#define add_pairs(a, b, c) (sum_of_products((int16x8_t)(a), (int16x8_t)(b)) + (c))
-#define all_lanes(mask) vminvq_u32((uint32x4_t)(mask))
-
-static inline int32x4_t sum_of_products(int16x8_t a, int16x8_t b) {
-    return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
-}
 
 #include "all_kernels.h"
 #endif

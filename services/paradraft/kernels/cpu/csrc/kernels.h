@@ -13,16 +13,33 @@
 #define BLOCK_SIZE 32 /* tokens in a KV block */
 
 #define NUM_STREAMS 4
+#define GROUP_SIZE 32      /* inputs that are rounded together */
+#define GROUPS_PER_SUPER 8 /* where scales come in two levels */
 
-typedef enum { FP32, BF16, INT8 } Format;
+/* From CODES_4 on, a weight is scale * (code - zero_point) + offset. */
+typedef enum { FP32, BF16, FP16, INT8, CODES_4, CODES_5, CODES_6, CODES_8, CODES_TABLE } Format;
 
-/* Weights in panels of 2 * lanes outputs, packed by ../packing.py as panel.h reads them. */
+static inline int bits_of_code(Format format) {
+    return format == CODES_8 ? 8 : format == CODES_6 ? 6 : format == CODES_5 ? 5 : 4;
+}
+
+/* Of a group, each with a scale of its own. */
+static inline int count_parts(Format format) { return format == CODES_6 ? 2 : 1; }
+
+/* The scales or the offsets of groups. Each is an fp16, or a multiple of its super-group's. */
 typedef struct {
-    const char *weights;
+    uint16_t *halves;    /* [panel][group or super-group][output] */
+    int8_t *multipliers; /* [panel][group][part][output], or NULL */
+} Factors;
+
+/* Weights in panels of 2 * lanes outputs, as panel.h or, for codes, group_panel.h reads them. */
+typedef struct {
+    char *weights;
     const float *bias; /* padded to whole panels, or NULL */
     const float *input_scales, *output_scales; /* an INT8 weight stands for its product with both */
+    Factors scales, offsets; /* of codes, which may have no offsets */
     size_t stream_bytes;
-    int32_t num_inputs, num_outputs;
+    int32_t num_inputs, num_outputs, zero_point;
     Format format;
 } Matrix;
 
@@ -34,7 +51,8 @@ typedef struct {
 } Head;
 
 typedef struct {
-    Matrix qkv, output, gate_up, down;
+    Matrix qkv[3]; /* neighbours of one format are joined, which leaves the last ones empty */
+    Matrix output, gate, up, down;
     const float *attention_norm, *mlp_norm;
     const float *query_norm, *key_norm; /* or NULL */
     /* Its part of the first block. A block has all layers, so short texts touch few pages:
@@ -121,8 +139,20 @@ typedef struct {
     void (*read_memory)(Pool *, const char *data, size_t num_bytes);
 } Kernels;
 
-extern const Kernels avx512_vnni_kernels, avx512_kernels, avx2_kernels, neon_kernels,
-    portable_kernels;
+/* Older compilers know the dot products only if the whole build may use them. */
+#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || \
+                             (defined(__linux__) && (__GNUC__ >= 9 || __clang_major__ >= 16)))
+#define BUILDS_NEON_DOT 1
+#endif
+
+extern const Kernels avx512_vnni_kernels, avx512_kernels, avx2_kernels, neon_dot_kernels,
+    neon_kernels, portable_kernels;
 
 /* NULL when this CPU lacks the instruction set. */
 const Kernels *find_kernels(const char *instruction_set);
+
+typedef enum { Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS } BlockType;
+
+/* Fills a zeroed matrix of codes from the rows of a GGUF tensor. Gives 0, or -1 without threads. */
+int repack(const Matrix *, int lanes, BlockType, const uint8_t *rows, size_t row_bytes,
+           int num_threads);

@@ -1,6 +1,7 @@
 /* Rows times a packed matrix, with the operation that follows fused in. */
 #pragma once
 
+#include "group_panel.h"
 #include "panel.h"
 #include "rounding.h"
 
@@ -9,46 +10,43 @@
 typedef enum {
     OVERWRITE,
     ADD_TO_OUTPUT,
-    GATE, /* a panel is gate weights beside up weights, and gives silu(gate) * up */
+    GATE_BY_OUTPUT, /* gives silu(output) * product */
 } Finish;
 
 typedef struct {
     const Matrix *matrix;
     const float *input;
     float *output;
-    int num_rows, first_panel, num_panels;
+    int output_stride, num_rows;
     Finish finish;
-    const float *steps; /* of each row, when the input has been rounded */
+    int first_panel;     /* the outputs before it are left alone */
+    const float *steps;  /* of each row, when the input has been rounded for INT8 */
+    const Group *groups; /* the input, when it has been rounded for codes */
 } Product;
 
-INLINE void finish_row(const Product *product, int row, int panel, const Vector sums[2]) {
-    const Matrix *matrix = product->matrix;
-    float *output = product->output + (size_t)row * matrix->num_outputs;
-    Vector halves[2] = {sums[0], sums[1]};
-    for (int half = 0; half < 2; half++) {
-        int place = panel * PANEL_WIDTH + half * LANES;
-        if (product->steps)
-            halves[half] *= load(matrix->output_scales + place) * product->steps[row];
-        if (matrix->bias) halves[half] += load(matrix->bias + place);
-    }
+INLINE int count_panels(const Product *product) {
+    return divide_up(product->matrix->num_outputs, PANEL_WIDTH) - product->first_panel;
+}
 
-    if (product->finish == GATE) {
-        int column = panel * LANES;
-        store_some(output + column, silu(halves[0]) * halves[1], matrix->num_outputs - column);
-        return;
-    }
+INLINE void finish_row(const Product *product, size_t row, int panel, const Vector sums[2]) {
+    const Matrix *matrix = product->matrix;
     for (int half = 0; half < 2; half++) {
         int column = panel * PANEL_WIDTH + half * LANES, count = matrix->num_outputs - column;
-        if (product->finish == ADD_TO_OUTPUT) halves[half] += load_some(output + column, count, 0);
-        store_some(output + column, halves[half], count);
+        float *output = product->output + row * product->output_stride + column;
+        Vector sum = sums[half];
+        if (product->steps) sum *= load(matrix->output_scales + column) * product->steps[row];
+        if (matrix->bias) sum += load(matrix->bias + column);
+        if (product->finish == ADD_TO_OUTPUT) sum += load_some(output, count, 0);
+        if (product->finish == GATE_BY_OUTPUT) sum *= silu(load_some(output, count, 0));
+        store_some(output, sum, count);
     }
 }
 
 KERNEL void multiply_panel(const void *job, int task, int thread) {
     const Product *product = job;
     const Matrix *matrix = product->matrix;
-    int panel = product->first_panel + task % product->num_panels;
-    int row = task / product->num_panels * ROWS_PER_TASK;
+    int panel = product->first_panel + task % count_panels(product);
+    int row = task / count_panels(product) * ROWS_PER_TASK;
     int end_row = min(row + ROWS_PER_TASK, product->num_rows);
     while (row < end_row) {
         int num_rows = next_tile_rows(end_row - row);
@@ -59,45 +57,68 @@ KERNEL void multiply_panel(const void *job, int task, int thread) {
     }
 }
 
-INLINE void run_product(Pool *pool, const Product *product) {
-    int num_tasks = product->num_panels * divide_up(product->num_rows, ROWS_PER_TASK);
-    parallel_for(pool, num_tasks, multiply_panel, product);
-}
-
-/* Rounds as many rows at a time as the pool has room for. */
-KERNEL void run_rounded(Pool *pool, const Product *whole) {
-    const Matrix *matrix = whole->matrix;
-    size_t width = 2 * depth_of(matrix), room = SCRATCH_BYTES / sizeof(int16_t) - LANES;
-    int rows_at_once = min(ROWS_PER_TASK, room / width);
-    int16_t *rounded = pool_scratch(pool);
-    float steps[ROWS_PER_TASK];
-    for (size_t first = 0; first < (size_t)whole->num_rows; first += rows_at_once) {
-        Product part = *whole;
-        part.input = (const float *)rounded;
-        part.steps = steps;
-        part.output += first * matrix->num_outputs;
-        part.num_rows = min(rows_at_once, whole->num_rows - first);
-        for (int i = 0; i < part.num_rows; i++) {
-            const float *row = whole->input + (first + i) * matrix->num_inputs;
-            steps[i] = round_row(matrix, row, rounded + i * width);
-        }
-        run_product(pool, &part);
+/* The panel comes from memory once, and stays in the cache for the later tiles. */
+KERNEL void multiply_group_panel(const void *job, int task, int thread) {
+    const Product *product = job;
+    const Matrix *matrix = product->matrix;
+    int panel = product->first_panel + task;
+    for (int index = 0, row = 0; row < product->num_rows;) {
+        int num_rows = first_row_of(++index, product->num_rows) - row;
+        Tile tile;
+        sum_groups(tile, matrix, panel, product->groups + row * count_groups(matrix), num_rows);
+        for (int i = 0; i < num_rows; i++) finish_row(product, row++, panel, tile[i]);
     }
 }
 
-/* Leaves the outputs before first_panel alone. */
-KERNEL void multiply_from(Pool *pool, const Matrix *matrix, const float *input, float *output,
-                          int num_rows, Finish finish, int first_panel) {
-    int outputs_per_panel = finish == GATE ? LANES : PANEL_WIDTH;
-    int num_panels = divide_up(matrix->num_outputs, outputs_per_panel) - first_panel;
-    Product product = {matrix, input, output, num_rows, first_panel, num_panels, finish};
-    if (matrix->format == INT8) run_rounded(pool, &product);
-    else run_product(pool, &product);
+INLINE void run_panels(Pool *pool, const Product *product) {
+    int num_tasks = count_panels(product) * divide_up(product->num_rows, ROWS_PER_TASK);
+    parallel_for(pool, num_tasks, multiply_panel, product);
+}
+
+INLINE void run_on_shorts(Pool *pool, Product product) {
+    const Matrix *matrix = product.matrix;
+    int16_t *rounded = pool_scratch(pool);
+    float steps[product.num_rows];
+    for (size_t row = 0; row < (size_t)product.num_rows; row++)
+        steps[row] = round_row(matrix, product.input + row * matrix->num_inputs,
+                               rounded + row * 2 * depth_of(matrix));
+    product.input = (const float *)rounded;
+    product.steps = steps;
+    run_panels(pool, &product);
+}
+
+INLINE void run_on_groups(Pool *pool, Product product) {
+    Rounding rounding = {product.matrix, product.input, pool_scratch(pool), product.num_rows};
+    round_in_groups(pool, &rounding);
+    product.groups = rounding.groups;
+    parallel_for(pool, count_panels(&product), multiply_group_panel, &product);
+}
+
+/* Rounds as many rows at a time as the pool has room for. Either way an input takes under 2 bytes. */
+INLINE void run_rounded(Pool *pool, Product rest) {
+    const Matrix *matrix = rest.matrix;
+    int room = SCRATCH_BYTES / sizeof(int16_t) / round_up(matrix->num_inputs, LANES);
+    int most = matrix->format == INT8 ? min(room, ROWS_PER_TASK) : room;
+    while (rest.num_rows) {
+        Product part = rest;
+        part.num_rows = divide_up(rest.num_rows, divide_up(rest.num_rows, most));
+        if (matrix->format == INT8) run_on_shorts(pool, part);
+        else run_on_groups(pool, part);
+        rest.input += (size_t)part.num_rows * matrix->num_inputs;
+        rest.output += (size_t)part.num_rows * rest.output_stride;
+        rest.num_rows -= part.num_rows;
+    }
+}
+
+KERNEL void run_product(Pool *pool, Product product) {
+    if (count_panels(&product) <= 0) return;
+    if (product.matrix->format >= INT8) run_rounded(pool, product);
+    else run_panels(pool, &product);
 }
 
 INLINE void multiply(Pool *pool, const Matrix *matrix, const float *input, float *output,
                      int num_rows, Finish finish) {
-    multiply_from(pool, matrix, input, output, num_rows, finish, 0);
+    run_product(pool, (Product){matrix, input, output, matrix->num_outputs, num_rows, finish});
 }
 
 KERNEL void linear(Pool *pool, const Matrix *matrix, const float *input, float *output,

@@ -25,8 +25,7 @@ INLINE Vector exact_logits(const Logits *logits, int first) {
     if (logits->head && !logits->is_exact[panel]) {
         logits->is_exact[panel] = 1;
         Product product = {.matrix = &logits->head->exact, .input = logits->input,
-                           .output = logits->values, .num_rows = 1,
-                           .first_panel = panel, .num_panels = 1};
+                           .output = logits->values, .num_rows = 1, .first_panel = panel};
         multiply_panel(&product, 0, 0);
     }
     return load_some(logits->values + first, logits->width - first, -INFINITY);

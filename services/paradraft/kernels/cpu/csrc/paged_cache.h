@@ -23,8 +23,12 @@ typedef struct {
 
 INLINE int group_size(const Decoder *decoder) { return decoder->num_heads / decoder->num_kv_heads; }
 
+INLINE int qkv_width(const Decoder *decoder) {
+    return (decoder->num_heads + 2 * decoder->num_kv_heads) * decoder->head_dim;
+}
+
 INLINE float *head_of(const Pass *pass, size_t row, int head) {
-    return pass->qkv + row * pass->layer->qkv.num_outputs + head * pass->decoder->head_dim;
+    return pass->qkv + row * qkv_width(pass->decoder) + head * pass->decoder->head_dim;
 }
 
 INLINE float *keys_of(const Pass *pass, size_t block, int kv_head) {

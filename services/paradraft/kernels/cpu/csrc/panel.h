@@ -42,7 +42,8 @@ KERNEL void sum_panel(Tile tile, const Matrix *matrix, int panel, const float *i
     switch (matrix->format) {                                                              \
     case FP32: sum_panel_fixed(tile, matrix, panel, input, rows, FP32); break;             \
     case BF16: sum_panel_fixed(tile, matrix, panel, input, rows, BF16); break;             \
-    case INT8: sum_panel_fixed(tile, matrix, panel, input, rows, INT8); break;             \
+    case FP16: sum_panel_fixed(tile, matrix, panel, input, rows, FP16); break;             \
+    default: sum_panel_fixed(tile, matrix, panel, input, rows, INT8);                      \
     }
     FIX_ROWS(SUM)
 #undef SUM

@@ -29,7 +29,7 @@ struct Pool {
     pthread_mutex_t mutex;
     pthread_cond_t woken;
     _Alignas(CACHE_LINE) Seconds seconds;
-    _Alignas(CACHE_LINE) char scratch[SCRATCH_BYTES];
+    void *scratch;
     Worker workers[];
 };
 
@@ -86,8 +86,13 @@ static void *helper_main(void *argument) {
 Pool *pool_create(int num_threads) {
     size_t size = sizeof(Pool) + num_threads * sizeof(Worker);
     Pool *pool = aligned_alloc(CACHE_LINE, size);
-    if (!pool) return NULL;
+    void *scratch = aligned_alloc(CACHE_LINE, SCRATCH_BYTES);
+    if (!pool || !scratch) {
+        free(pool), free(scratch);
+        return NULL;
+    }
     memset(pool, 0, size);
+    pool->scratch = scratch;
     pthread_mutex_init(&pool->mutex, NULL);
     pthread_cond_init(&pool->woken, NULL);
     for (pool->num_threads = 1; pool->num_threads < num_threads; pool->num_threads++) {
@@ -109,6 +114,7 @@ void pool_destroy(Pool *pool) {
     pthread_cond_broadcast(&pool->woken);
     for (int thread = 1; thread < pool->num_threads; thread++)
         pthread_join(pool->workers[thread].thread, NULL);
+    free(pool->scratch);
     free(pool);
 }
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #define CACHE_LINE 64
-#define SCRATCH_BYTES (512 * 1024)
+#define SCRATCH_BYTES (4 * 1024 * 1024)
 
 /* Running totals of the kernels' time. The decoder's includes its attention. */
 typedef struct {

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "vector.h"
+#include "narrow.h"
 
 #define PANEL_WIDTH (2 * LANES)
 
@@ -26,6 +26,15 @@ INLINE void clear(Tile tile) {
     for (int row = 0; row < TILE_ROWS; row++) tile[row][0] = tile[row][1] = broadcast(0.f);
 }
 
+INLINE void add_weighted(Tile sums, const float *input, size_t input_stride,
+                         const Vector weights[2], const int num_rows) {
+    UNROLLED for (int row = 0; row < num_rows; row++) {
+        Vector x = broadcast(input[row * input_stride]);
+        sums[row][0] = multiply_add(weights[0], x, sums[row][0]);
+        sums[row][1] = multiply_add(weights[1], x, sums[row][1]);
+    }
+}
+
 /* Adds one input of each row, times its weights. */
 INLINE void add_input(Tile sums, const float *input, size_t input_stride, const char *weights,
                       const int num_rows, const Format format) {
@@ -33,21 +42,19 @@ INLINE void add_input(Tile sums, const float *input, size_t input_stride, const 
     if (format == BF16) { /* a lane holds two weights, each the top half of a float */
         right = (Vector)((Bits)left & 0xffff0000);
         left = (Vector)((Bits)left << 16);
+    } else if (format == FP16) {
+        left = widen_halves(weights);
+        right = widen_halves(weights + sizeof(Vector) / 2);
     } else {
         right = load(weights + sizeof(Vector));
     }
-    UNROLLED for (int row = 0; row < num_rows; row++) {
-        Vector x = broadcast(input[row * input_stride]);
-        sums[row][0] = multiply_add(left, x, sums[row][0]);
-        sums[row][1] = multiply_add(right, x, sums[row][1]);
-    }
+    add_weighted(sums, input, input_stride, (Vector[]){left, right}, num_rows);
 }
 
 /* The same for two 16-bit inputs at once. A lane holds their four 8-bit weights. */
 INLINE void add_two_inputs(Integers sums[][2], const float *pair, size_t pair_stride,
                            const char *weights, const int num_rows) {
-    Shorts both = (Shorts)load(weights);
-    Shorts left = (Shorts)((ShortBits)both << 8) >> 8, right = both >> 8;
+    Shorts left = even_bytes((Integers)load(weights)), right = odd_bytes((Integers)load(weights));
     UNROLLED for (int row = 0; row < num_rows; row++) {
         Vector x = broadcast_word(pair + row * pair_stride);
         sums[row][0] = add_pairs(left, x, sums[row][0]);

@@ -11,6 +11,13 @@
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define UNROLLED _Pragma("GCC unroll 8")
 
+/* Or the compiler would reorder a long integer sum, and keep its terms on the stack. */
+#ifdef __x86_64__
+#define KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#else
+#define KEEP_IN_REGISTER(vector)
+#endif
+
 #define ROUNDER 0x1.8p23f /* adding it leaves the nearest integer in the low bits */
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));

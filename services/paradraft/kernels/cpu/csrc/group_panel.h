@@ -1,0 +1,119 @@
+/* Reading one panel of a matrix of codes.
+ *
+ * An output's 32 codes of a group are eight quads, and fill as many 32-bit words as a code has
+ * bits. Word w of every group lies in stream w, as [panel][group][output]. With 8 bits, it is quad
+ * w. Otherwise words 0 to 3 hold the low four bits of quad w, and above them those of quad w + 4,
+ * and the bytes of further words are filled with the quads' other bits in turn.
+ *
+ * A lane is an output, so no sum crosses lanes, and codes are unpacked once for a tile of rows.
+ */
+#pragma once
+
+#include "group_rounding.h"
+
+#define QUADS_PER_GROUP (GROUP_SIZE / 4)
+#define GROUPS_AHEAD (1024 / (4 * PANEL_WIDTH)) /* to prefetch */
+
+static const int8_t CODE_TABLE[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                      1,    13,   25,  38,  53,  69,  89,  113};
+
+INLINE Integers read_quad(const char *words, size_t stream_bytes, int quad, const Format format) {
+    if (format == CODES_8) return (Integers)load(words + quad * stream_bytes);
+    Bits codes = (Bits)load(words + quad % 4 * stream_bytes) >> quad / 4 * 4 & 0x0f0f0f0f;
+    if (format == CODES_TABLE) return look_up(CODE_TABLE, (Integers)codes);
+    const int num_high = bits_of_code(format) - 4, place = quad * num_high % 8;
+    if (!num_high) return (Integers)codes;
+    Bits high = (Bits)load(words + (4 + quad * num_high / 8) * stream_bytes);
+    high = place < 4 ? high << (4 - place) : high >> (place - 4);
+    return (Integers)(codes | (high & (num_high == 1 ? 0x10101010 : 0x30303030)));
+}
+
+/* `group` counts through all panels, and `part` through all their parts. */
+INLINE void read_factors(Vector values[2], Factors factors, size_t group, size_t part) {
+    size_t owner = factors.multipliers ? group / GROUPS_PER_SUPER : group;
+    const uint16_t *halves = factors.halves + owner * PANEL_WIDTH;
+    __builtin_prefetch(halves + GROUPS_AHEAD * PANEL_WIDTH);
+    for (int half = 0; half < 2; half++) values[half] = widen_halves(halves + half * LANES);
+    if (!factors.multipliers) return;
+    const int8_t *multipliers = factors.multipliers + part * PANEL_WIDTH;
+    __builtin_prefetch(multipliers + 2 * GROUPS_AHEAD * PANEL_WIDTH);
+    for (int half = 0; half < 2; half++)
+        values[half] *= __builtin_convertvector(widen_bytes(multipliers + half * LANES), Vector);
+}
+
+/* The products of one part's codes and inputs. They are exact. */
+INLINE void multiply_part(Integers products[][2], const char *words, size_t stream_bytes,
+                          const Group *rows, int part, const int num_rows, const Format format) {
+    const int num_quads = QUADS_PER_GROUP / count_parts(format), is_signed = has_signed_codes(format);
+    const int most_per_quad = 2 * INT8_MAX * ((1 << bits_of_code(format)) - 1);
+    const int run = is_signed ? num_quads : min(num_quads, MAX_PARTIAL / most_per_quad);
+    UNROLLED for (int first = 0; first < num_quads; first += run) {
+        Integers partials[TILE_ROWS][2] = {0};
+        UNROLLED for (int i = 0; i < run; i++) {
+            const int quad = part * num_quads + first + i;
+            Integers codes[2];
+            UNROLLED for (int half = 0; half < 2; half++)
+                codes[half] = read_quad(words + half * sizeof(Vector), stream_bytes, quad, format);
+            UNROLLED for (int row = 0; row < num_rows; row++) {
+                Integers x = (Integers)broadcast_word(rows[row].inputs + 4 * quad);
+                UNROLLED for (int half = 0; half < 2; half++) {
+                    Integers *partial = &partials[row][half];
+                    *partial = is_signed ? add_signed_quads(codes[half], x, *partial)
+                                         : add_quads(codes[half], x, *partial);
+                    KEEP_IN_REGISTER(*partial);
+                }
+            }
+        }
+        UNROLLED for (int row = 0; row < num_rows; row++)
+            UNROLLED for (int half = 0; half < 2; half++)
+                products[row][half] += is_signed ? partials[row][half]
+                                                 : finish_quads(partials[row][half]);
+    }
+}
+
+INLINE void sum_groups_fixed(Tile tile, const Matrix *matrix, int panel, const Group *rows,
+                             const int num_rows, const Format format) {
+    const size_t num_groups = count_groups(matrix), stream_bytes = matrix->stream_bytes;
+    const size_t group_bytes = 2 * sizeof(Vector), num_parts = count_parts(format);
+    Tile sums = {0};
+    for (size_t group = panel * num_groups; group < (panel + 1) * num_groups; group++) {
+        const char *words = matrix->weights + group * group_bytes;
+        UNROLLED for (int stream = 0; stream < bits_of_code(format); stream++)
+            for (size_t line = 0; line < group_bytes; line += CACHE_LINE)
+                __builtin_prefetch(words + stream * stream_bytes + GROUPS_AHEAD * group_bytes + line);
+
+        Vector factors[2];
+        UNROLLED for (size_t part = 0; part < num_parts; part++) {
+            Integers products[TILE_ROWS][2] = {0};
+            multiply_part(products, words, stream_bytes, rows, part, num_rows, format);
+            read_factors(factors, matrix->scales, group, group * num_parts + part);
+            UNROLLED for (int row = 0; row < num_rows; row++)
+                UNROLLED for (int half = 0; half < 2; half++) {
+                    Vector product = multiply_add(__builtin_convertvector(products[row][half], Vector),
+                                                  broadcast(rows[row].step),
+                                                  broadcast(rows[row].shifts[part]));
+                    sums[row][half] = multiply_add(product, factors[half], sums[row][half]);
+                }
+        }
+        if ((format == CODES_4 || format == CODES_5) && matrix->offsets.halves) {
+            read_factors(factors, matrix->offsets, group, group);
+            add_weighted(sums, &rows->total, sizeof(Group) / sizeof(float), factors, num_rows);
+        }
+        rows += num_rows;
+    }
+    copy_rows(tile, sums, num_rows);
+}
+
+/* tile = rows x panel, for 1 to TILE_ROWS rows. */
+KERNEL void sum_groups(Tile tile, const Matrix *matrix, int panel, const Group *rows, int num_rows) {
+#define SUM(count)                                                                            \
+    switch (matrix->format) {                                                                 \
+    case CODES_4: sum_groups_fixed(tile, matrix, panel, rows, count, CODES_4); break;         \
+    case CODES_5: sum_groups_fixed(tile, matrix, panel, rows, count, CODES_5); break;         \
+    case CODES_6: sum_groups_fixed(tile, matrix, panel, rows, count, CODES_6); break;         \
+    case CODES_8: sum_groups_fixed(tile, matrix, panel, rows, count, CODES_8); break;         \
+    default: sum_groups_fixed(tile, matrix, panel, rows, count, CODES_TABLE);                 \
+    }
+    FIX_ROWS(SUM)
+#undef SUM
+}

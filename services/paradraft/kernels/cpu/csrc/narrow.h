@@ -1,0 +1,70 @@
+/* Arithmetic on fp16 and on bytes, for instruction sets that have not defined their own.
+ *
+ * A quad is the four bytes of a lane. add_quads(codes, inputs, partial) adds the products of codes
+ * below 64 with signed inputs to partial sums, which hold up to MAX_PARTIAL, and finish_quads makes
+ * integers of those. add_signed_quads takes any signed codes, counts each as SIGNED_EXCESS too
+ * large, and adds to integers.
+ */
+#pragma once
+
+#include "vector.h"
+
+#ifdef multiply_bytes /* unsigned times signed, in pairs that add up to 16 bits */
+#define MAX_PARTIAL INT16_MAX
+#define add_quads(a, b, c) (Integers)((ShortBits)multiply_bytes(a, b) + (ShortBits)(c))
+#define finish_quads(partial) add_pairs(partial, (Shorts){0} + 1, 0)
+#define add_signed_quads(a, b, c) \
+    (finish_quads(multiply_bytes(with_sign_of(a, a), with_sign_of(b, a))) + (c))
+#else
+#define MAX_PARTIAL INT32_MAX
+#define finish_quads(partial) (partial)
+#endif
+
+INLINE Shorts even_bytes(Integers quads) { return (Shorts)((ShortBits)quads << 8) >> 8; }
+INLINE Shorts odd_bytes(Integers quads) { return (Shorts)quads >> 8; }
+
+#ifndef add_quads
+INLINE Integers add_quads(Integers codes, Integers inputs, Integers partial) {
+    partial = add_pairs(even_bytes(codes), even_bytes(inputs), partial);
+    return add_pairs(odd_bytes(codes), odd_bytes(inputs), partial);
+}
+#endif
+
+#ifndef add_signed_quads
+#define add_signed_quads add_quads
+#endif
+
+#ifndef SIGNED_EXCESS
+#define SIGNED_EXCESS 0
+#endif
+
+#ifndef look_up
+/* Replaces each byte with that entry of a table of 16. */
+INLINE Integers look_up(const int8_t *table, Integers codes) {
+    int8_t bytes[sizeof codes];
+    memcpy(bytes, &codes, sizeof codes);
+    for (size_t i = 0; i < sizeof codes; i++) bytes[i] = table[bytes[i]];
+    return (Integers)load(bytes);
+}
+#endif
+
+#ifndef widen_bytes
+INLINE Integers widen_bytes(const int8_t *source) {
+    typedef int8_t Bytes __attribute__((vector_size(LANES)));
+    Bytes bytes;
+    memcpy(&bytes, source, sizeof bytes);
+    return __builtin_convertvector(bytes, Integers);
+}
+#endif
+
+#ifndef widen_halves
+INLINE Vector widen_halves(const void *source) {
+    typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+    Halves halves;
+    memcpy(&halves, source, sizeof halves);
+    Integers bits = __builtin_convertvector(halves, Integers), size = bits & 0x7fff;
+    Integers normal = ((size << 13) + ((127 - 15) << 23)) | ((size >= 0x7c00) & 0x7f800000);
+    Vector tiny = __builtin_convertvector(size, Vector) * 0x1p-24f;
+    return (Vector)((Bits)choose(size < 0x400, tiny, (Vector)normal) | (Bits)(bits ^ size) << 16);
+}
+#endif
