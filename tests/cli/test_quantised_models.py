@@ -59,7 +59,7 @@ def test_a_swap_keeps_a_gguf_s_text(server):
     for source, counted in [("lookup", "lookup"), ("bundled", "model")]:
         assert server.admin("drafter", source=source).is_success
         before = server.accepted(counted)
-        server.both_ways(CHAT, messages=ask(QUESTION))
+        server.both_ways(CHAT, messages=ask(f"Write a Python class for a {source} table."))
         assert server.accepted(counted) > before
 
 
