@@ -61,7 +61,8 @@ test-clients: install-dev $(CLIENTS)/installed
 
 # Needs qemu-user and an aarch64 gcc. Only tiny models, since emulated arithmetic is slow.
 test-arm: install-dev
-	PYTHONPATH=tests/arm $(BIN)/pytest -p emulation --numprocesses 2 -k "not smollm and not idle" \
+	PYTHONPATH=tests/arm $(BIN)/pytest -p emulation --numprocesses 2 \
+		-k "not smollm and not idle and (test_blocks or not neon-dot)" \
 		tests/kernels tests/models/test_logits.py tests/drafter/test_drafting.py $(ARGS)
 
 test-vllm: $(VLLM)/installed

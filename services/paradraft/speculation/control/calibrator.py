@@ -72,7 +72,8 @@ class Calibrator:
             survival *= chances[-1]
             if survival < min_survival:
                 break
-        if (claimed := math.prod(draft.confidences[: len(chances)])) < UNSURE:
+        claimed = math.prod(draft.confidences[: len(chances)])
+        if claimed < UNSURE and not draft.distributions:  # those never give up
             old, new = (
                 self._modesty.get(draft.source, 1),
                 claimed / survival if claimed < survival else 1,
