@@ -6,6 +6,7 @@ from pathlib import Path
 from paradraft.core.errors import UserError
 from paradraft.core.files import read_json
 from paradraft.core.settings.engine import DEFAULT_MODEL
+from paradraft.drafter.config import Origin
 from paradraft.models import open_model
 from paradraft.models.gguf.finding import is_gguf
 from paradraft.models.hub import BUNDLED, BUNDLED_FOLDER
@@ -16,13 +17,12 @@ def default_drafter(name: str) -> str:
     if not (Path(name).exists() or is_gguf(name)):
         return BUNDLED if name == DEFAULT_MODEL else "lookup"
     config = read_json(BUNDLED_FOLDER / "config.json")
-    *of_weights, of_norms = (
-        config[f"paradraft_verifier_{part}fingerprint"] for part in ("", "layers_", "norms_")
+    made_for = Origin(
+        fingerprint=config["paradraft_verifier_fingerprint"],
+        layers_fingerprint=config["paradraft_verifier_layers_fingerprint"],
+        norms_fingerprint=config["paradraft_verifier_norms_fingerprint"],
     )
     with suppress(UserError):  # whoever loads the model says what is wrong with it
-        model = open_model(name)
-        if model.norms_fingerprint == of_norms and (
-            model.is_converted or model.fingerprint.fits(*of_weights)
-        ):
+        if made_for.is_of(open_model(name)):
             return BUNDLED
     return "lookup"

@@ -29,7 +29,6 @@ def build_network(
 ) -> TrainableNetwork:
     """A resumed run gives the `loudness` that it began with."""
     verifier, weights = model.dimensions, ModelWeights(model)
-    verifier_head = weights.output_head()
     if isinstance(design, Checkpoint):
         config, token_ids = replace(design.config, calibration=None), design.token_ids
         embedding, head = design.tensors[EMBEDDING], design.tensors[HEAD]
@@ -37,7 +36,7 @@ def build_network(
         by_frequency = _rank_tokens(answers, verifier.vocab_size)
         config = replace(design, mask_token=int(by_frequency[-1]))
         token_ids = by_frequency[: config.draft_vocab_size].sort().values
-        embedding, head = weights.embedding(), verifier_head[token_ids]
+        embedding, head = weights.embedding(), weights.output_head(token_ids)
 
     dtype = fastest_dtype(device)
     frozen = Frozen(
@@ -48,7 +47,7 @@ def build_network(
         teacher=Teacher(
             weights.final_norm().to(device, torch.float32) + verifier.gain_offset,
             verifier.norm_epsilon,
-            verifier_head[token_ids].to(device, dtype),
+            weights.output_head(token_ids).to(device, dtype),
             verifier.logit_cap,
         ),
         loudness=loudness or _choose_loudness(design),
