@@ -10,34 +10,31 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from itertools import product
+from pathlib import Path
 
 import httpx
 
 from paradraft.core.machine import count_cores
 
 NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
-SETTINGS = {
-    "16-bit": "",
-    "ngram-2-3": NGRAM.format(2, 3),
-    "ngram-3-4": NGRAM.format(3, 4),
-    "ngram-4-8": NGRAM.format(4, 8),
-    "q8_0": "",
-    "q8_0-ngram-3-4": NGRAM.format(3, 4),
-}
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("--llama-server", required=True, metavar="PATH")
-parser.add_argument("--gguf", required=True, metavar="FILE", help="the model in 16 bits")
-parser.add_argument("--gguf-q8", metavar="FILE", help="the model in q8_0")
-parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=[*SETTINGS])
+parser.add_argument("--gguf", required=True, nargs="+", type=Path, metavar="FILE", help="its files")
+parser.add_argument(
+    "--ngrams",
+    nargs="*",
+    default=["2,3", "3,4", "4,8"],
+    metavar="MATCH,DRAFTS",
+    help="its n-gram speculation, beside none (default: %(default)s)",
+)
 parser.add_argument("--llama-flags", default="-c 8192 -np 1", help="(default: %(default)s)")
 parser.add_argument("--threads", type=int, metavar="N", help="for every server")
 args, bench_args = parser.parse_known_args()
 if args.threads:
     bench_args += ["--threads", str(args.threads)]
-quantized = [setting for setting in args.settings if setting.startswith("q8_0")]
-if quantized and not args.gguf_q8:
-    parser.error(f"the setting {quantized[0]} needs --gguf-q8")
+settings = {"plain": ""} | {f"n-grams {one}": NGRAM.format(*one.split(",")) for one in args.ngrams}
 
 
 def free_port() -> int:
@@ -45,12 +42,12 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def start(stack: ExitStack, setting: str) -> str:
+def start(stack: ExitStack, model: Path, setting: str) -> str:
     """Returns its URL once it is ready."""
-    port, model = free_port(), args.gguf_q8 if setting in quantized else args.gguf
+    port = free_port()
     flags = f"--offline --host 127.0.0.1 --port {port} --verbosity 1"
-    flags += f" -t {args.threads or count_cores()} {SETTINGS[setting]} {args.llama_flags}"
-    command = [args.llama_server, "-m", model, *shlex.split(flags)]
+    flags += f" -t {args.threads or count_cores()} {settings[setting]} {args.llama_flags}"
+    command = [args.llama_server, "-m", str(model), *shlex.split(flags)]
     server = stack.enter_context(subprocess.Popen(command, stdout=sys.stderr))
     stack.callback(server.terminate)
     url = f"http://127.0.0.1:{port}"
@@ -63,6 +60,7 @@ def start(stack: ExitStack, setting: str) -> str:
 
 
 with ExitStack() as servers:
-    for setting in args.settings:
-        bench_args += ["--url", start(servers, setting), "--name", f"llama.cpp {setting}"]
+    for model, setting in product(args.gguf, settings):
+        name = f"llama.cpp, {model.stem}, {setting}"
+        bench_args += ["--url", start(servers, model, setting), "--name", name]
     sys.exit(subprocess.call([sys.executable, "-m", "paradraft", "bench", *bench_args]))

@@ -2,15 +2,19 @@
 
 import json
 import re
+import subprocess
+from contextlib import ExitStack
 
 import pytest
 
 from paradraft import LLM, SamplingParams
 from paradraft.core.errors import UserError
 from paradraft.drafter.checkpoint import read_checkpoint
+from paradraft.drafter.export import export
 from paradraft.models import open_model
 from paradraft.runtime.default_drafter import default_drafter
-from support.gguf_files import WIDE, save_gguf
+from support.drafters import save_random_drafter
+from support.gguf_files import WIDE, round_gguf, save_gguf
 from support.learning import (
     FLAGS,
     UNSEEN,
@@ -19,11 +23,20 @@ from support.learning import (
     send_traffic,
     wait_for,
 )
-from support.models import save_changed, save_tiny_model
-from support.processes import ADMIN_KEY, ask, run_cli, run_here, serving, wait_until
+from support.models import VOCAB_SIZE, save_changed, save_tiny_model
+from support.processes import (
+    ADMIN_KEY,
+    CHAT,
+    Server,
+    ask,
+    run_cli,
+    run_here,
+    running,
+    serving,
+    wait_until,
+)
 
 QUESTION = "What is the capital of France?"
-CHAT = "/v1/chat/completions"
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +57,7 @@ def test_a_gguf_is_served_with_the_drafter_of_its_16_bit_model(server, smollm_gg
 
 def test_a_grammar_holds_with_a_gguf_s_tokenizer(server):
     schema = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+    schema["additionalProperties"] = False
     form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
     reply = server.both_ways(CHAT, messages=ask(QUESTION), response_format=form)
     assert json.loads(reply["choices"][0]["message"]["content"])["city"] == "Paris"
@@ -53,6 +67,23 @@ def test_no_load_changes_a_gguf_s_text(server, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text(f"{QUESTION}\nCount to 20.\nName a fruit.")
     checked = run_cli("check", "--url", server.url, "--prompts", prompts, "--max-tokens", 24)
     assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+def test_bench_measures_a_gguf(server, tmp_path, capsys):
+    (prompts := tmp_path / "prompts.txt").write_text("Count to 20.")
+    run_here("bench", "--url", server.url, "--prompts", prompts, "--max-tokens", 24, "--json")
+    plain, speculative = json.loads(capsys.readouterr().out)["results"]
+    assert (speculative["num_equal_texts"], speculative["accepted_length"] > 1.2) == (1, True)
+    assert plain["floor_ms"] > 0
+
+
+def test_a_batch_on_a_gguf_gets_the_server_s_reply(server, smollm_gguf, tmp_path):
+    body = {"messages": ask(QUESTION), "temperature": 0, "max_tokens": 12}
+    row = {"custom_id": "a", "method": "POST", "url": CHAT, "body": body}
+    (given := tmp_path / "in.jsonl").write_text(json.dumps(row))
+    run_here("run-batch", smollm_gguf, "-i", given, "-o", tmp_path / "out.jsonl")
+    reply = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]
+    assert reply["choices"] == server.post(CHAT, **body)["choices"]
 
 
 def test_a_swap_keeps_a_gguf_s_text(server):
@@ -87,17 +118,31 @@ def test_only_a_copy_of_the_drafter_s_model_gets_no_warning(smollm, smollm_gguf,
     assert "weights are not those of" in caplog.text
 
 
-def test_a_drafter_trained_on_a_gguf_fits_the_16_bit_model(tmp_path, caplog):
+@pytest.mark.parametrize("is_file", [True, False])
+def test_a_drafter_trained_on_a_rounded_copy_fits_the_16_bit_model(tmp_path, caplog, is_file):
     folder = save_tiny_model(tmp_path / "model", "llama", **WIDE)
     (prompts := tmp_path / "prompts.txt").write_text("\n".join(map(str, range(40))))
-    model, budget = (
-        save_gguf(tmp_path / "a.gguf", folder, "Q4_0"),
-        ["--max-tokens", 12, "--steps", 2],
-    )
-    run_here("train", model, "--prompts", prompts, "--out", tmp_path / "drafter", *budget)
+    model = [folder, "--quantization", "q4_0"]
+    if is_file:
+        model = [save_gguf(tmp_path / "a.gguf", folder, "Q4_0")]
+    budget = "--max-tokens", 12, "--steps", 2
+    run_here("train", *model, "--prompts", prompts, "--out", tmp_path / "drafter", *budget)
     caplog.clear()
     assert read_checkpoint(str(tmp_path / "drafter"), open_model(str(folder))).config.num_drafts
     assert "weights are not those of" not in caplog.text
+
+
+def test_a_drafter_s_gguf_may_be_quantised(tmp_path):
+    folder = save_tiny_model(tmp_path / "model", "qwen3", **WIDE)
+    drafter = save_random_drafter(tmp_path / "drafter", folder, "dspark", range(VOCAB_SIZE), None)
+    model = str(save_gguf(tmp_path / "model.gguf", folder, "BF16"))
+    export(str(drafter), model, tmp_path / "whole", "llama.cpp")
+    files = tmp_path / "whole" / "drafter.gguf", tmp_path / "rounded.gguf"
+    assert round_gguf(*files, "Q8_0") > 10
+    whole, rounded = (read_checkpoint(str(file), open_model(model)).tensors for file in files)
+    assert whole.keys() == rounded.keys()
+    errors = [whole[name].float().dist(rounded[name]) / whole[name].norm() for name in whole]
+    assert 0 < max(errors) < 0.02
 
 
 def test_the_python_api_rounds_a_model_on_request(smollm):
@@ -110,6 +155,26 @@ def test_the_python_api_rounds_a_model_on_request(smollm):
     assert "Paris" in rounded.text
     assert rounded.logprobs != whole.logprobs
     assert rounded.speculation.num_accepted_draft_tokens
+
+
+def test_replicas_that_are_rounded_differently_never_serve_together(tiny_model):
+    with ExitStack() as stack:
+        verifiers = [
+            stack.enter_context(running("verifier", tiny_model, "--port=0", *flags))
+            for flags in ([], ["--quantization=q8_0"])
+        ]
+        addresses = ",".join(verifier.address for verifier in verifiers)
+        flags = "--port=0", "--verifier-address", addresses, "--admin-key", ADMIN_KEY
+        started = running("gateway", tiny_model, *flags, stderr=subprocess.PIPE)
+        gateway = Server(stack.enter_context(started))
+
+        def list_ready():
+            return [worker.pid for worker in gateway.ready_workers("verifier")]
+
+        assert any("its --quantization is not" in line for line in gateway.process.stderr)
+        (first,) = list_ready()
+        next(verifier for verifier in verifiers if verifier.pid == first).kill()
+        wait_until(lambda: list_ready() == [one.pid for one in verifiers if one.pid != first])
 
 
 def test_a_dry_run_counts_the_packed_weights(smollm_gguf, capsys):

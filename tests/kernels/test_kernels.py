@@ -2,12 +2,14 @@
 
 import random
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 
 from paradraft.kernels.backend import Span
-from paradraft.models.weights import Projection
+from paradraft.models.spec import LayerSpec, layer_shapes
+from paradraft.models.weights import Projection, assemble_layer
 from support.models import (
     INSTRUCTION_SETS,
     make_backend,
@@ -15,6 +17,7 @@ from support.models import (
     prefill,
     random_tokens,
     save_tiny_model,
+    source_of,
 )
 
 
@@ -50,17 +53,46 @@ def run_in_random_chunks(model, texts, rng):
 
 
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
-@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize(("threads", "quantization"), [(1, None), (2, "q8_0"), (5, None)])
 def test_logits_are_the_same_bits_whatever_the_batch_chunk_or_threads(
-    windowed_model, kernels, threads
+    windowed_model, kernels, threads, quantization
 ):
     rng = random.Random(threads)
-    alone = make_engine(windowed_model, kernels, threads=1).model
-    together = make_engine(windowed_model, kernels, threads).model
+    alone = make_engine(windowed_model, kernels, threads=1, quantization=quantization).model
+    together = make_engine(windowed_model, kernels, threads, quantization=quantization).model
     for _ in range(4):
         texts = [random_tokens(rng, rng.randint(1, 200)) for _ in range(4)]
         for text, logits in zip(texts, run_in_random_chunks(together, texts, rng), strict=True):
             assert torch.equal(logits, prefill(alone, text)[0])
+
+
+@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+def test_a_16_bit_cache_hardly_changes_the_logits(windowed_model, kernels):
+    """No matrix of this model has a width that can be quantised."""
+    tokens = random_tokens(random.Random(0), 150)
+    whole, rounded = (make_engine(windowed_model, kernels, quantization=q) for q in (None, "q8_0"))
+    expected, actual = (prefill(engine.model, tokens)[0] for engine in (whole, rounded))
+    assert 0 < actual.dist(expected) < 2e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+def test_a_16_bit_cache_holds_the_nearest_fp16(tiny_model, kernels):
+    """A lone token attends to its own value, which this layer only passes on."""
+    sizes = {"num_layers": 1, "num_heads": 1, "num_kv_heads": 1, "head_dim": 60}
+    spec = replace(source_of(tiny_model).served_spec("q8_0"), layers=(LayerSpec(),), **sizes)
+    tensors = {name: torch.zeros(shape) for name, shape in layer_shapes(spec, 60).items()}
+    tensors |= {f"self_attn.{part}_proj.weight": torch.eye(60) for part in "vo"}
+    decoder = make_backend(kernels).decoder(spec, [assemble_layer(tensors)], num_blocks=200)
+
+    torch.manual_seed(0)
+    values = torch.randn(200, 60) * 2.0 ** torch.randint(-28, 18, (200, 60))
+    values[0] = 2048 + torch.arange(60)  # with ties
+    values[1, 0] = float("nan")
+    spans = [Span([block], 0, 0, 1) for block in range(200)]
+    held, _ = decoder.forward(torch.zeros(200, 60), spans, first_input=values)
+    expected = values.clamp(-65504, 65504).half().float()
+    expected[1] = float("nan")
+    torch.testing.assert_close(held, expected, atol=0, rtol=0, equal_nan=True)
 
 
 def test_smollm_verifies_a_block_to_the_same_bits_as_single_tokens(smollm):

@@ -222,7 +222,7 @@ def test_blocks_stay_about_as_small_as_in_their_file(tmp_path, monkeypatch, kind
     held, allocate = [model.tensors()["model.embed_tokens.weight"].data.nbytes], Arena.allocate
     monkeypatch.setattr(Arena, "allocate", lambda self, n: held.append(n) or allocate(self, n))
     backend = make_engine(path, num_blocks=1).model.backend
-    total = sum(held) - backend.bytes_per_block(model.spec)
+    total = sum(held) - backend.bytes_per_block(model.served_spec(None))
     assert count_weight_bytes(model, backend) == pytest.approx(total, rel=0.06)
     assert total == pytest.approx(path.stat().st_size, rel=0.08)
 

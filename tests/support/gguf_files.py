@@ -76,10 +76,7 @@ def save_gguf(path, folder, kind="Q8_0", keys=(), change=None, reference=None, *
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, (rows, own) in tensors.items():
         writer.add_tensor(name, rows, raw_dtype=gguf.GGMLQuantizationType[own])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    _write(writer)
     return path
 
 
@@ -118,3 +115,28 @@ def _describe_tokenizer(folder, vocab_size):
         "tokenizer.ggml.eos_token_id": ids[settings["eos_token"]],
         "tokenizer.chat_template": settings["chat_template"],
     }
+
+
+def round_gguf(source, path, kind):
+    """As llama-quantize does, to the matrices that it can. Returns how many those were."""
+    reader, kind = gguf.GGUFReader(source), gguf.GGMLQuantizationType[kind]
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    rounded = {t.name for t in reader.tensors if len(t.shape) == 2 and t.shape[0] % 32 == 0}
+    for tensor in reader.tensors:
+        if tensor.name in rounded:
+            rows = gguf.quantize(gguf.dequantize(tensor.data, tensor.tensor_type), kind)
+            writer.add_tensor(tensor.name, rows, raw_dtype=kind)
+        else:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    _write(writer)
+    return len(rounded)
+
+
+def _write(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -115,7 +115,7 @@ def make_backend(kernels="auto", threads=2):
 
 def make_engine(path, kernels="auto", threads=2, num_blocks=64, quantization=None, **settings):
     backend, model = make_backend(kernels, threads), open_model(str(path))
-    cache_bytes = num_blocks * backend.bytes_per_block(model.spec)
+    cache_bytes = num_blocks * backend.bytes_per_block(model.served_spec(quantization))
     settings = EngineSettings(kv_cache_memory_bytes=cache_bytes, **settings)
     return load_engine(model, settings, backend, quantization)
 

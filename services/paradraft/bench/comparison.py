@@ -43,6 +43,7 @@ def take_turns(
     floor: MemoryFloor,
     description: str,
 ) -> list[Turn]:
+    contenders = [contender.sharing_prefixes() for contender in contenders]
     for contender in contenders:
         contender.warm_up(settings)
     turns = []

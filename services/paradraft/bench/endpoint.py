@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import httpx
@@ -40,10 +40,15 @@ class Contender:
     is_bit_exact: bool = False
     engine: str = "native"
     is_seeded: bool = True
+    cache_salt: str | None = None  # by default a new one for each request
 
     @property
     def is_local(self) -> bool:
         return self.client.base_url.host in ("127.0.0.1", "::1", "localhost")
+
+    def sharing_prefixes(self) -> "Contender":
+        """Its requests then reuse one another's system prompt, as another maker's server does."""
+        return replace(self, cache_salt=secrets.token_hex(8))
 
     def warm_up(self, settings: dict[str, Any]) -> None:
         self.stream(_WARM_UP, {**settings, "max_tokens": 16})
@@ -72,7 +77,8 @@ class Contender:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         if self.speculation is not None:
             # The salt keeps a prompt's second run from profiting by its first.
-            body |= {"speculation": self.speculation, "cache_salt": secrets.token_hex(8)}
+            salt = self.cache_salt or secrets.token_hex(8)
+            body |= {"speculation": self.speculation, "cache_salt": salt}
         if not self.is_seeded:
             body.pop("seed", None)
         return body

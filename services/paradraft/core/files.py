@@ -27,17 +27,22 @@ def open_private(path: str | Path, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT, 0o600)
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """It appears whole or not at all. A folder takes one writer at a time."""
+@contextmanager
+def writing_whole(path: Path) -> Iterator[Path]:
+    """Gives where to write, so that it appears whole or not at all. One at a time in a folder."""
     unfinished = path.with_name(UNFINISHED)
     try:
-        with open(unfinished, "wb", opener=open_private) as file:
-            file.write(content)
-            file.flush()
+        yield unfinished
+        with open(unfinished, "rb") as file:
             os.fsync(file.fileno())
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with writing_whole(path) as unfinished, open(unfinished, "wb", opener=open_private) as file:
+        file.write(content)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Drafters in llama.cpp's GGUF form, read as a flat config with its tensors, and written."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from paradraft.core.errors import UserError
-from paradraft.core.files import UNFINISHED, Json
+from paradraft.core.files import Json, writing_whole
 from paradraft.drafter.config import DFlash2Sizes, DrafterConfig
 from paradraft.drafter.formats import flat
 from paradraft.drafter.formats.keys import EAGLE_TAPS
@@ -106,7 +107,7 @@ def write_drafter(
     }
     keys |= of_tokenizer | ({} if config.is_eagle else {_MASK_TOKEN: config.mask_token})
 
-    writer = gguf.GGUFWriter(path.with_name(UNFINISHED), family)
+    writer = gguf.GGUFWriter(None, family)
     for key, value in keys.items():
         kind = gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind)
@@ -123,15 +124,12 @@ def write_drafter(
         divisors = inverse_frequencies(plain, cpu) / inverse_frequencies(rope, cpu)
         writer.add_tensor(ROPE_DIVISORS, divisors.numpy())
     try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        path.with_name(UNFINISHED).replace(path)
+        with writing_whole(path) as unfinished, closing(writer):
+            writer.write_header_to_file(unfinished)
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error}") from error
-    finally:
-        path.with_name(UNFINISHED).unlink(missing_ok=True)
 
 
 def _read_block(config: Json, places: Mapping[str, Place], mask_token: int) -> Json:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ class ModelSource(ABC):
 
     name: str  # as the user gave it
     is_converted = False  # for llama.cpp, so its weights may be rounded, and vLLM cannot run it
+    is_quantized = False
 
     @cached_property
     def dimensions(self) -> Dimensions:
@@ -33,6 +35,9 @@ class ModelSource(ABC):
     def spec(self) -> ModelSpec:
         """Refuses a model that the native engine cannot run."""
         return describe_model(self.config)
+
+    def served_spec(self, quantization: str | None) -> ModelSpec:
+        return replace(self.spec, may_round_cache=self.is_quantized or bool(quantization))
 
     @cached_property
     def fingerprint(self) -> Fingerprint:

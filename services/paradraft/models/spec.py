@@ -50,6 +50,7 @@ class ModelSpec(Dimensions):
     layers: tuple[LayerSpec, ...]
     biased_projections: frozenset[str]
     has_qk_norms: bool = False
+    may_round_cache: bool = False  # to 16 bits, which is nothing beside quantised weights
 
     def with_layers(self, **values: list[Any]) -> Self:
         """Fields of LayerSpec, each with a value for every layer."""

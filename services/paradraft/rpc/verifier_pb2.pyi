@@ -85,6 +85,7 @@ class DescribeResponse(google.protobuf.message.Message):
     PID_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
     SHORTCUT_FIELD_NUMBER: builtins.int
+    QUANTIZATION_FIELD_NUMBER: builtins.int
     model: builtins.str
     """the hub id or folder, as it was given"""
     max_model_len: builtins.int
@@ -95,6 +96,8 @@ class DescribeResponse(google.protobuf.message.Message):
     """native or vllm"""
     pid: builtins.int
     node: builtins.str
+    quantization: builtins.str
+    """as --quantization gave it, or empty"""
     @property
     def shortcut(self) -> global___Shortcut: ...
     def __init__(
@@ -108,9 +111,10 @@ class DescribeResponse(google.protobuf.message.Message):
         pid: builtins.int = ...,
         node: builtins.str = ...,
         shortcut: global___Shortcut | None = ...,
+        quantization: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shortcut", b"shortcut"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["engine", b"engine", "is_bit_exact", b"is_bit_exact", "max_model_len", b"max_model_len", "model", b"model", "node", b"node", "pid", b"pid", "shortcut", b"shortcut", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine", b"engine", "is_bit_exact", b"is_bit_exact", "max_model_len", b"max_model_len", "model", b"model", "node", b"node", "pid", b"pid", "quantization", b"quantization", "shortcut", b"shortcut", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 

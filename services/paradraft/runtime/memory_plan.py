@@ -119,7 +119,8 @@ def plan_native(
     drafter: Drafter | None,
     quantization: str | None = None,
 ) -> None:
-    config, backend, device = model.spec, _like_backend(hardware), hardware.device
+    config, device = model.served_spec(quantization), hardware.device
+    backend = _like_backend(hardware)
     block_bytes = backend.bytes_per_block(config)
     num_blocks, length = size_cache(settings, config.rope.max_positions, block_bytes)
     plan.hold(device, "The model's weights", count_weight_bytes(model, backend, quantization))

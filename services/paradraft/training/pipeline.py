@@ -122,7 +122,7 @@ def _digest_frozen(start: Checkpoint) -> str:
 
 def _open_verifier(job: TrainSettings, prompts: list[Prompt]) -> Verifier:
     if job.engine != "vllm":
-        return NativeVerifier(job.source, job, quantize=job.quantize_answers)
+        return NativeVerifier(job.source, job, job.quantization, quantize=job.quantize_answers)
     return VllmVerifier(
         job.source, job.narrow(VllmSettings), job, max(map(len, prompts)) + job.max_tokens
     )

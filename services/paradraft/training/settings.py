@@ -7,7 +7,13 @@ from typing import Any, ClassVar
 
 from paradraft.core.settings import values
 from paradraft.core.settings.base import Settings, setting
-from paradraft.core.settings.engine import ALGORITHMS, EngineChoice, Hardware, ModelChoice
+from paradraft.core.settings.engine import (
+    ALGORITHMS,
+    EngineChoice,
+    Hardware,
+    ModelChoice,
+    Quantization,
+)
 from paradraft.core.settings.prompts import PromptFiles
 from paradraft.models import open_model
 from paradraft.models.source import ModelSource
@@ -50,7 +56,9 @@ class Answers(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(ModelChoice, PromptFiles, NewDrafter, Answers, EngineChoice, Hardware):
+class TrainSettings(
+    ModelChoice, PromptFiles, NewDrafter, Answers, EngineChoice, Hardware, Quantization
+):
     out: Path = setting(MISSING, "for the drafter", values.path, "DIR")
     init: str | None = setting(
         None, "a drafter to go on from, whose shape is kept", metavar="SOURCE"
@@ -65,7 +73,7 @@ class TrainSettings(ModelChoice, PromptFiles, NewDrafter, Answers, EngineChoice,
 
     def check(self) -> None:
         super().check()
-        self.refuse_on_vllm("quantize_answers")
+        self.refuse_on_vllm("quantize_answers", Quantization)
         if self.steps:
             self.refuse("cannot go with --steps", "minutes")
 

@@ -50,9 +50,16 @@ class Verifier(Protocol):
 class NativeVerifier:
     stays_loaded = True
 
-    def __init__(self, model: ModelSource, hardware: Hardware, *, quantize: bool = False) -> None:
+    def __init__(
+        self,
+        model: ModelSource,
+        hardware: Hardware,
+        quantization: str | None = None,
+        *,
+        quantize: bool = False,
+    ) -> None:
         """To `quantize` changes the answers and their states, and never the evaluation."""
-        self._model, self._hardware = model, hardware
+        self._model, self._hardware, self._quantization = model, hardware, quantization
         self._engine = self._load(quantize=quantize)
         self.max_model_len = self._engine.max_model_len
 
@@ -96,7 +103,8 @@ class NativeVerifier:
             raise UserError("--quantize-answers needs the C kernels, on --device cpu.")
         on_cpu = self._hardware.device == "cpu"
         settings = EngineSettings(max_num_seqs=SEQUENCES_ON_A_CPU) if on_cpu else EngineSettings()
-        return load_engine(self._model, settings, backend.quantized() if quantize else backend)
+        backend = backend.quantized() if quantize else backend
+        return load_engine(self._model, settings, backend, self._quantization)
 
 
 class _StoreRecorder:

@@ -40,11 +40,11 @@ Call = grpc.aio.ServicerContext[Any, Any]
 
 
 class VerifierService(verifier_pb2_grpc.VerifierServicer):
-    def __init__(self, model: str, thread: EngineThread, stall_seconds: float) -> None:
+    def __init__(self, model: str, thread: EngineThread, settings: VerifierSettings) -> None:
         self.streams = StreamServer(self._generate)
         self._model = model
         self._thread = thread
-        self._stall_seconds = stall_seconds
+        self._quantization, self._stall_seconds = settings.quantization, settings.stall_seconds
         self._instance = secrets.randbits(64)
         self._drain: tuple[float, float] | None = None  # its earliest and latest end
 
@@ -63,6 +63,7 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
         engine = self._thread.engine
         return verifier_pb2.DescribeResponse(
             model=self._model,
+            quantization=self._quantization or "",
             max_model_len=engine.max_model_len,
             vocab_size=engine.vocab_size,
             is_bit_exact=engine.is_bit_exact,
@@ -145,7 +146,7 @@ async def serve(
     address = listen(server, settings.host, settings.port)
     compiler = GrammarCompiler(model, engine.vocab_size)
     thread = EngineThread(engine, compiler, asyncio.get_running_loop())
-    service = VerifierService(model.name, thread, settings.stall_seconds)
+    service = VerifierService(model.name, thread, settings)
     verifier_pb2_grpc.add_VerifierServicer_to_server(service, server)
     await service.streams.start()
     await server.start()

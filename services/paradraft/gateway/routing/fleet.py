@@ -100,7 +100,7 @@ class Fleet:
     async def _keep_checking(self, replica: Replica) -> None:
         """One that is no longer listed may still be draining."""
         while self.replicas.get(replica.number) is replica or not replica.is_idle:
-            await replica.check()
+            await replica.check(lambda: self.ready)
             if self.ready:
                 self._last_ready = time.monotonic()
                 self.describe()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
@@ -63,12 +63,18 @@ class Replica:
     def load(self) -> int:
         return len(self._calls) + self._num_foreign
 
-    async def check(self) -> None:
+    async def check(self, list_ready: Callable[[], list["Replica"]]) -> None:
         num_own_before = len(self._calls)  # one may end while the answer is on its way
         try:
             stats = await self._fetch_stats(FROZEN_SECONDS)
             if stats.instance != self._instance:
                 await self._meet(stats.instance)
+            if any(
+                r.description.quantization != self.description.quantization
+                for r in list_ready()
+                if r is not self
+            ):
+                raise VerifierLostError("its --quantization is not that of the others")
         except VerifierLostError as error:
             self.stats = None
             self._set_fault(str(error))

@@ -54,6 +54,7 @@ class CDecoder:
             num_kv_heads=config.num_kv_heads,
             head_dim=config.head_dim,
             padded_head_dim=_padded_head_dim(config),
+            cache_format=library.FP16 if config.may_round_cache else library.FP32,
             norm_epsilon=config.norm_epsilon,
             rope_magnitude=config.rope.magnitude,
         )
@@ -122,8 +123,8 @@ def _describe_layer(
 
 
 def bytes_per_block(config: ModelSpec) -> int:
-    floats_per_token = 2 * config.num_layers * config.num_kv_heads * _padded_head_dim(config)
-    return BLOCK_SIZE * floats_per_token * torch.float32.itemsize
+    values_per_token = 2 * config.num_layers * config.num_kv_heads * _padded_head_dim(config)
+    return BLOCK_SIZE * values_per_token * (2 if config.may_round_cache else 4)
 
 
 def _padded_head_dim(config: ModelSpec) -> int:

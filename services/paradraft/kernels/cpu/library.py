@@ -56,6 +56,7 @@ class Decoder(ctypes.Structure):
         ("inverse_frequencies", c_void_p),
         *((name, c_int32) for name in ("num_layers", "hidden_size", "intermediate_size")),
         *((name, c_int32) for name in ("num_heads", "num_kv_heads", "head_dim", "padded_head_dim")),
+        ("cache_format", c_int32),
         ("norm_epsilon", c_float),
         ("rope_magnitude", c_float),
     )

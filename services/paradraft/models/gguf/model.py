@@ -13,7 +13,7 @@ from paradraft.models.gguf.file import read_gguf
 from paradraft.models.gguf.tensors import GgufTensors
 from paradraft.models.gguf.vocabulary import Vocabulary
 from paradraft.models.source import ModelSource
-from paradraft.models.tensors import Stored
+from paradraft.models.tensors import BLOCK_TYPES, Stored
 
 
 class GgufModel(ModelSource):
@@ -29,6 +29,7 @@ class GgufModel(ModelSource):
         except UserError as error:
             raise UserError(f"{name}: {error}".replace("config.json", "its config")) from error
         self._tensors = GgufTensors(places, spec, self._config["model_type"], name)
+        self.is_quantized = any(place.format in BLOCK_TYPES for place in places.values())
         self._vocabulary = Vocabulary(self._keys, name)
         if (count := len(self._vocabulary.tokens)) > spec.vocab_size:
             raise UserError(f"{name} has {count} tokens, but embeds only {spec.vocab_size}.")

@@ -21,7 +21,7 @@ MAX_DEFAULT_CACHE_BYTES = 4 * 2**30
 def load_engine(
     model: ModelSource, settings: EngineSettings, backend: Backend, quantization: str | None = None
 ) -> NativeEngine:
-    config = model.spec  # refuses a model before its weights download
+    config = model.served_spec(quantization)  # refuses a model before its weights download
     num_blocks, max_model_len = size_cache(
         settings, config.rope.max_positions, backend.bytes_per_block(config)
     )

@@ -28,21 +28,22 @@ typedef struct {
 
 /* Keys or values of one block, a panel wide. */
 typedef struct {
-    const float *data;
-    const float *upcoming[2]; /* prefetched in order and side by side, for panel.h's reason */
+    Format format;
+    const char *data;
+    const char *upcoming[2]; /* prefetched in order and side by side, for panel.h's reason */
     int stride, depth;
 } Slice;
 
 INLINE void accumulate_fixed(Tile tile, const float *input, size_t input_stride, Slice slice,
-                             const int num_rows) {
+                             const int num_rows, const Format format) {
+    const size_t size = bytes_of(format);
     Tile sums;
     copy_rows(sums, tile, num_rows);
     for (size_t k = 0; k < (size_t)slice.depth; k++) {
-        for (int i = 0; i < PANEL_WIDTH; i += CACHE_LINE / sizeof(float))
+        for (size_t line = 0; line < PANEL_WIDTH * size; line += CACHE_LINE)
             for (int stream = 0; stream < 2; stream++)
-                __builtin_prefetch(slice.upcoming[stream] + k * PANEL_WIDTH + i);
-        const char *weights = (const char *)(slice.data + k * slice.stride);
-        add_input(sums, input + k, input_stride, weights, num_rows, FP32);
+                __builtin_prefetch(slice.upcoming[stream] + k * PANEL_WIDTH * size + line);
+        add_input(sums, input + k, input_stride, slice.data + k * slice.stride * size, num_rows, format);
     }
     copy_rows(tile, sums, num_rows);
 }
@@ -50,7 +51,9 @@ INLINE void accumulate_fixed(Tile tile, const float *input, size_t input_stride,
 /* tile += input x slice, for 1 to TILE_ROWS rows. */
 KERNEL void accumulate(Tile tile, const float *input, size_t input_stride, const Slice *slice,
                        int num_rows) {
-#define ACCUMULATE(rows) accumulate_fixed(tile, input, input_stride, *slice, rows)
+#define ACCUMULATE(rows)                                                                   \
+    slice->format == FP16 ? accumulate_fixed(tile, input, input_stride, *slice, rows, FP16) \
+                          : accumulate_fixed(tile, input, input_stride, *slice, rows, FP32)
     FIX_ROWS(ACCUMULATE)
 #undef ACCUMULATE
 }
@@ -81,13 +84,14 @@ INLINE void score_keys(const Attention *attention, QueryTile tile, const int32_t
     const Pass *pass = attention->pass;
     int head_dim = pass->decoder->head_dim, first_block = keys.first / BLOCK_SIZE;
     int last_block = (keys.end - 1) / BLOCK_SIZE;
-    Slice slice = {.stride = BLOCK_SIZE, .depth = head_dim};
+    Slice slice = {pass->decoder->cache_format, .stride = BLOCK_SIZE, .depth = head_dim};
+    size_t size = bytes_of(slice.format);
     for (int key = first_block * BLOCK_SIZE; key < keys.end; key += PANEL_WIDTH) {
         int block = key / BLOCK_SIZE, token = key % BLOCK_SIZE;
-        const float *next = keys_of(pass, blocks[min(block + 1, last_block)], tile.kv_head);
-        slice.data = keys_of(pass, blocks[block], tile.kv_head) + token;
-        slice.upcoming[0] = next + token * head_dim;
-        slice.upcoming[1] = values_of(pass, blocks[block], tile.kv_head) + token * head_dim;
+        const char *next = keys_of(pass, blocks[min(block + 1, last_block)], tile.kv_head);
+        slice.data = keys_of(pass, blocks[block], tile.kv_head) + token * size;
+        slice.upcoming[0] = next + token * head_dim * size;
+        slice.upcoming[1] = values_of(pass, blocks[block], tile.kv_head) + token * head_dim * size;
         Tile sums;
         clear(sums);
         accumulate(sums, queries, head_dim, &slice, tile.num_queries);
@@ -117,15 +121,16 @@ INLINE void mix_values(const Attention *attention, QueryTile tile, const int32_t
                        KeyRange keys, const float *weights, Tile *sums) {
     const Pass *pass = attention->pass;
     int width = pass->decoder->padded_head_dim, last_block = (keys.end - 1) / BLOCK_SIZE;
-    Slice slice = {.stride = width};
+    Slice slice = {pass->decoder->cache_format, .stride = width};
+    size_t size = bytes_of(slice.format);
     for (int key = keys.first; key < keys.end; key += slice.depth) {
         int block = key / BLOCK_SIZE, token = key % BLOCK_SIZE;
-        const float *values = values_of(pass, blocks[block], tile.kv_head) + token * width;
-        const float *next = values_of(pass, blocks[min(block + 1, last_block)], tile.kv_head);
+        const char *values = values_of(pass, blocks[block], tile.kv_head) + token * width * size;
+        const char *next = values_of(pass, blocks[min(block + 1, last_block)], tile.kv_head);
         slice.depth = min(BLOCK_SIZE - token, keys.end - key);
         for (int column = 0; column < width; column += PANEL_WIDTH) {
-            slice.data = values + column;
-            slice.upcoming[0] = slice.upcoming[1] = next + column * BLOCK_SIZE;
+            slice.data = values + column * size;
+            slice.upcoming[0] = slice.upcoming[1] = next + column * BLOCK_SIZE * size;
             accumulate(sums[column / PANEL_WIDTH], weights + key, attention->score_stride, &slice,
                        tile.num_queries);
         }

@@ -57,7 +57,7 @@ typedef struct {
     const float *query_norm, *key_norm; /* or NULL */
     /* Its part of the first block. A block has all layers, so short texts touch few pages:
      * [block][layer][kv head]: keys [padded dim][token], values [token][padded dim] */
-    float *cache;
+    char *cache;
     int32_t window; /* a row sees keys fewer than this many places back; 0 for all */
     int32_t causal; /* otherwise a row also sees the rest of its span */
     int32_t has_rope;
@@ -68,6 +68,7 @@ typedef struct {
     const float *inverse_frequencies;
     int32_t num_layers, hidden_size, intermediate_size;
     int32_t num_heads, num_kv_heads, head_dim, padded_head_dim;
+    Format cache_format; /* FP32 or FP16 */
     float norm_epsilon, rope_magnitude;
 } Decoder;
 

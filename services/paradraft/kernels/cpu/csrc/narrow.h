@@ -68,3 +68,14 @@ INLINE Vector widen_halves(const void *source) {
     return (Vector)((Bits)choose(size < 0x400, tiny, (Vector)normal) | (Bits)(bits ^ size) << 16);
 }
 #endif
+
+/* The nearest fp16s, in the low bits. What is too large gives the largest, unless it is infinite. */
+INLINE Bits round_to_halves(Vector values) {
+    Integers size = (Integers)values & INT32_MAX;
+    Integers normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    Integers tiny = (Integers)((Vector)size + 0.5f) - bits_of(0.5f);
+    Integers largest = 0x7bff + ((size >= bits_of(INFINITY)) & 1) + ((size > bits_of(INFINITY)) & 0x200);
+    Vector half = choose(size < bits_of(0x1p-14f), (Vector)tiny, (Vector)normal);
+    half = choose(size > bits_of(65504.f), (Vector)largest, half);
+    return (Bits)half | ((Bits)values ^ (Bits)size) >> 16;
+}

@@ -1,6 +1,7 @@
 /* Where a batch's rows live in the KV cache, and putting their keys and values there. */
 #pragma once
 
+#include "narrow.h"
 #include "norm.h"
 
 #define CACHE_ROWS_PER_TASK 32
@@ -31,15 +32,21 @@ INLINE float *head_of(const Pass *pass, size_t row, int head) {
     return pass->qkv + row * qkv_width(pass->decoder) + head * pass->decoder->head_dim;
 }
 
-INLINE float *keys_of(const Pass *pass, size_t block, int kv_head) {
-    const Decoder *decoder = pass->decoder;
-    size_t floats_per_head = 2 * BLOCK_SIZE * decoder->padded_head_dim;
-    size_t heads_per_block = (size_t)decoder->num_layers * decoder->num_kv_heads;
-    return pass->layer->cache + (block * heads_per_block + kv_head) * floats_per_head;
+INLINE size_t bytes_of(Format cache_format) { return cache_format == FP16 ? 2 : 4; }
+
+/* Of one head's keys in a block, or of its values. */
+INLINE size_t bytes_per_side(const Decoder *decoder) {
+    return BLOCK_SIZE * decoder->padded_head_dim * bytes_of(decoder->cache_format);
 }
 
-INLINE float *values_of(const Pass *pass, size_t block, int kv_head) {
-    return keys_of(pass, block, kv_head) + BLOCK_SIZE * pass->decoder->padded_head_dim;
+INLINE char *keys_of(const Pass *pass, size_t block, int kv_head) {
+    const Decoder *decoder = pass->decoder;
+    size_t heads_per_block = (size_t)decoder->num_layers * decoder->num_kv_heads;
+    return pass->layer->cache + (block * heads_per_block + kv_head) * 2 * bytes_per_side(decoder);
+}
+
+INLINE char *values_of(const Pass *pass, size_t block, int kv_head) {
+    return keys_of(pass, block, kv_head) + bytes_per_side(pass->decoder);
 }
 
 KERNEL void locate_rows(const Pass *pass, const Batch *batch) {
@@ -82,6 +89,18 @@ INLINE void position_head(const Pass *pass, size_t row, const float *input, cons
     }
 }
 
+/* Its numbers go to the places first, first + stride, and so on. */
+INLINE void cache_head(const Decoder *decoder, const float *head, void *side, int first, int stride) {
+    int head_dim = decoder->head_dim;
+    if (decoder->cache_format == FP32)
+        for (int d = 0; d < head_dim; d++) ((float *)side)[first + d * stride] = head[d];
+    else
+        for (int d = 0; d < head_dim; d += LANES) { /* the cache's heads are padded with zeros */
+            Bits halves = round_to_halves(load_some(head + d, head_dim - d, 0));
+            for (int i = 0; i < LANES; i++) ((uint16_t *)side)[first + (d + i) * stride] = halves[i];
+        }
+}
+
 KERNEL void cache_rows(const void *job, int task, int thread) {
     const Pass *pass = job;
     const Decoder *decoder = pass->decoder;
@@ -93,12 +112,9 @@ KERNEL void cache_rows(const void *job, int task, int thread) {
 
         float *key = head_of(pass, i, decoder->num_heads + kv_head);
         position_head(pass, i, key, pass->layer->key_norm, key);
-        float *keys = keys_of(pass, block, kv_head);
-        for (int d = 0; d < decoder->head_dim; d++) keys[d * BLOCK_SIZE + token] = key[d];
-
-        memcpy(values_of(pass, block, kv_head) + token * decoder->padded_head_dim,
-               head_of(pass, i, decoder->num_heads + decoder->num_kv_heads + kv_head),
-               decoder->head_dim * sizeof(float));
+        cache_head(decoder, key, keys_of(pass, block, kv_head), token, BLOCK_SIZE);
+        cache_head(decoder, head_of(pass, i, decoder->num_heads + decoder->num_kv_heads + kv_head),
+                   values_of(pass, block, kv_head), token * decoder->padded_head_dim, 1);
     }
 }
 
