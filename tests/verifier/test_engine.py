@@ -12,6 +12,7 @@ from paradraft.core.generation import Request
 from paradraft.core.sampling import Sampling
 from paradraft.speculation.interface import Draft
 from paradraft.speculation.sources import context_sync
+from paradraft.verifier.native import pace
 from support.drafters import ScriptedDrafter, foresight
 from support.models import (
     ALL_KERNELS,
@@ -160,3 +161,28 @@ def test_the_context_never_exceeds_the_model_or_the_cache(tiny_model):
         make_engine(tiny_model, max_model_len=513)
     with pytest.raises(UserError, match="--kv-cache-memory-bytes"):
         make_engine(tiny_model, num_blocks=3, max_model_len=97)
+
+
+def test_a_slow_model_reads_a_prompt_in_short_steps(tiny_model, monkeypatch):
+    def read(**settings):
+        engine, outputs, num_steps = make_engine(tiny_model, **settings), [], 0
+        engine.add(0, replace(REQUEST, max_tokens=1, num_logprobs=3))
+        while engine.num_unfinished:
+            engine.step(outputs.extend)
+            num_steps += 1
+        return num_steps, outputs
+
+    num_steps, outputs = read()
+    monkeypatch.setattr(pace, "STEP_SECONDS", 1e-9)
+    assert (num_steps, read()) == (1, (6, outputs))
+    assert read(max_num_batched_tokens=50) == (2, outputs)
+
+
+@pytest.mark.parametrize(("num_weights", "per_row"), [(3e10, 0.1), (2e9, 0.004), (2e9, 0.2)])
+def test_the_pace_finds_the_rows_that_fill_a_short_step(num_weights, per_row):
+    found = pace.Pace(num_weights)
+    for _ in range(4):
+        assert found.num_rows * per_row < 10
+        found.observe(found.num_rows, found.num_rows * per_row)
+        found.observe(1, 8 * per_row)
+    assert found.num_rows * per_row == pytest.approx(pace.STEP_SECONDS, rel=0.05)

@@ -33,7 +33,7 @@ def writing_whole(path: Path) -> Iterator[Path]:
     unfinished = path.with_name(UNFINISHED)
     try:
         yield unfinished
-        with open(unfinished, "rb") as file:
+        with unfinished.open("rb") as file:
             os.fsync(file.fileno())
         unfinished.replace(path)
     finally:

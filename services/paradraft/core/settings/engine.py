@@ -76,7 +76,7 @@ class EngineSettings(Settings):
     )
     max_num_seqs: int | None = setting(None, "sequences in a step (default: 64)", values.integer(1))
     max_num_batched_tokens: int | None = setting(
-        None, "tokens in a step (default: 384)", values.integer(1)
+        None, "tokens in a step (default: 384, or as many as take 4 s)", values.integer(1)
     )
     kv_cache_memory_bytes: int | None = setting(
         None, "such as 2GiB (default: one full sequence, 0.75 to 4 GiB)", values.cache_size, "SIZE"

@@ -19,6 +19,7 @@ from paradraft.verifier.native.acceptance import accept
 from paradraft.verifier.native.block_pool import BlockPool
 from paradraft.verifier.native.logits_processor import LogitsProcessor
 from paradraft.verifier.native.model import LanguageModel
+from paradraft.verifier.native.pace import Pace
 from paradraft.verifier.native.profile import profile_steps
 from paradraft.verifier.native.runner import ModelRunner, Verdict
 from paradraft.verifier.native.scheduler import Chunk, Scheduler
@@ -40,6 +41,7 @@ class NativeEngine:
         max_sequences: int,
         max_rows: int,
         caches_prefixes: bool = True,
+        keeps_steps_short: bool = False,
     ) -> None:
         self.model = model
         self.max_model_len = max_model_len
@@ -55,6 +57,7 @@ class NativeEngine:
         self._runner = ModelRunner(model)
         self._sequences: dict[int, SequenceState] = {}
         self._caches_prefixes = caches_prefixes
+        self._pace = Pace(model.num_weights) if keeps_steps_short else None
 
     @property
     def num_unfinished(self) -> int:
@@ -89,11 +92,13 @@ class NativeEngine:
     def step(self, emit: Callable[[list[Output]], object]) -> None:
         clock = StepClock(self.model.backend)
         drafter_layers = self._tap_for_subscribers()
-        chunks = self.scheduler.schedule()
+        chunks = self.scheduler.schedule(self._pace.num_rows if self._pace else None)
         if not chunks:
             return
         verdicts = self._runner.run(chunks)
         clock.end_pass()
+        if self._pace:
+            self._pace.observe(sum(chunk.num_rows for chunk in chunks), clock.until_verified)
         outputs = list(map(self._commit, chunks, verdicts))
         emit([output for output in outputs if output.has_news])  # clients do not wait for drafts
         round_cost = RoundCost()

@@ -32,6 +32,7 @@ def load_engine(
         max_sequences=settings.max_num_seqs or USUAL_SEQUENCES,
         max_rows=settings.max_num_batched_tokens or USUAL_ROWS,
         caches_prefixes=settings.enable_prefix_caching,
+        keeps_steps_short=not settings.max_num_batched_tokens,
     )
 
 

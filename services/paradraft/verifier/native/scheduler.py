@@ -56,9 +56,10 @@ class Scheduler:
         self._max_sequences = max_sequences
         self._max_rows = max_rows
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, max_extra_rows: int | None = None) -> list[Chunk]:
+        """Extra rows are those beyond one for each running sequence."""
         chunks: list[Chunk] = []
-        budget = self._max_rows
+        budget = min(self._max_rows, len(self.running) + (max_extra_rows or self._max_rows))
         while budget and (len(chunks) < len(self.running) or self._admit_next()):
             sequence = self.running[len(chunks)]
             end = min(len(sequence.tokens), sequence.num_computed + budget)

@@ -28,12 +28,17 @@ INLINE Integers read_quad(const char *words, size_t stream_bytes, int quad, cons
     return (Integers)(codes | (high & (num_high == 1 ? 0x10101010 : 0x30303030)));
 }
 
-/* `group` counts through all panels, and `part` through all their parts. */
-INLINE void read_factors(Vector values[2], Factors factors, size_t group, size_t part) {
-    size_t owner = factors.multipliers ? group / GROUPS_PER_SUPER : group;
-    const uint16_t *halves = factors.halves + owner * PANEL_WIDTH;
-    __builtin_prefetch(halves + GROUPS_AHEAD * PANEL_WIDTH);
-    for (int half = 0; half < 2; half++) values[half] = widen_halves(halves + half * LANES);
+/* `group` counts through all panels, and `part` through all their parts. A super-group's fp16s are
+ * widened at its first group, and kept in `widened` for the others. */
+INLINE void read_factors(Vector values[2], Vector widened[2], Factors factors, size_t group,
+                         size_t part) {
+    if (!factors.multipliers || group % GROUPS_PER_SUPER == 0) {
+        size_t owner = factors.multipliers ? group / GROUPS_PER_SUPER : group;
+        const uint16_t *halves = factors.halves + owner * PANEL_WIDTH;
+        __builtin_prefetch(halves + GROUPS_AHEAD * PANEL_WIDTH);
+        for (int half = 0; half < 2; half++) widened[half] = widen_halves(halves + half * LANES);
+    }
+    for (int half = 0; half < 2; half++) values[half] = widened[half];
     if (!factors.multipliers) return;
     const int8_t *multipliers = factors.multipliers + part * PANEL_WIDTH;
     __builtin_prefetch(multipliers + 2 * GROUPS_AHEAD * PANEL_WIDTH);
@@ -76,6 +81,7 @@ INLINE void sum_groups_fixed(Tile tile, const Matrix *matrix, int panel, const G
     const size_t num_groups = count_groups(matrix), stream_bytes = matrix->stream_bytes;
     const size_t group_bytes = 2 * sizeof(Vector), num_parts = count_parts(format);
     Tile sums = {0};
+    Vector scales[2] = {0}, offsets[2] = {0};
     for (size_t group = panel * num_groups; group < (panel + 1) * num_groups; group++) {
         const char *words = matrix->weights + group * group_bytes;
         UNROLLED for (int stream = 0; stream < bits_of_code(format); stream++)
@@ -86,7 +92,7 @@ INLINE void sum_groups_fixed(Tile tile, const Matrix *matrix, int panel, const G
         UNROLLED for (size_t part = 0; part < num_parts; part++) {
             Integers products[TILE_ROWS][2] = {0};
             multiply_part(products, words, stream_bytes, rows, part, num_rows, format);
-            read_factors(factors, matrix->scales, group, group * num_parts + part);
+            read_factors(factors, scales, matrix->scales, group, group * num_parts + part);
             UNROLLED for (int row = 0; row < num_rows; row++)
                 UNROLLED for (int half = 0; half < 2; half++) {
                     Vector product = multiply_add(__builtin_convertvector(products[row][half], Vector),
@@ -96,7 +102,7 @@ INLINE void sum_groups_fixed(Tile tile, const Matrix *matrix, int panel, const G
                 }
         }
         if ((format == CODES_4 || format == CODES_5) && matrix->offsets.halves) {
-            read_factors(factors, matrix->offsets, group, group);
+            read_factors(factors, offsets, matrix->offsets, group, group);
             add_weighted(sums, &rows->total, sizeof(Group) / sizeof(float), factors, num_rows);
         }
         rows += num_rows;

@@ -6,6 +6,9 @@
 #include "rounding.h"
 
 #define ROWS_PER_TASK 96 /* their inputs stay in the L2 cache from panel to panel */
+#define BLOCKED_ROWS 16  /* more, as in a prompt, are multiplied by a block of panels at a time */
+#define BLOCK_PANELS 4
+#define TASKS_PER_THREAD 4 /* at least, so that they end together */
 
 typedef enum {
     OVERWRITE,
@@ -22,6 +25,7 @@ typedef struct {
     int first_panel;     /* the outputs before it are left alone */
     const float *steps;  /* of each row, when the input has been rounded for INT8 */
     const Group *groups; /* the input, when it has been rounded for codes */
+    int panels_per_task; /* of codes */
 } Product;
 
 INLINE int count_panels(const Product *product) {
@@ -57,16 +61,20 @@ KERNEL void multiply_panel(const void *job, int task, int thread) {
     }
 }
 
-/* The panel comes from memory once, and stays in the cache for the later tiles. */
-KERNEL void multiply_group_panel(const void *job, int task, int thread) {
+/* A block of panels comes from memory once and stays in the L2 cache, and a tile of rows stays in
+ * the L1 cache while it meets each of them. */
+KERNEL void multiply_group_panels(const void *job, int task, int thread) {
     const Product *product = job;
     const Matrix *matrix = product->matrix;
-    int panel = product->first_panel + task;
-    for (int index = 0, row = 0; row < product->num_rows;) {
-        int num_rows = first_row_of(++index, product->num_rows) - row;
-        Tile tile;
-        sum_groups(tile, matrix, panel, product->groups + row * count_groups(matrix), num_rows);
-        for (int i = 0; i < num_rows; i++) finish_row(product, row++, panel, tile[i]);
+    int first = task * product->panels_per_task;
+    int end = min(first + product->panels_per_task, count_panels(product));
+    for (int index = 0, row = 0, num_rows; row < product->num_rows; row += num_rows) {
+        num_rows = first_row_of(++index, product->num_rows) - row;
+        for (int panel = product->first_panel + first; panel < product->first_panel + end; panel++) {
+            Tile tile;
+            sum_groups(tile, matrix, panel, product->groups + row * count_groups(matrix), num_rows);
+            for (int i = 0; i < num_rows; i++) finish_row(product, row + i, panel, tile[i]);
+        }
     }
 }
 
@@ -91,7 +99,9 @@ INLINE void run_on_groups(Pool *pool, Product product) {
     Rounding rounding = {product.matrix, product.input, pool_scratch(pool), product.num_rows};
     round_in_groups(pool, &rounding);
     product.groups = rounding.groups;
-    parallel_for(pool, count_panels(&product), multiply_group_panel, &product);
+    int num_panels = count_panels(&product), share = num_panels / (TASKS_PER_THREAD * pool_size(pool));
+    product.panels_per_task = product.num_rows > BLOCKED_ROWS ? max(1, min(share, BLOCK_PANELS)) : 1;
+    parallel_for(pool, divide_up(num_panels, product.panels_per_task), multiply_group_panels, &product);
 }
 
 /* Rounds as many rows at a time as the pool has room for. Either way an input takes under 2 bytes. */

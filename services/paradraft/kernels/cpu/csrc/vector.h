@@ -13,7 +13,7 @@
 
 /* Or the compiler would reorder a long integer sum, and keep its terms on the stack. */
 #ifdef __x86_64__
-#define KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#define KEEP_IN_REGISTER(vector) __asm__("" : : "v"(vector))
 #else
 #define KEEP_IN_REGISTER(vector)
 #endif
