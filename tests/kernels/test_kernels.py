@@ -95,6 +95,16 @@ def test_a_16_bit_cache_holds_the_nearest_fp16(tiny_model, kernels):
     torch.testing.assert_close(held, expected, atol=0, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+def test_unread_rows_skip_the_last_layer_unless_it_is_tapped(tiny_model, kernels):
+    model, tokens = make_engine(tiny_model, kernels).model, random_tokens(random.Random(0), 52)
+    spans = [Span([0], 0, 0, 21, 20), Span([1], 0, 0, 2), Span([2], 0, 0, 29, 29)]
+    whole, taps = model.forward(tokens, [span._replace(num_unread=0) for span in spans], [3])
+    assert model.forward(tokens, spans, [4])[1][:, 0].equal(whole)
+    expected = torch.cat([taps[:20, 0], whole[20:23], taps[23:, 0]])
+    assert model.forward(tokens, spans)[0].equal(expected)
+
+
 def test_smollm_verifies_a_block_to_the_same_bits_as_single_tokens(smollm):
     model, tokens = make_engine(smollm).model, list(range(2000, 2060))
     (chunked,) = run_in_random_chunks(model, [tokens], random.Random(1))

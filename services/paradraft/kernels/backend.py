@@ -27,6 +27,7 @@ class Span(NamedTuple):
     start: int  # the first row's place in those blocks
     position: int  # its RoPE position; beyond `start` when earlier context is missing
     num_rows: int
+    num_unread: int = 0  # leading rows whose final states may be left unfinished
 
 
 def slots_of(blocks: Sequence[int], start: int, end: int) -> list[int]:

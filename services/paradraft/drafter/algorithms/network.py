@@ -31,7 +31,7 @@ class NewRows(NamedTuple):
         """Rows at `offset` from each sequence's anchor. The next round writes over them."""
         return [
             Span(blocks, start + length + offset, position + length + offset, num_rows)
-            for blocks, start, position, length in self.spans
+            for blocks, start, position, length, _ in self.spans
         ]
 
 

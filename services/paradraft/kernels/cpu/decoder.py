@@ -94,7 +94,7 @@ class CDecoder:
             room = len(span.blocks) * BLOCK_SIZE - num_later_rows
             if not 0 <= span.start < span.start + span.num_rows <= room:
                 raise ValueError(f"{span} does not fit its blocks")
-            fields.extend((span.num_rows, span.start, span.position, len(blocks)))
+            fields.extend((span.num_rows, span.start, span.position, len(blocks), span.num_unread))
             blocks.extend(span.blocks)
             num_rows += span.num_rows
         if min(blocks) < 0 or max(blocks) >= self._num_blocks:

@@ -48,7 +48,8 @@ class ModelRunner:
             sequence, start, end, draft = chunk
             tokens += sequence.tokens[start:end]
             tokens += draft.tokens
-            spans.append(Span(sequence.blocks, start, start, chunk.num_rows))
+            num_unread = 0 if sequence.is_scoring_prompt else chunk.num_rows - chunk.num_draws
+            spans.append(Span(sequence.blocks, start, start, chunk.num_rows, num_unread))
             for offset in range(chunk.num_draws):
                 drawing_rows.append(len(tokens) - chunk.num_draws + offset)
                 draws.append(sequence.first_draw_at(end + offset))

@@ -143,6 +143,7 @@ KERNEL void attend_tile(const void *job, int task, int thread) {
     const Decoder *decoder = pass->decoder;
     QueryTile tile = attention->tiles[task];
     int group = group_size(decoder), head_dim = decoder->head_dim;
+    if (!is_needed(pass, (tile.first_query + tile.num_queries - 1) / group)) return;
     const int32_t *blocks = pass->rows[tile.first_query / group].blocks;
     KeyRange keys = {visible_keys(pass, tile.first_query).first,
                      visible_keys(pass, tile.first_query + tile.num_queries - 1).end};

@@ -59,25 +59,39 @@ INLINE void project_heads(Pool *pool, const Pass *pass, const float *input, int 
     }
 }
 
+/* All that follows attention, for consecutive rows. */
+INLINE void finish_layer(Pool *pool, const Pass *pass, const float *attended, float *hidden,
+                         float *normed, float *gated, int num_rows) {
+    const Layer *layer = pass->layer;
+    multiply(pool, &layer->output, attended, hidden, num_rows, ADD_TO_OUTPUT);
+    rms_norm(pool, hidden, layer->mlp_norm, normed, num_rows, pass->decoder->hidden_size,
+             pass->decoder->norm_epsilon);
+    multiply(pool, &layer->gate, normed, gated, num_rows, OVERWRITE);
+    multiply(pool, &layer->up, normed, gated, num_rows, GATE_BY_OUTPUT);
+    multiply(pool, &layer->down, gated, hidden, num_rows, ADD_TO_OUTPUT);
+}
+
 INLINE void run_layer(Pool *pool, const Attention *attention, float *hidden, const float *input,
                       float *normed, float *gated) {
     const Pass *pass = attention->pass;
-    const Layer *layer = pass->layer;
-    int num_rows = pass->num_rows, width = pass->decoder->hidden_size;
-    float epsilon = pass->decoder->norm_epsilon;
+    const Decoder *decoder = pass->decoder;
+    size_t num_rows = pass->num_rows, width = decoder->hidden_size;
 
-    if (!input) rms_norm(pool, hidden, layer->attention_norm, normed, num_rows, width, epsilon);
+    if (!input)
+        rms_norm(pool, hidden, pass->layer->attention_norm, normed, num_rows, width,
+                 decoder->norm_epsilon);
     project_heads(pool, pass, input ? input : normed, 0);
     double began = now();
     cache_keys_and_values(pool, pass);
     parallel_for(pool, attention->num_tiles, attend_tile, attention);
     pool_seconds(pool)->attention += now() - began;
-    multiply(pool, &layer->output, attention->output, hidden, num_rows, ADD_TO_OUTPUT);
 
-    rms_norm(pool, hidden, layer->mlp_norm, normed, num_rows, width, epsilon);
-    multiply(pool, &layer->gate, normed, gated, num_rows, OVERWRITE);
-    multiply(pool, &layer->up, normed, gated, num_rows, GATE_BY_OUTPUT);
-    multiply(pool, &layer->down, gated, hidden, num_rows, ADD_TO_OUTPUT);
+    for (size_t first = 0, end = 0; first < num_rows; first = ++end) {
+        while (end < num_rows && is_needed(pass, end)) end++;
+        if (end > first)
+            finish_layer(pool, pass, attention->output + first * decoder->num_heads * decoder->head_dim,
+                         hidden + first * width, normed, gated, end - first);
+    }
 }
 
 KERNEL int forward(Pool *pool, const Decoder *decoder, const Batch *batch, float *hidden,
@@ -100,6 +114,7 @@ KERNEL int forward(Pool *pool, const Decoder *decoder, const Batch *batch, float
         }
         if (depth == decoder->num_layers) break;
         pass.layer = &decoder->layers[depth];
+        pass.is_final = depth == decoder->num_layers - 1 && tap == num_taps;
         run_layer(pool, &attention, hidden, depth ? NULL : first_input, normed, gated);
     }
 

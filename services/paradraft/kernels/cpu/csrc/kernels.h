@@ -78,6 +78,7 @@ typedef struct {
     int32_t start;    /* the first row's place in the sequence's cache */
     int32_t position; /* the first row's RoPE position */
     int32_t table;    /* where the sequence's blocks begin in Batch.blocks */
+    int32_t num_unread; /* leading rows of which the last layer need only cache keys and values */
 } Span;
 
 typedef struct {

@@ -10,6 +10,7 @@ typedef struct {
     const int32_t *blocks; /* of the row's sequence */
     int place;             /* in that sequence's cache */
     int span_end;          /* the place after its span's last row */
+    int is_read;           /* its final state is */
 } Row;
 
 /* One layer's view of a batch. */
@@ -17,12 +18,15 @@ typedef struct {
     const Decoder *decoder;
     const Layer *layer;
     int num_rows;
+    int is_final; /* nothing but the final states is made of its outputs */
     Row *rows;
     float *rotations; /* [row]: head_dim / 2 cosines, then as many sines */
     float *qkv;       /* [row]: query heads, key heads, value heads */
 } Pass;
 
 INLINE int group_size(const Decoder *decoder) { return decoder->num_heads / decoder->num_kv_heads; }
+
+INLINE int is_needed(const Pass *pass, int row) { return !pass->is_final || pass->rows[row].is_read; }
 
 INLINE int qkv_width(const Decoder *decoder) {
     return (decoder->num_heads + 2 * decoder->num_kv_heads) * decoder->head_dim;
@@ -57,7 +61,7 @@ KERNEL void locate_rows(const Pass *pass, const Batch *batch) {
     for (const Span *span = batch->spans; span < batch->spans + batch->num_spans; span++)
         for (int i = 0; i < span->num_rows; i++, row++, rotation += 2 * half) {
             int span_end = span->start + span->num_rows;
-            *row = (Row){batch->blocks + span->table, span->start + i, span_end};
+            *row = (Row){batch->blocks + span->table, span->start + i, span_end, i >= span->num_unread};
             for (int pair = 0; pair < half; pair++) {
                 float angle = (float)(span->position + i) * decoder->inverse_frequencies[pair];
                 rotation[pair] = cosf(angle) * decoder->rope_magnitude;
