@@ -27,6 +27,7 @@ from support.models import VOCAB_SIZE, save_changed, save_tiny_model
 from support.processes import (
     ADMIN_KEY,
     CHAT,
+    TEXT,
     Server,
     ask,
     run_cli,
@@ -157,14 +158,15 @@ def test_the_python_api_rounds_a_model_on_request(smollm):
     assert rounded.speculation.num_accepted_draft_tokens
 
 
-def test_replicas_that_are_rounded_differently_never_serve_together(tiny_model):
+def test_replicas_that_are_rounded_differently_never_share_an_answer(tiny_model):
     with ExitStack() as stack:
         verifiers = [
             stack.enter_context(running("verifier", tiny_model, "--port=0", *flags))
             for flags in ([], ["--quantization=q8_0"])
         ]
         addresses = ",".join(verifier.address for verifier in verifiers)
-        flags = "--port=0", "--verifier-address", addresses, "--admin-key", ADMIN_KEY
+        flags = "--port=0", "--verifier-address", addresses, "--failover-seconds=2"
+        flags += "--admin-key", ADMIN_KEY
         started = running("gateway", tiny_model, *flags, stderr=subprocess.PIPE)
         gateway = Server(stack.enter_context(started))
 
@@ -173,7 +175,11 @@ def test_replicas_that_are_rounded_differently_never_serve_together(tiny_model):
 
         assert any("its --quantization is not" in line for line in gateway.process.stderr)
         (first,) = list_ready()
-        next(verifier for verifier in verifiers if verifier.pid == first).kill()
+        body = {"prompt": "a", "max_tokens": 500, "n": 64, "ignore_eos": True, "stream": True}
+        with gateway.http.stream("POST", TEXT, json=body) as response:
+            next(lines := response.iter_lines())
+            next(verifier for verifier in verifiers if verifier.pid == first).kill()
+            assert any("The verifier is unavailable" in line for line in lines)
         wait_until(lambda: list_ready() == [one.pid for one in verifiers if one.pid != first])
 
 
@@ -197,3 +203,8 @@ def test_a_dry_run_counts_the_packed_weights(smollm_gguf, capsys):
 def test_what_cannot_run_a_gguf_says_so(smollm_gguf, flags, named):
     with pytest.raises(UserError, match=named):
         run_here("serve", smollm_gguf, *flags, "--dry-run")
+
+
+def test_vllm_refuses_a_gguf_before_looking_for_it():
+    with pytest.raises(UserError, match="is a GGUF, which only"):
+        run_here("serve", "./nowhere:Q4_K_M", "--engine", "vllm")

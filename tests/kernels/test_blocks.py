@@ -69,11 +69,13 @@ def test_the_largest_codes_and_inputs_overflow_nothing(kernels, kind):
 @with_each_set
 @with_each_type
 def test_a_row_gives_the_same_bits_in_any_company(kernels, kind):
-    rows = random_blocks(np.random.default_rng(3), kind, 70, 1280)
+    rows = random_blocks(np.random.default_rng(3), kind, 330, 1280)
     inputs = torch.randn(45, 1280, generator=torch.manual_seed(0))
-    whole = multiply(make_backend(kernels, threads=3), kind, rows, inputs)
-    alone = make_backend(kernels, threads=1).linear(Projection(Blocks(kind, torch.tensor(rows))))
-    assert torch.cat([alone(part) for part in inputs.split([*range(1, 10)])]).equal(whole)
+    whole = multiply(make_backend(kernels, threads=1), kind, rows, inputs)  # in blocks of panels
+    backend = make_backend(kernels, threads=3)
+    linear = backend.linear(Projection(Blocks(kind, torch.tensor(rows))))
+    with backend.working():
+        assert torch.cat([linear(part) for part in inputs.split([*range(1, 10)])]).equal(whole)
 
 
 @with_each_set

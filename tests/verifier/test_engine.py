@@ -186,3 +186,16 @@ def test_the_pace_finds_the_rows_that_fill_a_short_step(num_weights, per_row):
         found.observe(found.num_rows, found.num_rows * per_row)
         found.observe(1, 8 * per_row)
     assert found.num_rows * per_row == pytest.approx(pace.STEP_SECONDS, rel=0.05)
+
+
+def test_a_slow_pace_cuts_no_draft(tiny_model, monkeypatch):
+    def count_accepted():
+        requests = [replace(REQUEST, prompt=PROMPT[:2])] * 8
+        texts = [PROMPT[:2] + text for text in generate(make_engine(tiny_model), requests)]
+        engine = speculating(tiny_model, ScriptedDrafter(foresight(texts)))
+        generate(engine, requests)
+        return engine.stats.accepted_by_source["model"]
+
+    usual = count_accepted()
+    monkeypatch.setattr(pace, "STEP_SECONDS", 1e-9)
+    assert count_accepted() == usual > 200

@@ -76,6 +76,7 @@ def sweep(
 def _run_trial(
     contender: Contender, requests: Sequence[tuple[Chat, dict[str, Any]]], load: int
 ) -> _Trial:
+    contender = contender.sharing_prefixes()
     with ThreadPoolExecutor(load) as users:
         began = time.perf_counter()
         runs = list(users.map(lambda request: contender.stream(*request), requests))

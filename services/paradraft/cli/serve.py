@@ -24,9 +24,18 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _serve(settings: ServeSettings) -> None:
+def _choose_drafter(settings: ReplicaSettings) -> str:
+    if settings.engine == "vllm":  # before the choice downloads a GGUF
+        from paradraft.verifier.vllm.options import check_model
+
+        check_model(settings.model)
     source = settings.drafter or default_drafter(settings.model)
     settings.check_drafter(source)
+    return source
+
+
+def _serve(settings: ServeSettings) -> None:
+    source = _choose_drafter(settings)
     if settings.chat_template or settings.tool_call_parser:  # a slip need not wait for the workers
         from paradraft.text.served_model import ServedModel
 
@@ -66,8 +75,7 @@ def _run_replica(settings: ReplicaSettings) -> None:
     from paradraft.learning.folder import holding_folder
     from paradraft.rpc.security import check_host
 
-    choice = DrafterChoice(settings.drafter or default_drafter(settings.model))
-    settings.check_drafter(choice.source)
+    choice = DrafterChoice(_choose_drafter(settings))
     layout = Layout.for_this_machine(settings)
     check_host(settings.host)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

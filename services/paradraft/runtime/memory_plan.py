@@ -138,7 +138,7 @@ def plan_vllm(
     plan: MemoryPlan, model: ModelSource, settings: VllmSettings, drafter: Drafter | None
 ) -> None:
     """After the drafter, which starts first."""
-    check_model(model)
+    check_model(model.name)
     size, count = ModelSize(model), settings.tensor_parallel_size
     length = settings.max_model_len or model.dimensions.max_positions
     if model.dimensions.num_heads % count:

@@ -100,13 +100,20 @@ class Fleet:
     async def _keep_checking(self, replica: Replica) -> None:
         """One that is no longer listed may still be draining."""
         while self.replicas.get(replica.number) is replica or not replica.is_idle:
-            await replica.check(lambda: self.ready)
+            await replica.check(self._find_mismatch)
             if self.ready:
                 self._last_ready = time.monotonic()
                 self.describe()
                 if replica.stats and replica.stats.is_stalled:
                     replica.evict()
             await asyncio.sleep(CHECK_SECONDS)
+
+    def _find_mismatch(self, found: DescribeResponse) -> str:
+        """Another rounding takes over only once no stream can be waiting to resume."""
+        is_over = time.monotonic() > self._last_ready + self._failover_seconds + CHECK_SECONDS
+        if is_over or found.quantization == (self._description or found).quantization:
+            return ""
+        return "its --quantization is not that of the replicas in service"
 
     def _keep(self, watcher: asyncio.Task[None]) -> None:
         self._watchers.add(watcher)

@@ -63,18 +63,12 @@ class Replica:
     def load(self) -> int:
         return len(self._calls) + self._num_foreign
 
-    async def check(self, list_ready: Callable[[], list["Replica"]]) -> None:
+    async def check(self, find_mismatch: Callable[[verifier_pb2.DescribeResponse], str]) -> None:
         num_own_before = len(self._calls)  # one may end while the answer is on its way
         try:
             stats = await self._fetch_stats(FROZEN_SECONDS)
             if stats.instance != self._instance:
                 await self._meet(stats.instance)
-            if any(
-                r.description.quantization != self.description.quantization
-                for r in list_ready()
-                if r is not self
-            ):
-                raise VerifierLostError("its --quantization is not that of the others")
         except VerifierLostError as error:
             self.stats = None
             self._set_fault(str(error))
@@ -83,9 +77,8 @@ class Replica:
         self.stats = stats
         num_own = max(num_own_before, len(self._calls))
         self._num_foreign = max(0, stats.num_running + stats.num_waiting - num_own)
-        self._set_fault(
-            "it is draining" if stats.is_draining else "it has stalled" if stats.is_stalled else ""
-        )
+        fault = "it is draining" if stats.is_draining else "it has stalled" * stats.is_stalled
+        self._set_fault(fault or find_mismatch(self.description))
 
     async def glance(self) -> None:
         """Refreshes its figures, if that is quick."""

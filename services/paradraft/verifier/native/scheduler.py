@@ -56,10 +56,10 @@ class Scheduler:
         self._max_sequences = max_sequences
         self._max_rows = max_rows
 
-    def schedule(self, max_extra_rows: int | None = None) -> list[Chunk]:
-        """Extra rows are those beyond one for each running sequence."""
+    def schedule(self, max_prompt_rows: int | None = None) -> list[Chunk]:
+        """That limit is beside a row for each running sequence, and beside the drafts."""
         chunks: list[Chunk] = []
-        budget = min(self._max_rows, len(self.running) + (max_extra_rows or self._max_rows))
+        budget = min(self._max_rows, len(self.running) + (max_prompt_rows or self._max_rows))
         while budget and (len(chunks) < len(self.running) or self._admit_next()):
             sequence = self.running[len(chunks)]
             end = min(len(sequence.tokens), sequence.num_computed + budget)
@@ -68,7 +68,7 @@ class Scheduler:
                 budget -= chunks[-1].num_rows
             else:
                 self._preempt_newest()
-        return self._add_drafts(chunks, budget)
+        return self._add_drafts(chunks, self._max_rows - sum(chunk.num_rows for chunk in chunks))
 
     def remove(self, sequence: SequenceState) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)

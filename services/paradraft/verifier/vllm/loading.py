@@ -60,7 +60,7 @@ def load_engine(
     reserved: Mapping[int, int] | None = None,
 ) -> "VllmEngine":
     """Without a `draft_length`, the length follows the load. `reserved` is bytes, by GPU."""
-    check_model(model)
+    check_model(model.name)
     check_installation()
     settings = replace(settings, max_num_seqs=settings.max_num_seqs or LARGEST_USUAL_BATCH)
     os.environ.update(_ENVIRONMENT | os.environ)

@@ -8,7 +8,7 @@ import pydantic
 from paradraft.core.errors import UserError
 from paradraft.core.generation import DEFAULT_DRAFT_TIMEOUT_MS, Transport
 from paradraft.learning.store import RecordingSettings
-from paradraft.models.source import ModelSource
+from paradraft.models.gguf.finding import is_gguf
 
 METHOD = "paradraft"
 WORKER_CLASS = "paradraft.verifier.vllm.worker.Worker"
@@ -60,6 +60,6 @@ def draft_widths(widest: int) -> list[int]:
     return sorted({0, 1, -(-widest // 2), widest})
 
 
-def check_model(model: ModelSource) -> None:
-    if model.is_converted:
-        raise UserError(f"{model.name} is a GGUF, which only --engine native runs.")
+def check_model(name: str) -> None:
+    if is_gguf(name):
+        raise UserError(f"{name} is a GGUF, which only --engine native runs.")
