@@ -197,7 +197,6 @@ def test_a_dry_run_counts_the_packed_weights(smollm_gguf, capsys):
         (["--engine", "vllm"], "is a GGUF, which only --engine native runs"),
         (["--device", "cuda"], "run only on --device cpu"),
         (["--quantization", "q4_0"], "would round weights again"),
-        (["--quantization", "q4_0", "--engine", "vllm"], "--quantization needs --engine native"),
     ],
 )
 def test_what_cannot_run_a_gguf_says_so(smollm_gguf, flags, named):
@@ -205,6 +204,8 @@ def test_what_cannot_run_a_gguf_says_so(smollm_gguf, flags, named):
         run_here("serve", smollm_gguf, *flags, "--dry-run")
 
 
-def test_vllm_refuses_a_gguf_before_looking_for_it():
+def test_vllm_refuses_rounded_models_before_looking_for_them():
     with pytest.raises(UserError, match="is a GGUF, which only"):
         run_here("serve", "./nowhere:Q4_K_M", "--engine", "vllm")
+    with pytest.raises(UserError, match="--quantization needs --engine native"):
+        run_here("serve", "--quantization", "q4_0", "--engine", "vllm", "--dry-run")

@@ -236,7 +236,7 @@ def test_a_watcher_that_meets_a_bug_logs_it_and_starts_again(tiny_model, monkeyp
         async with routed(tiny_model, 1) as (_, fleet, _, _):
             (replica,) = fleet.ready
             with monkeypatch.context() as patch:
-                patch.setattr(replica, "check", lambda: 1 / 0)
+                patch.setattr(replica, "check", lambda _: 1 / 0)
                 patch.setattr(fleet, "_discover", lambda: {}["a bug"])
                 await until(lambda: "ZeroDivisionError" in caplog.text and "a bug" in caplog.text)
             replica.fault = "only a check clears this"

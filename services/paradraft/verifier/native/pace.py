@@ -11,5 +11,5 @@ class Pace:
 
     def observe(self, num_rows: int, seconds: float) -> None:
         """Few rows cost more each, so a short step can only show that more would fit."""
-        fitting = int(num_rows * STEP_SECONDS / seconds)
+        fitting = int(num_rows * STEP_SECONDS / max(seconds, 1e-6))
         self.num_rows = max(fitting, MIN_ROWS if seconds > STEP_SECONDS else self.num_rows)
