@@ -10,13 +10,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import product
 from pathlib import Path
 
+import httpx
 import pytest
 
 from paradraft.bench import gpu
 from paradraft.bench.comparison import summarize
 from paradraft.bench.counters import Counters
-from paradraft.bench.endpoint import Run
+from paradraft.bench.endpoint import Contender, Run
 from paradraft.bench.loops import is_looping
+from paradraft.text.prompt_files import Chat
 from support.models import TINY
 from support.processes import run_cli
 
@@ -74,6 +76,17 @@ def test_the_arithmetic():
     assert (result.num_equal_texts, result.num_prompts_without_loops) == (1, 1)
     assert [one.tokens_per_second_without_loops for one in (first, result)] == [11 / 3, 11 / 2]
     assert (result.step_ms_by_stage, result.floor_ms) == ({"head": 100}, 1000)
+
+
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
+def test_reasoning_is_part_of_the_text(key):
+    deltas = [{"role": "assistant"}, {key: "Hm. "}, {"content": "Hi"}]
+    events = [{"choices": [{"delta": delta}]} for delta in deltas]
+    events.append({"usage": {"completion_tokens": 3}})
+    stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, text=stream))
+    contender = Contender("a", httpx.Client(base_url="http://a", transport=transport), "a", None)
+    assert contender.stream(Chat([]), {}).text == "Hm. Hi"
 
 
 def test_code_and_prose_are_no_loops():

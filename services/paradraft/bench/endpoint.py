@@ -110,7 +110,8 @@ class Contender:
 def _text_of(delta: dict[str, Any]) -> str:
     functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
     calls = ((one.get("name") or "") + (one.get("arguments") or "") for one in functions)
-    return (delta.get("content") or "") + "".join(calls)
+    reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+    return reasoning + (delta.get("content") or "") + "".join(calls)
 
 
 def find_contenders(url: str, model: str | None, api_key: str | None) -> list[Contender]:
