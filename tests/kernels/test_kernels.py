@@ -53,7 +53,9 @@ def run_in_random_chunks(model, texts, rng):
 
 
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
-@pytest.mark.parametrize(("threads", "quantization"), [(1, None), (2, "q8_0"), (5, None)])
+@pytest.mark.parametrize(
+    ("threads", "quantization"), [(1, None), (2, None), (2, "q8_0"), (5, None)]
+)
 def test_logits_are_the_same_bits_whatever_the_batch_chunk_or_threads(
     windowed_model, kernels, threads, quantization
 ):

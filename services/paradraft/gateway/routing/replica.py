@@ -77,8 +77,12 @@ class Replica:
         self.stats = stats
         num_own = max(num_own_before, len(self._calls))
         self._num_foreign = max(0, stats.num_running + stats.num_waiting - num_own)
-        fault = "it is draining" if stats.is_draining else "it has stalled" * stats.is_stalled
-        self._set_fault(fault or find_mismatch(self.description))
+        if stats.is_draining:
+            self._set_fault("it is draining")
+        elif stats.is_stalled:
+            self._set_fault("it has stalled")
+        else:
+            self._set_fault(find_mismatch(self.description))
 
     async def glance(self) -> None:
         """Refreshes its figures, if that is quick."""
