@@ -20,6 +20,7 @@ SLOW_FILES = {
     "bench",
     "trainer",
     "quantised_models",
+    "tune",
 }
 
 

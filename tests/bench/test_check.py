@@ -25,7 +25,7 @@ main()
 # One whose screened head misses the winner.
 BROKEN_SCREEN = """
 from paradraft.cli.main import main
-from paradraft.verifier.native.model import LanguageModel
+from paradraft.inference.model import LanguageModel
 draw = LanguageModel.draw
 LanguageModel.draw = lambda *args: [token ^ 1 for token in draw(*args)]
 main()

@@ -30,6 +30,7 @@ from support.processes import (
     TEXT,
     Server,
     ask,
+    parse,
     run_cli,
     run_here,
     running,
@@ -114,7 +115,7 @@ def test_only_a_copy_of_the_drafter_s_model_gets_no_warning(smollm, smollm_gguf,
         tensors["model.layers.7.input_layernorm.weight"][3] *= 1.01
 
     other = save_gguf(tmp_path / "tuned", save_changed(tmp_path / "a", smollm, tune), "BF16")
-    assert default_drafter(str(other)) == "lookup"
+    assert default_drafter(parse("serve", other)).source == "lookup"
     read_checkpoint("bundled", open_model(str(other)))
     assert "weights are not those of" in caplog.text
 
@@ -127,7 +128,9 @@ def test_a_drafter_trained_on_a_rounded_copy_fits_the_16_bit_model(tmp_path, cap
     if is_file:
         model = [save_gguf(tmp_path / "a.gguf", folder, "Q4_0")]
     budget = "--max-tokens", 12, "--steps", 2
-    run_here("train", *model, "--prompts", prompts, "--out", tmp_path / "drafter", *budget)
+    run_here(
+        "train", *model, "--prompts", prompts, "--out", tmp_path / "drafter", *budget, "--no-timing"
+    )
     caplog.clear()
     assert read_checkpoint(str(tmp_path / "drafter"), open_model(str(folder))).config.num_drafts
     assert "weights are not those of" not in caplog.text

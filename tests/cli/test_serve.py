@@ -21,7 +21,7 @@ from paradraft.models.hub import BUNDLED
 from paradraft.runtime.default_drafter import default_drafter
 from paradraft.verifier.native.loading import MIN_DEFAULT_CACHE_BYTES
 from support.models import make_backend, save_changed
-from support.processes import ADMIN_KEY, PARADRAFT, has_ended, run_cli, serving, wait_until
+from support.processes import ADMIN_KEY, PARADRAFT, has_ended, parse, run_cli, serving, wait_until
 
 
 @pytest.fixture
@@ -145,7 +145,8 @@ def test_only_the_default_model_and_its_copies_get_the_bundled_drafter(
 ):
     tuned = save_changed(tmp_path, smollm, lambda t: t["model.layers.29.mlp.up_proj.weight"].neg_())
     models = [DEFAULT_MODEL, smollm, tuned, tiny_model, "someone/else", tmp_path / "config.json"]
-    assert [default_drafter(str(one)) for one in models] == 2 * [BUNDLED] + 4 * ["lookup"]
+    chosen = [default_drafter(parse("serve", one)).source for one in models]
+    assert chosen == 2 * [BUNDLED] + 4 * ["lookup"]
 
 
 def test_a_drafter_in_the_verifiers_process_gives_the_same_text(server):
@@ -201,6 +202,9 @@ def test_a_taken_port_is_named(tiny_model):
         (["nobody/missing"], "Cannot find 'nobody/missing'"),
         (["TINY", "--drafter", "bundled"], "made for HuggingFaceTB/SmolLM2-135M-Instruct"),
         (["TINY", "--drafter", "./missing"], "Cannot find './missing'"),
+        (["TINY", "--drafter", DEFAULT_MODEL], "vocabularies differ"),
+        (["TINY", "--drafter", "self", "--learn", "learned"], "cannot train self"),
+        (["TINY", "--drafter", "self", "--quantization", "q4_0"], "no smaller"),
         (["TINY", "--max-model-len", "9999"], "limit of 512"),
         (["TINY", "--drafter", "none", "--num-speculative-tokens", "3"], "needs a drafter"),
         (["TINY", "--drafter-in-process"], "needs a neural drafter"),

@@ -208,7 +208,7 @@ def test_a_gguf_export_is_the_same_drafter(root, verifier_states, tmp_path, name
     names = name, f"{name}-gguf/drafter.gguf"
     before, after = (serve_rounds(root, one, "auto", verifier_states) for one in names)
     torch.testing.assert_close(after[1:], before[1:], atol=1e-5, rtol=0)
-    with pytest.raises(UserError, match="is no drafter: its architecture is qwen3"):
+    with pytest.raises(UserError, match="is a language model"):
         read_checkpoint(str(model), source_of(root / "verifier"))
 
 

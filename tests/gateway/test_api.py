@@ -242,4 +242,6 @@ def test_probes_models_and_metrics(server):
     assert server.metric("vllm:prefix_cache_hits_total") - hits >= usage.prompt_tokens - 32
     accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
     assert accepted == server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total")
-    assert accepted == sum(map(server.accepted, ["model", "lookup", "grammar"]))
+    assert accepted == sum(
+        map(server.accepted, ["model", "lookup", "suffix", "prediction", "grammar"])
+    )

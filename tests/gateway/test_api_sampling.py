@@ -148,6 +148,7 @@ def test_tokenize_and_the_templates_switches_agree_with_transformers(server, smo
 
 def test_a_cache_hit_is_counted_and_changes_neither_text_nor_acceptance(server):
     fields = {"messages": MESSAGES * 4, "temperature": 0, "max_tokens": 30, "return_metrics": True}
+    fields["store"] = False  # or the first answer would draft the second
     cold, warm, salted = (server.post(CHAT, **fields, cache_salt=salt) for salt in "aab")
     cached = [
         one["usage"]["prompt_tokens_details"]["cached_tokens"] for one in (cold, warm, salted)

@@ -22,7 +22,12 @@ from paradraft.kernels.cpu.packing import Arena
 from paradraft.models import open_model
 from paradraft.models.sizes import ModelSize
 from paradraft.runtime.engine import reserve_for_swaps
-from paradraft.runtime.memory_plan import count_weight_bytes, expect_drafter, room_for_swaps
+from paradraft.runtime.memory_plan import (
+    count_weight_bytes,
+    expect_drafter,
+    room_for_swaps,
+    size_network,
+)
 from paradraft.verifier.vllm.loading import choose_share
 from support.gguf_files import BLOCK_TYPES, WIDE, save_gguf
 from support.models import make_engine, save_tiny_model, source_of
@@ -250,7 +255,8 @@ def test_the_room_for_learning_holds_a_drafter_of_any_algorithm(tiny_model):
     model, card = source_of(tiny_model), Hardware(device="cuda:0")
     expected = expect_drafter(model, "lookup", card, may_be_swapped=True)
     shapes = [design_config(Shape(algorithm=one), model.dimensions) for one in ALGORITHMS]
-    rooms = [room_for_swaps(expected._replace(config=one), is_running=True) for one in shapes]
+    sized = [size_network(one, model, card)._replace(may_be_swapped=True) for one in shapes]
+    rooms = [room_for_swaps(one, is_running=True) for one in sized]
     assert room_for_swaps(expected, is_running=True) == max(rooms) > min(rooms)
 
 

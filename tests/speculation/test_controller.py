@@ -10,6 +10,7 @@ from statistics import fmean
 
 import pytest
 
+from paradraft.speculation.control.answer_lengths import AnswerLengths
 from paradraft.speculation.control.budget import ByToken
 from paradraft.speculation.control.controller import LengthController
 from paradraft.speculation.control.costs import Load, StepCosts
@@ -184,6 +185,49 @@ def test_a_drafter_that_pays_for_each_token_gets_shorter_rounds(seed):
 
     best = max(sequential(FixedLength(length)) for length in (1, 2, 3))
     assert sequential() > 0.97 * best > 1.1 * sequential(FixedLength(BLOCK))
+
+
+@pytest.mark.parametrize(("reading_seconds", "goes_on"), [(0.3, True), (3, False)])
+def test_reading_a_prompt_is_paid_off_over_its_answer(reading_seconds, goes_on):
+    simulation, load = Simulation(), Load(1, 1, 0)
+    observe, pauses = simulation.policy.observe_drafting, set()
+    for step in range(400):
+        reading = 0 if step % 80 else reading_seconds  # 36 plain steps, or 360
+        simulation.policy.observe_drafting = lambda drafting, reading=reading: observe(
+            drafting._replace(seconds=drafting.seconds + reading, reading_seconds=reading)
+        )
+        simulation.step(load)
+        pauses.add(simulation.policy.pause_reason)
+    assert (pauses == {None}) == goes_on
+
+
+@pytest.mark.parametrize(("pass_seconds", "low", "high"), [(1e-4, 0.15, 0.15), (3e-3, 0.4, 0.8)])
+def test_a_drafter_with_costly_passes_gives_up_sooner(pass_seconds, low, high):
+    policy, load = Simulation().policy, Load(1, 1, 0)
+    policy.plan(load, BLOCK)
+    policy.observe_drafting(Drafting(offers=[Offer([0.9], [])], seconds_per_draft=pass_seconds))
+    assert low <= policy.plan(load, BLOCK).give_up_below <= high
+
+
+def test_a_probe_that_must_read_goes_on_until_it_has_evidence():
+    simulation, load = Simulation(), Load(1, 1, 0)
+    simulation.chance = lambda: 0.01
+    simulation.run(1)
+    policy, readings, probes = simulation.policy, [0.1, 0.1, 0.1], []
+    while not probes or probes[-1]:
+        if (is_probe := policy.plan(load, BLOCK).is_probe) or probes:
+            probes.append(is_probe)
+        reading = readings.pop() if is_probe and readings else 0
+        policy.observe_drafting(Drafting(reading, reading_seconds=reading))
+        policy.observe_step(Step(load, Tally(), Tally(), None))
+    assert sum(probes) == 3 + 12
+
+
+def test_short_answers_are_not_expected_to_go_on_until_one_does():
+    lengths = AnswerLengths()
+    for _ in range(40):
+        lengths.add(3)
+    assert lengths.expect_after(1) < 10 < 100 < lengths.expect_after(3) < lengths.expect_after(900)
 
 
 def test_first_figures_that_are_wrong_are_corrected_by_serving():

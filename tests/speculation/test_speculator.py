@@ -15,7 +15,7 @@ from paradraft.speculation.control.calibrator import Calibrator
 from paradraft.speculation.control.controller import LengthController
 from paradraft.speculation.control.costs import Load, StepCosts
 from paradraft.speculation.control.policy import FixedLength, Step, Tally
-from paradraft.speculation.interface import Distribution, Draft, DraftInput
+from paradraft.speculation.interface import Distribution, Draft, DraftInput, DraftSource
 from paradraft.speculation.sources import LOCAL_SOURCES
 from paradraft.speculation.sources.model import ModelDrafts
 from paradraft.speculation.speculator import Speculator
@@ -47,7 +47,7 @@ def test_the_likelier_source_wins_and_a_long_match_runs_past_the_block():
     weak, strong = [*range(50), 3], [*range(50), *range(30)]
     by_model = Draft([7, 7, 7, 7], [0.7] * 4)
     assert propose(adaptive(), by_model, weak)[::2] == ([7, 7, 7, 7], "model")
-    assert propose(adaptive(), by_model, strong)[::2] == ([*range(30, 46)], "lookup")
+    assert propose(adaptive(), by_model, strong)[::2] == ([*range(30, 50), *range(11)], "lookup")
 
 
 def test_a_long_match_spares_the_round():
@@ -196,7 +196,7 @@ def test_a_new_source_needs_only_a_line_in_the_table(tiny_model, monkeypatch):
     [plain] = generate(make_engine(tiny_model), [request])
     text, released = [*request.prompt, *plain], []
 
-    class Oracle:
+    class Oracle(DraftSource):
         name = "oracle"
 
         def propose(self, sequences, length):

@@ -65,7 +65,7 @@ def save_random_drafter(folder, *arguments):
 class ScriptedDrafter:
     """`guess(tokens, request)` gets the sequence from its second token on, as a drafter sees it."""
 
-    is_available, num_misses, pass_seconds = True, 0, 0.0
+    is_available, num_misses, pass_seconds, reading_seconds = True, 0, 0.0, 0.0
 
     def __init__(self, guess, block_size=4, max_context=10_000):
         self.spec = DrafterSpec(1, (1, 3), block_size, max_context)

@@ -11,7 +11,7 @@ from paradraft.core.errors import UserError
 from paradraft.gateway.dialects.openai.bodies import ChatBody
 from paradraft.text.prompt_files import Chat, read_numbered_prompts, read_prompts
 from paradraft.text.served_model import ServedModel
-from paradraft.training.data.questions import encode_prompts
+from paradraft.training.data.questions import encode_chats
 from support.jobs import plan
 from support.models import source_of
 
@@ -122,7 +122,8 @@ def test_a_chat_log_keeps_its_system_message_and_tools_and_is_rendered_as_served
     (path := tmp_path / "log.jsonl").write_text(json.dumps(row))
     model = ServedModel(source_of(tiny_model))
     served = plan(model, ChatBody, messages=[SYSTEM, *messages], tools=tools).prompts[0].request
-    assert encode_prompts([path], None, source_of(tiny_model)) == [tuple(served.prompt)]
+    [(prompt, _)] = encode_chats([path], None, source_of(tiny_model))
+    assert prompt == tuple(served.prompt)
     text = model.tokenizer.codec.decode(served.prompt)
     assert all(part in text for part in ("Be brief", "Tells it", "Oslo", "Noon"))
 

@@ -83,7 +83,7 @@ def test_its_killed_run_from_its_bundled_drafter_keeps_that_drafters_shape(smoll
     assert SavedRun(Path("twice"), {}).began_from_first_bundled
 
     flags = "--prompts prompts.txt --max-prompts 4 --max-tokens 6 --init bundled --steps 1"
-    run_here("train", str(smollm), *flags.split(), "--out=once")
+    run_here("train", str(smollm), *flags.split(), "--out=once", "--no-timing")
     saved = load_file("once/model.safetensors")
     assert saved["layers.0.mlp.up_proj.weight"].equal(
         state["layers.0.mlp.up_proj.weight"].bfloat16()

@@ -14,8 +14,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from paradraft.bench.trial import Trial
+from paradraft.cli.trials import Tried
 from paradraft.core.errors import UserError
 from paradraft.training.data.answer_store import AnswerStore, Manifest
+from paradraft.training.pipeline import Report
 from paradraft.training.saved_run import SavedRun
 from support.drafters import ALGORITHMS
 from support.learning import save_learnable_model
@@ -38,6 +41,7 @@ def command(folder):
     def arguments(out, *more, data=folder / "data"):
         shared = ["--prompts", folder / "prompts.txt", "--max-tokens", 40, "--threads", 1]
         shared += ["--device", "cpu"]  # where runs repeat bit for bit
+        shared += [] if "--timing" in more else ["--no-timing"]
         return [
             *map(str, ["train", folder / "model", *shared, "--out", out, "--data-dir", data, *more])
         ]
@@ -117,6 +121,41 @@ def test_bench_serves_and_compares_all_four(folder, trained, tmp_path):
         assert [*rounds["round_ms_by_number_of_drafts"][row["name"]]] == [*"123468"]
     drawn = (tmp_path / "plot.svg").read_text()
     assert all(f">{label}<" in drawn for label in [*ALGORITHMS, "new $1", f"{row['speed_up']:.2f}"])
+
+
+def test_a_run_begins_with_its_cost_and_does_not_recommend_a_useless_drafter(command, tmp_path):
+    flags = "--timing", "--steps", 1, "--max-prompts", 21, "--draft-vocab-size", 2
+    result = run_cli(*command(tmp_path / "out", *flags, data=tmp_path / "data"))
+    assert re.search(r"Answering 20 prompts takes up to \S+ GiB and about \S+ min", result.stderr)
+    timed = re.findall(r"^\| (\S+) +\| [\d.]+ +\| [\d.]+x", result.stdout, re.M)
+    assert timed == ["none", "lookup", str(tmp_path / "out")]
+    # Which of the two it says depends on the timing.
+    assert ("not worth serving" in result.stdout) != ("Serve it with" in result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("speed_up", "num_prompts", "first_draft", "advice"),
+    [
+        (1.3, 20, 0.1, "It learned from 20 prompts"),
+        (1.3, 5000, 0.1, "--minutes 120"),
+        (0.9, 5000, 0.9, "smaller --num-layers"),
+        (1.4, 20, 0.1, None),
+    ],
+)
+def test_a_drafter_must_beat_lookup_and_its_start(
+    command, tmp_path, monkeypatch, capsys, speed_up, num_prompts, first_draft, advice
+):
+    def time_them(sources, *_):
+        speed_ups = {"lookup": 1.1, "older": 1.3, str(tmp_path): speed_up}
+        return [Tried(name, Trial(3, 10 * speed_ups[name], 10), 2**30) for name in sources]
+
+    report = Report([first_draft], None, [], num_prompts, 512)
+    monkeypatch.setattr("paradraft.training.pipeline.train", lambda _: report)
+    monkeypatch.setattr("paradraft.cli.trials.try_drafters", time_them)
+    train(command(tmp_path, "--timing", "--init", "older"))
+    printed = capsys.readouterr().out
+    assert ("Serve it with" in printed) == (advice is None)
+    assert not advice or (advice in printed and "the speed of --drafter older" in printed)
 
 
 def test_only_dspark_is_calibrated(folder, trained):
@@ -220,7 +259,7 @@ def test_a_resumed_run_refuses_another_vocabulary_at_init(
 
 def test_the_hint_for_reusing_answers_works_as_printed(folder, trained, tmp_path, capsys):
     hint = shlex.split(re.search("Reuse its answers with: (.*)", trained["dflash"])[1])
-    prompts = ["--prompts", str(folder / "prompts.txt")]
+    prompts = ["--prompts", str(folder / "prompts.txt"), "--no-timing"]
     train(["train", str(folder / "model"), *prompts, f"--out={tmp_path}", "--steps=1", *hint])
     assert "Answering" not in capsys.readouterr().err
 

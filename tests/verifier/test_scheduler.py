@@ -5,9 +5,9 @@ import random
 import pytest
 
 from paradraft.core.generation import Request
+from paradraft.inference.block_pool import BlockPool
 from paradraft.kernels.backend import BLOCK_SIZE, slots_of
 from paradraft.speculation.interface import Draft
-from paradraft.verifier.native.block_pool import BlockPool
 from paradraft.verifier.native.scheduler import Scheduler
 from paradraft.verifier.native.sequence import SequenceState
 from paradraft.verifier.stats import EngineStats
@@ -19,7 +19,7 @@ def new_sequence(rng, sequence_id):
     # Few different prefixes, so that many are shared.
     prompt = [token for _ in range(4) for token in [rng.randrange(2)] * BLOCK_SIZE]
     request = Request(prompt=prompt[: rng.randint(1, len(prompt))], max_tokens=rng.randint(1, 150))
-    return SequenceState(sequence_id, request, frozenset(), list(request.prompt))
+    return SequenceState(sequence_id, request, frozenset(), tokens=list(request.prompt))
 
 
 def run_chunk(chunk, cache, pool, rng):

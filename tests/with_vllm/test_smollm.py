@@ -61,3 +61,16 @@ def test_the_python_api_drafts_on_vllm_too(native):
         (result,) = llm.chat(ask(STORY), SamplingParams(temperature=0, max_tokens=16))
     assert result.outputs[0].text == native.answer(STORY, max_tokens=16)
     assert result.speculation.num_accepted_draft_tokens > 2
+
+
+def test_a_language_model_a_prediction_and_past_answers_draft_on_vllm(native):
+    flags = ["--engine=vllm", "--max-model-len=256", "--drafter=self", *FLAGS[1:]]
+    text = native.answer(STORY, max_tokens=20)
+    with serving(*flags) as server:
+        for source, fields in [
+            ("model", {"user": "me"}),
+            ("prediction", {"prediction": {"type": "content", "content": text}}),
+            ("suffix", {"user": "me"}),
+        ]:
+            assert server.answer(STORY, max_tokens=20, **fields) == text
+            wait_until(lambda source=source: server.accepted(source) > 3)

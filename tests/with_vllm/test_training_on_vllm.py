@@ -17,7 +17,7 @@ def test_a_drafter_learns_from_vllms_answers_and_states(tmp_path, capsys):
     (tmp_path / "prompts.txt").write_text("\n".join(f"Count to {n**3}" for n in range(24)))
     command = ["train", folder, "--engine=vllm", "--prompts", tmp_path / "prompts.txt"]
     command += ["--out", tmp_path / "out", "--algorithm=dflash", "--steps=60", "--max-tokens=16"]
-    run_here(*command)
+    run_here(*command, "--no-timing")
 
     printed = capsys.readouterr().out
     assert float(re.search(r"held-out prompts: (\S+)", printed)[1]) > 1.5

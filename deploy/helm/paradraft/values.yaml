@@ -7,7 +7,7 @@ image:
 
 # A hub id, or a folder or GGUF under /models. Gateways download a hub's whole GGUF too.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-# The same, or bundled, lookup or none. Empty is bundled for the default model, and else lookup.
+# The same, or self, bundled, lookup or none. Empty is bundled for the default model, else lookup.
 drafter: ""
 
 # sidecar:       a Deployment whose pods have a verifier container and a drafter container.

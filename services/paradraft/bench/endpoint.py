@@ -84,7 +84,7 @@ class Contender:
         return body
 
     def _stream(self, body: dict[str, Any]) -> Run:
-        text, num_tokens, first_token = "", None, None
+        text, num_tokens, first_token, has_tokens = "", None, None, False
         began = time.perf_counter()
         with self.client.stream("POST", "v1/chat/completions", json=body) as response:
             check_status(response)
@@ -93,7 +93,8 @@ class Contender:
                     raise UserError(f"{self.name} failed in mid-stream: {event['error']}")
                 for choice in event.get("choices") or ():
                     text += _text_of(choice["delta"])
-                if text and first_token is None:
+                    has_tokens |= bool(choice.get("token_ids"))  # whose text may be held back
+                if (text or has_tokens) and first_token is None:
                     first_token = time.perf_counter() - began
                 if event.get("usage"):
                     num_tokens = event["usage"]["completion_tokens"]

@@ -24,12 +24,12 @@ from paradraft.core.settings.engine import Hardware
 from paradraft.drafter.config import Algorithm
 from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.worker import serving
+from paradraft.inference.model import LanguageModel
 from paradraft.kernels.backend import Backend, Span, blocks_for
 from paradraft.kernels.hardware import open_backend
 from paradraft.rpc.tensor_link import identify, why_no_link
 from paradraft.speculation.interface import NO_DRAFT, STATE_DTYPE, Context, Draft, DraftRequest
 from paradraft.speculation.remote.client import RemoteDrafter
-from paradraft.verifier.native.model import LanguageModel
 
 BATCHES = (1, 8, 32)
 CONTEXT = 512

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from paradraft.drafter.checkpoint import Checkpoint, tensor_shapes
 from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, DrafterConfig, Origin
+from paradraft.inference.model import LanguageModel
 from paradraft.kernels.backend import Backend
 from paradraft.models.families import describe_model
 from paradraft.models.huggingface import HuggingFaceModel
 from paradraft.models.tensors import Fingerprint, Stored
 from paradraft.models.weights import ModelWeights
-from paradraft.verifier.native.model import LanguageModel
 
 QWEN3_8B = {
     "model_type": "qwen3",

@@ -35,11 +35,11 @@ def title_of(name: str, results: Sequence[Result]) -> str:
 
 
 def format_table(results: Sequence[Result]) -> str:
-    table = _align([_HEADINGS, *(_cells(result, results[0]) for result in results)])
+    table = align([_HEADINGS, *(_cells(result, results[0]) for result in results)])
     if not (timed := [result for result in results if result.step_ms_by_stage]):
         return table
     headings = ["Milliseconds a step", *_STAGES.values(), "In all", "Gateway", "Floor"]
-    return f"{table}\n\n{_align([headings, *map(_step_cells, timed)])}"
+    return f"{table}\n\n{align([headings, *map(_step_cells, timed)])}"
 
 
 def format_sweep(points: Sequence[Point]) -> str:
@@ -54,16 +54,16 @@ def format_sweep(points: Sequence[Point]) -> str:
         ]
         for point in points
     ]
-    return _align([["Users", "Endpoint", "Tokens/s", "Per user", "Speed-up", "Equal texts"], *rows])
+    return align([["Users", "Endpoint", "Tokens/s", "Per user", "Speed-up", "Equal texts"], *rows])
 
 
 def format_round_times(round_times: RoundTimes) -> str:
     headings = ["Drafts", *map(str, next(iter(round_times.values())))]
     rows = [[name, *(f"{ms:.2f}" for ms in times.values())] for name, times in round_times.items()]
-    return _align([headings, *rows])
+    return align([headings, *rows])
 
 
-def _align(rows: list[list[str]]) -> str:
+def align(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)

@@ -5,13 +5,10 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
-from secrets import token_hex
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from paradraft.cli.command import Command
-from paradraft.cluster.child import Child
-from paradraft.cluster.layout import Layout
-from paradraft.core.deployment import WITHOUT_NETWORK, DrafterChoice
+from paradraft.core.deployment import WITHOUT_NETWORK
 from paradraft.core.errors import UserError
 from paradraft.core.settings import values
 from paradraft.core.settings.base import Settings, setting
@@ -25,12 +22,11 @@ from paradraft.core.settings.engine import (
 from paradraft.core.settings.prompts import PromptFiles
 from paradraft.core.settings.services import (
     DEFAULT_URL,
-    GatewaySettings,
     InProcess,
     ReplicaSettings,
-    Service,
 )
 from paradraft.models import open_model
+from paradraft.models.draft_models import is_draft_model
 from paradraft.text.prompt_files import Chat, read_numbered_prompts, read_prompts
 
 if TYPE_CHECKING:
@@ -218,26 +214,13 @@ def _show(settings: BenchSettings, record: dict[str, Any], title: str, table: st
 
 def _start_servers(settings: BenchSettings, children: ExitStack) -> list["Contender"]:
     """Plain decoding first, and then each drafter."""
-    from paradraft.bench.endpoint import find_contenders
-    from paradraft.rpc.security import ensure_token
+    from paradraft.cli.servers import Server
 
     def start(name: str, source: str, replica: ReplicaSettings) -> "Contender":
-        layout, choice, key = Layout.for_this_machine(replica), DrafterChoice(source), token_hex()
-        if layout.needs_drafter_worker(choice):
-            choice = choice._replace(address=run(layout.for_drafter(choice)))
-        verifier = run(layout.for_verifier(choice))
-        gateway = GatewaySettings(
-            model=replica.model, port=0, verifier_address=(verifier,), api_key=(key,)
-        )
-        _, speculative = find_contenders(run(gateway), replica.model, key)
-        return replace(speculative, name=name)
-
-    def run(service: Service) -> str:
-        return children.enter_context(Child(service)).wait_for_address()
+        return Server(name, source, replica, children).contender
 
     if not settings.drafter:
         return []
-    ensure_token()
     contenders = [
         start(
             "plain",
@@ -256,7 +239,9 @@ def _start_servers(settings: BenchSettings, children: ExitStack) -> list["Conten
 
 
 def _time_rounds(settings: BenchSettings, prompts: list[Chat]) -> "RoundTimes":
-    sources = [source for source in settings.drafter if source not in WITHOUT_NETWORK]
+    """A language model's is simply a pass for each draft."""
+    neural = (source for source in settings.drafter if source not in WITHOUT_NETWORK)
+    sources = [source for source in neural if not is_draft_model(source)]
     if not sources:
         return {}
     from paradraft.bench.report import format_round_times

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from paradraft import __version__
-from paradraft.cli import bench, chat, check, export, learn, run_batch, serve, services, train
+from paradraft.cli import bench, chat, check, export, learn, run_batch, serve, services, train, tune
 from paradraft.cli.command import Command, read_settings
 from paradraft.cli.help import describe_command, describe_commands
 from paradraft.cluster import child
@@ -19,6 +19,7 @@ COMMANDS: dict[str, Command] = {
     "serve": serve.SERVE,
     "chat": chat.CHAT,
     "run-batch": run_batch.RUN_BATCH,
+    "tune": tune.TUNE,
     "train": train.TRAIN,
     "export": export.EXPORT,
     "bench": bench.BENCH,

@@ -11,12 +11,14 @@ from paradraft.cli.services import run_worker
 from paradraft.cluster.child import Child
 from paradraft.cluster.layout import Layout
 from paradraft.core.deployment import DrafterChoice
+from paradraft.core.errors import UserError
 from paradraft.core.settings.services import GatewaySettings, ReplicaSettings, ServeSettings
 from paradraft.core.threads import run_together
 from paradraft.gateway.port import Port
 from paradraft.gateway.routing.discovery import supervised
 from paradraft.models import open_model
-from paradraft.runtime.default_drafter import default_drafter
+from paradraft.models.draft_models import is_draft_model
+from paradraft.runtime.default_drafter import choose_drafter
 
 if TYPE_CHECKING:
     from paradraft.gateway.server import GatewayServer
@@ -29,8 +31,13 @@ def _choose_drafter(settings: ReplicaSettings) -> str:
         from paradraft.verifier.vllm.options import check_model
 
         check_model(settings.model)
-    source = settings.drafter or default_drafter(settings.model)
+    source = choose_drafter(settings)
     settings.check_drafter(source)
+    if settings.learn and is_draft_model(source):
+        raise UserError(
+            f"--learn cannot train {source}, which is a language model. "
+            "Leave out --drafter, and it trains a drafter of its own."
+        )
     return source
 
 

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 from paradraft.core.errors import UserError
 from paradraft.core.sampling import Sampling
 
-MAX_DRAFT_TOKENS = 16  # that one step verifies for a sequence
+MAX_DRAFT_TOKENS = 16  # of a drafter's round, or of a fixed length
+LONGEST_DRAFT = 32  # of a source that needs no round. It must fit one KV block
 DEFAULT_DRAFT_TIMEOUT_MS = 200
 PATIENT_TIMEOUT_MS = 60_000  # for the drafter of an offline run, where no client waits
 MAX_TOP_LOGPROBS = 20
@@ -68,6 +69,8 @@ class Request:
     recording: Recording = "traffic"
     counts_drafts: bool = False  # otherwise its outputs need not
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    party: str = ""  # whose past answers may be its drafts. Empty for nobody's
+    prediction: Sequence[int] = ()  # what much of the answer is expected to be
 
     def check(self, vocab_size: int, max_model_len: int) -> None:
         if not self.prompt:
@@ -87,6 +90,12 @@ class Request:
             if not 0 <= (count or 0) <= MAX_TOP_LOGPROBS:
                 raise UserError(f"At most {MAX_TOP_LOGPROBS} top logprobs are given.")
         check_tokens([*self.prompt, *self.generated], vocab_size, "the prompt")
+        if len(self.prediction) > max_model_len:
+            raise UserError(
+                f"The prediction is longer than the context of {max_model_len} tokens.",
+                param="prediction",
+            )
+        check_tokens(self.prediction, vocab_size, "the prediction")
         check_tokens(self.stop_tokens, vocab_size, "stop_token_ids")
         check_tokens([*self.rules.logit_bias], vocab_size, "logit_bias")
 

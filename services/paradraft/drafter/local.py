@@ -45,7 +45,7 @@ def count_cache_blocks(config: DrafterConfig, backend: Backend) -> int:
 
 
 class LocalDrafter:
-    is_available, num_misses, pass_seconds = True, 0, 0.0
+    is_available, num_misses, pass_seconds, reading_seconds = True, 0, 0.0, 0.0
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class LocalDrafter:
         checkpoint = read_checkpoint(source, model) if isinstance(source, str) else source
         self.config = config = checkpoint.config
         self.source = source if isinstance(source, str) else ""
-        self.model = model
+        self.model, self.device = model, backend.device
         self.model_fingerprint = checkpoint.model_fingerprint
         self._token_ids = checkpoint.token_ids.to(backend.device, torch.int32)
         num_blocks = count_cache_blocks(config, backend)
@@ -123,7 +123,7 @@ class LocalDrafter:
         if len(busy) < len(contexts):
             raise UserError("A sequence appears twice in one call.")
         placed, spans, next_tokens = [], [], list[int]()
-        for index, (sequence_id, start, _, tokens) in enumerate(contexts):
+        for index, (sequence_id, start, _, tokens, *_) in enumerate(contexts):
             if span := self.cache.append(
                 sequence_id, start, len(tokens), scratch=scratch, busy=busy
             ):

@@ -18,7 +18,7 @@ class DraftSampler:
         self, requests: Sequence[DraftRequest], backend: Backend, token_ids: Tensor
     ) -> None:
         """`token_ids` (int32) are the verifier's ids of the logits' columns."""
-        self.samplings = list(map(_sampling_of, requests))
+        self.samplings = list(map(sampling_of, requests))
         self._requests = requests
         self._backend = backend
         self._token_ids = token_ids
@@ -67,7 +67,7 @@ class DraftSampler:
             if request.wants_distributions:
                 rows = slice(index * count, (index + 1) * count)
                 self._distributions[index] += (
-                    Distribution(self._token_ids[row > 0].tolist(), row[row > 0].tolist())
+                    describe_distribution(row, self._token_ids)
                     for row in self._backend.probabilities(logits[rows], draws[rows])
                 )
         return tokens
@@ -86,8 +86,14 @@ class DraftSampler:
         ]
 
 
-def _sampling_of(request: DraftRequest) -> Sampling:
+def sampling_of(request: DraftRequest) -> Sampling:
     sampling = request.sampling
     if not request.wants_distributions:
         return sampling
     return replace(sampling, top_k=min(sampling.top_k or MAX_SUPPORT, MAX_SUPPORT))
+
+
+def describe_distribution(probabilities: Tensor, token_ids: Tensor | None = None) -> Distribution:
+    columns = probabilities.nonzero()[:, 0]
+    tokens = columns if token_ids is None else token_ids[columns]
+    return Distribution(tokens.tolist(), probabilities[columns].tolist())

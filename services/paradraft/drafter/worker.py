@@ -16,7 +16,7 @@ from torch import Tensor
 from paradraft.core.errors import OverloadedError, UserError, is_lack_of_memory
 from paradraft.core.generation import check_tokens
 from paradraft.core.settings.engine import Hardware
-from paradraft.drafter.local import LocalDrafter
+from paradraft.drafter.loading import LoadedDrafter, load_drafter
 from paradraft.kernels.hardware import open_backend
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.local_channel import LocalServer
@@ -27,6 +27,7 @@ from paradraft.rpc.tensor_link import TRANSFER_SECONDS, TensorLink, identify, wh
 from paradraft.rpc.tensors import decode_tensor
 from paradraft.rpc.transport import MAX_DETAILS, MAX_MESSAGE_BYTES, SERVER_OPTIONS, host_of
 from paradraft.speculation.interface import STATE_DTYPE, Context, DraftRequest, check_taps
+from paradraft.speculation.sources.context_sync import NO_STATES
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class _StaleEpochError(UserError):
 
 
 class DrafterService(drafter_pb2_grpc.DrafterServicer):
-    def __init__(self, drafter: LocalDrafter, version: int, hardware: Hardware) -> None:
+    def __init__(self, drafter: LoadedDrafter, version: int, hardware: Hardware) -> None:
         self._hardware = hardware
         self._drafter = drafter
         self._latest = drafter, version  # which the next handshake puts in its place
@@ -69,8 +70,8 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
             pid=os.getpid(),
             node=socket.gethostname(),
         )
-        if request.link_device and not self._link:
-            device = self._drafter.network.backend.device
+        if request.link_device and reply.tap_layers and not self._link:
+            device = self._drafter.device
             reply.why_no_link = why_no_link(request.link_device, identify(device))
             if not reply.why_no_link:
                 self._link = TensorLink.from_sender(host_of(context.peer()), device)
@@ -127,10 +128,10 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
                 f"but the verifier runs another model, {greeting.model}.",
             )
 
-    def _load(self, source: str, layers: Sequence[int]) -> LocalDrafter:
+    def _load(self, source: str, layers: Sequence[int]) -> LoadedDrafter:
         try:
             backend = open_backend(self._hardware)  # its own, since a backend frees all or nothing
-            drafter = LocalDrafter(source, self._drafter.model, backend)
+            drafter = load_drafter(source, self._drafter.model, backend)
         except (UserError, OSError, RuntimeError, ValueError, MemoryError) as error:
             if is_lack_of_memory(error):
                 raise OverloadedError(f"The drafter {source} finds no memory: {error}") from error
@@ -153,11 +154,18 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
                     decode_sampling(sequence.sampling),
                     sequence.wants_distributions,
                     sequence.give_up_below,
+                    sequence.reading_allowance
+                    if sequence.HasField("reading_allowance")
+                    else math.inf,
                 )
                 for context, sequence in zip(contexts, request.sequences, strict=True)
             ]
-            drafts, seconds = self._drafter.draft(requests), self._drafter.pass_seconds
-        reply = drafter_pb2.DraftResponse(round=request.round, pass_seconds=seconds)
+            drafts = self._drafter.draft(requests)
+            reply = drafter_pb2.DraftResponse(
+                round=request.round,
+                pass_seconds=self._drafter.pass_seconds,
+                reading_seconds=self._drafter.reading_seconds,
+            )
         for draft in drafts:
             message = reply.drafts.add(tokens=draft.tokens, confidences=draft.confidences)
             for tokens, probabilities in draft.distributions:
@@ -172,21 +180,24 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
             yield
 
     def _unpack(self, messages: Sequence[drafter_pb2.Context]) -> list[Context]:
-        config, sizes = self._drafter.config, [len(one.next_tokens) for one in messages]
-        row = len(config.tap_layers), config.state_width
+        model, sizes = self._drafter.model.dimensions, [len(one.next_tokens) for one in messages]
+        row = len(self._drafter.spec.tap_layers), model.hidden_size
         states: Iterable[Tensor]
-        if self._link and all(sizes) and not any(one.states for one in messages):
+        if not self._drafter.spec.tap_layers:
+            states = [NO_STATES] * len(messages)
+        elif self._link and all(sizes) and not any(one.states for one in messages):
             states = self._receive(self._link, sum(sizes), *row).split(sizes)
         else:
             states = (
                 decode_tensor(m.states, STATE_DTYPE, len(m.next_tokens), *row) for m in messages
             )
         contexts = [
-            Context(message.sequence_id, message.start, own, list(message.next_tokens))
-            for message, own in zip(messages, states, strict=True)
+            Context(m.sequence_id, m.start, own, list(m.next_tokens), m.first_token, m.cache_salt)
+            for m, own in zip(messages, states, strict=True)
         ]
         for context in contexts:
-            check_tokens(context.next_tokens, config.decoder.vocab_size, "the context")
+            tokens = [context.first_token, *context.next_tokens]
+            check_tokens(tokens, model.vocab_size, "the context")
         return contexts
 
     def _receive(self, link: TensorLink, *shape: int) -> Tensor:
@@ -218,7 +229,7 @@ def _aborting(context: grpc.ServicerContext) -> Iterator[None]:
 
 @contextmanager
 def serving(
-    drafter: LocalDrafter, host: str, port: int, version: int = 0, hardware: Hardware | None = None
+    drafter: LoadedDrafter, host: str, port: int, version: int = 0, hardware: Hardware | None = None
 ) -> Iterator[str]:
     """Gives the address."""
     one_at_a_time = ThreadPoolExecutor(max_workers=1)

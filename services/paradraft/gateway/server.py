@@ -55,7 +55,8 @@ class _DrainingServer(uvicorn.Server):
 
 class GatewayServer:
     def __init__(self, model: ModelSource, settings: GatewaySettings, port: Port) -> None:
-        self._model, self._settings, self._port = ServedModel(model, settings), settings, port
+        self._model = ServedModel(model, settings, has_one_party=settings.one_party)
+        self._settings, self._port = settings, port
         check_client()
         self._learning = Folder(settings.learn) if settings.learn else None
 

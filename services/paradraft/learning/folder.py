@@ -12,7 +12,7 @@ from typing import Self, get_args
 
 import pydantic
 
-from paradraft.core.deployment import WITHOUT_NETWORK
+from paradraft.core.deployment import SELF, WITHOUT_NETWORK
 from paradraft.core.errors import UserError
 from paradraft.core.files import (
     locked,
@@ -119,7 +119,7 @@ class Folder:
 
     def choice_of(self, source: str) -> Choice:
         """The same for every spelling of a folder."""
-        if source in ("", BUNDLED, *WITHOUT_NETWORK):
+        if source in ("", BUNDLED, SELF, *WITHOUT_NETWORK):
             return source
         path = Path(source).resolve()
         if path.parent == self.versions and path.name.isdecimal():

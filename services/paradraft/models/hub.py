@@ -65,6 +65,11 @@ def cached_snapshot(source: str) -> Path:
     return repo / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision or "main")
 
 
+def is_downloaded(hub_id: str) -> bool:
+    folder = cached_snapshot(hub_id)
+    return (folder / "tokenizer.json").is_file() and _has_safetensors(folder)
+
+
 @contextmanager
 def asking_hub(source: str) -> Iterator[None]:
     try:

@@ -4,9 +4,27 @@ from typing import Any, NamedTuple
 
 from paradraft.core.errors import UserError
 from paradraft.models.source import ModelSource
-from paradraft.models.spec import Dimensions, explaining_config
+from paradraft.models.spec import Dimensions, ModelSpec, explaining_config
+from paradraft.models.tensors import BLOCK_TYPES
 
 VALUE_BYTES = 2  # bf16
+
+
+def count_weights(spec: ModelSpec) -> int:
+    """Those that a step of the native engine multiplies by."""
+    attention = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
+    per_layer = attention + 3 * spec.intermediate_size
+    return spec.hidden_size * (spec.num_layers * per_layer + spec.vocab_size)
+
+
+def count_step_bytes(model: ModelSource, quantization: str | None = None) -> int:
+    """About what such a step reads. Only a GGUF's weights need to have been downloaded."""
+    if model.is_quantized:
+        return sum(stored.data.nbytes for stored in model.tensors().values())
+    if not quantization:
+        return VALUE_BYTES * count_weights(model.spec)
+    block = BLOCK_TYPES[quantization.upper()]
+    return count_weights(model.spec) * block.num_bytes // block.num_weights
 
 
 class _Attention(NamedTuple):

@@ -53,6 +53,7 @@ class HandshakeResponse(google.protobuf.message.Message):
 
     EPOCH_FIELD_NUMBER: builtins.int
     TAP_LAYERS_FIELD_NUMBER: builtins.int
+    EXTRA_SECONDS_FIELD_NUMBER: builtins.int
     BLOCK_SIZE_FIELD_NUMBER: builtins.int
     MAX_CONTEXT_FIELD_NUMBER: builtins.int
     SHORTCUT_KEY_FIELD_NUMBER: builtins.int
@@ -64,6 +65,10 @@ class HandshakeResponse(google.protobuf.message.Message):
     PID_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
     epoch: builtins.int
+    extra_seconds: builtins.float
+    """One that taps no layer is sent every token and no state, in rounds alone. It keeps its work on
+    them to a time of its own, by which the verifier extends the deadline.
+    """
     block_size: builtins.int
     max_context: builtins.int
     """older states need not be sent"""
@@ -86,6 +91,7 @@ class HandshakeResponse(google.protobuf.message.Message):
         *,
         epoch: builtins.int = ...,
         tap_layers: collections.abc.Iterable[builtins.int] | None = ...,
+        extra_seconds: builtins.float = ...,
         block_size: builtins.int = ...,
         max_context: builtins.int = ...,
         shortcut_key: builtins.str = ...,
@@ -97,7 +103,7 @@ class HandshakeResponse(google.protobuf.message.Message):
         pid: builtins.int = ...,
         node: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "epoch", b"epoch", "keeps_link", b"keeps_link", "link_port", b"link_port", "max_context", b"max_context", "node", b"node", "pid", b"pid", "shortcut_key", b"shortcut_key", "source", b"source", "tap_layers", b"tap_layers", "version", b"version", "why_no_link", b"why_no_link"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "epoch", b"epoch", "extra_seconds", b"extra_seconds", "keeps_link", b"keeps_link", "link_port", b"link_port", "max_context", b"max_context", "node", b"node", "pid", b"pid", "shortcut_key", b"shortcut_key", "source", b"source", "tap_layers", b"tap_layers", "version", b"version", "why_no_link", b"why_no_link"]) -> None: ...
 
 global___HandshakeResponse = HandshakeResponse
 
@@ -111,12 +117,18 @@ class Context(google.protobuf.message.Message):
     START_FIELD_NUMBER: builtins.int
     STATES_FIELD_NUMBER: builtins.int
     NEXT_TOKENS_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
     sequence_id: builtins.int
     start: builtins.int
     states: builtins.bytes
     """[rows, taps, hidden size], little-endian bfloat16. If a call's are all empty, they come over
     the link instead, as one tensor.
     """
+    first_token: builtins.int
+    """For a drafter that taps no layer, when `start` is 0."""
+    cache_salt: builtins.str
+    """only sequences with the same salt may share what it has computed"""
     @property
     def next_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """the token that followed each row"""
@@ -128,8 +140,10 @@ class Context(google.protobuf.message.Message):
         start: builtins.int = ...,
         states: builtins.bytes = ...,
         next_tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        first_token: builtins.int = ...,
+        cache_salt: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["next_tokens", b"next_tokens", "sequence_id", b"sequence_id", "start", b"start", "states", b"states"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "first_token", b"first_token", "next_tokens", b"next_tokens", "sequence_id", b"sequence_id", "start", b"start", "states", b"states"]) -> None: ...
 
 global___Context = Context
 
@@ -175,10 +189,13 @@ class DraftRequest(google.protobuf.message.Message):
         SAMPLING_FIELD_NUMBER: builtins.int
         WANTS_DISTRIBUTIONS_FIELD_NUMBER: builtins.int
         GIVE_UP_BELOW_FIELD_NUMBER: builtins.int
+        READING_ALLOWANCE_FIELD_NUMBER: builtins.int
         num_tokens: builtins.int
         wants_distributions: builtins.bool
         give_up_below: builtins.float
         """the draft may end once the product of its confidences is less"""
+        reading_allowance: builtins.float
+        """What reading this sequence's unread tokens is worth, over all rounds. No limit if unset."""
         @property
         def context(self) -> global___Context:
             """its last token is the anchor"""
@@ -193,9 +210,11 @@ class DraftRequest(google.protobuf.message.Message):
             sampling: paradraft.rpc.sampling_pb2.Sampling | None = ...,
             wants_distributions: builtins.bool = ...,
             give_up_below: builtins.float = ...,
+            reading_allowance: builtins.float | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["context", b"context", "sampling", b"sampling"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["context", b"context", "give_up_below", b"give_up_below", "num_tokens", b"num_tokens", "sampling", b"sampling", "wants_distributions", b"wants_distributions"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["_reading_allowance", b"_reading_allowance", "context", b"context", "reading_allowance", b"reading_allowance", "sampling", b"sampling"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_reading_allowance", b"_reading_allowance", "context", b"context", "give_up_below", b"give_up_below", "num_tokens", b"num_tokens", "reading_allowance", b"reading_allowance", "sampling", b"sampling", "wants_distributions", b"wants_distributions"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["_reading_allowance", b"_reading_allowance"]) -> typing.Literal["reading_allowance"] | None: ...
 
     EPOCH_FIELD_NUMBER: builtins.int
     ROUND_FIELD_NUMBER: builtins.int
@@ -268,9 +287,12 @@ class DraftResponse(google.protobuf.message.Message):
     ROUND_FIELD_NUMBER: builtins.int
     DRAFTS_FIELD_NUMBER: builtins.int
     PASS_SECONDS_FIELD_NUMBER: builtins.int
+    READING_SECONDS_FIELD_NUMBER: builtins.int
     round: builtins.int
     pass_seconds: builtins.float
     """that drafting took"""
+    reading_seconds: builtins.float
+    """that catching up on tokens took before that"""
     @property
     def drafts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DraftResponse.Draft]:
         """one a sequence, in order"""
@@ -281,8 +303,9 @@ class DraftResponse(google.protobuf.message.Message):
         round: builtins.int = ...,
         drafts: collections.abc.Iterable[global___DraftResponse.Draft] | None = ...,
         pass_seconds: builtins.float = ...,
+        reading_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "pass_seconds", b"pass_seconds", "round", b"round"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "pass_seconds", b"pass_seconds", "reading_seconds", b"reading_seconds", "round", b"round"]) -> None: ...
 
 global___DraftResponse = DraftResponse
 

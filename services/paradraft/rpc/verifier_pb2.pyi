@@ -156,6 +156,8 @@ class GenerateRequest(google.protobuf.message.Message):
     RULES_FIELD_NUMBER: builtins.int
     COUNTS_DRAFTS_FIELD_NUMBER: builtins.int
     RECORDING_FIELD_NUMBER: builtins.int
+    PARTY_FIELD_NUMBER: builtins.int
+    PREDICTION_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     """0 only runs the prompt"""
     ignore_eos: builtins.bool
@@ -170,6 +172,10 @@ class GenerateRequest(google.protobuf.message.Message):
     counts_drafts: builtins.bool
     """otherwise num_draft_tokens may stay 0"""
     recording: global___Recording.ValueType
+    party: builtins.str
+    """Earlier answers with the same party may be its drafts. Its own is kept for that, in memory, only
+    if `recording` is unspecified. Empty is nobody.
+    """
     @property
     def prompt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -186,6 +192,10 @@ class GenerateRequest(google.protobuf.message.Message):
 
     @property
     def rules(self) -> global___Rules: ...
+    @property
+    def prediction(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """what much of the answer is expected to be"""
+
     def __init__(
         self,
         *,
@@ -203,9 +213,11 @@ class GenerateRequest(google.protobuf.message.Message):
         rules: global___Rules | None = ...,
         counts_drafts: builtins.bool = ...,
         recording: global___Recording.ValueType = ...,
+        party: builtins.str = ...,
+        prediction: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "rules", b"rules", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "cache_salt", b"cache_salt", "counts_drafts", b"counts_drafts", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "is_unseeded", b"is_unseeded", "max_tokens", b"max_tokens", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "prompt", b"prompt", "recording", b"recording", "rules", b"rules", "sampling", b"sampling", "stop_tokens", b"stop_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "cache_salt", b"cache_salt", "counts_drafts", b"counts_drafts", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "is_unseeded", b"is_unseeded", "max_tokens", b"max_tokens", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "party", b"party", "prediction", b"prediction", "prompt", b"prompt", "recording", b"recording", "rules", b"rules", "sampling", b"sampling", "stop_tokens", b"stop_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_num_logprobs", b"_num_logprobs"]) -> typing.Literal["num_logprobs"] | None: ...
     @typing.overload

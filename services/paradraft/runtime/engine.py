@@ -31,8 +31,12 @@ def build_engine(config: EngineConfig, model: ModelSource) -> Iterator[Engine]:
 def _build_native(
     config: EngineConfig, model: ModelSource, recording: RecordingSettings | None, parts: ExitStack
 ) -> Engine:
-    backend = open_backend(config)
+    backend, drafter, _ = open_backend(config), None, model.spec
     with loading_on_all_threads(config):
+        if config.drafter:  # first, since it is sooner refused
+            from paradraft.drafter.loading import load_drafter
+
+            drafter = load_drafter(config.drafter, model, backend)
         engine = load_engine(model, config, backend, config.quantization)
     log.info(
         "%s runs on %s kernels, up to %d tokens.", model.name, backend.name, engine.max_model_len
@@ -42,10 +46,7 @@ def _build_native(
         config.num_speculative_tokens,
         config.draft_sample_method == "probabilistic",
     )
-    if config.drafter:
-        from paradraft.drafter.local import LocalDrafter
-
-        drafter = LocalDrafter(config.drafter, model, backend)
+    if drafter:
         driver.install(
             drafter, config.lookup, fixed_length=length, is_probabilistic=is_probabilistic
         )
@@ -78,13 +79,13 @@ def _build_vllm(
 
     address, plugin = config.drafter_address or "", None
     if config.drafter:  # the plugin runs in vLLM's processes, so it must call this one
-        from paradraft.drafter.local import LocalDrafter
+        from paradraft.drafter.loading import load_drafter
         from paradraft.drafter.worker import serving
         from paradraft.rpc.security import ensure_token
 
         loading.check_installation()
         ensure_token()
-        drafter = LocalDrafter(config.drafter, model, open_backend(config))
+        drafter = load_drafter(config.drafter, model, open_backend(config))
         address = parts.enter_context(serving(drafter, "127.0.0.1", 0))
     if address or recording or config.lookup:
         plugin = PluginOptions(

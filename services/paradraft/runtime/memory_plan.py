@@ -18,10 +18,12 @@ from paradraft.core.settings.engine import EngineSettings, Hardware, VllmSetting
 from paradraft.drafter import checkpoint
 from paradraft.drafter.config import Algorithm, DrafterConfig
 from paradraft.drafter.design import Shape, design_config
+from paradraft.drafter.language_model import drafter as language_model
 from paradraft.drafter.local import count_cache_blocks
 from paradraft.kernels.backend import BLOCK_SIZE, Backend
 from paradraft.kernels.hardware import open_backend
 from paradraft.kernels.reference.backend import TorchBackend
+from paradraft.models.draft_models import is_draft_model
 from paradraft.models.sizes import VALUE_BYTES, ModelSize
 from paradraft.models.source import ModelSource
 from paradraft.models.spec import model_shapes
@@ -38,14 +40,11 @@ _SWAP = "Room to swap the drafter"
 
 
 class Drafter(NamedTuple):
-    config: DrafterConfig
-    model: ModelSource
-    hardware: Hardware
-    may_be_swapped: bool
-
-    @property
-    def device(self) -> str:
-        return self.hardware.device
+    device: str
+    weight_bytes: int
+    cache_bytes: int
+    feature_width: int  # of the states that it reads for a token
+    may_be_swapped: bool = False
 
 
 @dataclass
@@ -93,21 +92,24 @@ def expect_drafter(
     if source in WITHOUT_NETWORK:
         shapes = (Shape(algorithm=algorithm) for algorithm in get_args(Algorithm))
         configs = [design_config(shape, model.dimensions) for shape in shapes]
+        drafters = [size_network(config, model, hardware) for config in configs]
+    elif is_draft_model(source):
+        drafters = [_size_draft_model(source, model, hardware)]
     else:
-        configs = [checkpoint.read_config(source, model)]
-    drafters = (Drafter(config, model, hardware, may_be_swapped) for config in configs)
-    return max(drafters, key=lambda drafter: sum(_size_drafter(drafter).values()))
+        drafters = [size_network(checkpoint.read_config(source, model), model, hardware)]
+    largest = max(drafters, key=lambda drafter: drafter.weight_bytes + drafter.cache_bytes)
+    return largest._replace(may_be_swapped=may_be_swapped)
 
 
 def plan_drafter(plan: MemoryPlan, drafter: Drafter) -> None:
     device = drafter.device
-    for what, num_bytes in _size_drafter(drafter).items():
+    for what, num_bytes in _list_holdings(drafter).items():
         plan.hold(device, what, num_bytes)
 
 
 def room_for_swaps(drafter: Drafter, *, is_running: bool) -> int:
     """What a GPU must keep free, beside the drafter if that is already there."""
-    sizes = _size_drafter(drafter)
+    sizes = _list_holdings(drafter)
     return sizes[_SWAP] if is_running else sum(sizes.values())
 
 
@@ -125,8 +127,8 @@ def plan_native(
     num_blocks, length = size_cache(settings, config.rope.max_positions, block_bytes)
     plan.hold(device, "The model's weights", count_weight_bytes(model, backend, quantization))
     plan.hold(device, "The model's KV cache", num_blocks * block_bytes)
-    if drafter:
-        row_bytes = VALUE_BYTES * drafter.config.feature_width
+    if drafter and drafter.feature_width:
+        row_bytes = VALUE_BYTES * drafter.feature_width
         plan.hold(device, "Hidden states", num_blocks * BLOCK_SIZE * row_bytes)
     plan.hold(device, "The model's working memory", WORKING_BYTES[backend.device.type])
     plan.notes.append(
@@ -149,7 +151,7 @@ def plan_vllm(
         raise UserError(f"--max-model-len exceeds the model's {model.dimensions.max_positions}.")
     devices, state_bytes = (
         [f"cuda:{rank}" for rank in range(count)],
-        STATE_CACHE_BYTES * bool(drafter),
+        STATE_CACHE_BYTES * bool(drafter and drafter.feature_width),
     )
     if devices[-1] not in plan.capacities:
         raise UserError(
@@ -160,7 +162,7 @@ def plan_vllm(
     room = int(share * min(card.total_bytes for card in cards)) - VLLM_WORKING_BYTES - state_bytes
     cache_bytes = settings.kv_cache_memory_bytes or max(0, room - size.bytes_on_vllm // count)
 
-    if drafter:
+    if state_bytes:
         plan.hold(devices[0], "Hidden states", state_bytes)
     for device in devices:
         plan.hold(device, "The model's weights", size.bytes_on_vllm // count)
@@ -210,19 +212,31 @@ def _stored_bytes(format: str) -> float:
     return DTYPES.get(format, torch.float32).itemsize
 
 
-def _size_drafter(drafter: Drafter) -> dict[str, int]:
-    config, backend = drafter.config, _like_backend(drafter.hardware).quantized()
-    stored, counts = _read_formats(drafter.model)(EMBEDDING), checkpoint.tensor_shapes(config)
+def size_network(config: DrafterConfig, model: ModelSource, hardware: Hardware) -> Drafter:
+    backend = _like_backend(hardware).quantized()
+    stored, counts = _read_formats(model)(EMBEDDING), checkpoint.tensor_shapes(config)
     stored = "BF16" if stored in BLOCK_TYPES else stored
     in_table = _stored_bytes(stored) * math.prod(counts.pop(checkpoint.EMBEDDING))
     num_others = sum(map(math.prod, counts.values()))
     weights = int(in_table + backend.bytes_per_weight(stored) * num_others)
     cache = count_cache_blocks(config, backend) * backend.bytes_per_block(config.decoder)
+    return Drafter(hardware.device, weights, cache, config.feature_width)
+
+
+def _size_draft_model(source: str, model: ModelSource, hardware: Hardware) -> Drafter:
+    backend = _like_backend(hardware)
+    small, rounding = language_model.prepare(source, model, backend)
+    spec = small.served_spec(rounding)
+    cache = language_model.count_cache_blocks(spec, backend) * backend.bytes_per_block(spec)
+    return Drafter(hardware.device, count_weight_bytes(small, backend, rounding), cache, 0)
+
+
+def _list_holdings(drafter: Drafter) -> dict[str, int]:
     return {
-        "The drafter's weights": weights,
-        "The drafter's KV cache": cache,
-        "The drafter's working memory": WORKING_BYTES[backend.device.type],
-        **({_SWAP: weights + cache} if drafter.may_be_swapped else {}),
+        "The drafter's weights": drafter.weight_bytes,
+        "The drafter's KV cache": drafter.cache_bytes,
+        "The drafter's working memory": WORKING_BYTES[torch.device(drafter.device).type],
+        **({_SWAP: drafter.weight_bytes + drafter.cache_bytes} if drafter.may_be_swapped else {}),
     }
 
 

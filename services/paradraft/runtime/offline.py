@@ -15,7 +15,7 @@ from paradraft.core.errors import UserError
 from paradraft.core.generation import MAX_OPEN_SEQUENCES, MAX_OPTIONAL_PROPERTIES, Output, Request
 from paradraft.core.settings.engine import EngineConfig, Hardware, OfflineSettings
 from paradraft.models import open_model
-from paradraft.runtime.default_drafter import default_drafter
+from paradraft.runtime.default_drafter import choose_drafter
 from paradraft.runtime.engine import build_engine
 from paradraft.text.completion import ChoiceDelta
 from paradraft.text.job import Job
@@ -37,7 +37,7 @@ class OfflineModel:
     """The engine has a thread of its own, so Ctrl-C never lands in the middle of a step."""
 
     def __init__(self, settings: OfflineSettings) -> None:
-        source = settings.drafter or default_drafter(settings.model)
+        source = choose_drafter(settings)
         settings.check_source(source, is_remote=False)
         if source in WITHOUT_NETWORK:
             settings.refuse_on_vllm(Hardware)
@@ -47,7 +47,7 @@ class OfflineModel:
             lookup=settings.lookup and source != "none",
         )
         model = open_model(settings.model)
-        self.served = ServedModel(model, settings)
+        self.served = ServedModel(model, settings, has_one_party=True)
         with ExitStack() as parts:
             engine = parts.enter_context(build_engine(config, model))
             self._loop = parts.enter_context(_running_loop())

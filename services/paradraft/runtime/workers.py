@@ -32,11 +32,13 @@ def run_verifier(settings: VerifierSettings, announce: Announce) -> None:
 
 def run_drafter(settings: DrafterSettings, announce: Announce) -> None:
     _import_torch()
-    from paradraft.drafter.local import LocalDrafter
+    from paradraft.drafter.loading import load_drafter
     from paradraft.drafter.worker import serving
-    from paradraft.kernels.hardware import open_backend
+    from paradraft.kernels.hardware import loading_on_all_threads, open_backend
 
-    drafter = LocalDrafter(settings.drafter, open_model(settings.model), open_backend(settings))
+    model, backend = open_model(settings.model), open_backend(settings)
+    with loading_on_all_threads(settings):
+        drafter = load_drafter(settings.drafter, model, backend)
     with serving(drafter, settings.host, settings.port, settings.version, settings) as address:
         del drafter  # so that a swap frees it
         _settle(announce, address)

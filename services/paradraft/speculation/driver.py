@@ -86,25 +86,31 @@ class Driver:
 
     def begin_step(self) -> tuple[int, ...]:
         """The layers that the drafter reads. An absent one's stay, so that it can catch up."""
-        if self.speculator:
-            self._drafter_layers = self.speculator.begin_step() or self._drafter_layers
+        if self.speculator and (layers := self.speculator.begin_step()) is not None:
+            self._drafter_layers = layers
         return self._drafter_layers
 
     def observe(self, step: Step) -> None:
         if self.speculator:
             self.speculator.policy.observe_step(step)
 
-    def draft(self, inputs: Sequence[DraftInput], lengths: Sequence[int]) -> list[Draft]:
+    def draft(
+        self, inputs: Sequence[DraftInput], lengths: Sequence[int], *, has_prompts: bool
+    ) -> list[Draft]:
         """`lengths` are those of all sequences that decode, whether or not they speculate."""
         if not (self.speculator and inputs):
             return [NO_DRAFT] * len(inputs)
-        return self.speculator.propose(inputs, Load(len(lengths), len(inputs), fmean(lengths)))
+        load = Load(len(lengths), len(inputs), fmean(lengths))
+        return self.speculator.propose(inputs, load, has_prompts=has_prompts)
 
     def end(self, sequence_id: int, describe: Callable[[], Ended] | None) -> None:
-        """A sequence is recorded only if it can be described."""
-        if self.recorder and describe:
-            self.recorder.record(describe())
+        """A sequence is recorded or remembered only if it can be described."""
+        ended = describe() if describe and (self.recorder or self.speculator) else None
+        if self.recorder and ended:
+            self.recorder.record(ended)
         if self.speculator:
+            if ended:
+                self.speculator.remember(ended)
             self.speculator.release(sequence_id)
 
     def close(self) -> None:

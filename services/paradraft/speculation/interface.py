@@ -1,5 +1,7 @@
 """What a verifier asks of those who draft: a source in its own process, or a neural drafter."""
 
+import math
+import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from paradraft.core.errors import UserError
 from paradraft.core.sampling import Sampling
+from paradraft.speculation.recording import Ended
 
 STATE_DTYPE = torch.bfloat16  # of hidden states that leave the verifier
 TAP_DEPTHS = (0, 1, 2 / 3, 1 / 3)  # between the first tap and the last, the most useful first
@@ -49,6 +52,16 @@ class Constraint(Protocol):
     def count_allowed(self, tokens: Sequence[int]) -> int: ...
 
 
+class Brief(NamedTuple):
+    """What a request tells those who draft for it."""
+
+    num_prompt_tokens: int = 0
+    max_tokens: int = sys.maxsize
+    prediction: Sequence[int] = ()
+    party: str = ""  # whose past answers may be used
+    cache_salt: str = ""
+
+
 class DraftInput(NamedTuple):
     """A sequence that wants a draft."""
 
@@ -60,15 +73,21 @@ class DraftInput(NamedTuple):
     read_states: Callable[[int, int], Tensor]  # of a range of positions, or of its known end
     grammar: Constraint | None = None
     is_foreseeable: bool = True  # not where rules or noise that the drafter lacks choose the text
+    brief: Brief = Brief()
 
 
 class DraftSource(Protocol):
     """Drafts without a hop. Whatever it proposes, it cannot change the text."""
 
     name: ClassVar[str]  # its drafts' `source`, by which they are calibrated and counted
+    is_lookup: ClassVar[bool] = True  # so --no-lookup turns it off
 
     def propose(self, sequences: Sequence[DraftInput], length: int) -> list[Draft]:
         """One each, within `length` and the sequence's room. Rough confidences will do."""
+
+    def remember(self, ended: Ended) -> None:
+        """Before `release`, also of a sequence that it never drafted for."""
+        return
 
     def release(self, sequence_id: int) -> None: ...
 
@@ -79,6 +98,7 @@ class DrafterSpec:
     tap_layers: tuple[int, ...]  # it reads the residual stream after so many layers; ascending
     block_size: int  # the drafts a round that it was trained for
     max_context: int  # older states are of no use to it
+    extra_seconds: float = 0  # that its rounds may need, beyond the usual deadline
 
 
 class Context(NamedTuple):
@@ -88,6 +108,8 @@ class Context(NamedTuple):
     start: int
     states: Tensor  # [rows, taps, hidden_size], from position `start` on
     next_tokens: Sequence[int]  # the token that followed each row
+    first_token: int = 0  # these two are for a drafter that taps no layer, when `start` is 0
+    cache_salt: str = ""
 
     @property
     def anchor(self) -> int:
@@ -103,6 +125,7 @@ class DraftRequest(NamedTuple):
     sampling: Sampling
     wants_distributions: bool = False
     give_up_below: float = 0  # the draft may end once the product of its confidences is less
+    reading_allowance: float = math.inf  # seconds that catching up on its tokens is worth
 
 
 class Drafter(Protocol):
@@ -123,6 +146,10 @@ class Drafter(Protocol):
     @property
     def pass_seconds(self) -> float:
         """What its latest draft took, without the hop."""
+
+    @property
+    def reading_seconds(self) -> float:
+        """What catching up on tokens took before that."""
 
     def extend(self, contexts: Sequence[Context]) -> None:
         """Hands over states that are too many for a round, such as a prompt's."""
@@ -145,5 +172,5 @@ def usual_taps(num_layers: int, count: int = 3) -> tuple[int, ...]:
 
 
 def check_taps(taps: Sequence[int], layers: Collection[int]) -> None:
-    if not taps or [*taps] != sorted({*taps}) or not {*taps} <= {*layers}:
+    if [*taps] != sorted({*taps}) or not {*taps} <= {*layers}:
         raise UserError(f"The drafter taps layers {[*taps]}, but only {[*layers]} can be.")

@@ -18,6 +18,11 @@ class Ended(NamedTuple):
     recording: Recording
     layers: tuple[int, ...]
     read_states: Callable[[int, int], Tensor]  # of a range of positions, or of its known end
+    party: str = ""  # for whom its answer may be a draft
+
+    @property
+    def answer(self) -> Sequence[int]:
+        return self.tokens[self.num_prompt_tokens :]
 
 
 class Recorder(Protocol):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from paradraft.core.deployment import DrafterChoice
 from paradraft.core.durations import Durations
-from paradraft.core.generation import MAX_DRAFT_TOKENS, OffReason
+from paradraft.core.generation import LONGEST_DRAFT, OffReason
 from paradraft.speculation.control.acceptance_watch import AcceptanceWatch
 from paradraft.speculation.control.budget import worth
 from paradraft.speculation.control.calibrator import Calibrator, Guess
@@ -17,6 +17,7 @@ from paradraft.speculation.control.costs import Load
 from paradraft.speculation.control.forecast import Offer
 from paradraft.speculation.control.policy import Drafting, LengthPolicy, Plan
 from paradraft.speculation.interface import NO_DRAFT, Draft, DrafterSpec, DraftInput
+from paradraft.speculation.recording import Ended
 from paradraft.speculation.sources import LOCAL_SOURCES
 from paradraft.speculation.sources.grammar import cut_to_grammar, with_forced_tokens
 from paradraft.speculation.sources.model import NO_ROUND, ModelDrafts, Round, RoundCost
@@ -72,7 +73,7 @@ class Speculator:
         self.policy = policy
         self.round_cost = RoundCost()
         self._rounds = rounds
-        self._sources = [kind() for kind in LOCAL_SOURCES] if use_lookup else []
+        self._sources = [kind() for kind in LOCAL_SOURCES if use_lookup or not kind.is_lookup]
         self._calibrator = Calibrator()
         self._watch = AcceptanceWatch()
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
@@ -80,6 +81,7 @@ class Speculator:
         self._round_times = Durations()
         self._is_idle = False
         self._rng = random.Random(0)
+        self._probed: int | None = None
 
     def status(self) -> SpeculationStatus:
         """Any thread may ask."""
@@ -99,21 +101,24 @@ class Speculator:
         self._spec = self._rounds.drafter.spec if self._rounds else None
         return self._spec.tap_layers if self._spec else None
 
-    def propose(self, targets: Sequence[DraftInput], load: Load) -> list[Draft]:
+    def propose(
+        self, targets: Sequence[DraftInput], load: Load, *, has_prompts: bool = False
+    ) -> list[Draft]:
+        """While the verifier `has_prompts` to finish, the drafter reads none."""
         began = time.perf_counter()
         self.round_cost = RoundCost()
         plan = self.policy.plan(load, self._spec.block_size if self._spec else 0)
         self._calibrator.next_step()
-        has_work = plan.round_length or (plan.lookup_length and self._sources)
+        has_work = plan.round_length or plan.lookup_length
         has_grammar = any(target.grammar for target in targets)
         was_idle, self._is_idle = self._is_idle, not (has_work or has_grammar)
         if was_idle and self._is_idle:  # no guess to judge, and none to make
             return [NO_DRAFT] * len(targets)
         pairs = list(zip(targets, self._draft_locally(targets, plan), strict=True))
-        unsure = [
-            t for t, own in pairs if max(map(_first_chance, own), default=0) < plan.sure_lookup
-        ]
-        round_ = self._run_round(unsure, plan)
+        unsure = [t for t, own in pairs if not any(self._is_sure(t, one, plan) for one in own)]
+        round_ = self._run_round(
+            unsure, plan._replace(reading_per_token=0) if has_prompts else plan
+        )
         if round_.drafts:
             self._round_times.add(round_.seconds)
 
@@ -121,13 +126,23 @@ class Speculator:
         for target, local in pairs:
             by_model = round_.drafts.get(target.sequence_id, NO_DRAFT)
             progress = self._guess(target, cut_to_grammar(by_model, target.grammar), local, plan)
-            length = min(plan.lookup_length or MAX_DRAFT_TOKENS, target.room)
+            length = min(plan.lookup_length or LONGEST_DRAFT, target.room)
             drafts.append(with_forced_tokens(progress.best, target.grammar, length))
             if target.sequence_id in round_.drafts:
                 offers.append(Offer(progress.by_model.draft.survival, progress.best_local.survival))
         drafts = self._cut(targets, drafts, plan)
-        self.policy.observe_drafting(Drafting(time.perf_counter() - began, round_.seconds, offers))
+        per_draft = round_.pass_seconds / max([1, *(len(d.tokens) for d in round_.drafts.values())])
+        seconds = time.perf_counter() - began
+        self.policy.observe_drafting(
+            Drafting(seconds, round_.seconds, offers, round_.reading_seconds, per_draft)
+        )
         return drafts
+
+    def remember(self, ended: Ended) -> None:
+        for source in self._sources:
+            source.remember(ended)
+        if self._rounds:
+            self._rounds.answer_lengths.add(len(ended.answer))
 
     def release(self, sequence_id: int) -> None:
         self._progress.pop(sequence_id, None)
@@ -137,25 +152,37 @@ class Speculator:
             self._rounds.release(sequence_id)
 
     def _draft_locally(self, targets: Sequence[DraftInput], plan: Plan) -> list[list[Draft]]:
-        """For each sequence, what every source offers."""
+        """For each sequence, the drafts of those sources that have one."""
         sources = self._sources if plan.lookup_length else ()
         offered = [source.propose(targets, plan.lookup_length) for source in sources]
-        return [
+        allowed = (
             [cut_to_grammar(drafts[index], target.grammar) for drafts in offered]
             for index, target in enumerate(targets)
-        ]
+        )
+        return [[draft for draft in own if draft.tokens] for own in allowed]
+
+    def _is_sure(self, target: DraftInput, draft: Draft, plan: Plan) -> bool:
+        is_greedy, claims_it = target.sampling.is_greedy, draft.confidences[0] >= plan.sure_lookup
+        return claims_it and not self._calibrator.is_discredited(draft, is_greedy=is_greedy)
 
     def _run_round(self, targets: Sequence[DraftInput], plan: Plan) -> Round:
         if not (targets and plan.round_length and self._rounds and self._spec):
             return NO_ROUND
         if plan.is_probe:
-            targets = [self._rng.choice(targets)]
+            targets = [self._choose_probe(targets, self._spec)]
         began = time.perf_counter()
         give_up_below = self._calibrator.as_claimed("model", plan.give_up_below)
-        round_ = self._rounds.run(targets, self._spec, plan.round_length, give_up_below)
-        hop = time.perf_counter() - began - round_.pass_seconds
-        self.round_cost = RoundCost(hop, round_.pass_seconds)
+        round_ = self._rounds.run(targets, self._spec, plan._replace(give_up_below=give_up_below))
+        own = round_.pass_seconds + round_.reading_seconds
+        self.round_cost = RoundCost(time.perf_counter() - began - own, own)
         return round_
+
+    def _choose_probe(self, targets: Sequence[DraftInput], spec: DrafterSpec) -> DraftInput:
+        """A drafter that must read the text stays with the sequence that it has read."""
+        known = [one for one in targets if one.sequence_id == self._probed and not spec.tap_layers]
+        chosen = self._rng.choice(known or targets)
+        self._probed = chosen.sequence_id
+        return chosen
 
     def _guess(
         self, target: DraftInput, by_model: Draft, local: list[Draft], plan: Plan

@@ -1,7 +1,7 @@
 """What a user asks for, in no dialect: HTTP routes and the Python API both make one."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from paradraft.text.conversation import ChatPrompt
 from paradraft.text.params import SamplingParams
@@ -18,5 +18,6 @@ class Job(NamedTuple):
     params: SamplingParams
     is_stream: bool = False
     cache_owner: str = ""  # only jobs of one owner share cached prefixes
-    may_record: bool = True  # for --learn
+    party: Literal["salt", "user"] | None = None  # what names that owner, if more than a key does
+    may_record: bool = True  # for --learn, and as a past answer
     counts_drafts: bool = False

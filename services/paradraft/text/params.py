@@ -1,6 +1,6 @@
 """How an answer is generated, whoever asks for it."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
@@ -13,6 +13,7 @@ MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256
 MAX_STOP_TOKENS = 256
 MAX_BIASED_TOKENS = 4096
+MAX_PREDICTED_PARTS = 4096
 
 NumTop = Annotated[int, Field(ge=0, le=generation.MAX_TOP_LOGPROBS)]
 Bias = Annotated[float, Field(ge=-generation.MAX_BIAS, le=generation.MAX_BIAS)]
@@ -20,6 +21,30 @@ Bias = Annotated[float, Field(ge=-generation.MAX_BIAS, le=generation.MAX_BIAS)]
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _as_prediction(value: Any) -> Any:
+    return {"content": value} if isinstance(value, str) else value
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"text": content}] if isinstance(content, str) else content
+
+
+class PredictedText(Schema):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class Prediction(Schema):
+    type: Literal["content"] = "content"
+    content: Annotated[list[PredictedText], BeforeValidator(_as_parts)] = Field(
+        max_length=MAX_PREDICTED_PARTS, fail_fast=True
+    )
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content)
 
 
 class DrawFields(Schema):
@@ -56,6 +81,7 @@ class SamplingFields(DrawFields):
     skip_special_tokens: bool = True
     prompt_logprobs: NumTop | None = None
     speculation: bool = True
+    prediction: Annotated[Prediction, BeforeValidator(_as_prediction)] | None = None
 
 
 class SamplingParams(SamplingFields):

@@ -85,12 +85,14 @@ def plan_job(job: Job, model: ServedModel, limits: Limits) -> JobPlan:
     counts = [params.prompt_logprobs, params.logprobs if prompt.echo else None]
     num_prompt_logprobs = max((count for count in counts if count is not None), default=None)
     prompts, special = [], prompt.add_special_tokens
+    predicted = params.prediction.text if params.prediction else ""
+    prediction = tokenizer.encode(predicted, limits.max_model_len, add_special_tokens=False)
     for given in prompt.texts:
         tokens = given
         if isinstance(tokens, str):
             tokens = tokenizer.encode(tokens, limits.max_model_len, add_special_tokens=special)
         request = _make_request(job, tokens, grammar, begun, model, limits.max_model_len)
-        request = replace(request, num_prompt_logprobs=num_prompt_logprobs)
+        request = replace(request, num_prompt_logprobs=num_prompt_logprobs, prediction=prediction)
         request.check(limits.vocab_size, limits.max_model_len)
         prompts.append(Prompt(request, _echo(given, special, tokenizer) if prompt.echo else Echo()))
     num_held = params.n * sum(_count_held_logprobs(one.request, job) for one in prompts)
@@ -173,7 +175,15 @@ def _make_request(
         recording="traffic" if job.may_record else "none",
         counts_drafts=job.counts_drafts,
         cache_salt=job.cache_owner,
+        party=_name_party(job, model),
     )
+
+
+def _name_party(job: Job, model: ServedModel) -> str:
+    """A salt keeps its requests apart even where all are one party's."""
+    if model.has_one_party and job.party != "salt":
+        return "everyone"
+    return job.cache_owner if job.party else ""
 
 
 def _token_limit(job: Job, prompt_length: int, max_model_len: int, usual: int | None) -> int:

@@ -26,8 +26,15 @@ class _GenerationConfig(DrawFields):
 
 
 class ServedModel:
-    def __init__(self, model: ModelSource, settings: TextSettings | None = None) -> None:
+    def __init__(
+        self,
+        model: ModelSource,
+        settings: TextSettings | None = None,
+        *,
+        has_one_party: bool = False,
+    ) -> None:
         settings = settings or TextSettings()
+        self.has_one_party = has_one_party
         self.source = model.name
         self.names = list(dict.fromkeys(settings.served_model_name)) or [model.name]
         self.tokenizer = Tokenizer(model, settings.chat_template)

@@ -38,7 +38,7 @@ class LoggedDrafter(LocalDrafter):
 
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
         drafts = super().draft(requests)
-        for ((sequence_id, _, _, tokens), *_), draft in zip(requests, drafts, strict=True):
+        for ((sequence_id, _, _, tokens, *_), *_), draft in zip(requests, drafts, strict=True):
             if last := self._awaited.get(sequence_id):
                 judged = Round(last.confidences, num_accepted=len(tokens) - 1)
                 self.rounds.setdefault(sequence_id, []).append(judged)

@@ -17,15 +17,17 @@ from paradraft.drafter.algorithms.dspark import HEAD_SHARE
 from paradraft.drafter.checkpoint import Checkpoint
 from paradraft.drafter.config import Calibration, DrafterConfig
 from paradraft.drafter.design import Shape, design_config
+from paradraft.text.prompt_files import Chat
 from paradraft.training import saved_run, version_1
 from paradraft.training.algorithms.network import TrainableNetwork
 from paradraft.training.calibration import Fit, fit_confidences
 from paradraft.training.data.answer_store import AnswerStore, Manifest
 from paradraft.training.data.batches import Batches, possible_anchors
-from paradraft.training.data.questions import Prompt, Question, encode_prompts, plan_questions
+from paradraft.training.data.questions import Prompt, Question, encode_chats, plan_questions
 from paradraft.training.data.shard import Answer
 from paradraft.training.data.states import StateSource
 from paradraft.training.design import build_network, tensors_to_store
+from paradraft.training.estimate import describe_cost
 from paradraft.training.head_start import give_head_start
 from paradraft.training.loop import Budget, optimize
 from paradraft.training.ranks import Ranks, count_ranks, is_first_rank, join_ranks
@@ -42,23 +44,27 @@ class Report(NamedTuple):
 
     acceptance_by_position: list[float]
     greedy_calibration: Fit | None
+    held_out: list[Chat]
+    num_prompts: int
+    max_model_len: int
 
 
 def train(job: TrainSettings) -> Report | None:
     """Only the first rank reports."""
     if job.engine == "vllm" and count_ranks() > 1:
         raise UserError("--engine vllm starts its own processes, and cannot run under torchrun.")
-    prompts = encode_prompts(job.prompts, job.max_prompts, job.source, job.prompt_column)
+    chats = encode_chats(job.prompts, job.max_prompts, job.source, job.prompt_column)
     design = _choose_design(job)  # so that a bad one is refused before --out is touched
     with checkpoint.claiming(job.out) if is_first_rank() else nullcontext():
         if not (job.out / saved_run.FILE_NAME).exists():
             checkpoint.refuse_to_overwrite(job.out)
-        return _train(job, prompts, design)
+        return _train(job, chats, design)
 
 
 def _train(
-    job: TrainSettings, prompts: list[Prompt], design: DrafterConfig | Checkpoint
+    job: TrainSettings, chats: list[tuple[Prompt, Chat]], design: DrafterConfig | Checkpoint
 ) -> Report | None:
+    prompts = [prompt for prompt, _ in chats]
     run = SavedRun(job.out, _identity(job, prompts))
     if run.began_from_first_bundled:
         design = version_1.outline_bundled(job.source)
@@ -75,9 +81,10 @@ def _train(
         network = _fit(job, design, verifier, questions, run, ranks)
     if not ranks.is_first:
         return None
-    report = _save_and_evaluate(job, design, network, verifier, held_out)
+    scores = _save_and_evaluate(job, design, network, verifier, held_out)
     run.delete()
-    return report
+    unseen = list(map(dict(chats).__getitem__, held_out))
+    return Report(*scores, unseen, len(questions), verifier.max_model_len)
 
 
 def _choose_design(job: TrainSettings) -> DrafterConfig | Checkpoint:
@@ -166,8 +173,10 @@ def _collect_answers(
     store = AnswerStore(job.answers_folder, manifest, taps, job.max_disk)
     own_questions = questions[ranks.index :: ranks.count]
     states = StateSource(store, verifier, outline.hidden_size)
+    missing = [one for one in own_questions if one.key not in store.answers]
+    log.info(describe_cost(job, missing, len(taps), verifier.time_token()))
     try:
-        if missing := [one for one in own_questions if one.key not in store.answers]:
+        if missing:
             verifier.answer(missing, store, job.max_tokens)
             store.flush()
         states.store_missing([store.answers[question.key] for question in own_questions])
@@ -202,7 +211,7 @@ def _save_and_evaluate(
     network: TrainableNetwork,
     verifier: Verifier,
     held_out: list[Prompt],
-) -> Report:
+) -> tuple[list[float], Fit | None]:
     tensors = tensors_to_store(network, design)
     config, token_ids = network.config, network.frozen.token_ids
     checkpoint.write_checkpoint(job.out, config, tensors, token_ids)
@@ -221,4 +230,4 @@ def _save_and_evaluate(
         else:
             log.warning("The held-out prompts gave too few rounds to calibrate the confidences.")
             greedy_fit = None
-    return Report(greedy.acceptance_by_position, greedy_fit)
+    return greedy.acceptance_by_position, greedy_fit

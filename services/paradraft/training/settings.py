@@ -67,6 +67,7 @@ class TrainSettings(
     steps: int | None = setting(
         None, "in place of --minutes: the same work on any machine", values.integer(1)
     )
+    timing: bool = setting(True, "do not serve and time the drafter at the end")
     device: str = setting(
         "cpu", "to run on (default: cuda when there is a GPU)", values.device, "cpu|cuda|cuda:N"
     )

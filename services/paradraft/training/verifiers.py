@@ -21,6 +21,7 @@ from paradraft.training.data.shard import Answer
 from paradraft.training.evaluation import LoggedDrafter, Rollouts, roll_out, run_to_completion
 from paradraft.verifier.native.engine import NativeEngine
 from paradraft.verifier.native.loading import load_engine
+from paradraft.verifier.native.profile import time_step
 
 SEQUENCES_ON_A_CPU = 24  # enough to fill the cores. More would outgrow the cache, and be recomputed
 
@@ -28,6 +29,9 @@ SEQUENCES_ON_A_CPU = 24  # enough to fill the cores. More would outgrow the cach
 class Verifier(Protocol):
     max_model_len: int
     stays_loaded: bool  # while the drafter trains, so that states need not all be stored
+
+    def time_token(self) -> float | None:
+        """Seconds, in a full batch, if it can tell before any answering."""
 
     def answer(self, questions: Sequence[Question], store: AnswerStore, max_tokens: int) -> None:
         """Adds the answers, with their states."""
@@ -62,6 +66,11 @@ class NativeVerifier:
         self._model, self._hardware, self._quantization = model, hardware, quantization
         self._engine = self._load(quantize=quantize)
         self.max_model_len = self._engine.max_model_len
+
+    def time_token(self) -> float | None:
+        model = self._engine.model
+        num_rows = min(self._engine.scheduler.max_sequences, self.max_model_len)
+        return time_step(model, 0, num_rows) / num_rows
 
     def answer(self, questions: Sequence[Question], store: AnswerStore, max_tokens: int) -> None:
         engine = self._engine

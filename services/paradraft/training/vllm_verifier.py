@@ -45,6 +45,9 @@ class VllmVerifier:
         self._engine: VllmEngine | None = None
         self._ids = itertools.count()
 
+    def time_token(self) -> None:
+        return None
+
     def answer(self, questions: Sequence[Question], store: AnswerStore, max_tokens: int) -> None:
         with tqdm(desc="Answering", total=len(questions), unit="prompt", smoothing=0) as bar:
             for start in range(0, len(questions), QUESTIONS_AT_ONCE):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from paradraft.core.generation import MAX_DRAFT_TOKENS
+from paradraft.core.generation import LONGEST_DRAFT
 from paradraft.speculation.interface import Draft
 from paradraft.speculation.recording import RecorderStats
 from paradraft.speculation.sources import LOCAL_SOURCES
@@ -16,8 +16,8 @@ class EngineStats:
     prefix_cache_queries: int = 0  # in tokens, as are the hits
     prefix_cache_hits: int = 0
     drafts: int = 0
-    verified_by_position: list[int] = field(default_factory=lambda: [0] * MAX_DRAFT_TOKENS)
-    accepted_by_position: list[int] = field(default_factory=lambda: [0] * MAX_DRAFT_TOKENS)
+    verified_by_position: list[int] = field(default_factory=lambda: [0] * LONGEST_DRAFT)
+    accepted_by_position: list[int] = field(default_factory=lambda: [0] * LONGEST_DRAFT)
     accepted_by_source: dict[str, int] = field(
         default_factory=lambda: dict.fromkeys(
             ["model", *(one.name for one in LOCAL_SOURCES), "grammar"], 0

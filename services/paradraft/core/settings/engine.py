@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, get_args
 
-from paradraft.core.deployment import WITHOUT_NETWORK
+from paradraft.core.deployment import SELF, WITHOUT_NETWORK
 from paradraft.core.errors import UserError
 from paradraft.core.generation import DEFAULT_DRAFT_TIMEOUT_MS, Transport
 from paradraft.core.machine import count_cores
@@ -15,6 +15,9 @@ ALGORITHMS = ("eagle3", "peagle", "dflash", "dspark")
 # The fastest first.
 INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "neon-dot", "neon", "portable")
 MIN_LEARNING_BYTES = 10**6
+# Unless told otherwise, the cache holds one sequence of full length, within these bounds.
+MIN_DEFAULT_CACHE_BYTES = 768 * 2**20
+MAX_DEFAULT_CACHE_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +43,7 @@ class Quantization(Settings):
 class DrafterSource(Settings):
     drafter: str | None = setting(
         None,
-        "a folder, hub id or GGUF, bundled, lookup or none (default: bundled, else lookup)",
+        "a folder, hub id or GGUF, self, bundled, lookup or none (default: the best at hand)",
         metavar="SOURCE",
     )
 
@@ -123,7 +126,7 @@ class Speculation(Settings):
     num_speculative_tokens: int | None = setting(
         None, "fix the draft length (default: the fastest at the load)", values.draft_length
     )
-    lookup: bool = setting(True, "never draft from the request's own text")
+    lookup: bool = setting(True, "never draft from the request's own text or past answers")
     draft_sample_method: str = setting(
         "shared-noise",
         "or probabilistic, for unseeded requests",
@@ -138,6 +141,8 @@ class Speculation(Settings):
             raise UserError(
                 "--no-lookup leaves nothing to draft with. Did you mean --drafter none?"
             )
+        if source == SELF and self.narrow(Quantization).quantization == "q4_0":
+            raise UserError("With --quantization q4_0, --drafter self would be no smaller.")
         if source == "none" and not has_drafter:
             self.refuse("needs a drafter or lookup", "num_speculative_tokens")
         if not has_drafter:
@@ -151,7 +156,7 @@ class DrafterLink(Settings):
     title: ClassVar[str] = "Speculation"
 
     draft_timeout_ms: int = setting(
-        DEFAULT_DRAFT_TIMEOUT_MS, "the deadline of a draft round", values.integer(1)
+        DEFAULT_DRAFT_TIMEOUT_MS, "by which a draft round may be late", values.integer(1)
     )
     transport: Transport = choice("auto", "of hidden states to the drafter", *get_args(Transport))
 
@@ -215,7 +220,7 @@ class EngineConfig(
     """All that `build_engine` needs."""
 
     drafter: str | None = setting(
-        None, "a folder, a hub id or bundled, run in this process", metavar="SOURCE"
+        None, "a folder, a hub id, self or bundled, run in this process", metavar="SOURCE"
     )
     drafter_address: str | None = setting(
         None, "of a drafter worker (default: lookup alone)", metavar="HOST:PORT"

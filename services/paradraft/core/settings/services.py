@@ -85,6 +85,7 @@ class Access(ApiKeys):
     allowed_hosts: tuple[str, ...] = setting(
         (), "the server's names, besides addresses and local names", values.hosts, "NAME,..."
     )
+    one_party: bool = setting(False, "all clients trust each other: draft from any past answer")
 
     def check(self) -> None:
         super().check()
@@ -134,7 +135,7 @@ class VerifierSettings(Service, EngineConfig, Stalling):
 class DrafterSettings(Service, Hardware):
     role: ClassVar[Role] = "drafter"
 
-    drafter: str = setting("bundled", "a folder, a hub id or bundled", metavar="SOURCE")
+    drafter: str = setting("bundled", "a folder, a hub id, self or bundled", metavar="SOURCE")
     port: int = _port(DRAFTER_PORT)
     version: int = 0  # each swap raises it
 

@@ -15,6 +15,7 @@ from paradraft.gateway.routing.swaps import Swaps
 from paradraft.learning.folder import Folder
 from paradraft.learning.ledger import Choice, Ledger
 from paradraft.learning.presence import Activity, read_activity
+from paradraft.models.draft_models import is_draft_model
 
 log = logging.getLogger(__name__)
 
@@ -55,13 +56,16 @@ class Promoter:
             self._complaint = str(error)
 
     async def note_swap(self, source: str) -> None:
-        """An operator's. Learning goes on from a neural drafter, and stops for any other choice."""
+        """An operator's. Learning goes on from a trained drafter, and stops for any other."""
 
         def change(ledger: Ledger) -> None:
             ledger.choose(self.folder.choice_of(source))
-            if not DrafterChoice(source).is_neural:
+            if not is_trainable:
                 ledger.pinned_by = ledger.pinned_by or "swap"
 
+        is_trainable = DrafterChoice(source).is_neural
+        with suppress(UserError):  # its files may be on another machine
+            is_trainable &= not await asyncio.to_thread(is_draft_model, source)
         try:
             await self._edit(change)
         except (UserError, OSError) as error:

@@ -11,6 +11,7 @@ from paradraft.speculation.interface import Draft
 TRUST = 2  # a drafter's own word counts for so many outcomes
 MEMORY = 0.997  # at each use
 STEP_MEMORY = 0.9997  # so that a few probes can overturn old outcomes
+ENOUGH_OUTCOMES = 8
 NUM_POSITIONS = 4  # later ones are taken as alike
 UNSURE, MODESTY_MEMORY = 0.5, 0.98  # a draft's claimed survival; and at each such draft
 
@@ -22,6 +23,9 @@ class _Record:
     count: float = 0
     excess: float = 0  # of their outcomes over their confidences
     step: int = 0  # of its last use
+
+    def correct(self, claim: float) -> float:
+        return min(1, max(0, claim + self.excess / (self.count + TRUST)))
 
 
 class Guess(NamedTuple):
@@ -52,6 +56,13 @@ class Calibrator:
         """What a modest source would say of a draft with that low chance."""
         return survival * self._modesty.get(source, 1)
 
+    def is_discredited(self, draft: Draft, *, is_greedy: bool) -> bool:
+        """If first tokens like this one have lately been wrong more often than right."""
+        claim = draft.confidences[0]
+        record = self._records[(draft.source, is_greedy, False), 0, None, _band(claim)]
+        count = record.count * STEP_MEMORY ** (self._step - record.step)
+        return count >= ENOUGH_OUTCOMES and record.correct(claim) < UNSURE
+
     def calibrate(
         self, draft: Draft, rival: Sequence[int], *, is_greedy: bool, min_survival: float
     ) -> Guess:
@@ -67,7 +78,7 @@ class Calibrator:
             memory, record.step = MEMORY * STEP_MEMORY ** (self._step - record.step), self._step
             record.count *= memory
             record.excess *= memory
-            chances.append(min(1, max(0, claim + record.excess / (record.count + TRUST))))
+            chances.append(record.correct(claim))
             claims.append((record, claim))
             survival *= chances[-1]
             if survival < min_survival:

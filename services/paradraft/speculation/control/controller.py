@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from paradraft.core.generation import MAX_DRAFT_TOKENS, OffReason
+from paradraft.core.generation import LONGEST_DRAFT, OffReason
 from paradraft.speculation.control.account import ALLOWANCE, Account
 from paradraft.speculation.control.budget import ByToken, Survival
 from paradraft.speculation.control.costs import Load, RoundCosts, StepCosts
-from paradraft.speculation.control.forecast import Forecast
+from paradraft.speculation.control.forecast import MIN_OFFERS, Forecast
 from paradraft.speculation.control.policy import Drafting, Plan, Step
 
 STEPS_BETWEEN_REVIEWS = 64  # and fewer at first, while the costs are little known
@@ -16,6 +16,10 @@ TRIAL_SCALES = (0, 2, 0.5)
 ROUND_LENGTHS = (1, 2, 3, 4, 6, 8, 12)  # and the drafter's block
 MIN_SURVIVAL = 0.05
 GIVE_UP_BELOW = 0.15  # one more draft then brings under a tenth of a token, about its cost
+ROW_PRICE, MAX_GIVE_UP_BELOW = 0.08, 0.8  # where a drafter's passes cost more than that
+PASS_MEMORY = 0.9  # a round
+READING_SHARE = 0.25  # of the plain time of the tokens to come. Drafts seldom save less
+INSTALMENT = 1 / 64  # of a prompt's reading, a step: it pays off over the whole answer
 SURE_LOOKUP = 0.71  # a match of five tokens
 MIN_GAIN = 0.02  # the drafter must read each prompt. To resume, it must do so for several at once
 MAX_GAIN_TO_RESUME = 0.08
@@ -36,7 +40,9 @@ class LengthController:
         self._why_no_length: OffReason | None = None
         self._last_budget = 0
         self._num_steps = self._num_probes = self._next_review = 0
+        self._num_prepaid = 0  # probes of a sequence that was read for them
         self._plan, self._drafting_seconds = Plan(), 0.0
+        self._seconds_per_draft = self._unpaid_seconds = 0.0
         self._plain_and_real_seconds = (0.0, 0.0)
 
     @property
@@ -59,13 +65,13 @@ class LengthController:
         round_length, is_probe = 0, False
         if self._round_length and self._rounds.is_open:
             round_length = min(block_size, max(1, self._try_instead_of(self._round_length)))
-        elif block_size and not self._round_length and self._probes.is_open:
+        elif block_size and not self._round_length and (self._probes.is_open or self._num_prepaid):
             self._num_probes += 1  # of both extremes, since a short round may be far cheaper
             round_length, is_probe = (block_size if self._num_probes % 2 else 1), True
-        lookup_length = MAX_DRAFT_TOKENS if round_length or self._lookups.is_open else 0
-        self._plan = Plan(
-            lookup_length, round_length, is_probe, MIN_SURVIVAL, SURE_LOOKUP, GIVE_UP_BELOW
-        )
+        lookup_length = LONGEST_DRAFT if round_length or self._lookups.is_open else 0
+        self._plan = Plan(lookup_length, round_length, is_probe, MIN_SURVIVAL, SURE_LOOKUP)
+        if round_length:
+            self._plan = self._limit_round(self._plan)
         return self._plan
 
     def choose_lengths(self, survivals: Sequence[Survival], *, may_look_ahead: bool) -> list[int]:
@@ -82,9 +88,17 @@ class LengthController:
         return self._rows.share_out(survivals, self._last_budget)
 
     def observe_drafting(self, drafting: Drafting) -> None:
-        self._drafting_seconds = drafting.seconds
+        invested = 0 if self._plan.is_probe else drafting.reading_seconds
+        self._drafting_seconds = drafting.seconds - invested
+        self._unpaid_seconds += invested
+        if self._plan.is_probe and not drafting.reading_seconds:
+            self._num_prepaid = max(0, self._num_prepaid - 1)
+        elif self._plan.is_probe and self._probes.is_open:
+            self._num_prepaid = MIN_OFFERS
         if not drafting.offers:
             return
+        old, new = self._seconds_per_draft, drafting.seconds_per_draft
+        self._seconds_per_draft = new + PASS_MEMORY * (min(old or new, 2 * new) - new)
         self._forecast.remember(
             self._num_steps, drafting.offers, self._plan.round_length, self._block_size
         )
@@ -109,17 +123,27 @@ class LengthController:
             from_model -= overhead
         elif plan.lookup_length:
             from_lookup -= overhead
+        instalment = INSTALMENT * self._unpaid_seconds
+        self._unpaid_seconds = (self._unpaid_seconds - instalment) * self._rounds.is_open
         allowance = ALLOWANCE / math.sqrt(load.num_sequences)  # full cores leave little to find
         self._lookups.end_step(from_lookup, allowance)
-        self._rounds.end_step(0 if plan.is_probe else from_model)
+        self._rounds.end_step((0 if plan.is_probe else from_model) - instalment / plain)
         self._probes.end_step(from_model if plan.is_probe else 0, allowance)  # good ones earn more
 
         progress = 1 + (step.model.num_accepted + step.lookup.num_accepted) / load.num_sequences
-        cost = 1 + row_cost * num_rows + overhead
+        cost = 1 + row_cost * num_rows + overhead + instalment / plain
         old_plain, old_real = (SPEED_UP_MEMORY * total for total in self._plain_and_real_seconds)
         self._plain_and_real_seconds = (old_plain + progress * plain, old_real + cost * plain)
         self._plan, self._drafting_seconds = Plan(), 0.0
         self._num_steps += 1
+
+    def _limit_round(self, plan: Plan) -> Plan:
+        plain = self._step_costs.predict(self._load)
+        pass_price = self.speed_up * self._seconds_per_draft / plain  # in tokens
+        return plan._replace(
+            give_up_below=min(max(GIVE_UP_BELOW, ROW_PRICE + pass_price), MAX_GIVE_UP_BELOW),
+            reading_per_token=READING_SHARE * plain / self._load.num_sequences,
+        )
 
     def _try_instead_of(self, usual: int) -> int:
         number, phase = divmod(self._num_steps + 1, STEPS_BETWEEN_TRIALS)

@@ -19,6 +19,7 @@ class Plan(NamedTuple):
     min_survival: float = 0  # a draft may end at its first token below this
     sure_lookup: float = math.inf  # a sequence whose lookup is so confident needs no round
     give_up_below: float = 0  # the survival at which a drafter's further passes do not pay
+    reading_per_token: float = math.inf  # seconds of catching up that a token to come is worth
 
 
 class Drafting(NamedTuple):
@@ -27,6 +28,8 @@ class Drafting(NamedTuple):
     seconds: float = 0  # in all
     round_seconds: float = 0  # of those, without any catching up
     offers: Sequence[Offer] = ()  # of each sequence in the round
+    reading_seconds: float = 0  # of the first, a language model's catching up
+    seconds_per_draft: float = 0  # of the drafter's own time
 
 
 class Tally(NamedTuple):

@@ -37,6 +37,7 @@ BACKGROUND_CALL_SECONDS = 30.0
 FIRST_PROBE_SECONDS = 0.1
 LATER_PROBE_SECONDS = 0.5
 SLOWEST_PROBE_SECONDS = 5.0
+MAX_EXTRA_SECONDS = 20.0  # a drafter must not make a step look stalled
 ROUNDS_TO_REGAIN_TRUST = 50
 
 
@@ -55,7 +56,7 @@ class RemoteDrafter:
         device: torch.device | None = None,
     ) -> None:
         """`layers` are those that can be tapped, and their states lie on `device`."""
-        self.num_misses, self.pass_seconds = 0, 0.0
+        self.num_misses, self.pass_seconds, self.reading_seconds = 0, 0.0, 0.0
         self.worker: drafter_pb2.HandshakeResponse | None = None  # as it last described itself
         self._address = address
         self._greeting = drafter_pb2.HandshakeRequest(
@@ -65,7 +66,7 @@ class RemoteDrafter:
         if transport == "nccl":
             self._greeting.link_device = identify(self._device)
         self._layers = layers
-        self._round_seconds = round_seconds
+        self._round_seconds, self._extra_seconds = round_seconds, 0.0
         self._channel, self._metadata = open_channel(address), call_metadata()
         self._stub = drafter_pb2_grpc.DrafterStub(self._channel)
         self._transport = transport
@@ -159,16 +160,17 @@ class RemoteDrafter:
                 sampling=encode_sampling(request.sampling),
                 wants_distributions=request.wants_distributions,
                 give_up_below=request.give_up_below,
+                reading_allowance=request.reading_allowance,
             )
         try:
-            reply = self._route.exchange(message, self._round_seconds)
+            reply = self._route.exchange(message, self._round_seconds + self._extra_seconds)
         except (grpc.RpcError, OSError, DecodeError) as error:
             self._lose(_describe(error))
             return [NO_DRAFT] * len(requests)
         if reply.round != self._round or len(reply.drafts) != len(requests):
             self._lose("its reply does not match the round")
             return [NO_DRAFT] * len(requests)
-        self.pass_seconds = reply.pass_seconds
+        self.pass_seconds, self.reading_seconds = reply.pass_seconds, reply.reading_seconds
         return list(map(_decode, reply.drafts))
 
     def release(self, sequence_id: int) -> None:
@@ -195,9 +197,10 @@ class RemoteDrafter:
         check_taps(taps, self._layers)
         if self._transport == "auto":
             self._route.open_shortcut(reply)
-        elif self._transport == "nccl":
+        elif self._transport == "nccl" and taps:
             self._route.open_link(reply, host_of(self._address), self._device)
         self._epoch, self.worker = reply.epoch, reply
+        self._extra_seconds = max(0, min(reply.extra_seconds, MAX_EXTRA_SECONDS))
         block_size = min(reply.block_size, MAX_DRAFT_TOKENS)
         self._spec = DrafterSpec(reply.epoch, taps, block_size, reply.max_context)
 

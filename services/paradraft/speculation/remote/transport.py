@@ -80,10 +80,17 @@ class DrafterTransport:
     def pack(self, contexts: Sequence[Context]) -> list[drafter_pb2.Context]:
         """For one call. With a link the states set out at once, and nothing waits for them."""
         messages = [
-            drafter_pb2.Context(sequence_id=sequence_id, start=start, next_tokens=next_tokens)
-            for sequence_id, start, _, next_tokens in contexts
+            drafter_pb2.Context(
+                sequence_id=one.sequence_id,
+                start=one.start,
+                next_tokens=one.next_tokens,
+                first_token=one.first_token,
+                cache_salt=one.cache_salt,
+            )
+            for one in contexts
         ]
-        states = torch.cat([context.states for context in contexts])
+        if not (states := torch.cat([context.states for context in contexts])).numel():
+            return messages
         if self._link:
             self._transfer = self._link.transfer(states)
             return messages

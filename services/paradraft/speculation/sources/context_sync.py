@@ -1,13 +1,17 @@
-"""Gives the drafter the hidden states that it lacks, after a prompt, a pause or a restart."""
+"""Gives the drafter the states or tokens that it lacks, after a prompt, a pause or a restart."""
 
 from collections.abc import Sequence
 
-from paradraft.core.generation import MAX_DRAFT_TOKENS
+import torch
+
+from paradraft.core.generation import LONGEST_DRAFT
 from paradraft.speculation.interface import Context, Drafter, DrafterSpec, DraftInput
 
-MAX_ROUND_ROWS = MAX_DRAFT_TOKENS + 1  # the most that one step commits to a sequence
+MAX_ROUND_ROWS = LONGEST_DRAFT + 1  # the most that one step commits to a sequence
 MAX_EXTEND_BYTES = 16 * 2**20
 MAX_ROUND_BYTES = 48 * 2**20  # of states, so that a round fits a message
+MAX_ROUND_TOKENS = 2**22  # likewise, where no layer is tapped
+NO_STATES = torch.empty(0)
 
 
 class ContextSync:
@@ -22,6 +26,8 @@ class ContextSync:
         """A backlog to hand over first, and the contexts that then fit a round."""
         if self._epoch != spec.epoch:
             self._epoch, self._num_sent = spec.epoch, {}
+        if not spec.tap_layers:
+            return [], self._gather_tokens(targets)
         backlog, ready, num_backlog_bytes, num_round_bytes, is_full = [], [], 0, 0, False
         for target in targets:
             num_unsent = len(target.tokens) - 1 - self._num_sent.get(target.sequence_id, 0)
@@ -50,6 +56,16 @@ class ContextSync:
         if self._num_sent.pop(sequence_id, None):
             self._drafter.release(sequence_id)
 
+    def _gather_tokens(self, targets: Sequence[DraftInput]) -> list[Context]:
+        contexts, room = [], MAX_ROUND_TOKENS
+        for target in targets:
+            start, salt = self._num_sent.get(target.sequence_id, 0), target.brief.cache_salt
+            if 0 < len(news := target.tokens[start + 1 :]) <= room:
+                opening = () if start else (target.tokens[0], salt)
+                contexts.append(Context(target.sequence_id, start, NO_STATES, news, *opening))
+                room -= len(news)
+        return contexts
+
     def _unsent_context(self, target: DraftInput, max_context: int) -> Context:
         num_sent, end = self._num_sent.get(target.sequence_id, 0), len(target.tokens) - 1
         states = target.read_states(max(num_sent, end - max_context), end)
@@ -58,7 +74,7 @@ class ContextSync:
 
 
 def _split(context: Context, num_rows: int) -> tuple[Context, Context]:
-    sequence_id, start, states, next_tokens = context
+    sequence_id, start, states, next_tokens, *_ = context
     return (
         Context(sequence_id, start, states[:num_rows], next_tokens[:num_rows]),
         Context(sequence_id, start + num_rows, states[num_rows:], next_tokens[num_rows:]),

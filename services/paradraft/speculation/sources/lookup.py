@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import ClassVar
 
-from paradraft.speculation.interface import NO_DRAFT, Draft, DraftInput
+from paradraft.speculation.interface import NO_DRAFT, Draft, DraftInput, DraftSource
 
 MAX_MATCH = 32
 MAX_CANDIDATES = 32  # of the latest earlier occurrences of the newest token
 
 
-class Lookup:
+class Lookup(DraftSource):
     name: ClassVar[str] = "lookup"
 
     def __init__(self) -> None:
@@ -33,11 +33,12 @@ class TextIndex:
         self._occurrences: dict[int, list[int]] = {}
         self._num_indexed = 0
 
-    def draft(self, tokens: Sequence[int], num_tokens: int) -> Draft:
+    def draft(self, tokens: Sequence[int], num_tokens: int, num_tentative: int = 0) -> Draft:
+        """So many of the last tokens may be others next time."""
         newest = len(tokens) - 1
-        for position in range(self._num_indexed, newest):
+        for position in range(self._num_indexed, newest - num_tentative):
             self._occurrences.setdefault(tokens[position], []).append(position)
-        self._num_indexed = newest
+        self._num_indexed = newest - num_tentative
 
         match_length = match_end = 0
         for candidate in reversed(self._occurrences.get(tokens[newest], [])[-MAX_CANDIDATES:]):
@@ -53,9 +54,11 @@ class TextIndex:
 
         period = newest - match_end  # a copy that reaches the end goes on repeating itself
         copied = [tokens[match_end + 1 + i % period] for i in range(num_tokens)]
-        return Draft(copied, [_chance(match_length + i) for i in range(num_tokens)], Lookup.name)
+        return Draft(
+            copied, [chance_after(match_length + i) for i in range(num_tokens)], Lookup.name
+        )
 
 
-def _chance(match_length: int) -> float:
+def chance_after(match_length: int) -> float:
     """A first guess at how often a match of this length goes on."""
     return match_length / (match_length + 2)

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from paradraft.speculation.control.answer_lengths import FIRST_GUESS, AnswerLengths
+from paradraft.speculation.control.policy import Plan
 from paradraft.speculation.interface import (
     NO_DRAFT,
     Context,
@@ -22,8 +24,9 @@ from paradraft.speculation.sources.context_sync import ContextSync
 
 class Round(NamedTuple):
     drafts: dict[int, Draft]  # by sequence
-    seconds: float  # without handing over a backlog
+    seconds: float  # without handing over a backlog, or reading
     pass_seconds: float  # of those, the drafter's own
+    reading_seconds: float = 0
 
 
 class RoundCost(NamedTuple):
@@ -41,13 +44,12 @@ class ModelDrafts:
         self, drafter: Drafter, vocab_size: int, *, is_probabilistic: bool = False
     ) -> None:
         self.drafter = drafter
+        self.answer_lengths = AnswerLengths()
         self._sync = ContextSync(drafter)
         self._vocab_size = vocab_size
         self._is_probabilistic = is_probabilistic
 
-    def run(
-        self, targets: Sequence[DraftInput], spec: DrafterSpec, length: int, give_up_below: float
-    ) -> Round:
+    def run(self, targets: Sequence[DraftInput], spec: DrafterSpec, plan: Plan) -> Round:
         began = time.perf_counter()
         backlog, contexts = self._sync.gather(targets, spec)
         if backlog:
@@ -58,29 +60,40 @@ class ModelDrafts:
             return NO_ROUND
         self._sync.mark_sent(contexts)
         by_id = {target.sequence_id: target for target in targets}
-        requests = [
-            self._ask(by_id[context.sequence_id], context, length, give_up_below)
-            for context in contexts
-        ]
+        requests = [self._ask(by_id[context.sequence_id], context, plan) for context in contexts]
         replies = zip(requests, self.drafter.draft(requests) if requests else (), strict=False)
         drafts = {asked.context.sequence_id: self._vet(draft, asked) for asked, draft in replies}
         if self.drafter.spec != spec:
             return NO_ROUND
-        seconds, claimed = time.perf_counter() - began, self.drafter.pass_seconds
-        return Round(drafts, seconds, claimed if 0 <= claimed <= seconds else 0)
+        if not spec.tap_layers:  # it is still reading those, which says nothing of its drafts
+            drafts = {key: draft for key, draft in drafts.items() if draft.tokens}
+        elapsed = time.perf_counter() - began
+        reading = _if_possible(self.drafter.reading_seconds, elapsed)
+        seconds = elapsed - reading
+        return Round(drafts, seconds, _if_possible(self.drafter.pass_seconds, seconds), reading)
 
     def release(self, sequence_id: int) -> None:
         self._sync.release(sequence_id)
 
-    def _ask(
-        self, target: DraftInput, context: Context, length: int, give_up_below: float
-    ) -> DraftRequest:
-        num_tokens, sampling = min(length, target.room), target.sampling
+    def _ask(self, target: DraftInput, context: Context, plan: Plan) -> DraftRequest:
+        num_generated, sampling = (
+            len(target.tokens) - target.brief.num_prompt_tokens,
+            target.sampling,
+        )
+        expected = FIRST_GUESS if plan.is_probe else self.answer_lengths.expect_after(num_generated)
+        to_come = max(1, min(expected, target.brief.max_tokens - num_generated))
+        request = DraftRequest(
+            context,
+            min(plan.round_length, target.room),
+            sampling,
+            give_up_below=plan.give_up_below,
+            reading_allowance=plan.reading_per_token * to_come,
+        )
         if not self._is_probabilistic or target.is_seeded or sampling.is_greedy or target.grammar:
-            return DraftRequest(context, num_tokens, sampling, give_up_below=give_up_below)
+            return request
         # Rejection sampling needs draws independent of the verifier's, and of earlier rounds'.
         sampling = replace(sampling, seed=random.getrandbits(64))
-        return DraftRequest(context, num_tokens, sampling, wants_distributions=True)
+        return request._replace(sampling=sampling, wants_distributions=True, give_up_below=0)
 
     def _vet(self, draft: Draft, request: DraftRequest) -> Draft:
         is_well_formed = (
@@ -101,3 +114,7 @@ class ModelDrafts:
             and min(probabilities) > 0
             and math.isclose(sum(probabilities), 1, abs_tol=1e-4)  # which NaN fails too
         )
+
+
+def _if_possible(claimed_seconds: float, at_most: float) -> float:
+    return claimed_seconds if 0 <= claimed_seconds <= at_most else 0

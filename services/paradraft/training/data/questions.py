@@ -12,7 +12,7 @@ from typing import NamedTuple
 from paradraft.core.errors import UserError
 from paradraft.core.sampling import Sampling
 from paradraft.models.source import ModelSource
-from paradraft.text.prompt_files import read_numbered_prompts
+from paradraft.text.prompt_files import Chat, read_numbered_prompts
 from paradraft.text.served_model import ServedModel
 
 log = logging.getLogger(__name__)
@@ -30,16 +30,16 @@ class Question(NamedTuple):
     sampling: Sampling
 
 
-def encode_prompts(
+def encode_chats(
     paths: Sequence[Path], max_prompts: int | None, model: ModelSource, column: str | None = None
-) -> list[Prompt]:
+) -> list[tuple[Prompt, Chat]]:
     """The first `max_prompts` of each file, through the model's chat template."""
     files = [(path, read_numbered_prompts(path, column)[:max_prompts]) for path in paths]
     served, prompts = ServedModel(model), []
     for path, numbered in files:
         for line, chat in numbered:
             try:
-                prompts.append(tuple(served.encode_chat(chat)))
+                prompts.append((tuple(served.encode_chat(chat)), chat))
             except UserError as error:
                 raise UserError(f"{path}, line {line}: {error}") from error
     return prompts

@@ -1,10 +1,8 @@
 """Has a verifier answer the bundled prompts. It records them as it does users' requests."""
 
 import asyncio
-import tomllib
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.resources import files
 from typing import cast
 
 import grpc
@@ -19,6 +17,7 @@ from paradraft.rpc.messages import encode_request
 from paradraft.rpc.security import call_metadata, open_async_channel
 from paradraft.text.prompt_files import Chat
 from paradraft.text.served_model import ServedModel
+from paradraft.training.online.general_prompts import list_general_prompts
 
 MAX_TOKENS = 192
 ENOUGH_TOKENS = 64  # of an answer that was cut off by a user's request
@@ -30,14 +29,13 @@ Prompt = tuple[int, ...]
 
 def read_general_prompts(model: ModelSource, chat_template: str | None = None) -> list[Prompt]:
     served = ServedModel(model, TextSettings(chat_template=chat_template))
-    listed = files(__package__).joinpath("general_prompts.toml").read_text("utf-8")
 
-    def encode(text: str) -> Prompt:
+    def encode(chat: Chat) -> Prompt:
         with suppress(UserError):  # it may have no chat template
-            return tuple(served.encode_chat(Chat([{"role": "user", "content": text}])))
-        return tuple(served.tokenizer.encode(text))
+            return tuple(served.encode_chat(chat))
+        return tuple(served.tokenizer.encode(chat.messages[0]["content"]))
 
-    return list(map(encode, tomllib.loads(listed)["prompts"]))
+    return list(map(encode, list_general_prompts()))
 
 
 class GeneralAnswers:

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from secrets import token_hex
 
 from paradraft.core.deployment import DrafterChoice
 from paradraft.core.errors import BrokenModelError, UserError
 from paradraft.core.generation import LogitRules, Output, Request
+from paradraft.inference.block_pool import BlockPool
+from paradraft.inference.model import LanguageModel
 from paradraft.speculation.control.controller import LengthController
 from paradraft.speculation.driver import Driver
 from paradraft.speculation.interface import DraftInput
@@ -16,9 +19,7 @@ from paradraft.speculation.sources.model import RoundCost
 from paradraft.verifier.grammar import Grammar
 from paradraft.verifier.interface import Status
 from paradraft.verifier.native.acceptance import accept
-from paradraft.verifier.native.block_pool import BlockPool
 from paradraft.verifier.native.logits_processor import LogitsProcessor
-from paradraft.verifier.native.model import LanguageModel
 from paradraft.verifier.native.pace import Pace
 from paradraft.verifier.native.profile import profile_steps
 from paradraft.verifier.native.runner import ModelRunner, Verdict
@@ -78,7 +79,11 @@ class NativeEngine:
         eos_tokens = () if request.ignore_eos else self.eos_tokens
         stop_tokens = frozenset([*eos_tokens, *request.stop_tokens])
         tokens = [*request.prompt, *request.generated]
-        sequence = SequenceState(sequence_id, request, stop_tokens, tokens)
+        if not self._caches_prefixes:  # nor may a drafter's cache or past answers be shared
+            request = replace(request, party="", cache_salt=token_hex())
+        sequence = SequenceState(
+            sequence_id, request, stop_tokens, tokens=tokens, cache_salt=request.cache_salt
+        )
         if request.rules != LogitRules():
             sequence.processor = LogitsProcessor(request, stop_tokens, grammar)
         self._sequences[sequence_id] = sequence
@@ -164,7 +169,8 @@ class NativeEngine:
         request, layers = sequence.request, self._runner.tapped_layers
         tokens = sequence.tokens[: sequence.num_computed + 1]
         read = partial(self._runner.read_states, sequence, layers)
-        return Ended(sequence.id, tokens, len(request.prompt), request.recording, layers, read)
+        first, party = len(request.prompt), sequence.brief.party
+        return Ended(sequence.id, tokens, first, request.recording, layers, read, party)
 
     def _draft(self, stepped: list[SequenceState], layers: tuple[int, ...]) -> bool:
         """False if no sequence wants a draft."""
@@ -180,10 +186,15 @@ class NativeEngine:
                 read_states=partial(self._runner.read_states, sequence, layers),
                 grammar=sequence.processor.grammar if sequence.processor else None,
                 is_foreseeable=not sequence.request.rules.overrule_the_model,
+                brief=sequence.brief,
             )
             for sequence in drafting
         ]
-        drafts = self.driver.draft(inputs, [len(sequence.tokens) for sequence in decoding])
+        lengths, has_prompts = (
+            [len(s.tokens) for s in decoding],
+            len(decoding) < len(self.scheduler.running),
+        )
+        drafts = self.driver.draft(inputs, lengths, has_prompts=has_prompts)
         for sequence, draft in zip(drafting, drafts, strict=True):
             sequence.draft = draft
         return bool(drafting)

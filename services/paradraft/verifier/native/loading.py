@@ -3,19 +3,20 @@
 import logging
 
 from paradraft.core.errors import UserError
-from paradraft.core.settings.engine import EngineSettings
+from paradraft.core.settings.engine import (
+    MAX_DEFAULT_CACHE_BYTES,
+    MIN_DEFAULT_CACHE_BYTES,
+    EngineSettings,
+)
+from paradraft.inference.model import LanguageModel
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, blocks_for
 from paradraft.models.source import ModelSource
 from paradraft.models.weights import ModelWeights
 from paradraft.verifier.native.engine import NativeEngine
-from paradraft.verifier.native.model import LanguageModel
 
 log = logging.getLogger(__name__)
 
 USUAL_SEQUENCES, USUAL_ROWS = 64, 384  # of a step
-# Unless told otherwise, the cache holds one sequence of full length, within these bounds.
-MIN_DEFAULT_CACHE_BYTES = 768 * 2**20
-MAX_DEFAULT_CACHE_BYTES = 4 * 2**30
 
 
 def load_engine(

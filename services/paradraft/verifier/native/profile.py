@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 
 from paradraft.core.sampling import GREEDY
+from paradraft.inference.model import LanguageModel
 from paradraft.kernels.backend import BLOCK_SIZE, Span, blocks_for
 from paradraft.speculation.control.costs import StepCosts
-from paradraft.verifier.native.model import LanguageModel
 
 SIZES = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 SATURATED = 4  # times a one-row step. From there on, the cost is taken to rise in a line

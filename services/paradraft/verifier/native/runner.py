@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from paradraft.core.generation import Logprobs
+from paradraft.inference.model import LanguageModel
 from paradraft.kernels.backend import Span
 from paradraft.speculation.interface import select_layers
-from paradraft.verifier.native.model import LanguageModel
 from paradraft.verifier.native.scheduler import Chunk
 from paradraft.verifier.native.scoring import score_prompt
 from paradraft.verifier.native.sequence import SequenceState

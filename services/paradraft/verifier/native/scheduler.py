@@ -3,10 +3,10 @@
 from collections import deque
 from typing import NamedTuple
 
+from paradraft.inference.block_pool import BlockPool
 from paradraft.kernels.backend import BLOCK_SIZE
 from paradraft.speculation.control.budget import ByToken
 from paradraft.speculation.interface import NO_DRAFT, Draft
-from paradraft.verifier.native.block_pool import BlockPool
 from paradraft.verifier.native.sequence import SequenceState
 from paradraft.verifier.stats import EngineStats
 
@@ -53,7 +53,7 @@ class Scheduler:
         self.running: list[SequenceState] = []
         self._pool = pool
         self._stats = stats
-        self._max_sequences = max_sequences
+        self.max_sequences = max_sequences
         self._max_rows = max_rows
 
     def schedule(self, max_prompt_rows: int | None = None) -> list[Chunk]:
@@ -95,7 +95,7 @@ class Scheduler:
         return chunks
 
     def _admit_next(self) -> bool:
-        if not self.waiting or len(self.running) >= self._max_sequences:
+        if not self.waiting or len(self.running) >= self.max_sequences:
             return False
         sequence = self.waiting[0]
         if not self._pool.admit(sequence):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from paradraft.core.generation import Logprobs
-from paradraft.verifier.native.model import LanguageModel
+from paradraft.inference.model import LanguageModel
 from paradraft.verifier.native.scheduler import Chunk
 
 ROWS_AT_ONCE = 64  # a whole step's logits could take hundreds of megabytes

@@ -1,31 +1,35 @@
 """One request's progress through the engine."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 from paradraft.core.generation import FinishReason, Request
 from paradraft.core.sampling import GREEDY, Draw
-from paradraft.speculation.interface import NO_DRAFT, Draft
+from paradraft.inference.block_pool import CachedText
+from paradraft.speculation.interface import NO_DRAFT, Brief, Draft
 from paradraft.verifier.native.logits_processor import LogitsProcessor
 
 
 @dataclass(eq=False)
-class SequenceState:
+class SequenceState(CachedText):
+    """Its `tokens` are the committed ones, the prompt's included."""
+
     id: int
     request: Request
     stop_tokens: frozenset[int]
-    tokens: list[int]  # committed, the prompt's included
-    num_computed: int = 0  # leading tokens whose keys and values are in `blocks`
     num_cached: int | None = None  # prompt tokens that were found when it first ran
     num_scored: int = 0  # prompt tokens whose logprobs have been given
-    blocks: list[int] = field(default_factory=list)
-    block_hashes: list[bytes] = field(default_factory=list)
     processor: LogitsProcessor | None = None
     draft: Draft = NO_DRAFT
     finish_reason: FinishReason | None = None
 
-    @property
-    def num_uncomputed(self) -> int:
-        return len(self.tokens) - self.num_computed
+    @cached_property
+    def brief(self) -> Brief:
+        request = self.request
+        party = request.party if request.speculation else ""
+        return Brief(
+            len(request.prompt), request.max_tokens, request.prediction, party, self.cache_salt
+        )
 
     @property
     def num_remaining(self) -> int:
@@ -38,7 +42,6 @@ class SequenceState:
 
     @property
     def num_skippable(self) -> int:
-        """Leading tokens whose logits are not needed."""
         return self.num_scored if self.is_scoring_prompt else len(self.tokens) - 1
 
     def first_draw_at(self, position: int) -> Draw:

@@ -16,7 +16,8 @@ STATE_CACHE_BYTES = 2**30
 
 # Keys of a request's `extra_args`, which `vllm serve` calls `vllm_xargs`.
 SPECULATION, COUNT_DRAFTS_AS = "speculation", "paradraft_count_drafts_as"
-RECORDING = "paradraft_recording"
+RECORDING, PREDICTION = "paradraft_recording", "paradraft_prediction"
+PARTY, CACHE_SALT = "paradraft_party", "paradraft_cache_salt"
 
 _with_units = pydantic.BeforeValidator(pydantic.TypeAdapter(pydantic.ByteSize).validate_python)
 _Size = Annotated[pydantic.PositiveInt, _with_units]

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from secrets import token_hex
 from typing import Any
 
 import torch
@@ -18,10 +19,13 @@ from paradraft.speculation.control.budget import ByWidth
 from paradraft.speculation.control.controller import LengthController
 from paradraft.speculation.control.costs import StepCosts
 from paradraft.speculation.driver import Driver
-from paradraft.speculation.interface import STATE_DTYPE
+from paradraft.speculation.interface import STATE_DTYPE, Brief
 from paradraft.verifier.vllm import side_channel
 from paradraft.verifier.vllm.options import (
+    CACHE_SALT,
     COUNT_DRAFTS_AS,
+    PARTY,
+    PREDICTION,
     RECORDING,
     SPECULATION,
     WORKER_CLASS,
@@ -47,6 +51,7 @@ class ParadraftSpeculator(BaseSpeculator):
         self._device = device
         self._widest = vllm_config.speculative_config.num_speculative_tokens
         self._model = vllm_config.model_config
+        self._caches_prefixes = vllm_config.cache_config.enable_prefix_caching
         self._parts = ExitStack()
         if get_tp_group().is_first_rank:
             _show_logs()
@@ -73,7 +78,7 @@ class ParadraftSpeculator(BaseSpeculator):
             min(request.prompt_len + params.max_tokens, self._model.max_model_len),
             bool(extras.get(SPECULATION, True)),
             number if isinstance(number, int) else None,
-            request.prompt_len,
+            self._read_brief(request.prompt_len, params.max_tokens, extras),
             params.stop_token_ids or (),
             extras.get(RECORDING, "none"),
             # The drafter lacks vLLM's noise, which decides at a high temperature.
@@ -112,6 +117,15 @@ class ParadraftSpeculator(BaseSpeculator):
             drafts = get_tp_group().broadcast_object(drafts)
         padded = [[*draft, *[PADDING] * (self._widest - len(draft))] for draft in drafts]
         return upload(padded, self._device).view(-1, self._widest)
+
+    def _read_brief(self, num_prompt_tokens: int, max_tokens: int, extras: dict[str, Any]) -> Brief:
+        """Under `vllm serve` a client can send anything, and a bad token would end the engine."""
+        given, known = extras.get(PREDICTION), range(self._model.get_vocab_size())
+        listed = given[: self._model.max_model_len] if isinstance(given, list) else []
+        prediction = [token for token in listed if type(token) is int and token in known]
+        shared = extras if self._caches_prefixes else {}
+        party, salt = shared.get(PARTY, ""), shared.get(CACHE_SALT, token_hex())
+        return Brief(num_prompt_tokens, max_tokens, prediction, str(party), str(salt))
 
     def _make_tracker(self, config: Any) -> SequenceTracker:
         options = PluginOptions.parse(config.speculative_config.speculator_options)

@@ -19,7 +19,7 @@ from paradraft.kernels.reference.sampling import upload
 from paradraft.speculation.control.costs import Load
 from paradraft.speculation.control.policy import Step, Tally
 from paradraft.speculation.driver import Driver
-from paradraft.speculation.interface import NO_DRAFT, Draft, DraftInput, select_layers
+from paradraft.speculation.interface import NO_DRAFT, Brief, Draft, DraftInput, select_layers
 from paradraft.speculation.recording import Ended
 from paradraft.verifier.stats import EngineStats
 from paradraft.verifier.vllm.state_cache import StateCache, extend_keys
@@ -34,7 +34,7 @@ class Settings(NamedTuple):
     max_length: int  # with the prompt
     speculation: bool
     count_drafts_as: int | None  # its number in the engine, if that asks for its drafts' lengths
-    num_prompt_tokens: int
+    brief: Brief
     stop_tokens: Collection[int]
     recording: Recording
     is_foreseeable: bool
@@ -124,18 +124,20 @@ class SequenceTracker:
         self._keep_states(batch, taps)
         decoding = [self._sequences[one.request_id] for one in batch if one.sampled is not None]
         with self._lock:
-            self._draft(decoding, max_width)
+            self._draft(decoding, max_width, has_prompts=len(decoding) < len(batch))
         self._drafted_at = time.perf_counter()
         return {one.request_id: self._sequences[one.request_id].draft.tokens for one in batch}
 
     def _describe_end(self, sequence: _Sequence) -> Ended:
         """vLLM's scheduler drops what a step accepted past the end, after we have seen it."""
         settings, layers = sequence.settings, self._tap_layers
-        tokens, first = sequence.tokens[: settings.max_length], settings.num_prompt_tokens
+        tokens, first = sequence.tokens[: settings.max_length], settings.brief.num_prompt_tokens
         stops = (at for at in range(first, len(tokens)) if tokens[at] in settings.stop_tokens)
         tokens = tokens[: next(stops, len(tokens)) + 1]
         read = partial(self._read_states, sequence, layers)
-        return Ended(sequence.id, tokens, first, settings.recording, layers, read)
+        return Ended(
+            sequence.id, tokens, first, settings.recording, layers, read, settings.brief.party
+        )
 
     def _observe(self, batch: Sequence[Stepped], seconds: float) -> None:
         decoding = [(one, self._sequences[one.request_id]) for one in batch if one.is_decoding]
@@ -173,7 +175,7 @@ class SequenceTracker:
         index = upload(rows, taps[0].device)
         self._states.write(keys, torch.stack([tap[index] for tap in taps], dim=1))
 
-    def _draft(self, decoding: Sequence[_Sequence], max_width: int) -> None:
+    def _draft(self, decoding: Sequence[_Sequence], max_width: int, *, has_prompts: bool) -> None:
         layers = self.driver.begin_step()
         speculating = [sequence for sequence in decoding if sequence.settings.speculation]
         drafting = [s for s in speculating if len(s.tokens) + 1 < s.settings.max_length]
@@ -189,10 +191,12 @@ class SequenceTracker:
                 room=min(max_width, sequence.settings.max_length - len(sequence.tokens) - 1),
                 read_states=partial(self._read_states, sequence, layers),
                 is_foreseeable=sequence.settings.is_foreseeable,
+                brief=sequence.settings.brief,
             )
             for sequence in drafting
         ]
-        drafts = self.driver.draft(targets, [len(sequence.tokens) for sequence in decoding])
+        lengths = [len(sequence.tokens) for sequence in decoding]
+        drafts = self.driver.draft(targets, lengths, has_prompts=has_prompts)
         longest = max(len(draft.tokens) for draft in drafts)
         for sequence, draft in zip(drafting, drafts, strict=True):
             sequence.draft = draft

@@ -12,7 +12,14 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from paradraft.core.errors import UserError
 from paradraft.core.generation import Logprobs, Request
 from paradraft.verifier.grammar import NO_FORCING
-from paradraft.verifier.vllm.options import COUNT_DRAFTS_AS, RECORDING, SPECULATION
+from paradraft.verifier.vllm.options import (
+    CACHE_SALT,
+    COUNT_DRAFTS_AS,
+    PARTY,
+    PREDICTION,
+    RECORDING,
+    SPECULATION,
+)
 
 MIN_TOP_P = 1e-9
 MAX_GRAMMAR_PARTS = 1000  # a longer chain of them could overflow the stack of vLLM's compiler
@@ -61,6 +68,9 @@ def as_params(request: Request, sequence_id: int, eos_tokens: frozenset[int]) ->
         extra_args={
             SPECULATION: request.speculation,
             RECORDING: request.recording,
+            PREDICTION: list(request.prediction),
+            PARTY: request.party if request.speculation else "",
+            CACHE_SALT: request.cache_salt,
             COUNT_DRAFTS_AS: sequence_id if request.counts_drafts else None,
         },
     )

@@ -107,6 +107,7 @@ class GenerationBody(ModelBody, SamplingFields):
             SamplingParams.model_construct(**fields),
             is_stream=self.stream,
             cache_owner=sha256(json.dumps([key, party]).encode()).hexdigest(),
+            party="salt" if self.cache_salt else "user" if self.user else None,
             may_record=self.learn and self.store is None,
             counts_drafts=self.return_metrics,
         )

@@ -13,6 +13,7 @@ from paradraft.gateway.dialects.openai.logprobs import LogprobWriter
 from paradraft.text.completion import ChoiceDelta, Scored, join_deltas
 from paradraft.text.message import Call, Delta
 from paradraft.text.planning import JobPlan
+from paradraft.text.prediction import PredictionCount
 from paradraft.text.served_model import ServedModel
 from paradraft.text.usage import Usage
 
@@ -32,6 +33,7 @@ class OpenAiReply:
         self._is_chat = isinstance(body, ChatBody)
         self._logprobs = LogprobWriter(model.tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._usage = Usage()
+        self._predicted = PredictionCount(plan.prompts[0].request.prediction, plan.num_choices)
         self._opened: set[int] = set()  # the choices that have had a chunk
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._common = {
@@ -44,7 +46,7 @@ class OpenAiReply:
     def whole(self, pieces: Sequence[ChoiceDelta]) -> Json:
         by_choice = [list[ChoiceDelta]() for _ in range(self._plan.num_choices)]
         for piece in pieces:
-            self._usage.count(piece)
+            self._count(piece)
             by_choice[piece.choice].append(piece)
         choices = [self._choice(join_deltas(own), is_opening=True) for own in by_choice]
         about_prompt = self._about_prompt(0) if self._is_chat else {}
@@ -58,7 +60,7 @@ class OpenAiReply:
     def events(self, piece: ChoiceDelta) -> list[Event]:
         """None for a piece whose text is all held back."""
         body, is_opening = self._body, piece.choice not in self._opened
-        self._usage.count(piece)
+        self._count(piece)
         has_news = piece.delta or piece.scored or piece.finish_reason or body.return_token_ids
         if not (has_news or is_opening):
             return []
@@ -79,6 +81,11 @@ class OpenAiReply:
             return [Event({**self._common, "choices": [], **self._totals()}), Event("[DONE]")]
         return [Event("[DONE]")]
 
+    def _count(self, piece: ChoiceDelta) -> None:
+        self._usage.count(piece)
+        if self._body.prediction:
+            self._predicted.count(piece.choice, piece.tokens)
+
     def _totals(self) -> Json:
         totals = {"usage": self._count_tokens()}
         if self._body.return_metrics:
@@ -88,11 +95,16 @@ class OpenAiReply:
     def _count_tokens(self) -> Json:
         prompts = self._plan.prompts
         num_prompt_tokens = sum(len(prompt.request.prompt) for prompt in prompts)
+        of_prediction = {
+            "accepted_prediction_tokens": self._predicted.num_accepted,
+            "rejected_prediction_tokens": self._predicted.num_rejected,
+        }
         return {
             "prompt_tokens": num_prompt_tokens,
             "completion_tokens": self._usage.num_tokens,
             "total_tokens": num_prompt_tokens + self._usage.num_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(p.num_cached_tokens for p in prompts)},
+            **({"completion_tokens_details": of_prediction} if self._body.prediction else {}),
         }
 
     def _choice(self, piece: ChoiceDelta, *, is_opening: bool) -> Json:

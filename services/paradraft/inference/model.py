@@ -1,4 +1,4 @@
-"""The user's model: embedding, decoder and output head."""
+"""A language model: embedding, decoder and output head."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from paradraft.core.sampling import GREEDY, Draw
 from paradraft.kernels.backend import Backend, Span
+from paradraft.models.sizes import count_weights
 from paradraft.models.spec import ModelSpec
 from paradraft.models.weights import LayerWeights, ModelWeights, is_finite
 
@@ -19,7 +20,7 @@ class LanguageModel:
         self.config = config
         self.backend = backend
         self.num_blocks = num_blocks
-        self.num_weights = _count_weights(config)
+        self.num_weights = count_weights(config)
         embedding, is_on_gpu = weights.packed_embedding(), backend.device.type == "cuda"
         self._embedding = (
             embedding.to(backend.device) if isinstance(embedding, Tensor) else embedding
@@ -63,10 +64,3 @@ class LanguageModel:
     def _count(self, layer: LayerWeights) -> LayerWeights:
         self.weight_bytes += layer.matrix_bytes
         return layer
-
-
-def _count_weights(config: ModelSpec) -> int:
-    """Those that a step multiplies by."""
-    attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
-    per_layer = attention + 3 * config.intermediate_size
-    return config.hidden_size * (config.num_layers * per_layer + config.vocab_size)
