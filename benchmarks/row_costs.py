@@ -7,10 +7,10 @@ import psutil
 
 from paradraft.bench.floor import MemoryFloor
 from paradraft.core.settings.engine import EngineSettings, Hardware
+from paradraft.inference.timing import time_step
 from paradraft.kernels.hardware import loading_on_all_threads, open_backend
 from paradraft.models import open_model
 from paradraft.verifier.native.loading import load_engine
-from paradraft.verifier.native.profile import time_step
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", metavar="MODEL")
@@ -30,7 +30,7 @@ print(
 )
 
 turns = [
-    [floor.measure(model.weight_bytes), *(time_step(model, 0, rows) for rows in args.rows)]
+    [floor.measure(model.weight_bytes), *(time_step(model, rows) for rows in args.rows)]
     for _ in range(args.repeats)
 ]
 for column, name in enumerate(["Reading", *(f"Rows: {rows}" for rows in args.rows)]):

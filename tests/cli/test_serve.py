@@ -14,12 +14,11 @@ import openai
 import psutil
 import pytest
 
-from paradraft.core.settings.engine import DEFAULT_MODEL
+from paradraft.core.settings.engine import DEFAULT_MODEL, MIN_DEFAULT_CACHE_BYTES
 from paradraft.drafter.local import LocalDrafter
 from paradraft.models import open_model
 from paradraft.models.hub import BUNDLED
 from paradraft.runtime.default_drafter import default_drafter
-from paradraft.verifier.native.loading import MIN_DEFAULT_CACHE_BYTES
 from support.models import make_backend, save_changed
 from support.processes import ADMIN_KEY, PARADRAFT, has_ended, parse, run_cli, serving, wait_until
 
@@ -172,6 +171,7 @@ def test_drafting_pauses_under_load_and_a_running_request_gets_it_back(smollm):
 
     with serving("--threads", 1, "--no-lookup") as server, ExitStack() as first:
         join(first)
+        wait_until(lambda: server.accepted() > 200, seconds=120)  # it learns what one user gains
         with ExitStack() as crowd:
             for _ in range(30):
                 join(crowd)

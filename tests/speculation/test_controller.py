@@ -13,8 +13,8 @@ import pytest
 from paradraft.speculation.control.answer_lengths import AnswerLengths
 from paradraft.speculation.control.budget import ByToken
 from paradraft.speculation.control.controller import LengthController
-from paradraft.speculation.control.costs import Load, StepCosts
-from paradraft.speculation.control.forecast import Offer
+from paradraft.speculation.control.costs import Load, RoundCosts, StepCosts
+from paradraft.speculation.control.forecast import Forecast, Offer
 from paradraft.speculation.control.policy import Drafting, FixedLength, Step, Tally
 
 BLOCK = 6
@@ -22,6 +22,7 @@ LOADS = [1, 2, 4, 8, 16, 32]
 MACHINES = {  # seconds, by rows
     "cpu": lambda rows: max(0.008 + 0.0002 * rows, 0.0015 * rows),
     "tiled": lambda rows: 0.002 + 0.006 * math.ceil(rows / 8),
+    "busy": lambda rows: max(0.010, 0.004 * rows),
     "gpu": lambda rows: 0.010 + 0.00006 * max(0, rows - 64),
 }
 
@@ -65,7 +66,9 @@ class Simulation:
         futile_lookups = 0.00002 * load.num_drafting if plan.lookup_length else 0
         drafting = futile_lookups + round_ + 0.00003 * size * self.backlog
         self.backlog = 0 if size == load.num_drafting else min(256, self.backlog + 1)
-        self.policy.observe_drafting(Drafting(drafting, round_, [Offer(s, []) for s in claims]))
+        offers = [Offer(claim, [], length) for claim in claims]
+        passes = size and round_ - self.round_seconds(size, 0)
+        self.policy.observe_drafting(Drafting(drafting, round_, offers, pass_seconds=passes))
         self.num_drafted += size
 
         accepted = 0
@@ -201,12 +204,29 @@ def test_reading_a_prompt_is_paid_off_over_its_answer(reading_seconds, goes_on):
     assert (pauses == {None}) == goes_on
 
 
-@pytest.mark.parametrize(("pass_seconds", "low", "high"), [(1e-4, 0.15, 0.15), (3e-3, 0.4, 0.8)])
-def test_a_drafter_with_costly_passes_gives_up_sooner(pass_seconds, low, high):
-    policy, load = Simulation().policy, Load(1, 1, 0)
+@pytest.mark.parametrize(
+    ("machine", "pass_seconds", "low", "high"),
+    [("gpu", 1e-4, 0.15, 0.15), ("gpu", 3e-3, 0.5, 0.6), ("busy", 1e-4, 0.35, 0.45)],
+)
+def test_a_drafter_gives_up_sooner_where_passes_or_rows_are_costly(
+    machine, pass_seconds, low, high
+):
+    policy, load = Simulation(machine).policy, Load(1, 1, 0)
     policy.plan(load, BLOCK)
-    policy.observe_drafting(Drafting(offers=[Offer([0.9], [])], seconds_per_draft=pass_seconds))
+    policy.observe_drafting(Drafting(offers=[Offer([0.9], [], 2)], pass_seconds=2 * pass_seconds))
     assert low <= policy.plan(load, BLOCK).give_up_below <= high
+
+
+def test_drafts_that_gave_up_are_not_charged_for_a_whole_round():
+    def rate(offer):
+        forecast = Forecast(StepCosts({1: 0.01, 64: 0.01}), RoundCosts(0.01), ByToken())
+        forecast.remember(0, [offer] * 12, BLOCK, BLOCK)
+        return [forecast.tokens_per_second(Load(1, 1, 0), length) for length in (2, BLOCK)]
+
+    short, long = rate(Offer([0.9, 0.3], [], 2))
+    assert long == short
+    short, long = rate(Offer([0.9, 0.3], [], BLOCK))
+    assert long < 0.9 * short
 
 
 def test_a_probe_that_must_read_goes_on_until_it_has_evidence():

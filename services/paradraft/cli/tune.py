@@ -22,7 +22,7 @@ from paradraft.core.settings.engine import (
 from paradraft.core.settings.prompts import PromptColumn
 from paradraft.core.settings.services import ReplicaSettings
 from paradraft.models import open_model
-from paradraft.models.hub import BUNDLED, is_downloaded
+from paradraft.models.hub import NAMED_DRAFTERS, is_downloaded
 from paradraft.models.relatives import list_published_drafters, list_siblings
 from paradraft.models.source import ModelSource
 from paradraft.runtime.default_drafter import default_drafter, why_not_self
@@ -124,7 +124,7 @@ def _write_config(settings: TuneSettings, winner: str) -> None:
 
 def _anywhere(source: str) -> str:
     """A config's paths are relative to the working directory."""
-    is_path = source not in (SELF, BUNDLED, *WITHOUT_NETWORK) and Path(source).exists()
+    is_path = source not in NAMED_DRAFTERS and Path(source).exists()
     return str(Path(source).absolute()) if is_path else source
 
 

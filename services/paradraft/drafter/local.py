@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import torch
 
-from paradraft.core.errors import UserError
 from paradraft.core.generation import LARGEST_USUAL_BATCH, MAX_DRAFT_TOKENS
 from paradraft.core.sampling import Sampling
 from paradraft.drafter.algorithms import NETWORKS
 from paradraft.drafter.algorithms.network import NewRows
+from paradraft.drafter.calls import check_lengths, list_sequences
 from paradraft.drafter.checkpoint import Checkpoint, read_checkpoint
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.context_cache import ContextCache
@@ -87,9 +87,8 @@ class LocalDrafter:
 
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
         began = time.perf_counter()
+        check_lengths(requests)
         num_drafts = max([1, *(request.num_tokens for request in requests)])
-        if num_drafts > MAX_DRAFT_TOKENS:
-            raise UserError(f"A draft has at most {MAX_DRAFT_TOKENS} tokens.")
         contexts = [request.context for request in requests]
         placed, rows = self._place(contexts, self.network.num_scratch_rows(num_drafts))
         drafts = [NO_DRAFT] * len(requests)
@@ -119,9 +118,7 @@ class LocalDrafter:
 
     def _place(self, contexts: Sequence[Context], scratch: int) -> tuple[list[int], NewRows | None]:
         """The indices of the contexts that found room in the cache, and their rows."""
-        busy = {context.sequence_id for context in contexts}
-        if len(busy) < len(contexts):
-            raise UserError("A sequence appears twice in one call.")
+        busy = list_sequences(contexts)
         placed, spans, next_tokens = [], [], list[int]()
         for index, (sequence_id, start, _, tokens, *_) in enumerate(contexts):
             if span := self.cache.append(

@@ -12,7 +12,6 @@ from typing import Self, get_args
 
 import pydantic
 
-from paradraft.core.deployment import SELF, WITHOUT_NETWORK
 from paradraft.core.errors import UserError
 from paradraft.core.files import (
     locked,
@@ -25,7 +24,7 @@ from paradraft.core.files import (
 from paradraft.learning.ledger import FORMAT_VERSION, Choice, Ledger
 from paradraft.learning.presence import Presence
 from paradraft.learning.store import Kind, Store
-from paradraft.models.hub import BUNDLED
+from paradraft.models.hub import NAMED_DRAFTERS
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +118,7 @@ class Folder:
 
     def choice_of(self, source: str) -> Choice:
         """The same for every spelling of a folder."""
-        if source in ("", BUNDLED, SELF, *WITHOUT_NETWORK):
+        if source in ("", *NAMED_DRAFTERS):
             return source
         path = Path(source).resolve()
         if path.parent == self.versions and path.name.isdecimal():

@@ -1,11 +1,11 @@
 """Language models as drafters: which sources are one, and whether it fits the user's model."""
 
-from paradraft.core.deployment import SELF, WITHOUT_NETWORK
+from paradraft.core.deployment import SELF
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json, read_json
 from paradraft.models import open_model
 from paradraft.models.gguf.finding import find_parts, is_gguf
-from paradraft.models.hub import BUNDLED, find_folder
+from paradraft.models.hub import NAMED_DRAFTERS, find_folder
 from paradraft.models.sizes import count_step_bytes
 from paradraft.models.source import ModelSource
 
@@ -16,7 +16,7 @@ _DRAFTERS_KEYS = {"speculators_model_type", "draft_vocab_size", "dflash_config",
 
 def is_draft_model(source: str) -> bool:
     """Rather than a network that reads hidden states. It downloads no weights, except a GGUF's."""
-    if source in (SELF, BUNDLED, *WITHOUT_NETWORK):
+    if source in NAMED_DRAFTERS:
         return source == SELF
     if not is_gguf(source):
         return _is_language_model(

@@ -11,7 +11,7 @@ from paradraft.core.errors import UserError
 from paradraft.core.files import read_json
 from paradraft.core.machine import count_free_bytes
 from paradraft.core.settings.base import Settings
-from paradraft.core.settings.engine import DEFAULT_MODEL, MAX_DEFAULT_CACHE_BYTES, EngineConfig
+from paradraft.core.settings.engine import DEFAULT_MODEL, EngineConfig, EngineSettings
 from paradraft.core.settings.prompts import BatchSettings
 from paradraft.core.settings.services import Placement, ReplicaSettings
 from paradraft.drafter.config import Origin
@@ -98,11 +98,9 @@ def _why_no_room(settings: Settings, model: ModelSource, small: ModelSource) -> 
     config = settings.narrow(EngineConfig)
     weights = count_step_bytes(model, config.quantization)
     weights += count_step_bytes(small, choose_rounding(small, model))
-    cache = ModelSize(model).kv_bytes(config.max_model_len or model.dimensions.max_positions)
-    cache *= 1 if model.served_spec(config.quantization).may_round_cache else 2
-    cache = config.kv_cache_memory_bytes or (
-        cache if config.max_model_len else min(cache, MAX_DEFAULT_CACHE_BYTES)
-    )
+    sequence = ModelSize(model).kv_bytes(config.max_model_len or model.dimensions.max_positions)
+    sequence *= 1 if model.served_spec(config.quantization).may_round_cache else 2
+    cache = settings.narrow(EngineSettings).choose_cache_bytes(sequence)
     needed = settings.narrow(Placement).replicas * (weights + cache + WORKING_BYTES)
     if needed <= (free := count_free_bytes()):
         return ""

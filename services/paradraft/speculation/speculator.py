@@ -129,12 +129,12 @@ class Speculator:
             length = min(plan.lookup_length or LONGEST_DRAFT, target.room)
             drafts.append(with_forced_tokens(progress.best, target.grammar, length))
             if target.sequence_id in round_.drafts:
-                offers.append(Offer(progress.by_model.draft.survival, progress.best_local.survival))
+                survivals = progress.by_model.draft.survival, progress.best_local.survival
+                offers.append(Offer(*survivals, len(by_model.tokens)))
         drafts = self._cut(targets, drafts, plan)
-        per_draft = round_.pass_seconds / max([1, *(len(d.tokens) for d in round_.drafts.values())])
         seconds = time.perf_counter() - began
         self.policy.observe_drafting(
-            Drafting(seconds, round_.seconds, offers, round_.reading_seconds, per_draft)
+            Drafting(seconds, round_.seconds, offers, round_.reading_seconds, round_.pass_seconds)
         )
         return drafts
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from paradraft.core.errors import UserError
 from paradraft.core.generation import Request
 from paradraft.core.settings.engine import EngineSettings, Hardware
+from paradraft.inference.timing import time_step
 from paradraft.kernels.backend import Span, blocks_for
 from paradraft.kernels.cpu.backend import CBackend
 from paradraft.kernels.hardware import open_backend
@@ -21,7 +22,6 @@ from paradraft.training.data.shard import Answer
 from paradraft.training.evaluation import LoggedDrafter, Rollouts, roll_out, run_to_completion
 from paradraft.verifier.native.engine import NativeEngine
 from paradraft.verifier.native.loading import load_engine
-from paradraft.verifier.native.profile import time_step
 
 SEQUENCES_ON_A_CPU = 24  # enough to fill the cores. More would outgrow the cache, and be recomputed
 
@@ -70,7 +70,7 @@ class NativeVerifier:
     def time_token(self) -> float | None:
         model = self._engine.model
         num_rows = min(self._engine.scheduler.max_sequences, self.max_model_len)
-        return time_step(model, 0, num_rows) / num_rows
+        return time_step(model, num_rows) / num_rows
 
     def answer(self, questions: Sequence[Question], store: AnswerStore, max_tokens: int) -> None:
         engine = self._engine

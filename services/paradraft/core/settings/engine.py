@@ -86,6 +86,11 @@ class EngineSettings(Settings):
     )
     enable_prefix_caching: bool = setting(True, "let no request use what another has computed")
 
+    def choose_cache_bytes(self, of_one_sequence: int) -> int:
+        limit = of_one_sequence if self.max_model_len else MAX_DEFAULT_CACHE_BYTES
+        default = max(MIN_DEFAULT_CACHE_BYTES, min(of_one_sequence, limit))
+        return self.kv_cache_memory_bytes or default
+
 
 @dataclass(frozen=True, kw_only=True)
 class VllmOptions(Settings):

@@ -11,7 +11,7 @@ from paradraft.kernels.reference.sampling import gumbel_noise
 
 NUM_RIVALS = 8
 # The closer two models are, the smaller the lead that holds in both.
-SHARPNESS_OF_A_SIBLING, SHARPNESS_OF_A_COPY = 1.3, 2.5
+SHARPNESS_OF_A_SIBLING, SHARPNESS_OF_A_COPY = 1.1, 2.2  # fitted to SmolLM2-1.7B's answers
 
 
 def rate_draws(

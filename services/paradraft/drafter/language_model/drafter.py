@@ -11,14 +11,15 @@ from torch import Tensor
 
 from paradraft.core.deployment import SELF
 from paradraft.core.errors import UserError
-from paradraft.core.generation import MAX_DRAFT_TOKENS
-from paradraft.core.sampling import GREEDY, Draw
+from paradraft.core.sampling import Draw
+from paradraft.drafter.calls import check_lengths, list_sequences
 from paradraft.drafter.language_model import confidence
 from paradraft.drafter.language_model.chain import Chain
 from paradraft.drafter.language_model.readings import Reading, Readings
 from paradraft.drafter.language_model.speed import TURNS_IN_A_DEADLINE, Speed
 from paradraft.drafter.sampler import describe_distribution
 from paradraft.inference.model import LanguageModel
+from paradraft.inference.timing import time_step
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, Span, blocks_for
 from paradraft.kernels.cpu.backend import CBackend
 from paradraft.models.draft_models import choose_rounding, open_draft_model
@@ -66,7 +67,8 @@ class ModelDrafter:
         self._sharpness = (
             confidence.SHARPNESS_OF_A_COPY if is_copy else confidence.SHARPNESS_OF_A_SIBLING
         )
-        self._speed = Speed(self._time_pass(1), self._time_pass(BLOCK_SIZE) / BLOCK_SIZE)
+        one, block = (min(time_step(self._small, n) for _ in range(2)) for n in (1, BLOCK_SIZE))
+        self._speed = Speed(one, block / BLOCK_SIZE)
         patience = TURNS_IN_A_DEADLINE * self._speed.turn_seconds
         self.spec = DrafterSpec(0, (), NUM_DRAFTS, model.dimensions.max_positions, patience)
         log.info(
@@ -83,11 +85,8 @@ class ModelDrafter:
             self.readings.append(context)
 
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
-        busy = {request.context.sequence_id for request in requests}
-        if len(busy) < len(requests):
-            raise UserError("A sequence appears twice in one call.")
-        if any(request.num_tokens > MAX_DRAFT_TOKENS for request in requests):
-            raise UserError(f"A draft has at most {MAX_DRAFT_TOKENS} tokens.")
+        check_lengths(requests)
+        busy = list_sequences([request.context for request in requests])
         chains = [Chain(request, self.readings.append(request.context)) for request in requests]
         self.reading_seconds = 0
         with self._small.backend.working():
@@ -124,9 +123,8 @@ class ModelDrafter:
     def _read(self, reading: Reading, num_rows: int) -> None:
         start, began = reading.num_computed, time.perf_counter()
         span = Span(reading.blocks, start, start, num_rows, num_unread=num_rows - 1)
-        float(
-            self._forward(reading.tokens[start : start + num_rows], [span])[-1, 0]
-        )  # awaits a GPU
+        states = self._forward(reading.tokens[start : start + num_rows], [span])
+        states[-1, 0].item()  # awaits a GPU
         self.reading_seconds += (seconds := time.perf_counter() - began)
         self._speed.observe(num_rows, seconds)
         self.readings.advance(reading, num_rows)
@@ -164,13 +162,3 @@ class ModelDrafter:
         """The model may have special tokens that the drafter lacks."""
         size = self._small.config.vocab_size
         return self._small.forward([token if token < size else 0 for token in tokens], spans)[0]
-
-    def _time_pass(self, num_rows: int) -> float:
-        times = []
-        with self._small.backend.working():
-            for _ in range(2):
-                began = time.perf_counter()
-                states = self._forward([0] * num_rows, [Span([0], 0, 0, num_rows)])
-                self._small.draw(states[-1:], [GREEDY])
-                times.append(time.perf_counter() - began)
-        return max(1e-6, min(times))

@@ -22,6 +22,7 @@ class ByToken:
         survivals: Sequence[Survival],
         num_sequences: int,
         seconds_with: Callable[[int], float],
+        round_seconds: float = 0,
         *,
         may_look_ahead: bool = True,
     ) -> tuple[int, float]:
@@ -31,10 +32,10 @@ class ByToken:
         chance depends on those before it, so to look that far would bias those that were sampled.
         """
         tokens = float(num_sequences)
-        best, best_rate = (0, tokens), tokens / seconds_with(0)
+        best, best_rate = (0, tokens), tokens / (round_seconds + seconds_with(0))
         for num_rows, gain in self._increments(survivals):
             tokens += gain
-            if (rate := tokens / seconds_with(num_rows)) > best_rate:
+            if (rate := tokens / (round_seconds + seconds_with(num_rows))) > best_rate:
                 best, best_rate = (num_rows, tokens), rate
             elif not may_look_ahead:
                 break

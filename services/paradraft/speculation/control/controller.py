@@ -7,7 +7,7 @@ from paradraft.core.generation import LONGEST_DRAFT, OffReason
 from paradraft.speculation.control.account import ALLOWANCE, Account
 from paradraft.speculation.control.budget import ByToken, Survival
 from paradraft.speculation.control.costs import Load, RoundCosts, StepCosts
-from paradraft.speculation.control.forecast import MIN_OFFERS, Forecast
+from paradraft.speculation.control.forecast import MIN_OFFERS, Forecast, count_passes
 from paradraft.speculation.control.policy import Drafting, Plan, Step
 
 STEPS_BETWEEN_REVIEWS = 64  # and fewer at first, while the costs are little known
@@ -15,8 +15,8 @@ STEPS_BETWEEN_TRIALS = 50  # of another size, without which a wrong cost could s
 TRIAL_SCALES = (0, 2, 0.5)
 ROUND_LENGTHS = (1, 2, 3, 4, 6, 8, 12)  # and the drafter's block
 MIN_SURVIVAL = 0.05
-GIVE_UP_BELOW = 0.15  # one more draft then brings under a tenth of a token, about its cost
-ROW_PRICE, MAX_GIVE_UP_BELOW = 0.08, 0.8  # where a drafter's passes cost more than that
+MIN_GIVE_UP_BELOW, MAX_GIVE_UP_BELOW = 0.15, 0.9
+PASSES_FOR_A_ROW = 2  # at the margin, every other draft turns out too unsure to verify
 PASS_MEMORY = 0.9  # a round
 READING_SHARE = 0.25  # of the plain time of the tokens to come. Drafts seldom save less
 INSTALMENT = 1 / 64  # of a prompt's reading, a step: it pays off over the whole answer
@@ -42,7 +42,7 @@ class LengthController:
         self._num_steps = self._num_probes = self._next_review = 0
         self._num_prepaid = 0  # probes of a sequence that was read for them
         self._plan, self._drafting_seconds = Plan(), 0.0
-        self._seconds_per_draft = self._unpaid_seconds = 0.0
+        self._seconds_per_draft = self._unpaid_seconds = self._row_share = 0.0
         self._plain_and_real_seconds = (0.0, 0.0)
 
     @property
@@ -78,11 +78,13 @@ class LengthController:
         if (trial := self._try_instead_of(self._last_budget)) != self._last_budget:
             return self._rows.share_out(survivals, trial)
         load, usual_length = self._load, 0 if self._plan.is_probe else self._plan.round_length
-        round_seconds = self._round_costs.predict(load.num_drafting, usual_length)
+        length = min(usual_length, max([1, *map(len, survivals)]))
+        round_seconds = self._round_costs.predict(load.num_drafting, length)
         self._last_budget, _ = self._rows.best_budget(
             survivals,
             load.num_sequences,
-            self._step_costs.cautious_curve(load, round_seconds),
+            self._step_costs.cautious_curve(load),
+            round_seconds,
             may_look_ahead=may_look_ahead,
         )
         return self._rows.share_out(survivals, self._last_budget)
@@ -97,12 +99,13 @@ class LengthController:
             self._num_prepaid = MIN_OFFERS
         if not drafting.offers:
             return
-        old, new = self._seconds_per_draft, drafting.seconds_per_draft
+        num_passes = count_passes(drafting.offers)
+        old, new = self._seconds_per_draft, drafting.pass_seconds / num_passes
         self._seconds_per_draft = new + PASS_MEMORY * (min(old or new, 2 * new) - new)
         self._forecast.remember(
             self._num_steps, drafting.offers, self._plan.round_length, self._block_size
         )
-        size, is_probe = (len(drafting.offers), self._plan.round_length), self._plan.is_probe
+        size, is_probe = (len(drafting.offers), num_passes), self._plan.is_probe
         # A probe meets cold caches and busy cores, so it can only show that rounds are cheap.
         if not is_probe or drafting.round_seconds < self._round_costs.predict(*size):
             self._round_costs.learn(*size, drafting.round_seconds, at_once=is_probe)
@@ -138,10 +141,11 @@ class LengthController:
         self._num_steps += 1
 
     def _limit_round(self, plan: Plan) -> Plan:
+        """A draft ends when one more token would bring less than its pass and its row cost."""
         plain = self._step_costs.predict(self._load)
-        pass_price = self.speed_up * self._seconds_per_draft / plain  # in tokens
+        price = PASSES_FOR_A_ROW * self._seconds_per_draft / plain + self._row_share
         return plan._replace(
-            give_up_below=min(max(GIVE_UP_BELOW, ROW_PRICE + pass_price), MAX_GIVE_UP_BELOW),
+            give_up_below=min(max(MIN_GIVE_UP_BELOW, self.speed_up * price), MAX_GIVE_UP_BELOW),
             reading_per_token=READING_SHARE * plain / self._load.num_sequences,
         )
 
@@ -152,16 +156,16 @@ class LengthController:
 
     def _review(self) -> None:
         load, block_size, forecast = self._load, self._block_size, self._forecast
-        self._why_no_length = None
+        self._why_no_length, self._row_share = None, self._step_costs.row_share(load.mean_context)
         if not block_size or not forecast.has_evidence:
             self._round_length, self._next_review = block_size, 0
             return
-        lengths = [length for length in ROUND_LENGTHS if length < block_size]
-        rates = {n: forecast.tokens_per_second(load, n) for n in (0, *lengths, block_size)}
+        lengths = [*(length for length in ROUND_LENGTHS if length < block_size), block_size]
+        rates = {n: forecast.tokens_per_second(load, n) for n in (0, *lengths)}
         to_resume = min(MIN_GAIN * load.num_drafting, MAX_GAIN_TO_RESUME)
         rates[0] *= 1 + (MIN_GAIN if self._round_length else to_resume)
         rates[0] *= 1 - forecast.doubt  # probes are too rare to undo a hasty pause
         self._round_length = max(rates, key=lambda length: rates[length])
         if not self._round_length:
-            self._why_no_length = forecast.explain_pause(load, block_size)
+            self._why_no_length = forecast.explain_pause(load, lengths)
         self._next_review = self._num_steps + min(self._num_steps // 2, STEPS_BETWEEN_REVIEWS)

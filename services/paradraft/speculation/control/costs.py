@@ -15,6 +15,7 @@ KINSHIP = 0.97  # two sizes of step share so much of that doubt, and less the fu
 FORGETTING = 0.001  # doubt returns at this rate
 MAX_SURPRISE = 2.0  # one stall says little about the next step
 CAUTION = 1.15  # on draft rows' cost. The sizes that look best are often those that are misjudged
+PRICED_ROWS = 2, 7  # of a draft. The first cost less, and are seldom in doubt
 LESSONS_AT_ONCE = 8  # a step evicts the code from the caches, so the first costs what the rest do
 
 _Terms = Mapping[int | str, float]
@@ -88,10 +89,19 @@ class StepCosts:
     def predict(self, load: Load, num_draft_rows: int = 0) -> float:
         return self._sum.predict(self._terms(load, num_draft_rows))
 
-    def cautious_curve(self, load: Load, round_seconds: float) -> Callable[[int], float]:
-        """From a number of draft rows to the seconds of a step and its round, for choosing."""
+    def row_share(self, context: float) -> float:
+        """What a further draft row adds to a lone sequence's step, in plain steps."""
+        alone, (few, many) = Load(1, 1, context), PRICED_ROWS
+        return (
+            (self.predict(alone, many) - self.predict(alone, few))
+            / (many - few)
+            / self.predict(alone)
+        )
+
+    def cautious_curve(self, load: Load) -> Callable[[int], float]:
+        """From a number of draft rows to the seconds of a step, for choosing."""
         plain = self.predict(load)
-        return lambda rows: round_seconds + plain + CAUTION * (self.predict(load, rows) - plain)
+        return lambda rows: plain + CAUTION * (self.predict(load, rows) - plain)
 
     def learn(self, load: Load, num_draft_rows: int, seconds: float) -> None:
         self._sum.learn(self._terms(load, num_draft_rows), seconds)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import cycle, islice
 from statistics import fmean
 from typing import NamedTuple
@@ -22,9 +22,15 @@ class Offer(NamedTuple):
 
     model: Survival
     lookup: Survival
+    num_drafted: int  # by the model, with any tokens too unlikely to be among these
 
     def best(self, round_length: int) -> Survival:
         return max(self.model[:round_length], self.lookup, key=worth)
+
+
+def count_passes(offers: Sequence[Offer]) -> int:
+    """A round goes on until its last draft gives up."""
+    return max(1, *(offer.num_drafted for offer in offers))
 
 
 class Forecast:
@@ -48,34 +54,39 @@ class Forecast:
         self, step: int, offers: Sequence[Offer], round_length: int, block_size: int
     ) -> None:
         self._num_seen += len(offers)
-        for model, lookup in offers:
-            has_given_up = len(model) < round_length  # as it would in a longer round
-            whole = model if has_given_up else _extrapolate(model, block_size)
-            self._offers.append((step, Offer(whole, lookup)))
+        for model, lookup, num_drafted in offers:
+            # One that ended by itself would end there in a longer round too.
+            whole = model if len(model) < round_length else _extrapolate(model, block_size)
+            passes = num_drafted if num_drafted < round_length else block_size
+            self._offers.append((step, Offer(whole, lookup, passes)))
         while len(self._offers) > MIN_OFFERS and self._offers[0][0] < step - MAX_AGE:
             self._offers.popleft()
 
     def tokens_per_second(self, load: Load, round_length: int) -> float:
         """A length of 0 is no round at all, which leaves lookup."""
-        round_seconds = self._round_costs.predict(load.num_drafting, round_length)
-        seconds_with = cache(self._step_costs.cautious_curve(load, round_seconds))
-        survivals = cycle([offer.best(round_length) for _, offer in self._offers])
+        step_seconds = cache(self._step_costs.cautious_curve(load))
+        round_with = cache(partial(self._round_costs.predict, load.num_drafting))
+        offers = cycle([offer for _, offer in self._offers])
         tokens = seconds = 0.0
         for _ in range(0, len(self._offers), load.num_drafting):
-            batch = list(islice(survivals, load.num_drafting))
-            num_rows, expected = self._rows.best_budget(batch, load.num_sequences, seconds_with)
-            tokens, seconds = tokens + expected, seconds + seconds_with(num_rows)
+            batch = list(islice(offers, load.num_drafting))
+            survivals = [offer.best(round_length) for offer in batch]
+            round_seconds = round_with(min(round_length, count_passes(batch)))
+            num_rows, expected = self._rows.best_budget(
+                survivals, load.num_sequences, step_seconds, round_seconds
+            )
+            tokens, seconds = tokens + expected, seconds + round_seconds + step_seconds(num_rows)
         return tokens / seconds
 
-    def explain_pause(self, load: Load, block_size: int) -> OffReason:
+    def explain_pause(self, load: Load, lengths: Sequence[int]) -> OffReason:
         offers = [offer for _, offer in self._offers]
         if fmean(sum(offer.model) for offer in offers) < POOR_GAIN:
             return "low_acceptance"
         if load.num_sequences > 1:
             alone = load._replace(num_sequences=1, num_drafting=1)
-            if self.tokens_per_second(alone, block_size) > self.tokens_per_second(alone, 0):
+            if max((0, *lengths), key=partial(self.tokens_per_second, alone)):
                 return "load"
-        added = fmean(sum(offer.best(block_size)) - sum(offer.lookup) for offer in offers)
+        added = fmean(sum(offer.best(lengths[-1])) - sum(offer.lookup) for offer in offers)
         return "lookup_suffices" if added < POOR_GAIN else "slow_drafter"
 
 

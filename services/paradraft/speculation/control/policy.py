@@ -29,7 +29,7 @@ class Drafting(NamedTuple):
     round_seconds: float = 0  # of those, without any catching up
     offers: Sequence[Offer] = ()  # of each sequence in the round
     reading_seconds: float = 0  # of the first, a language model's catching up
-    seconds_per_draft: float = 0  # of the drafter's own time
+    pass_seconds: float = 0  # of the round's, the drafter's own
 
 
 class Tally(NamedTuple):

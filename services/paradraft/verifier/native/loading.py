@@ -4,8 +4,6 @@ import logging
 
 from paradraft.core.errors import UserError
 from paradraft.core.settings.engine import (
-    MAX_DEFAULT_CACHE_BYTES,
-    MIN_DEFAULT_CACHE_BYTES,
     EngineSettings,
 )
 from paradraft.inference.model import LanguageModel
@@ -45,8 +43,7 @@ def size_cache(
     if length > max_positions:
         raise UserError(f"--max-model-len {length} exceeds the model's limit of {max_positions}.")
     needed = blocks_for(length) * bytes_per_block
-    default = needed if settings.max_model_len else min(needed, MAX_DEFAULT_CACHE_BYTES)
-    budget = settings.kv_cache_memory_bytes or max(default, MIN_DEFAULT_CACHE_BYTES)
+    budget = settings.choose_cache_bytes(needed)
     num_blocks = budget // bytes_per_block
     if needed <= budget:
         return num_blocks, length

@@ -2,11 +2,10 @@
 
 import math
 import time
-from collections.abc import Sequence
 
-from paradraft.core.sampling import GREEDY
 from paradraft.inference.model import LanguageModel
-from paradraft.kernels.backend import BLOCK_SIZE, Span, blocks_for
+from paradraft.inference.timing import time_step
+from paradraft.kernels.backend import BLOCK_SIZE
 from paradraft.speculation.control.costs import StepCosts
 
 SIZES = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -23,7 +22,7 @@ def profile_steps(model: LanguageModel) -> StepCosts:
         if num_passes and time.perf_counter() - began > ENOUGH_SECONDS:
             break
         for size in sizes:
-            fastest[size] = min(fastest.get(size, math.inf), time_step(model, 0, size))
+            fastest[size] = min(fastest.get(size, math.inf), time_step(model, size))
             if size >= 8 and fastest[size] > SATURATED * fastest[1]:
                 break
     # More rows never take less, so where they seem to, the smaller step was disturbed.
@@ -43,13 +42,3 @@ def profile_steps(model: LanguageModel) -> StepCosts:
         per_key=measured[1] * bytes_per_key / (2 * num_weights),
         per_row_and_key=per_row * products_per_key / num_weights,
     )
-
-
-def time_step(model: LanguageModel, start: int, num_rows: int) -> float:
-    span = Span(range(blocks_for(start + num_rows)), start, start, num_rows)
-    tokens: Sequence[int] = [row % model.config.vocab_size for row in range(num_rows)]
-    began = time.perf_counter()
-    with model.backend.working():
-        states, _ = model.forward(tokens, [span])
-        model.draw(states, [GREEDY] * num_rows)
-    return time.perf_counter() - began
