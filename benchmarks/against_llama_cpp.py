@@ -18,6 +18,7 @@ import httpx
 from paradraft.core.machine import count_cores
 
 NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
+DRAFT = "--spec-type draft-simple -md {} --spec-draft-n-max {} --spec-draft-p-min {}"
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("--llama-server", required=True, metavar="PATH")
@@ -29,12 +30,23 @@ parser.add_argument(
     metavar="MATCH,DRAFTS",
     help="its n-gram speculation, beside none (default: %(default)s)",
 )
+parser.add_argument("--draft-gguf", type=Path, metavar="FILE", help="a small model to draft for it")
+parser.add_argument(
+    "--drafts",
+    nargs="+",
+    default=["3,0.75"],
+    metavar="MOST,CHANCE",
+    help="how far that model drafts, and how sure it must be (default: %(default)s)",
+)
 parser.add_argument("--llama-flags", default="-c 8192 -np 1", help="(default: %(default)s)")
 parser.add_argument("--threads", type=int, metavar="N", help="for every server")
 args, bench_args = parser.parse_known_args()
 if args.threads:
     bench_args += ["--threads", str(args.threads)]
 settings = {"plain": ""} | {f"n-grams {one}": NGRAM.format(*one.split(",")) for one in args.ngrams}
+if args.draft_gguf:
+    small = shlex.quote(str(args.draft_gguf))
+    settings |= {f"drafts {one}": DRAFT.format(small, *one.split(",")) for one in args.drafts}
 
 
 def free_port() -> int:

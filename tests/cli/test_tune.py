@@ -1,6 +1,7 @@
 """Choosing a drafter: by default, and with `paradraft tune`."""
 
 import json
+import math
 import re
 import shutil
 
@@ -48,11 +49,24 @@ def test_the_default_is_the_best_at_hand(
     large, monkeypatch, flags, has_sibling, free, source, reason
 ):
     monkeypatch.setattr(defaults, "count_free_bytes", lambda: free * GIB)
+    monkeypatch.setattr(defaults, "time_rows_over_one", lambda *_: 1.4)
     if not has_sibling:
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(large))
     chosen = defaults.default_drafter(parse("serve", large, *flags))
     assert chosen.source == source
     assert reason in chosen.reason
+
+
+@pytest.mark.parametrize(("limit", "source"), [(math.inf, "self"), (0, "lookup")])
+def test_the_copy_is_the_default_only_on_a_cpu_with_arithmetic_to_spare(
+    large, monkeypatch, limit, source
+):
+    monkeypatch.setattr(defaults, "count_free_bytes", lambda: 16 * GIB)
+    monkeypatch.setattr(defaults, "MAX_COST_FOR_SELF", limit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(large))
+    chosen = defaults.default_drafter(parse("serve", large))
+    assert chosen.source == source
+    assert bool(re.search(r"6 rows take \d+\.\d times one", chosen.reason)) == (source == "lookup")
 
 
 def test_a_dry_run_counts_the_copy(large, capsys):

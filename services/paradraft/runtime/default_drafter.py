@@ -11,10 +11,11 @@ from paradraft.core.errors import UserError
 from paradraft.core.files import read_json
 from paradraft.core.machine import count_free_bytes
 from paradraft.core.settings.base import Settings
-from paradraft.core.settings.engine import DEFAULT_MODEL, EngineConfig, EngineSettings
+from paradraft.core.settings.engine import DEFAULT_MODEL, EngineConfig, EngineSettings, Hardware
 from paradraft.core.settings.prompts import BatchSettings
 from paradraft.core.settings.services import Placement, ReplicaSettings
 from paradraft.drafter.config import Origin
+from paradraft.kernels.cpu.balance import time_rows_over_one
 from paradraft.kernels.cpu.library import available_instruction_sets
 from paradraft.models import open_model
 from paradraft.models.draft_models import choose_rounding, open_draft_model
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 GIB = 2**30
 MIN_WEIGHTS_FOR_SELF = 10**9  # with fewer, Python and the hop take what the copy saves
+ROWS_OF_A_STEP, MAX_COST_FOR_SELF = 6, 2.0  # in one-row steps. Beyond it, lookup is faster
 MAX_SIBLING_SHARE = 0.2  # of the bytes that the model's step reads
 WORKING_BYTES = 5 * GIB // 2  # of the processes, with the drafter's cache
 
@@ -62,9 +64,12 @@ def default_drafter(settings: Settings) -> Default:
     with suppress(UserError):  # whoever loads the model says what is wrong with it
         model = open_model(config.model)
         for default, small in _list_free_drafters(model, config.quantization):
-            if not (lack := _why_no_room(settings, model, small)):
+            obstacle = _why_no_room(settings, model, small)
+            if default.source == SELF:
+                obstacle = obstacle or _why_too_slow(settings.narrow(Hardware))
+            if not obstacle:
                 return default
-            reason = f"with {default.source} {lack}"
+            reason = f"with {default.source} {obstacle}"
     return Default("lookup", reason)
 
 
@@ -105,6 +110,16 @@ def _why_no_room(settings: Settings, model: ModelSource, small: ModelSource) -> 
     if needed <= (free := count_free_bytes()):
         return ""
     return f"it would take {needed / GIB:.1f} GiB, and {free / GIB:.1f} are free"
+
+
+def _why_too_slow(hardware: Hardware) -> str:
+    """The copy saves reading weights, but adds arithmetic."""
+    available = available_instruction_sets()
+    kernels = hardware.kernels if hardware.kernels in available else available[0]
+    cost = time_rows_over_one(ROWS_OF_A_STEP, kernels, hardware.num_threads)
+    if cost <= MAX_COST_FOR_SELF:
+        return ""
+    return f"this CPU would lack arithmetic: {ROWS_OF_A_STEP} rows take {cost:.1f} times one"
 
 
 def _has_small_kernels(settings: Settings) -> bool:

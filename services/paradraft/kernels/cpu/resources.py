@@ -1,5 +1,6 @@
 """Threads and memory for the C kernels. `paradraft bench` uses them too, so no torch here."""
 
+import ctypes
 import mmap
 import weakref
 from contextlib import suppress
@@ -34,4 +35,11 @@ def map_huge_pages(num_bytes: int) -> mmap.mmap:
     pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # not every system has huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def fill_pages(num_bytes: int) -> "ctypes.Array[ctypes.c_char]":
+    """For timing reads. Pages that were never written would all be the same page."""
+    pages = (ctypes.c_char * num_bytes).from_buffer(map_huge_pages(num_bytes))
+    ctypes.memset(pages, 1, num_bytes)
     return pages
