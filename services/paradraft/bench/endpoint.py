@@ -54,8 +54,9 @@ class Contender:
         self.stream(_WARM_UP, {**settings, "max_tokens": 16})
 
     def try_prompt(self, chat: Chat, settings: dict[str, Any]) -> None:
-        """Hangs up as soon as the request is accepted."""
-        body = self._body(chat, settings)
+        """Hangs up once it is accepted. The text is marked, or a peer would have it cached."""
+        marked = [{**one, "content": f"Try: {one['content']}"} for one in chat.messages]
+        body = self._body(chat, settings) | {"messages": marked}
         with (
             explaining_failure(self.name),
             self.client.stream("POST", "v1/chat/completions", json=body) as response,
