@@ -1,10 +1,11 @@
 """Has a model return a file of 60 lines with three small edits, with and without `prediction`.
 
-Arguments that are not listed here go to `paradraft serve`.
+Arguments that are not listed here, such as the model, go to `paradraft serve`.
 """
 
 import argparse
 import difflib
+import re
 import secrets
 import time
 from contextlib import ExitStack
@@ -67,6 +68,7 @@ def ask(url: str, fields: dict) -> tuple[str, dict, float, float]:
 
 with ExitStack() as stack:
     _, url = start_server(stack, *serve_args)
+    httpx.post(f"{url}/v1/completions", json={"prompt": "Warm up"}, timeout=None).raise_for_status()
     for _ in range(args.repeats):
         runs = {name: ask(url, fields) for name, fields in ways.items()}
         plain_text, _, plain_first, plain_last = runs["plain"]
@@ -77,4 +79,8 @@ with ExitStack() as stack:
                 f"from the first token on, {'the same' if text == plain_text else 'ANOTHER'} text",
                 *usage.get("completion_tokens_details", {}).items(),
             )
+    counts = re.findall(
+        r'accepted_tokens_total.*source="(\w+)"} (\d+)', httpx.get(f"{url}/metrics").text
+    )
+print("Drafts accepted in all:", ", ".join(f"{count} from {source}" for source, count in counts))
 print(*difflib.unified_diff(FILE.splitlines(), plain_text.splitlines(), n=0, lineterm=""), sep="\n")

@@ -67,6 +67,7 @@ def test_the_copy_is_the_default_only_on_a_cpu_with_arithmetic_to_spare(
     chosen = defaults.default_drafter(parse("serve", large))
     assert chosen.source == source
     assert bool(re.search(r"6 rows take \d+\.\d times one", chosen.reason)) == (source == "lookup")
+    assert defaults.default_drafter(parse("serve", large, "--no-lookup")).source == "self"
 
 
 def test_a_dry_run_counts_the_copy(large, capsys):

@@ -15,7 +15,7 @@ from paradraft.speculation.control.calibrator import Calibrator
 from paradraft.speculation.control.controller import LengthController
 from paradraft.speculation.control.costs import Load, StepCosts
 from paradraft.speculation.control.policy import FixedLength, Step, Tally
-from paradraft.speculation.interface import Distribution, Draft, DraftInput, DraftSource
+from paradraft.speculation.interface import Brief, Distribution, Draft, DraftInput, DraftSource
 from paradraft.speculation.sources import LOCAL_SOURCES
 from paradraft.speculation.sources.model import ModelDrafts
 from paradraft.speculation.speculator import Speculator
@@ -181,6 +181,26 @@ def test_cutting_a_sampled_draft_does_not_look_ahead(monkeypatch, looks_ahead, e
         else:
             emitted += backend.sample(logits[None], [sampling.draw_at(0)]).tolist()
     assert emitted.count(0) / len(emitted) == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize("row_cost", [1.6 + n / 50 for n in range(20)])
+def test_where_a_sampled_draft_ends_does_not_decide_whether_it_is_verified(row_cost):
+    def is_verified(second_chance):
+        chances, sure = [0.8, second_chance, 1, 1], Distribution([7], [1.0])
+        draft, policy = Draft([7] * 4, chances, "model", [sure] * 4), adaptive({1: 1, 2: row_cost})
+        return bool(propose(policy, draft, [5, 6], sampling=Sampling(1.0)).tokens)
+
+    assert is_verified(0) == is_verified(0.9)
+
+
+def test_a_prediction_is_drafted_from_while_lookup_is_in_debt():
+    policy, load = adaptive(), Load(1, 1, 3)
+    while policy.plan(load, 0).lookup_length:
+        policy.observe_step(Step(load, Tally(), Tally(31, 0), None))
+    brief = Brief(num_prompt_tokens=2, prediction=range(10, 50))
+    target = DraftInput(0, [1, 2, 10, 11, 12], Sampling(), True, 99, None, brief=brief)
+    [draft] = Speculator(policy, None, use_lookup=True).propose([target], load)
+    assert (draft.source, draft.tokens[0]) == ("prediction", 13)
 
 
 def test_a_sampled_drafts_later_chances_do_not_decide_against_lookup():

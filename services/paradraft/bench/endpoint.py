@@ -55,7 +55,7 @@ class Contender:
 
     def try_prompt(self, chat: Chat, settings: dict[str, Any]) -> None:
         """Hangs up once it is accepted. The text is marked, or a peer would have it cached."""
-        marked = [{**one, "content": f"Try: {one['content']}"} for one in chat.messages]
+        marked = [{**one, "content": f"~{one['content'][1:]}"} for one in chat.messages]
         body = self._body(chat, settings) | {"messages": marked}
         with (
             explaining_failure(self.name),

@@ -65,7 +65,7 @@ def default_drafter(settings: Settings) -> Default:
         model = open_model(config.model)
         for default, small in _list_free_drafters(model, config.quantization):
             obstacle = _why_no_room(settings, model, small)
-            if default.source == SELF:
+            if default.source == SELF and _fits_lookup(settings):
                 obstacle = obstacle or _why_too_slow(settings.narrow(Hardware))
             if not obstacle:
                 return default
@@ -110,6 +110,15 @@ def _why_no_room(settings: Settings, model: ModelSource, small: ModelSource) -> 
     if needed <= (free := count_free_bytes()):
         return ""
     return f"it would take {needed / GIB:.1f} GiB, and {free / GIB:.1f} are free"
+
+
+def _fits_lookup(settings: Settings) -> bool:
+    """A timing must not decide whether the user's flags are refused."""
+    try:
+        settings.narrow(ReplicaSettings).check_drafter("lookup")
+    except UserError:
+        return False
+    return True
 
 
 def _why_too_slow(hardware: Hardware) -> str:

@@ -17,6 +17,7 @@ ROUND_LENGTHS = (1, 2, 3, 4, 6, 8, 12)  # and the drafter's block
 MIN_SURVIVAL = 0.05
 MIN_GIVE_UP_BELOW, MAX_GIVE_UP_BELOW = 0.15, 0.9
 PASSES_FOR_A_ROW = 2  # at the margin, every other draft turns out too unsure to verify
+MAX_PRICED_SPEED_UP = 2.5  # more comes from copying, and says nothing of the next request
 PASS_MEMORY = 0.9  # a round
 READING_SHARE = 0.25  # of the plain time of the tokens to come. Drafts seldom save less
 INSTALMENT = 1 / 64  # of a prompt's reading, a step: it pays off over the whole answer
@@ -77,8 +78,9 @@ class LengthController:
     def choose_lengths(self, survivals: Sequence[Survival], *, may_look_ahead: bool) -> list[int]:
         if (trial := self._try_instead_of(self._last_budget)) != self._last_budget:
             return self._rows.share_out(survivals, trial)
-        load, usual_length = self._load, 0 if self._plan.is_probe else self._plan.round_length
-        length = min(usual_length, max([1, *map(len, survivals)]))
+        load, length = self._load, 0 if self._plan.is_probe else self._plan.round_length
+        if may_look_ahead:  # where a draft ends depends on its tokens
+            length = min(length, max([1, *map(len, survivals)]))
         round_seconds = self._round_costs.predict(load.num_drafting, length)
         self._last_budget, _ = self._rows.best_budget(
             survivals,
@@ -144,8 +146,9 @@ class LengthController:
         """A draft ends when one more token would bring less than its pass and its row cost."""
         plain = self._step_costs.predict(self._load)
         price = PASSES_FOR_A_ROW * self._seconds_per_draft / plain + self._row_share
+        price *= min(self.speed_up, MAX_PRICED_SPEED_UP)  # from steps to tokens
         return plan._replace(
-            give_up_below=min(max(MIN_GIVE_UP_BELOW, self.speed_up * price), MAX_GIVE_UP_BELOW),
+            give_up_below=min(max(MIN_GIVE_UP_BELOW, price), MAX_GIVE_UP_BELOW),
             reading_per_token=READING_SHARE * plain / self._load.num_sequences,
         )
 
