@@ -16,7 +16,7 @@ from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.worker import DrafterService, serving
 from paradraft.kernels.cpu.resources import map_huge_pages
 from paradraft.rpc.local_channel import LocalChannel
-from paradraft.speculation.control.controller import GIVE_UP_BELOW
+from paradraft.speculation.control.controller import MIN_GIVE_UP_BELOW
 from paradraft.speculation.remote.client import RemoteDrafter
 from paradraft.speculation.remote.manager import DrafterManager
 from support.models import (
@@ -87,7 +87,7 @@ def test_a_drafter_may_give_up_only_where_the_length_is_not_fixed(linked):
     assert limits == {0}
     engine.driver.install(remote, use_lookup=False, fixed_length=None)
     generate(engine, REQUESTS[:1], first_id=1)
-    assert max(limits) >= GIVE_UP_BELOW
+    assert max(limits) >= MIN_GIVE_UP_BELOW
 
 
 def test_only_unseeded_requests_are_rejection_sampled_across_the_hop(linked, tiny_model):
