@@ -39,8 +39,11 @@ FILE = "".join(
 )
 QUESTION = (
     f"```python\n{FILE}```\n"
-    'In this file, change 4.5 to 5.5, change 30 to 45, and change "EUR" to "USD". '
-    "Reply with the whole file, with every function in it, and with nothing else."
+    "Make these three changes:\n"
+    "1. In shipping_cost, return 5.5 + 1.2 * weight.\n"
+    "2. In is_overdue, return days > 45.\n"
+    '3. In currency, return "USD".\n'
+    "Reply with the whole changed file, and with nothing else."
 )
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
