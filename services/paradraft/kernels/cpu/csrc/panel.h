@@ -7,7 +7,8 @@
 
 #include "tile.h"
 
-#define PREFETCH_BYTES 768 /* in each stream */
+#define PREFETCH_BYTES (32 * sizeof(Vector)) /* in each stream. A wider core gets there sooner */
+#define MAX_UNROLLED_ROWS (LANES == 16 ? TILE_ROWS : 4) /* more would run short of registers */
 
 /* Inputs as add_input counts them. */
 INLINE int depth_of(const Matrix *matrix) {
@@ -28,8 +29,8 @@ INLINE void sum_panel_fixed(Tile tile, const Matrix *matrix, int panel, const fl
         if (format == INT8) add_two_inputs(integer_sums, input + k, depth, weights, num_rows); \
         else add_input(sums, input + k, depth, weights, num_rows, format);                     \
     }
-    /* With few rows, working out each address would take as long as the products. */
-    for (size_t turn = 0; num_rows <= 3 && turn < depth / NUM_STREAMS; turn++)
+    /* Working out each address would take as long as the products. */
+    for (size_t turn = 0; num_rows <= MAX_UNROLLED_ROWS && turn < depth / NUM_STREAMS; turn++)
         UNROLLED for (int stream = 0; stream < NUM_STREAMS; stream++, k++) ADD_INPUT(stream, turn)
     for (; k < depth; k++) ADD_INPUT(k % NUM_STREAMS, k / NUM_STREAMS)
 #undef ADD_INPUT
