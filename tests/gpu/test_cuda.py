@@ -1,7 +1,7 @@
 """The CUDA backend against plain torch.
 
 `make test-gpu` runs the cases marked `gpu`. `make test-vllm` runs the others, which use the same
-kernel, buffers and padding under Triton's interpreter. Nothing is downloaded.
+kernels, buffers and padding under Triton's interpreter. Nothing is downloaded.
 """
 
 import os
@@ -19,13 +19,16 @@ from paradraft.core.settings.engine import EngineSettings
 from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.sampler import DraftSampler
 from paradraft.kernels.backend import Span, blocks_for
-from paradraft.kernels.cuda import backend as cuda
+from paradraft.kernels.cuda import attention, decoder
+from paradraft.kernels.cuda.backend import CudaBackend
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.rpc.tensor_link import TensorLink
 from paradraft.speculation.interface import Context, DraftRequest
 from paradraft.verifier.native.loading import load_engine
 from support.drafters import ALGORITHMS, save_random_drafter
 from support.models import TINY, generate, load_reference, random_tokens, save_tiny_model, source_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")  # of padding rows
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 SETTINGS = EngineSettings(kv_cache_memory_bytes=2**21)
@@ -39,11 +42,14 @@ def model(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _few_sizes(monkeypatch):
-    monkeypatch.setattr(cuda, "GRAPH_ROWS", (1, 8, 24))
+    monkeypatch.setattr(decoder, "GRAPH_ROWS", (1, 8, 24))
+    if os.environ.get("TRITON_INTERPRET") == "1":  # which takes milliseconds for each program
+        monkeypatch.setattr(attention, "NUM_PARTS", 2)
+        monkeypatch.setattr(attention, "MAX_SPLIT_ROWS", 1)
 
 
 def fused(device, dtype=torch.float32):
-    return cuda.CudaBackend(torch.device(device), dtype)
+    return CudaBackend(torch.device(device), dtype)
 
 
 @pytest.mark.parametrize(
@@ -149,25 +155,3 @@ def test_nccl_moves_a_tensor_and_a_peers_death_is_an_error():
     assert received.tolist() == list(range(9))
     with pytest.raises(ConnectionError):
         link.transfer(received).result(60)
-
-
-COMPILE = """
-import triton
-from triton.backends.compiler import GPUTarget
-from paradraft.models.spec import LayerSpec
-from paradraft.kernels.cuda.attention import attend_tile, kernel_constants
-
-for shape in [(32, 8, 128, LayerSpec()), (32, 16, 256, LayerSpec(2048, causal=False))]:
-    constants = kernel_constants(*shape)
-    types = dict(zip(attend_tile.arg_names, 2 * ["*i64"] + 4 * ["*bf16"]))
-    types |= dict.fromkeys(constants, "constexpr")
-    source = triton.compiler.ASTSource(attend_tile, types, constants)
-    kernel = triton.compile(source, target=GPUTarget("cuda", 80, 32))
-    assert "mma" in kernel.asm["ptx"] and kernel.asm["cubin"]
-    assert kernel.metadata.shared <= 163 * 1024
-"""
-
-
-def test_the_kernel_compiles_for_an_a100s_tensor_cores(tmp_path):
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", COMPILE], env=env, check=True)

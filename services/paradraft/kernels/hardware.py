@@ -49,7 +49,7 @@ def _open_gpu(hardware: Hardware) -> Backend:
             from paradraft.kernels.cuda.backend import CudaBackend
 
             return CudaBackend(device, torch.bfloat16)
-        log.warning("Without Triton there is no fused attention, and there are no CUDA graphs.")
+        log.warning("Without Triton there are no fused kernels and no CUDA graphs.")
     return TorchBackend(device, torch.bfloat16)
 
 

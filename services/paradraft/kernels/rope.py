@@ -1,8 +1,8 @@
 """Rotary position embeddings as tensors."""
 
 import math
-from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,9 +25,18 @@ def inverse_frequencies(rope: Rope, device: torch.device) -> Tensor:
     return scaled.to(device)
 
 
-def rotation(rope: Rope, positions: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """What rotates heads [..., rows, heads, head_dim] to `positions` [..., rows]."""
+class Rotation(NamedTuple):
+    """Turns heads [..., rows, heads, head_dim]. Its tables are [..., rows, 1, head_dim]."""
+
+    cos: Tensor
+    sin: Tensor  # negated in a head's first half
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        return heads * self.cos + heads.roll(heads.shape[-1] // 2, dims=-1) * self.sin
+
+
+def rotation(rope: Rope, positions: Tensor, dtype: torch.dtype) -> Rotation:
+    """To `positions` [..., rows]."""
     angles = positions[..., None, None] * inverse_frequencies(rope, positions.device)
     cos, sin = ((part * rope.magnitude).to(dtype) for part in (angles.cos(), angles.sin()))
-    cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
-    return lambda heads: heads * cos + heads.roll(heads.shape[-1] // 2, dims=-1) * sin
+    return Rotation(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))

@@ -1,1 +1,1 @@
-"""The torch backend with fused attention and CUDA graphs. It needs Triton."""
+"""The torch backend with fused kernels and CUDA graphs. It needs Triton."""

@@ -1,35 +1,17 @@
 """Decoder layers with a paged KV cache, in plain torch."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paradraft.kernels.backend import BLOCK_SIZE, Backend, RowFunction, Span, blocks_for, slots_of
+from paradraft.kernels.backend import BLOCK_SIZE, Backend, RowFunction, Span, blocks_for
+from paradraft.kernels.passes import Batch, Pass, PassDecoder, places_of
 from paradraft.kernels.rope import rotation
 from paradraft.models.spec import LayerSpec, ModelSpec
 from paradraft.models.weights import LayerWeights, join
-
-
-class Batch(NamedTuple):
-    """Where a pass's rows lie."""
-
-    rotate: Callable[[Tensor], Tensor]  # heads to their positions
-    slots: Tensor
-    attend: Callable[[Tensor, Tensor, Tensor, LayerSpec], Tensor]  # queries, keys, values
-
-
-Pass = Callable[..., list[Tensor]]  # takes a Batch, and then tensors with as many rows
-
-
-def places_of(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
-    """Each row's position, and its slot in the cache."""
-    positions = [span.position + row for span in spans for row in range(span.num_rows)]
-    slots = [slot for s in spans for slot in slots_of(s.blocks, s.start, s.start + s.num_rows)]
-    return positions, slots
 
 
 class TorchLayer:
@@ -75,7 +57,7 @@ class TorchLayer:
         return batch.rotate(heads) if self._spec.has_rope else heads
 
 
-class TorchDecoder:
+class TorchDecoder(PassDecoder):
     def __init__(
         self,
         backend: Backend,
@@ -90,25 +72,7 @@ class TorchDecoder:
         ]
         self._rope = config.rope
 
-    def forward(
-        self,
-        hidden: Tensor,
-        spans: Sequence[Span],
-        tap_layers: Sequence[int] = (),
-        first_input: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        inputs = [hidden] if first_input is None else [hidden, first_input]
-        streams, num_rows = self._execute(self._run_layers, spans, inputs), len(hidden)
-        taps = hidden.new_empty(num_rows, len(tap_layers), hidden.shape[1])
-        for tap, depth in enumerate(tap_layers):
-            taps[:, tap] = streams[depth][:num_rows]
-        return streams[-1][:num_rows].clone(), taps
-
-    def store_context(self, context: Tensor, spans: Sequence[Span]) -> None:
-        self._execute(self._cache_everywhere, spans, [context])
-
     def _execute(self, run: Pass, spans: Sequence[Span], inputs: list[Tensor]) -> list[Tensor]:
-        """The results may have spare rows, and hold only until the next call."""
         backend = self._backend
         positions, slots = map(backend.indices, places_of(spans))
         tables = [backend.indices(s.blocks[: blocks_for(s.start + s.num_rows)]) for s in spans]
@@ -118,7 +82,6 @@ class TorchDecoder:
     def _run_layers(
         self, batch: Batch, hidden: Tensor, first_input: Tensor | None = None
     ) -> list[Tensor]:
-        """The residual stream at every depth."""
         streams = [hidden]
         for depth, layer in enumerate(self._layers):
             streams.append(layer.forward(streams[-1], batch, None if depth else first_input))

@@ -1,0 +1,61 @@
+"""What the decoders on torch's tensors share: a pass over rows whose places are tensors too."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from paradraft.kernels.backend import Span, slots_of
+from paradraft.kernels.rope import Rotation
+from paradraft.models.spec import LayerSpec
+
+
+class Batch(NamedTuple):
+    """Where a pass's rows lie."""
+
+    rotate: Rotation
+    slots: Tensor
+    attend: Callable[[Tensor, Tensor, Tensor, LayerSpec], Tensor]  # queries, keys, values
+
+
+Pass = Callable[..., list[Tensor]]  # takes a Batch, and then tensors with as many rows
+
+
+def places_of(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
+    """Each row's position, and its slot in the cache."""
+    positions = [span.position + row for span in spans for row in range(span.num_rows)]
+    slots = [slot for s in spans for slot in slots_of(s.blocks, s.start, s.start + s.num_rows)]
+    return positions, slots
+
+
+class PassDecoder(ABC):
+    def forward(
+        self,
+        hidden: Tensor,
+        spans: Sequence[Span],
+        tap_layers: Sequence[int] = (),
+        first_input: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        inputs = [hidden] if first_input is None else [hidden, first_input]
+        streams, num_rows = self._execute(self._run_layers, spans, inputs), len(hidden)
+        taps = hidden.new_empty(num_rows, len(tap_layers), hidden.shape[1])
+        for tap, depth in enumerate(tap_layers):
+            taps[:, tap] = streams[depth][:num_rows]
+        return streams[-1][:num_rows].clone(), taps
+
+    def store_context(self, context: Tensor, spans: Sequence[Span]) -> None:
+        self._execute(self._cache_everywhere, spans, [context])
+
+    @abstractmethod
+    def _execute(self, run: Pass, spans: Sequence[Span], inputs: list[Tensor]) -> list[Tensor]:
+        """The results may have spare rows, and hold only until the next call."""
+
+    @abstractmethod
+    def _run_layers(
+        self, batch: Batch, hidden: Tensor, first_input: Tensor | None = None
+    ) -> list[Tensor]:
+        """The residual stream at every depth."""
+
+    @abstractmethod
+    def _cache_everywhere(self, batch: Batch, context: Tensor) -> list[Tensor]: ...
