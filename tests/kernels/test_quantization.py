@@ -91,4 +91,4 @@ def test_smollm_draws_what_its_whole_logits_give(smollm):
     tokens, draws = list(range(3000, 3150)), mixed_draws(150)
     logits, final_states = prefill(model, tokens, [model.config.num_layers])
     expected = model.backend.sample(logits, draws).tolist()
-    assert model.draw(final_states[:, 0].contiguous(), draws) == expected
+    assert model.draw(final_states[:, 0].contiguous(), draws).tolist() == expected

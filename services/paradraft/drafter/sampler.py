@@ -74,14 +74,11 @@ class DraftSampler:
 
     def finish(self, confidences: Tensor) -> list[Draft]:
         """`confidences` is [sequences, drafts]. Only here does a round wait for its device."""
-        parts = zip(
-            torch.cat(self._tokens, 1).tolist(),
-            confidences.tolist(),
-            self._distributions,
-            strict=True,
-        )
+        # fp64 holds both exactly, so that one copy brings them.
+        both = torch.stack([torch.cat(self._tokens, 1).double(), confidences.double()]).tolist()
+        parts = zip(*both, self._distributions, strict=True)
         return [
-            Draft(tokens, chances, "model", distributions).cut(request.num_tokens)
+            Draft([*map(int, tokens)], chances, "model", distributions).cut(request.num_tokens)
             for request, (tokens, chances, distributions) in zip(self._requests, parts, strict=True)
         ]
 

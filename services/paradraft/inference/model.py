@@ -1,6 +1,5 @@
 """A language model: embedding, decoder and output head."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -46,20 +45,16 @@ class LanguageModel:
         embedded = self._embedding.index_select(0, ids).to(self.backend.dtype)
         return self._decoder.forward(embedded, spans, tap_layers)
 
-    def find_broken_rows(self, final_states: Tensor) -> list[int]:
-        """Those whose logits are NaN. A draw would pass over that, and give some token."""
-        if not self._has_finite_head:
-            return list(range(len(final_states)))
-        if math.isfinite(final_states.sum()):
-            return []
-        return (~final_states.isfinite().all(1)).nonzero()[:, 0].tolist()
+    def mark_sound_rows(self, final_states: Tensor) -> Tensor:
+        """False where the logits are NaN. A draw would pass over that, and give some token."""
+        return final_states.sum(1).isfinite() & self._has_finite_head
 
     def logits(self, final_states: Tensor) -> Tensor:
         return self._head.logits(self._norm(final_states))
 
-    def draw(self, final_states: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def draw(self, final_states: Tensor, draws: Sequence[Draw]) -> Tensor:
         """What sampling from `logits` gives, sooner."""
-        return self._head.draw(self._norm(final_states), draws).tolist()
+        return self._head.draw(self._norm(final_states), draws)
 
     def _count(self, layer: LayerWeights) -> LayerWeights:
         self.weight_bytes += layer.matrix_bytes

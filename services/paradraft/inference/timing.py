@@ -14,5 +14,5 @@ def time_step(model: LanguageModel, num_rows: int) -> float:
     began = time.perf_counter()
     with model.backend.working():
         states, _ = model.forward(tokens, [span])
-        model.draw(states, [GREEDY] * num_rows)
+        model.draw(states, [GREEDY] * num_rows).tolist()
     return time.perf_counter() - began

@@ -110,6 +110,7 @@ class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations
     is_bit_exact: bool  # a row's results do not depend on its batch or on the threads
+    runs_ahead: bool  # its calls return before their work is done, so reading a result waits
 
     def quantized(self) -> "Backend":
         """The same threads, for layers that may trade precision for speed, as a drafter's may."""

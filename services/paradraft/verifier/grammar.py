@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,12 @@ class Grammar:
         self._scout = scout
         self._vocab_size = vocab_size
         self._forced = scout.compute_ff_tokens()[:MAX_FORCED_TOKENS]
+
+    def fork(self) -> "Grammar":
+        """To look ahead. The two share their lexers, and the limits of those."""
+        forked = copy(self)
+        forked._matcher, forked._scout = self._matcher.deep_copy(), self._scout.deep_copy()
+        return forked
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)

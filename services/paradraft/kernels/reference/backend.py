@@ -25,6 +25,7 @@ class TorchBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.runs_ahead = device.type == "cuda"
 
     def quantized(self) -> Backend:
         return self

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,10 +15,12 @@ ROWS_AT_ONCE = 64  # the noise takes tens of bytes a logit
 _LOW_32_BITS = 0xFFFFFFFF
 
 
-def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+def upload(
+    values: Sequence[Any] | NDArray[Any], device: torch.device, dtype: torch.dtype = torch.long
+) -> Tensor:
     """A copy from memory that is not pinned would wait for all that the GPU is doing."""
-    pinned = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
-    return pinned.to(device, non_blocking=True)
+    host = torch.as_tensor(values, dtype=dtype)
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 def sample_rows(logits: Tensor, draws: Sequence[Draw], token_ids: Tensor | None) -> Tensor:

@@ -9,26 +9,29 @@ from paradraft.core.sampling import Draw
 from paradraft.kernels.backend import Backend
 from paradraft.speculation.interface import Distribution
 from paradraft.verifier.native.scheduler import Chunk
+from paradraft.verifier.native.steering import steer
 
 
-def accept(chunk: Chunk, logits: Tensor, drawn: Sequence[int], backend: Backend) -> Iterator[int]:
+def accept(
+    chunk: Chunk, logits: Tensor, drawn: Sequence[int | None], backend: Backend
+) -> Iterator[int]:
     """The verifier's own draws, for as long as the draft foresaw them, and the one after.
 
     `drawn[i]` was drawn after `draft[:i]`, with the noise of its position. While the draft agrees,
     that is the very draw that plain decoding would have made, so no draft can change the text.
-    Commit each token before taking the next: a steered sequence's next draw depends on it.
+    Commit each token before taking the next: a draw that is None awaits the rules' next state.
     """
     sequence, _, end, draft = chunk
     for row, token in enumerate(drawn):
-        if sequence.processor or draft.distributions:
-            scores, draw = logits[row], sequence.request.sampling.draw_at(end + row)
+        if token is None or row < len(draft.distributions):
+            scores, draw = logits[row : row + 1], sequence.request.sampling.draw_at(end + row)
             if sequence.processor:
-                scores = sequence.processor.apply(scores)
+                scores = steer(scores, {0: sequence.processor.steering()})
             if row < len(draft.distributions):
                 offer = draft.tokens[row], draft.distributions[row]
-                token = draw_by_rejection(*offer, scores, draw, backend)
-            elif sequence.processor:
-                token = int(backend.sample(scores[None], [draw]))
+                token = draw_by_rejection(*offer, scores[0], draw, backend)
+            else:
+                token = int(backend.sample(scores, [draw]))
         yield token
         if row == len(draft.tokens) or token != draft.tokens[row]:
             return

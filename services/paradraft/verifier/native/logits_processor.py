@@ -1,13 +1,16 @@
-"""Applies a request's rules to the logits of its next token."""
+"""What a request's rules demand of its next token."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from copy import copy
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from paradraft.core.errors import UserError
 from paradraft.core.generation import Request
 from paradraft.verifier.grammar import Grammar
+from paradraft.verifier.native.steering import NO_EDIT, Edit, Steering
 
 
 class LogitsProcessor:
@@ -32,25 +35,33 @@ class LogitsProcessor:
         if self.grammar:
             self.grammar.advance(token)
 
-    def apply(self, logits: Tensor) -> Tensor:
-        """For one row. Raises UserError when a grammar has become too costly to follow."""
-        rules, scores = self._rules, logits.to(torch.float32, copy=True)
-
-        def at(tokens: Iterable[int]) -> Tensor:
-            return torch.tensor(list(tokens), dtype=torch.long, device=scores.device)
-
-        if rules.logit_bias:
-            scores[at(rules.logit_bias)] += scores.new_tensor(list(rules.logit_bias.values()))
-        if (penalty := rules.repetition_penalty) != 1:
-            seen = at(self._seen)
-            values = scores[seen]
-            scores[seen] = torch.where(values > 0, values / penalty, values * penalty)
+    def steering(self) -> Steering:
+        """Raises UserError when a grammar has become too costly to follow."""
+        rules, repetition, penalty, ban = self._rules, NO_EDIT, NO_EDIT, NO_EDIT
+        bias = Edit(list(rules.logit_bias), list(rules.logit_bias.values()))
+        if rules.repetition_penalty != 1:
+            repetition = Edit(list(self._seen), rules.repetition_penalty)
         if rules.frequency_penalty or rules.presence_penalty:
-            counts = scores.new_tensor(list(self._counts.values()))
-            scores[at(self._counts)] -= rules.frequency_penalty * counts + rules.presence_penalty
+            counts = np.fromiter(self._counts.values(), np.float32)
+            amounts = rules.frequency_penalty * counts + rules.presence_penalty
+            penalty = Edit(list(self._counts), amounts)
         if self._num_generated < rules.min_tokens:
-            scores[at(self._stop_tokens)] = -torch.inf
-        if self.grammar:
-            forbidden = torch.from_numpy(self.grammar.forbidden_tokens())
-            scores.masked_fill_(forbidden.to(scores.device), -torch.inf)
-        return scores
+            ban = Edit(list(self._stop_tokens), -np.inf)
+        forbidden = self.grammar.forbidden_tokens() if self.grammar else None
+        return Steering(bias, repetition, penalty, ban, forbidden)
+
+    def foresee(self, draft: Sequence[int]) -> list[Steering]:
+        """Now, and after each of the draft's tokens, as far as the grammar can be followed."""
+        ahead, steerings = self._fork(), []
+        with suppress(UserError):  # it is raised again if the text really goes that way
+            steerings.append(ahead.steering())
+            for token in draft:
+                ahead.advance(token)
+                steerings.append(ahead.steering())
+        return steerings
+
+    def _fork(self) -> "LogitsProcessor":
+        forked = copy(self)
+        forked._seen, forked._counts = self._seen.copy(), self._counts.copy()
+        forked.grammar = self.grammar.fork() if self.grammar else None
+        return forked

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from paradraft.core.generation import Logprobs
+from paradraft.core.sampling import GREEDY, Draw
 from paradraft.inference.model import LanguageModel
-from paradraft.kernels.backend import Span
+from paradraft.kernels.backend import Backend, Span
 from paradraft.speculation.interface import select_layers
 from paradraft.verifier.native.scheduler import Chunk
 from paradraft.verifier.native.scoring import score_prompt
 from paradraft.verifier.native.sequence import SequenceState
+from paradraft.verifier.native.steering import Steering, steer
 from paradraft.verifier.native.tap_cache import TapCache
 
 _NO_LOGITS = Tensor()
@@ -21,7 +24,7 @@ class Verdict(NamedTuple):
     """A chunk's share of a pass."""
 
     logits: Tensor
-    drawn: Sequence[int]
+    drawn: Sequence[int | None]  # None where the rules have yet to be applied
     prompt_logprobs: Sequence[Logprobs]
     is_broken: bool
 
@@ -43,37 +46,33 @@ class ModelRunner:
     def run(self, chunks: list[Chunk]) -> list[Verdict]:
         """Runs every chunk in one pass, and draws the token after each anchor and draft token."""
         tokens: list[int] = []
-        spans, drawing_rows, draws = [], [], []
+        spans, drawing_rows = [], list[int]()
         for chunk in chunks:
             sequence, start, end, draft = chunk
             tokens += sequence.tokens[start:end]
             tokens += draft.tokens
             num_unread = 0 if sequence.is_scoring_prompt else chunk.num_rows - chunk.num_draws
             spans.append(Span(sequence.blocks, start, start, chunk.num_rows, num_unread))
-            for offset in range(chunk.num_draws):
-                drawing_rows.append(len(tokens) - chunk.num_draws + offset)
-                draws.append(sequence.first_draw_at(end + offset))
+            drawing_rows += range(len(tokens) - chunk.num_draws, len(tokens))
 
         backend = self.model.backend
         with backend.working():
             states, taps = self.model.forward(tokens, spans, self._taps.layers)
-            drawing = (
-                states[backend.indices(drawing_rows)] if 0 < len(draws) < len(tokens) else states
-            )
-            if any(chunk.needs_logits for chunk in chunks):
-                logits = self.model.logits(drawing)
-                drawn = backend.sample(logits, draws).tolist()
-            else:
-                logits, drawn = _NO_LOGITS, self.model.draw(drawing, draws) if draws else []
-        self._taps.write(spans, taps)
-        broken_rows = self.model.find_broken_rows(states)
+            self._taps.write(spans, taps)
+            is_partial = 0 < len(drawing_rows) < len(tokens)
+            drawing = states[backend.indices(drawing_rows)] if is_partial else states
+            draws, steerings = _plan_draws(chunks, backend)  # while a GPU runs the pass
+            logits, columns = self._draw(drawing, chunks, draws, steerings)
+            results = torch.cat([self.model.mark_sound_rows(states), *columns]).tolist()
+        are_sound, found = results[: len(tokens)], results[len(tokens) :]
+        drawn = [token if draw else None for token, draw in zip(found, draws, strict=True)]
 
         verdicts, row, draw = [], 0, 0
         for chunk in chunks:
             own, end, scored = slice(draw, draw + chunk.num_draws), row + chunk.num_rows, []
             if chunk.sequence.is_scoring_prompt:
                 scored = score_prompt(chunk, states[row:end], self.model)
-            is_broken = any(row <= at < end for at in broken_rows)
+            is_broken = not all(are_sound[row:end])
             verdicts.append(Verdict(logits[own], drawn[own], scored, is_broken))
             row, draw = end, own.stop
         return verdicts
@@ -85,6 +84,39 @@ class ModelRunner:
             self._taps.read(sequence.blocks, start, end), self._taps.layers, layers
         )
 
+    def _draw(
+        self,
+        states: Tensor,
+        chunks: list[Chunk],
+        planned: list[Draw | None],
+        steerings: dict[int, Steering],
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The logits, if a chunk needs them, and the tokens, if there are any."""
+        if not (draws := [draw or GREEDY for draw in planned]):
+            return _NO_LOGITS, []
+        if not any(chunk.needs_logits for chunk in chunks):
+            return _NO_LOGITS, [self.model.draw(states, draws)]
+        logits = self.model.logits(states)
+        scores = steer(logits, steerings) if steerings else logits
+        return logits, [self.model.backend.sample(scores, draws)]
+
     def _make_tap_cache(self, layers: tuple[int, ...]) -> TapCache:
         model = self.model
         return TapCache(layers, model.num_blocks, model.config.hidden_size, model.backend.device)
+
+
+def _plan_draws(
+    chunks: list[Chunk], backend: Backend
+) -> tuple[list[Draw | None], dict[int, Steering]]:
+    """Rules are followed along a whole draft only where a wait for each token would cost more."""
+    draws, steerings = list[Draw | None](), dict[int, Steering]()
+    for chunk in chunks:
+        sequence, _, end, draft = chunk
+        num_ready = 0 if sequence.processor else chunk.num_draws
+        if sequence.processor and chunk.num_draws and backend.runs_ahead:
+            foreseen = sequence.processor.foresee(draft.tokens)
+            steerings.update(enumerate(foreseen, len(draws)))
+            num_ready = len(foreseen)
+        draws += map(sequence.request.sampling.draw_at, range(end, end + num_ready))
+        draws += [None] * (chunk.num_draws - num_ready)
+    return draws, steerings

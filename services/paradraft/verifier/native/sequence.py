@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from paradraft.core.generation import FinishReason, Request
-from paradraft.core.sampling import GREEDY, Draw
 from paradraft.inference.block_pool import CachedText
 from paradraft.speculation.interface import NO_DRAFT, Brief, Draft
 from paradraft.verifier.native.logits_processor import LogitsProcessor
@@ -43,10 +42,6 @@ class SequenceState(CachedText):
     @property
     def num_skippable(self) -> int:
         return self.num_scored if self.is_scoring_prompt else len(self.tokens) - 1
-
-    def first_draw_at(self, position: int) -> Draw:
-        """A steered sequence draws again from its steered logits, so its first is the cheapest."""
-        return GREEDY if self.processor else self.request.sampling.draw_at(position)
 
     def commit(self, token: int) -> None:
         self.tokens.append(token)
