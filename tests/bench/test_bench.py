@@ -1,7 +1,6 @@
 """The measuring tools. Their figures are checked for sense, never for speed."""
 
 import json
-import re
 import subprocess
 import sys
 import threading
@@ -13,13 +12,12 @@ from pathlib import Path
 import httpx
 import pytest
 
-from paradraft.bench import gpu
+from paradraft.bench import comparison
 from paradraft.bench.comparison import summarize
 from paradraft.bench.counters import Counters
 from paradraft.bench.endpoint import Contender, Run
 from paradraft.bench.loops import is_looping
 from paradraft.text.prompt_files import Chat
-from support.models import TINY
 from support.processes import run_cli
 
 
@@ -90,7 +88,7 @@ def test_reasoning_is_part_of_the_text(key):
 
 
 def test_code_and_prose_are_no_loops():
-    source = Path(gpu.__file__).read_text()
+    source = Path(comparison.__file__).read_text()
     assert not any(map(is_looping, ["", "Yes.", source]))
     assert is_looping(source[:900] + 3 * source[900:1200])
 
@@ -158,13 +156,6 @@ def test_sweeps_of_servers_that_ran_apart_share_a_plot(server, prompts, tmp_path
     saved = (tmp_path / "all.jsonl").read_text()
     (tmp_path / "all.jsonl").write_text(saved.replace('"format_version": 1', '"format_version": 2'))
     assert "line 1, is not a saved sweep" in run_cli("bench", *flags).stderr
-
-
-def test_the_gpu_benchmark_times_everything_on_a_cpu_too(capsys):
-    gpu.run({**TINY, "model_type": "qwen3", "num_hidden_layers": 6}, "cpu", repeats=1)
-    rows = re.findall(r"(?m)^(\D.*?)(?: +\d+\.\d\d){3}$", capsys.readouterr().out)
-    assert len(rows) == 2 + 4 + 3
-    assert {"Plain step", "Round of peagle", "Transfer by nccl"} <= set(rows)
 
 
 def test_a_prompt_that_is_too_long_is_named_before_measuring(server, prompts, tmp_path):

@@ -1,0 +1,77 @@
+"""Runs work in another process, since a GPU's error lasts as long as the process that met it."""
+
+import gc
+import logging
+import multiprocessing
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Self
+
+import psutil
+
+from paradraft.core.errors import UserError
+
+
+class Isolated:
+    """The process is replaced after any failure."""
+
+    def __init__(self) -> None:
+        self._child: tuple[BaseProcess, Connection] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def call(self, work: Callable[[], object], seconds: float) -> str:
+        """Why it failed, or nothing."""
+        if seconds <= 0:
+            return "no time was left"
+        process, pipe = self._child = self._child or _start()
+        try:
+            pipe.send(work)
+            failure = pipe.recv() if pipe.poll(seconds) else f"it took over {seconds:.0f} s"
+        except (EOFError, ConnectionError):
+            process.join()
+            failure = f"its process ended with status {process.exitcode}"
+        if failure:
+            self._stop()
+        return failure
+
+    def _stop(self) -> None:
+        if self._child:
+            (process, pipe), self._child = self._child, None
+            if process.is_alive():
+                for helper in psutil.Process(process.pid).children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        helper.kill()
+                process.kill()
+            process.join()
+            pipe.close()
+
+
+def _start() -> tuple[BaseProcess, Connection]:
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs,))
+    process.start()
+    theirs.close()
+    return process, ours
+
+
+def _serve(parent: Connection) -> None:
+    logging.basicConfig()
+    while True:
+        work, failure = parent.recv(), ""
+        try:
+            work()
+        except UserError as error:
+            failure = str(error)
+        except Exception as error:
+            traceback.print_exc()
+            failure = repr(error)
+        gc.collect()  # the next work needs the device's memory
+        parent.send(failure)
