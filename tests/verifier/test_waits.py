@@ -2,14 +2,19 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
+import llguidance
 import pytest
 
 from paradraft.core.generation import LogitRules, Request
 from paradraft.core.sampling import Sampling
+from paradraft.text.tokenizer import Tokenizer
+from paradraft.verifier.grammar import GrammarCompiler
+from paradraft.verifier.native.logits_processor import LogitsProcessor
 from support.counting import Calls
 from support.drafters import ScriptedDrafter, foresight
-from support.models import add, generate, lark, make_engine, random_tokens
+from support.models import VOCAB_SIZE, add, generate, lark, make_engine, random_tokens, source_of
 
 PROMPT = random_tokens(random.Random(0), 9)
 RULES = [
@@ -60,3 +65,20 @@ def test_a_grammar_that_cannot_be_foreseen_ends_only_its_own_request(tiny_model)
     engine.step(outputs.extend)
     assert "cannot be followed" in str(outputs[0].error)
     assert outputs[1].tokens == generate(make_engine(tiny_model), REQUESTS[-1:])[0][:1]
+
+
+def test_a_rejected_draft_that_exhausts_the_lexer_does_not_end_its_request(tiny_model, monkeypatch):
+    limits = partial(llguidance.LLParserLimits, max_lexer_states=120)
+    monkeypatch.setattr(llguidance, "LLParserLimits", limits)
+    cheap, costly, digit = Tokenizer(source_of(tiny_model)).encode("ab7")
+    grammar = lark('start: "7" ("a" /[0-9]{5}/ | "b" /[0-9]{900}/)')
+    request = Request(prompt=PROMPT, max_tokens=30, rules=LogitRules(grammar=grammar))
+    compiled = GrammarCompiler(source_of(tiny_model), VOCAB_SIZE).compile(grammar)
+    processor = LogitsProcessor(request, [], compiled)
+    processor.advance(digit)
+    assert 2 < len(processor.foresee([costly, *[digit] * 500])) < 500
+    for token in [cheap, *[digit] * 5]:
+        (steering,) = processor.foresee([token])
+        assert not steering.forbidden[token]
+        processor.advance(token)
+    assert compiled.is_complete

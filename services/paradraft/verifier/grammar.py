@@ -1,7 +1,7 @@
 """Structured output: llguidance says which tokens may come next."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -21,6 +21,8 @@ MAX_ITEMS_IN_ROW = 40_000  # for the widest objects that the gateway admits, sev
 MAX_SCOUT_ITEMS = 500  # of the parser, for one forced passage
 MAX_FORCED_TOKENS = 256  # that are kept in hand
 
+Matchers = tuple["LLMatcher", "LLMatcher"]  # the one that masks, and the scout
+
 
 class Grammar:
     """One sequence's place in its grammar.
@@ -29,19 +31,28 @@ class Grammar:
     under a tight limit. Once it has given up, the model spells out forced text by itself.
     """
 
-    def __init__(self, matcher: "LLMatcher", scout: "LLMatcher", vocab_size: int) -> None:
-        self._matcher = matcher
-        self._scout = scout
-        self._vocab_size = vocab_size
-        self._forced = scout.compute_ff_tokens()[:MAX_FORCED_TOKENS]
+    def __init__(self, begin: Callable[[], Matchers], vocab_size: int) -> None:
+        self._begin, self._vocab_size = begin, vocab_size
+        self._tokens: list[int] = []
+        self.rebuild()
+
+    def rebuild(self) -> None:
+        """With new lexers. One that has once passed a limit stays broken."""
+        self._matcher, self._scout = self._begin()
+        self._forced = self._scout.compute_ff_tokens()[:MAX_FORCED_TOKENS]
+        tokens, self._tokens = self._tokens, []
+        for token in tokens:
+            self.advance(token)
 
     def fork(self) -> "Grammar":
-        """To look ahead. The two share their lexers, and the limits of those."""
+        """To look ahead. The two share their lexers."""
         forked = copy(self)
         forked._matcher, forked._scout = self._matcher.deep_copy(), self._scout.deep_copy()
+        forked._tokens = self._tokens.copy()
         return forked
 
     def advance(self, token: int) -> None:
+        self._tokens.append(token)
         self._matcher.consume_token(token)
         self._scout.consume_token(token)
         rest = self._forced[1:] if self._forced[:1] == [token] else []
@@ -85,6 +96,9 @@ class GrammarCompiler:
 
     def compile(self, definition: str, prefix: str = "") -> Grammar:
         """May take a second, while other threads run. Copies would share a lexer and its limits."""
+        return Grammar(partial(self._begin, definition, prefix), self._vocab_size)
+
+    def _begin(self, definition: str, prefix: str) -> Matchers:
         tokenizer = self._tokenizer
         from llguidance import LLMatcher, LLParserLimits
 
@@ -98,7 +112,7 @@ class GrammarCompiler:
         if matcher.try_consume_tokens(begun) < len(begun):
             raise UserError("The message to be continued does not begin as the format demands.")
         scout.consume_tokens(begun)
-        return Grammar(matcher, scout, self._vocab_size)
+        return matcher, scout
 
 
 def _without_forcing(definition: str) -> str:

@@ -65,7 +65,7 @@ class ModelRunner:
             logits, columns = self._draw(drawing, chunks, draws, steerings)
             results = torch.cat([self.model.mark_sound_rows(states), *columns]).tolist()
         are_sound, found = results[: len(tokens)], results[len(tokens) :]
-        drawn = [token if draw else None for token, draw in zip(found, draws, strict=True)]
+        drawn = [None if draw is None else token for token, draw in zip(found, draws, strict=True)]
 
         verdicts, row, draw = [], 0, 0
         for chunk in chunks:
@@ -92,7 +92,7 @@ class ModelRunner:
         steerings: dict[int, Steering],
     ) -> tuple[Tensor, list[Tensor]]:
         """The logits, if a chunk needs them, and the tokens, if there are any."""
-        if not (draws := [draw or GREEDY for draw in planned]):
+        if not (draws := [GREEDY if draw is None else draw for draw in planned]):
             return _NO_LOGITS, []
         if not any(chunk.needs_logits for chunk in chunks):
             return _NO_LOGITS, [self.model.draw(states, draws)]

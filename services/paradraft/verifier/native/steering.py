@@ -14,7 +14,7 @@ _BITS = [128 >> place for place in range(8)]
 
 
 class Edit(NamedTuple):
-    tokens: list[int]
+    tokens: list[int] | NDArray[np.int64]
     amounts: ArrayLike  # one for each, or one for all
 
 
@@ -56,7 +56,7 @@ def _place(
     scores: Tensor, rows: list[int], edits: tuple[Edit, ...]
 ) -> tuple[Tensor, Tensor] | None:
     """Places in the flattened scores, and their amounts."""
-    if not any(edit.tokens for edit in edits):
+    if not any(len(edit.tokens) for edit in edits):
         return None
     width, device = scores.shape[1], scores.device
     places = [
