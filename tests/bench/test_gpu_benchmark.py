@@ -5,12 +5,9 @@ import re
 import time
 from functools import partial
 
-import pytest
-import torch
-
 from paradraft.bench.gpu.isolation import Isolated
-from paradraft.bench.gpu.run import run
-from paradraft.bench.gpu.table import Case, Table
+from paradraft.bench.gpu.run import run, run_groups
+from paradraft.bench.gpu.table import Case
 from paradraft.core.errors import UserError
 from support.models import TINY
 
@@ -29,18 +26,25 @@ def test_it_times_everything_beside_its_floor(capfd):
     } <= set(rows)
 
 
-def test_a_case_that_fails_leaves_the_others_their_figures(capsys):
-    table = Table(torch.device("cpu"), repeats=1)
-    table.add({"Division": lambda batch: Case(lambda: 1 / (batch - 8), 0)})
-    assert re.fullmatch(rf"Division{FIGURE} +failed{FIGURE}\n", capsys.readouterr().out)
-    with pytest.raises(UserError, match="1 of its cases"):
-        table.check()
+def crash_at_eight(backend, table):
+    table.add({"Crash": lambda batch: Case(partial(os._exit, 3) if batch == 8 else os.getpid, 0)})
 
 
-def test_work_goes_on_after_an_error_a_crash_and_a_hang():
+def fail_to_load(backend, table):
+    raise UserError("No memory.")
+
+
+def test_a_case_that_kills_its_process_leaves_the_others_their_figures(capfd):
+    assert not run_groups({"Loading": fail_to_load, "Crashing": crash_at_eight}, "cpu", repeats=1)
+    printed = capfd.readouterr().out
+    assert "Loading failed: No memory." in printed
+    assert "Crash, 8 at once failed: its process ended with status 3" in printed
+    assert re.search(rf"(?m)^Crash{FIGURE} +failed{FIGURE}$", printed)
+
+
+def test_work_goes_on_after_an_error_and_a_hang():
     with Isolated() as process:
         assert "ValueError" in process.call(partial(int, "x"), 60)
-        assert "status 3" in process.call(partial(os._exit, 3), 60)
         assert "over 1 s" in process.call(partial(time.sleep, 600), 1)
         assert "no time" in process.call(os.getpid, 0)
         assert process.call(os.getpid, 60) == ""

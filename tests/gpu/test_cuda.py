@@ -43,6 +43,7 @@ def model(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _few_sizes(monkeypatch):
     monkeypatch.setattr(decoder, "GRAPH_ROWS", (1, 8, 24))
+    monkeypatch.setattr(attention, "MAX_SPLIT_ROWS", 8)  # so that both ways are captured
     if os.environ.get("TRITON_INTERPRET") == "1":  # which takes milliseconds for each program
         monkeypatch.setattr(attention, "NUM_PARTS", 2)
         monkeypatch.setattr(attention, "MAX_SPLIT_ROWS", 1)

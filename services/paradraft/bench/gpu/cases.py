@@ -1,9 +1,10 @@
 """The verifier's steps and the drafter's rounds."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import product
+from itertools import count, islice, product
 from typing import Any
 
 import torch
@@ -50,36 +51,34 @@ def time_steps(shape: Shape, context: int, backend: Backend, table: Table) -> No
 
 
 def time_rounds(
-    shape: Shape, algorithm: Algorithm, contexts: Sequence[int], backend: Backend, table: Table
+    shape: Shape, algorithm: Algorithm, context: int, backend: Backend, table: Table
 ) -> None:
     drafter = LocalDrafter(
         random_models.drafter(shape, algorithm, backend), random_models.RandomModel(shape), backend
     )
-    states, ends = random_states(shape, algorithm, max(contexts), backend), dict[int, int]()
+    context, sequence_ids = min(context, drafter.spec.max_context), count()
+    states, ends = random_states(shape, algorithm, context, backend), defaultdict[int, int](int)
 
     def news(sequence_id: int, num_rows: int) -> Context:
-        start = ends.get(sequence_id, 0)
-        ends[sequence_id] = start + num_rows
-        return Context(sequence_id, start, states[:num_rows], [1] * num_rows)
+        ends[sequence_id] += num_rows
+        return Context(sequence_id, ends[sequence_id] - num_rows, states[:num_rows], [1] * num_rows)
 
-    def case(length: int, sampling: Sampling, batch: int) -> Case:
+    def case(sampling: Sampling, batch: int) -> Case:
+        own = list(islice(sequence_ids, batch))
+        for sequence_id in own:  # each round adds rows, so the middle one has that context
+            drafter.extend(
+                [news(sequence_id, max(1, context - table.num_runs * ROWS_A_ROUND // 2))]
+            )
+
         def work() -> None:
-            asked = [
-                DraftRequest(news(i, ROWS_A_ROUND), NUM_DRAFTS, sampling) for i in range(batch)
-            ]
+            asked = [DraftRequest(news(i, ROWS_A_ROUND), NUM_DRAFTS, sampling) for i in own]
             if not all(draft.tokens for draft in drafter.draft(asked)):
                 raise MemoryError("The drafter's cache is full.")
 
-        return Case(work, _count_round_bytes(drafter.config, backend, batch * length))
+        return Case(work, _count_round_bytes(drafter.config, backend, batch * context))
 
-    for context in contexts:
-        ends.clear()
-        drafter.begin_epoch()
-        length = min(context, drafter.spec.max_context)
-        for sequence_id in range(max(BATCHES)):
-            drafter.extend([news(sequence_id, length)])
-        name = f"Round of {algorithm}, {length} tokens"
-        table.add({f"{name}, {way}": partial(case, length, SAMPLINGS[way]) for way in SAMPLINGS})
+    name = f"Round of {algorithm}, {context} tokens"
+    table.add({f"{name}, {way}": partial(case, SAMPLINGS[way]) for way in SAMPLINGS})
 
 
 def random_states(shape: Shape, algorithm: Algorithm, rows: int, backend: Backend) -> torch.Tensor:

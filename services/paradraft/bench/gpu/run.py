@@ -1,8 +1,11 @@
 """The benchmark's order, and its time limit."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import get_args
 
 import torch
@@ -11,6 +14,7 @@ from paradraft.bench.gpu.cases import Shape, time_rounds, time_steps
 from paradraft.bench.gpu.isolation import Isolated
 from paradraft.bench.gpu.table import Table, print_heading
 from paradraft.bench.gpu.transfers import time_transfers
+from paradraft.core.generation import Transport
 from paradraft.core.settings.engine import Hardware
 from paradraft.drafter.config import Algorithm
 from paradraft.kernels.backend import Backend
@@ -27,21 +31,31 @@ def run(shape: Shape, device: str, repeats: int, contexts: Sequence[int] = CONTE
     groups: dict[str, Group] = {}
     for context in contexts:
         groups[f"Steps at {context}"] = partial(time_steps, shape, context)
-    for algorithm in get_args(Algorithm):
-        groups[f"Rounds of {algorithm}"] = partial(time_rounds, shape, algorithm, contexts)
-    groups["Transfers"] = partial(time_transfers, shape)
+    for algorithm, context in product(get_args(Algorithm), contexts):
+        groups[f"{algorithm} at {context}"] = partial(time_rounds, shape, algorithm, context)
+    for transport in get_args(Transport):
+        groups[f"Transfers by {transport}"] = partial(time_transfers, shape, transport)
+    return run_groups(groups, device, repeats)
 
-    deadline, has_failed = time.monotonic() + SECONDS_IN_ALL, False
-    with Isolated() as process:
+
+def run_groups(groups: Mapping[str, Group], device: str, repeats: int) -> bool:
+    """A group starts again without each case that fails."""
+    deadline, failed = time.monotonic() + SECONDS_IN_ALL, set[str]()
+    with Isolated() as process, TemporaryDirectory() as folder:
         if failure := process.call(partial(_introduce, device), SECONDS_FOR_A_GROUP):
             print(f"Nothing can be timed: {failure}")
             return False
+        trace = Path(folder, "case")
         for name, group in groups.items():
-            seconds = min(SECONDS_FOR_A_GROUP, deadline - time.monotonic())
-            if failure := process.call(partial(_time, group, device, repeats), seconds):
-                print(f"{name} failed: {failure}", flush=True)
-                has_failed = True
-    return not has_failed
+            while name not in failed:
+                trace.write_text("")
+                work = partial(_time, group, device, repeats, trace, failed)
+                seconds = min(SECONDS_FOR_A_GROUP, deadline - time.monotonic())
+                if not (failure := process.call(work, seconds)):
+                    break
+                failed.add(culprit := trace.read_text() or name)
+                print(f"{culprit} failed: {failure}", flush=True)
+    return not failed
 
 
 def _introduce(device: str) -> None:
@@ -50,8 +64,6 @@ def _introduce(device: str) -> None:
     print_heading(f"{place}, with {backend.name} kernels")
 
 
-def _time(group: Group, device: str, repeats: int) -> None:
+def _time(group: Group, device: str, repeats: int, trace: Path, failed: set[str]) -> None:
     backend = open_backend(Hardware(device=device))
-    table = Table(backend.device, repeats)
-    group(backend, table)
-    table.check()
+    group(backend, Table(backend.device, repeats, trace, failed))

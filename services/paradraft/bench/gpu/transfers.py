@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import get_args
 
 import torch
 
@@ -25,10 +24,13 @@ from paradraft.speculation.interface import NO_DRAFT, Context, Draft, DraftReque
 from paradraft.speculation.remote.client import RemoteDrafter
 
 
-def time_transfers(shape: Shape, backend: Backend, table: Table) -> None:
+def time_transfers(shape: Shape, transport: Transport, backend: Backend, table: Table) -> None:
     states = random_states(shape, "dflash", ROWS_A_ROUND, backend)
     other = f"cuda:{torch.cuda.device_count() - 1}" if states.is_cuda else "cpu"
     obstacle = why_no_link(identify(backend.device), identify(torch.device(other)))
+    if transport == "nccl" and obstacle:
+        print(f"Transfer by nccl: not timed, since {obstacle}", flush=True)
+        return
 
     def case(drafter: RemoteDrafter, batch: int) -> Case:
         contexts = [Context(i, 0, states, [1] * len(states)) for i in range(batch)]
@@ -36,24 +38,20 @@ def time_transfers(shape: Shape, backend: Backend, table: Table) -> None:
         return Case(partial(_draft, drafter, requests), batch * states.nbytes)
 
     with _idle_worker(shape, other) as address:
-        for transport in get_args(Transport):
-            if transport == "nccl" and obstacle:
-                print(f"Transfer by nccl: not timed, since {obstacle}", flush=True)
-                continue
-            drafter = RemoteDrafter(
-                address,
-                model="",
-                fingerprint=("", ""),
-                layers=range(shape["num_hidden_layers"]),
-                round_seconds=30,
-                transport=transport,
-                device=backend.device,
-            )
-            with closing(drafter):
-                drafter.connect()
-                if transport == "nccl" and not drafter.has_link:
-                    raise UserError("The link for nccl could not be set up.")
-                table.add({f"Transfer by {transport}": partial(case, drafter)})
+        drafter = RemoteDrafter(
+            address,
+            model="",
+            fingerprint=("", ""),
+            layers=range(shape["num_hidden_layers"]),
+            round_seconds=30,
+            transport=transport,
+            device=backend.device,
+        )
+        with closing(drafter):
+            drafter.connect()
+            if transport == "nccl" and not drafter.has_link:
+                raise UserError("The link for nccl could not be set up.")
+            table.add({f"Transfer by {transport}": partial(case, drafter)})
 
 
 def _draft(drafter: RemoteDrafter, requests: Sequence[DraftRequest]) -> None:
