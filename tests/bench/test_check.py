@@ -27,7 +27,7 @@ BROKEN_SCREEN = """
 from paradraft.cli.main import main
 from paradraft.inference.model import LanguageModel
 draw = LanguageModel.draw
-LanguageModel.draw = lambda *args: [token ^ 1 for token in draw(*args)]
+LanguageModel.draw = lambda *args: draw(*args) ^ 1
 main()
 """
 
