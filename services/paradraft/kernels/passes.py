@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -29,7 +29,13 @@ def places_of(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
     return positions, slots
 
 
+class CachingLayer(Protocol):
+    def project_and_cache(self, rows: Tensor, batch: Batch) -> Tensor: ...
+
+
 class PassDecoder(ABC):
+    _layers: Sequence[CachingLayer]
+
     def forward(
         self,
         hidden: Tensor,
@@ -57,5 +63,7 @@ class PassDecoder(ABC):
     ) -> list[Tensor]:
         """The residual stream at every depth."""
 
-    @abstractmethod
-    def _cache_everywhere(self, batch: Batch, context: Tensor) -> list[Tensor]: ...
+    def _cache_everywhere(self, batch: Batch, context: Tensor) -> list[Tensor]:
+        for layer in self._layers:
+            layer.project_and_cache(context, batch)
+        return []

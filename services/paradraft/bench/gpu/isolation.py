@@ -31,7 +31,7 @@ class Isolated:
         """Why it failed, or nothing."""
         if seconds <= 0:
             return "no time was left"
-        process, pipe = self._child = self._child or _start()
+        process, pipe = self._child = self._child or spawn(_serve)
         try:
             pipe.send(work)
             failure = pipe.recv() if pipe.poll(seconds) else f"it took over {seconds:.0f} s"
@@ -54,9 +54,10 @@ class Isolated:
             pipe.close()
 
 
-def _start() -> tuple[BaseProcess, Connection]:
+def spawn(target: Callable[[Connection], object]) -> tuple[BaseProcess, Connection]:
+    """A new process, and our end of the pipe that it is given."""
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs,))
+    process = multiprocessing.get_context("spawn").Process(target=target, args=(theirs,))
     process.start()
     theirs.close()
     return process, ours

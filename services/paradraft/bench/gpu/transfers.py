@@ -1,6 +1,5 @@
 """Rounds whose drafter only puts the states on its device, which is the last GPU."""
 
-import multiprocessing
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -10,6 +9,7 @@ import torch
 
 from paradraft.bench import random_models
 from paradraft.bench.gpu.cases import ROWS_A_ROUND, Shape, random_states
+from paradraft.bench.gpu.isolation import spawn
 from paradraft.bench.gpu.table import Case, Table
 from paradraft.core.errors import UserError
 from paradraft.core.generation import Transport
@@ -70,14 +70,9 @@ class _IdleDrafter(LocalDrafter):
 
 @contextmanager
 def _idle_worker(shape: Shape, device: str) -> Iterator[str]:
-    ours, theirs = multiprocessing.Pipe()
-    worker = multiprocessing.get_context("spawn").Process(
-        target=_idle, args=(shape, device, theirs)
-    )
-    worker.start()
-    theirs.close()
+    worker, pipe = spawn(partial(_idle, shape, device))
     try:
-        yield ours.recv()
+        yield pipe.recv()
     finally:
         worker.kill()
         worker.join()

@@ -71,7 +71,7 @@ class GraphedDecoder(PassDecoder):
         num_blocks: int,
     ) -> None:
         self._backend, self._rope, self._epsilon = backend, config.rope, config.norm_epsilon
-        self._layers = [
+        self._layers: list[FusedLayer] = [
             FusedLayer(backend, config, weights, layer_spec, num_blocks + 1)
             for weights, layer_spec in zip(layers, config.layers, strict=True)
         ]
@@ -93,11 +93,6 @@ class GraphedDecoder(PassDecoder):
             streams.append(hidden)
             hidden, change = layer.forward(hidden, source, batch)
         return [*streams, hidden if change is None else hidden + change]
-
-    def _cache_everywhere(self, batch: Batch, context: Tensor) -> list[Tensor]:
-        for layer in self._layers:
-            layer.project_and_cache(context, batch)
-        return []
 
     def _execute(self, run: Pass, spans: Sequence[Span], inputs: list[Tensor]) -> list[Tensor]:
         key, num_rows = (run.__name__, len(inputs)), len(inputs[0])

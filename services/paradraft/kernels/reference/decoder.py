@@ -66,7 +66,7 @@ class TorchDecoder(PassDecoder):
         num_blocks: int,
     ) -> None:
         self._backend = backend
-        self._layers = [
+        self._layers: list[TorchLayer] = [
             TorchLayer(backend, config, weights, layer_spec, num_blocks)
             for weights, layer_spec in zip(layers, config.layers, strict=True)
         ]
@@ -86,11 +86,6 @@ class TorchDecoder(PassDecoder):
         for depth, layer in enumerate(self._layers):
             streams.append(layer.forward(streams[-1], batch, None if depth else first_input))
         return streams
-
-    def _cache_everywhere(self, batch: Batch, context: Tensor) -> list[Tensor]:
-        for layer in self._layers:
-            layer.project_and_cache(context, batch)
-        return []
 
 
 def _attend(
