@@ -2,6 +2,7 @@
 # docker compose --profile monitoring up    with Prometheus and Grafana
 # docker compose up gpu                     Qwen3-8B on two GPUs, in place of the three
 # docker compose up gpu prometheus grafana
+# To learn from traffic, add docker-compose.learn.yml.
 # Ports are published on loopback only. See docs/guides/deploying.md.
 name: paradraft
 

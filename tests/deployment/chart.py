@@ -15,6 +15,8 @@ AUTOSCALING = {
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
     "autoscaling": {"enabled": True, "prometheusUrl": "http://127.0.0.1:9090"},
 }
+LEARNING = {"enabled": True}
+SHARED_LEARNING = LEARNING | {"volume": {"accessMode": "ReadWriteMany", "storageClass": "shared"}}
 
 
 def helm(*arguments, values=None):

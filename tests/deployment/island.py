@@ -17,6 +17,7 @@ from support.processes import CHAT, ask, num_accepted, wait_until
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
+USER = re.search(r"^USER (.*)", DOCKERFILE, re.MULTILINE)[1]
 QUESTION = "A farm has 12 cows and 3 times as many hens. How many animals are there?"
 
 _SET_UP = """ip link set lo up && mount --bind hosts /etc/hosts \

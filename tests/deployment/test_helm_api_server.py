@@ -6,7 +6,15 @@ import secrets
 import pytest
 import yaml
 
-from deployment.chart import AUTOSCALING, CHART, VALUES_FILES, pods, render
+from deployment.chart import (
+    AUTOSCALING,
+    CHART,
+    LEARNING,
+    SHARED_LEARNING,
+    VALUES_FILES,
+    pods,
+    render,
+)
 from deployment.island import open_island
 
 CUSTOM_KINDS = {"RayCluster", "ScaledObject", "ServiceMonitor"}
@@ -19,6 +27,7 @@ EVERYTHING = {
     "modelCacheClaim": "models",
     "service": {"type": "LoadBalancer", "port": 80},
     "networkPolicy": {"clients": [{"namespaceSelector": {}}], "egress": []},
+    "learning": SHARED_LEARNING,
     **AUTOSCALING,
 }
 CHECK = ["kubectl", "create", "--dry-run=server", "--validate=strict", "--warnings-as-errors"]
@@ -74,7 +83,11 @@ def as_manifest(objects):
 
 
 @pytest.mark.parametrize(
-    ("file", "values"), [*((file, {}) for file in VALUES_FILES), ("values.yaml", EVERYTHING)]
+    ("file", "values"),
+    [
+        *((file, values) for file in VALUES_FILES for values in ({}, {"learning": LEARNING})),
+        ("values.yaml", EVERYTHING),
+    ],
 )
 def test_it_is_accepted_in_a_restricted_namespace(cluster, file, values):
     created = cluster.output(CHECK, input=as_manifest(render(file, **values)))
@@ -100,3 +113,17 @@ def test_an_upgrade_keeps_the_secrets(cluster):
         return secret["data"]
 
     assert upgrade(replicas=1) == upgrade(replicas=2)
+
+
+def test_the_learning_volume_outlasts_the_release_and_is_taken_up_again(cluster):
+    def identify_claim_after(*arguments):
+        cluster.output(["helm", *arguments, "--namespace=llm"])
+        command = ["kubectl", "get", "--namespace=llm", "--output=json"]
+        claim = json.loads(cluster.output([*command, "pvc/tutor-paradraft-learning"]))["metadata"]
+        assert "deletionTimestamp" not in claim
+        return claim["uid"]
+
+    install = ("upgrade", "--install", "tutor", CHART)
+    on, off = (*install, "--set=learning.enabled=true"), (*install, "--set=learning.enabled=false")
+    steps = [on, off, on, ("uninstall", "tutor"), on]
+    assert len({identify_claim_after(*step) for step in steps}) == 1

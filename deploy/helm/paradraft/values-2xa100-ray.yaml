@@ -19,3 +19,6 @@ workers:
     limits: {cpu: 12, memory: 64Gi, nvidia.com/gpu: 2}
   sharedMemory: 8Gi
   tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+
+learning:  # once it is enabled
+  volume: {size: 64Gi}

@@ -23,3 +23,10 @@ workers:
 
 autoscaling:
   runningPerReplica: 96
+
+learning:  # once it is enabled. Both GPUs are taken, so it trains on the CPU
+  volume: {size: 64Gi}
+  trainer:
+    resources:
+      requests: {cpu: 8, memory: 48Gi}
+      limits: {cpu: 8, memory: 48Gi}

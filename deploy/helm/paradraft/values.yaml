@@ -64,6 +64,32 @@ workerTlsSecret: ""
 # A PersistentVolumeClaim for /models that all pods can mount. Without one each pod downloads.
 modelCacheClaim: ""
 
+# Learn better drafters from traffic. The volume holds users' prompts: see docs/guides/learning.md.
+# --learn-max-disk and --learn-max-age go in workers.args.
+learning:
+  enabled: false
+  # On the volume. A folder belongs to one model.
+  folder: learned
+  volume:
+    # ReadWriteOnce keeps all pods on one node. Several replicas need ReadWriteMany, with flock.
+    accessMode: ReadWriteOnce
+    # For the recorded requests, eight drafters and a candidate.
+    size: 10Gi
+    # Empty is the cluster's default.
+    storageClass: ""
+    # Your own claim, with the accessMode above. Empty makes one, which outlasts the release.
+    existingClaim: ""
+  # A pod of its own. In the kuberay layout it runs in a worker's pod, and only device counts.
+  trainer:
+    # Or cuda:N, among the GPUs of its pod.
+    device: cpu
+    args: []
+    resources:
+      requests: {cpu: 2, memory: 4Gi}
+      limits: {cpu: 2, memory: 4Gi}
+    nodeSelector: {}
+    tolerations: []
+
 service:
   type: ClusterIP
   port: 8000

@@ -21,6 +21,11 @@ app.kubernetes.io/component: gateway
 app.kubernetes.io/component: workers
 {{- end }}
 
+{{- define "paradraft.trainerLabels" -}}
+{{ include "paradraft.labels" . }}
+app.kubernetes.io/component: trainer
+{{- end }}
+
 {{- define "paradraft.drafter" -}}
 {{- $isDefault := eq .Values.model "HuggingFaceTB/SmolLM2-135M-Instruct" -}}
 {{- .Values.drafter | default (ternary "bundled" "lookup" $isDefault) -}}

@@ -1,6 +1,7 @@
-{{/* What every pod's spec has. Takes the root context, and the values of gateway or workers. */}}
+{{/* What every pod's spec has. Takes the root context, the component and its values. */}}
 {{- define "paradraft.pod" -}}
 {{- $ := first . }}
+{{- $component := index . 1 }}
 {{- $own := last . -}}
 automountServiceAccountToken: false
 enableServiceLinks: false
@@ -15,7 +16,12 @@ securityContext:
 terminationGracePeriodSeconds: {{ add (include "paradraft.pauseSeconds" $) $.Values.drainSeconds 10 }}
 imagePullSecrets: {{ toJson $.Values.image.pullSecrets }}
 nodeSelector: {{ toJson $own.nodeSelector }}
+{{- if include "paradraft.learnsOnOneNode" $ }}
+affinity: {{- include "paradraft.besideTheVolume" (list $ $component) | nindent 2 }}
+tolerations: {{ concat $own.tolerations $.Values.workers.tolerations | uniq | toJson }}
+{{- else }}
 tolerations: {{ toJson $own.tolerations }}
+{{- end }}
 volumes:
   - {name: home, emptyDir: {}}
   - {name: tmp, emptyDir: {}}
@@ -26,6 +32,9 @@ volumes:
     {{- else }}
     emptyDir: {}
     {{- end }}
+  {{- if include "paradraft.learns" $ }}
+  - {name: learning, persistentVolumeClaim: {claimName: {{ include "paradraft.learningClaim" $ | quote }}}}
+  {{- end }}
   {{- with $.Values.workerTlsSecret }}
   - {name: tls, secret: {secretName: {{ quote . }}, defaultMode: 288}} {{- /* 0440 */}}
   {{- end }}
@@ -47,6 +56,9 @@ volumeMounts:
   - {name: tmp, mountPath: /tmp}
   - {name: shared-mem, mountPath: /dev/shm}
   - {name: models, mountPath: /models}
+  {{- if include "paradraft.learns" . }}
+  - {name: learning, mountPath: /learning}
+  {{- end }}
   {{- if .Values.workerTlsSecret }}
   - {name: tls, mountPath: /etc/paradraft/tls, readOnly: true}
   {{- end }}

@@ -11,9 +11,9 @@ spec:
     matchLabels: {{- include "paradraft.gatewayLabels" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "paradraft.gatewayLabels" . | nindent 8 }}
+      labels: {{- include "paradraft.podLabels" (list . "gateway") | nindent 8 }}
     spec:
-      {{- include "paradraft.pod" (list . .Values.gateway) | nindent 6 }}
+      {{- include "paradraft.pod" (list . "gateway" .Values.gateway) | nindent 6 }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
@@ -29,6 +29,9 @@ spec:
             - --port=8000
             - --verifier-address={{ include "paradraft.name" . }}-workers:50051
             - --drain-seconds={{ .Values.drainSeconds }}
+            {{- if include "paradraft.learns" . }}
+            - {{ include "paradraft.learnFlag" . }}
+            {{- end }}
             {{- range .Values.gateway.args }}
             - {{ quote . }}
             {{- end }}

@@ -28,9 +28,9 @@ spec:
       object-store-memory: "100000000"  # no tokens or tensors go through Ray
     template:
       metadata:
-        labels: {{- include "paradraft.gatewayLabels" . | nindent 10 }}
+        labels: {{- include "paradraft.podLabels" (list . "gateway") | nindent 10 }}
       spec:
-        {{- include "paradraft.pod" (list . .Values.gateway) | nindent 8 }}
+        {{- include "paradraft.pod" (list . "gateway" .Values.gateway) | nindent 8 }}
         shareProcessNamespace: true  # a driver finds its node by the raylet's process
         containers:
           - name: ray-head
@@ -50,6 +50,10 @@ spec:
               - --ray-address=127.0.0.1:6379
               - --replicas={{ .Values.workers.replicas }}
               - --drain-seconds={{ .Values.drainSeconds }}
+              {{- if include "paradraft.learns" . }}
+              - {{ include "paradraft.learnFlag" . }}
+              - --learn-device={{ .Values.learning.trainer.device }}
+              {{- end }}
               {{- range concat .Values.gateway.args .Values.workers.args }}
               - {{ quote . }}
               {{- end }}
@@ -62,9 +66,9 @@ spec:
         object-store-memory: "100000000"
       template:
         metadata:
-          labels: {{- include "paradraft.workerLabels" . | nindent 12 }}
+          labels: {{- include "paradraft.podLabels" (list . "workers") | nindent 12 }}
         spec:
-          {{- include "paradraft.pod" (list . .Values.workers) | nindent 10 }}
+          {{- include "paradraft.pod" (list . "workers" .Values.workers) | nindent 10 }}
           containers:
             - name: ray-worker
               {{- include "paradraft.container" . | nindent 14 }}

@@ -30,9 +30,9 @@ spec:
     matchLabels: {{- include "paradraft.workerLabels" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "paradraft.workerLabels" . | nindent 8 }}
+      labels: {{- include "paradraft.podLabels" (list . "workers") | nindent 8 }}
     spec:
-      {{- include "paradraft.pod" (list . .Values.workers) | nindent 6 }}
+      {{- include "paradraft.pod" (list . "workers" .Values.workers) | nindent 6 }}
       {{- if include "paradraft.hasSidecar" . }}
       {{- $probe := include "paradraft.workerProbe" (list "drafter" 50052) }}
       initContainers:
@@ -70,6 +70,9 @@ spec:
             - --host=0.0.0.0
             - --port=50051
             - --drain-seconds={{ .Values.drainSeconds }}
+            {{- if include "paradraft.learns" . }}
+            - {{ include "paradraft.learnFlag" . }}
+            {{- end }}
             {{- range .Values.workers.args }}
             - {{ quote . }}
             {{- end }}
