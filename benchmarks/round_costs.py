@@ -24,7 +24,8 @@ from paradraft.drafter.config import Algorithm
 from paradraft.drafter.local import LocalDrafter
 from paradraft.kernels.backend import Backend
 from paradraft.kernels.hardware import open_backend
-from paradraft.speculation.interface import STATE_DTYPE, Context, DraftRequest
+from paradraft.speculation.interface import Context, DraftRequest
+from paradraft.speculation.states import STATE_DTYPE, StateRows
 
 LENGTHS = range(1, 16)
 PROMPT_TOKENS = 256
@@ -45,7 +46,7 @@ def contexts(drafter: LocalDrafter) -> Iterator[Context]:
     while True:
         states = torch.randn(num_rows, len(config.tap_layers), config.state_width)
         states = states.to(drafter.network.backend.device, STATE_DTYPE)
-        yield Context(0, start, states, [1] * num_rows)
+        yield Context(0, start, StateRows.of(states), [1] * num_rows)
         start, num_rows = start + num_rows, ROWS_A_ROUND
 
 

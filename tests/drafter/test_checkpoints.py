@@ -20,6 +20,7 @@ from paradraft.drafter.local import LocalDrafter
 from paradraft.models.hub import BUNDLED_FOLDER
 from paradraft.models.spec import read_dimensions
 from paradraft.speculation.interface import Context, DraftRequest
+from paradraft.speculation.states import StateRows
 from support.drafters import save_random_drafter
 from support.hub import serving_hub
 from support.models import TINY, make_backend, save_fine_tune, save_tiny_model, source_of
@@ -272,7 +273,7 @@ def test_an_eagle_may_be_narrower_than_its_model(tmp_path, tiny_model):
         edited(narrow, tmp_path / "b", **edit), source_of(wide_model), make_backend()
     )
     (draft,) = drafter.draft(
-        [DraftRequest(Context(0, 0, torch.randn(2, 2, 72), [1, 2]), 3, Sampling())]
+        [DraftRequest(Context(0, 0, StateRows.of(torch.randn(2, 2, 72)), [1, 2]), 3, Sampling())]
     )
     assert len(draft.tokens) == 3
 

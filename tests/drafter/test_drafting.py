@@ -18,6 +18,7 @@ from paradraft.drafter.sampler import MAX_SUPPORT
 from paradraft.kernels.backend import slots_of
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.speculation.interface import Context, Draft, DraftRequest
+from paradraft.speculation.states import StateRows
 from paradraft.training.data.batches import Example, pack
 from support.drafters import (
     ALGORITHMS,
@@ -48,7 +49,9 @@ def exact_drafter(folder, model):
 
 
 def context(sequence_id, start, end):
-    return Context(sequence_id, start, STATES[start:end, :2], TOKENS[start + 1 : end + 1])
+    return Context(
+        sequence_id, start, StateRows.of(STATES[start:end, :2]), TOKENS[start + 1 : end + 1]
+    )
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ from paradraft.models import open_model
 from paradraft.models.draft_models import is_draft_model
 from paradraft.speculation.interface import Context, DraftRequest
 from paradraft.speculation.remote.client import RemoteDrafter
-from paradraft.speculation.sources.context_sync import NO_STATES
+from paradraft.speculation.states import NO_STATES
 from support.gguf_files import WIDE, save_gguf
 from support.models import (
     VOCAB_SIZE,

@@ -29,6 +29,7 @@ from paradraft.drafter.export import export
 from paradraft.drafter.local import LocalDrafter
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.speculation.interface import Context, DraftRequest
+from paradraft.speculation.states import StateRows
 from paradraft.training.data.batches import Example, pack
 from paradraft.training.data.shard import Answer
 from paradraft.training.design import build_network
@@ -121,8 +122,10 @@ def serve_rounds(root, name, kernels, verifier_states, num_drafts=NUM_DRAFTS):
             start, end = num_sent[owner], len(committed) - 1
             if start == 0:
                 start = end - 2
-                drafter.extend([Context(owner, 0, states[:start], committed[1 : start + 1])])
-            context = Context(owner, start, states[start:end], committed[start + 1 :])
+                drafter.extend(
+                    [Context(owner, 0, StateRows.of(states[:start]), committed[1 : start + 1])]
+                )
+            context = Context(owner, start, StateRows.of(states[start:end]), committed[start + 1 :])
             requests.append(DraftRequest(context, num_drafts, SAMPLINGS[owner]))
             draws.append([SAMPLINGS[owner].draw_at(end + 1 + k) for k in range(num_drafts)])
             forced.update(zip(draws[-1], drafts, strict=False))
@@ -235,7 +238,7 @@ def test_dflash2_drafts_among_its_candidates_in_the_served_precisions(
     requests = []
     for number, ((committed, _), states) in enumerate(zip(ROUNDS, verifier_states, strict=True)):
         tapped = states[: len(committed) - 1, drafter.spec.tap_layers]
-        context = Context(number, 0, tapped, committed[1:])
+        context = Context(number, 0, StateRows.of(tapped), committed[1:])
         requests.append(DraftRequest(context, NUM_DRAFTS, Sampling(1.0, seed=number), True))
     expected = load_file(root / "zlab-dflash2" / "oracle.safetensors")["logits"][:, 0].softmax(-1)
     overlaps = []

@@ -11,7 +11,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from paradraft.kernels.cuda import attention, rowwise
+from paradraft.kernels.backend import PaddedSpans
+from paradraft.kernels.cuda import attention, layout, rowwise, sampling
 from paradraft.kernels.rope import Rotation
 from paradraft.models.spec import LayerSpec
 
@@ -60,3 +61,6 @@ for width, num_heads, num_kv_heads, head_dim, mask in SHAPES:
     for extras in [(None, None), (Rotation(*empty(2, 1, 1, head_dim)), empty(2, head_dim))]:
         rowwise.place_heads(projected, caches, indices, *extras, 1e-6)
     rowwise.activate(empty(1, 6 * width))
+layout.lay_out_on_device(PaddedSpans(indices.view(1, -1), indices, 8), 4, 64)
+for size, token_ids in [(151_936, None), (32_000, indices.int())]:
+    sampling.sample(empty(1, size), indices[: sampling.DRAW_FIELDS], token_ids)

@@ -8,22 +8,24 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
 
-from paradraft.core.generation import Request
+from paradraft.core.generation import LogitRules, Request
 from paradraft.core.sampling import Sampling
 from paradraft.core.settings.engine import EngineSettings
+from paradraft.drafter import graphed
 from paradraft.drafter.local import LocalDrafter
-from paradraft.drafter.sampler import DraftSampler
 from paradraft.kernels.backend import Span, blocks_for
 from paradraft.kernels.cuda import attention, decoder
 from paradraft.kernels.cuda.backend import CudaBackend
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.rpc.tensor_link import TensorLink
 from paradraft.speculation.interface import Context, DraftRequest
+from paradraft.speculation.states import StateRows
 from paradraft.verifier.native.loading import load_engine
 from support.drafters import ALGORITHMS, save_random_drafter
 from support.models import TINY, generate, load_reference, random_tokens, save_tiny_model, source_of
@@ -43,6 +45,7 @@ def model(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _few_sizes(monkeypatch):
     monkeypatch.setattr(decoder, "GRAPH_ROWS", (1, 8, 24))
+    monkeypatch.setattr(graphed, "BATCHES", (1, 3))
     monkeypatch.setattr(attention, "MAX_SPLIT_ROWS", 8)  # so that both ways are captured
     if os.environ.get("TRITON_INTERPRET") == "1":  # which takes milliseconds for each program
         monkeypatch.setattr(attention, "NUM_PARTS", 2)
@@ -83,12 +86,16 @@ def test_ragged_batches_give_the_logits_and_taps_of_transformers(model, device, 
         done = list(map(sum, zip(done, counts, strict=True)))
 
 
-def requests_at(start, num_rows):
-    torch.manual_seed(start)
-    states = torch.randn(2, num_rows, 2, TINY["hidden_size"]).bfloat16()
+def requests_at(starts, counts, num_drafts=4):
+    torch.manual_seed(sum(starts))
+    states = torch.randn(sum(counts), 2, TINY["hidden_size"]).bfloat16().split(counts)
     return [
-        DraftRequest(Context(i, start, states[i], [7 + i] * num_rows), 4, Sampling(i, top_p=0.9))
-        for i in range(2)
+        DraftRequest(
+            Context(i, start, StateRows.of(own), list(range(7 + i, 7 + i + len(own)))),
+            num_drafts,
+            Sampling(i, top_p=0.9, follows_vllm=True),
+        )
+        for i, (start, own) in enumerate(zip(starts, states, strict=True))
     ]
 
 
@@ -98,8 +105,9 @@ def test_rounds_are_those_of_plain_torch(model, tmp_path, device, algorithm):
     source = str(save_random_drafter(tmp_path, model, algorithm))
     backends = TorchBackend(torch.device("cpu"), torch.float32), fused(device)
     plain, ours = (LocalDrafter(source, source_of(model), backend) for backend in backends)
-    for start, num_rows in [(0, 41), (41, 2), (43, 1)]:
-        requests = requests_at(start, num_rows)
+    # More rows than a graph takes, a padded batch across a block's end, and a length rounded up.
+    for turn in [([0, 0], [41, 29]), ([41, 29], [1, 4], 3), ([50], [2], 1)]:
+        requests = requests_at(*turn)
         for expected, draft in zip(plain.draft(requests), ours.draft(requests), strict=True):
             assert draft.tokens == expected.tokens
             assert draft.confidences == pytest.approx(expected.confidences, abs=1e-3)
@@ -120,23 +128,40 @@ def test_the_engine_accepts_drafts_and_keeps_its_text(model, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_round_waits_for_the_gpu_only_at_its_end(model, tmp_path, monkeypatch, algorithm):
+def test_a_round_waits_for_the_gpu_once(model, tmp_path, algorithm):
     source = str(save_random_drafter(tmp_path, model, algorithm))
     drafter = LocalDrafter(source, source_of(model), fused("cuda:0", torch.bfloat16))
 
-    def with_sync_mode(mode, function):
-        def call(*arguments):
-            torch.cuda.set_sync_debug_mode(mode)
-            try:
-                return function(*arguments)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
+    request = requests_at([0], [1])[0]
+    on_gpu = StateRows.of(request.context.states.copy().cuda())
+    requests = [request._replace(context=request.context._replace(states=on_gpu))]
+    with count_waits() as waits:
+        assert len(drafter.draft(requests)[0].tokens) == 4
+    assert len(waits) == 1
 
-        return call
 
-    monkeypatch.setattr(drafter.network, "draft", with_sync_mode("error", drafter.network.draft))
-    monkeypatch.setattr(DraftSampler, "finish", with_sync_mode("default", DraftSampler.finish))
-    assert [len(one.tokens) for one in drafter.draft(requests_at(0, 3))] == [4, 4]
+@pytest.mark.gpu
+def test_a_step_waits_for_the_gpu_once(model):
+    engine = load_engine(source_of(model), SETTINGS, fused("cuda:0", torch.bfloat16))
+    rules = LogitRules(repetition_penalty=1.2)
+    for number in range(3):
+        request = Request(prompt=[5] * 9, max_tokens=9, sampling=Sampling(number), rules=rules)
+        engine.add(number, replace(request, ignore_eos=True))
+    engine.step(list)
+    with count_waits() as waits:
+        engine.step(list)
+    assert len(waits) == 1
+
+
+@contextmanager
+def count_waits():
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as caught:
+            yield (waits := [])
+        waits += [one for one in caught if "synchronizing" in str(one.message)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 SENDER = """

@@ -10,9 +10,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from paradraft.kernels.backend import BLOCK_SIZE, Span, blocks_for
-from paradraft.kernels.cuda import attention, rowwise
+from paradraft.core.sampling import Sampling
+from paradraft.kernels.backend import BLOCK_SIZE, PaddedSpans, Span, blocks_for
+from paradraft.kernels.cuda import attention, layout, rowwise, sampling
 from paradraft.kernels.reference.decoder import _attend
+from paradraft.kernels.reference.sampling import sample_rows
 from paradraft.kernels.rope import rotation
 from paradraft.models.rope import Rope
 from paradraft.models.spec import LayerSpec
@@ -91,12 +93,61 @@ def test_attention_is_the_same_whether_or_not_its_keys_are_split(device, monkeyp
         assert torch.equal(attend([alone], queries[:1], caches, mask), split[:1])
 
 
+@pytest.mark.parametrize(("width", "num_ahead"), [(13, 0), (13, 2), (1, 3)])
+def test_the_device_lays_out_padded_spans_as_the_host_lays_out_real_ones(device, width, num_ahead):
+    blocks, group, spare = [[4, 9], [7]], HEADS // KV_HEADS, 999
+    table = torch.tensor([[0, 35, 50, 11], [2, 2, 2, 2], [0, 0, 0, 0]])
+    padded = PaddedSpans(table, torch.tensor([4, 9, 7]), width, num_ahead)
+    found = layout.lay_out_on_device(padded, group, spare)
+    spans, real = [], []
+    for index, (_, end, position, num_new) in enumerate(table[:2].tolist()):
+        count = min(width, num_new + num_ahead)
+        spans.append(Span(blocks[index], *(n + num_ahead - count for n in (end, position)), count))
+        real += range((index + 1) * width - count, (index + 1) * width)
+    packed = torch.tensor(layout.pack_layout(spans, len(real), group, spare))
+    expected = layout.unpack_layout(packed, len(real))
+    assert found.positions[real].equal(expected.positions)
+    assert found.slots.equal(torch.full([3 * width], spare).put(torch.tensor(real), expected.slots))
+    ours, theirs = (
+        [t for t in one.tiles.view(-1, 5).tolist() if t[1]] for one in (found, expected)
+    )
+    assert ours == [[real[first_row], *rest] for first_row, *rest in theirs]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about infinities
+@pytest.mark.parametrize("is_reduced", [False, True])
+def test_sampling_draws_the_tokens_of_plain_torch(device, monkeypatch, is_reduced):
+    monkeypatch.setattr(sampling, "BISECTION_LANES", 256)
+    monkeypatch.setattr(sampling, "RACE_LANES", 128)
+    rng, width = random.Random(0), 300
+    draws = [
+        Sampling(
+            rng.choice([0, 0.3, 1, 4, 4]),
+            top_p=rng.choice([1, 0.9, 0.2, 0]),
+            top_k=rng.choice([0, 0, 1, 5, 2**32 - 1]),
+            seed=rng.getrandbits(64),
+            min_p=rng.choice([0, 0, 0.4]),
+            follows_vllm=rng.random() < 0.5,
+        ).draw_at(row)
+        for row in range(1, 41)
+    ]
+    logits = (2 * torch.randn(len(draws), width)).bfloat16()  # which has ties
+    logits[:, 100:260:2] = -torch.inf
+    token_ids = 3 * torch.arange(width, dtype=torch.int32) if is_reduced else None
+    packed = torch.tensor(sampling.pack_draws(draws))
+    expected = sample_rows(logits, draws, token_ids)
+    assert sampling.sample(logits, packed, token_ids).equal(expected)
+    assert (expected != logits.argmax(1)).sum() > 5
+    broken = torch.tensor([[torch.nan], [-torch.inf], [torch.inf]] * 2).expand(6, width)
+    assert sampling.sample(broken, packed[: 6 * sampling.DRAW_FIELDS], token_ids).max() < width
+
+
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_every_kernel_compiles_without_spills(tmp_path, architecture):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(architecture)]
     lines = subprocess.check_output(command, env=env, text=True).splitlines()
-    assert len({line.split()[0] for line in lines}) == 5
+    assert len({line.split()[0] for line in lines}) == 9
     for line in lines:
         name, *fields = line.split()
         usage = dict(field.split(":") for field in fields)

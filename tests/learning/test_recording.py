@@ -21,6 +21,7 @@ from paradraft.learning.recorder import TrafficRecorder, prepare_recording
 from paradraft.learning.records import read_record
 from paradraft.learning.store import Limits, key_of_prompt
 from paradraft.speculation.recording import Ended
+from paradraft.speculation.states import StateRows
 from support.drafters import ScriptedDrafter, foresight
 from support.learning import SOME_EVIDENCE, assert_states_are_the_models, made_up_record
 from support.models import add, generate, make_engine, random_tokens, save_tiny_model, source_of
@@ -86,7 +87,7 @@ def test_a_cancelled_request_is_kept_and_one_that_opts_out_is_not(engine, folder
 
 def test_states_that_are_nan_are_not_kept(engine, folder):
     def read_states(start, end):
-        return torch.full((end - start, 2, 60), torch.nan)
+        return StateRows.of(torch.full((end - start, 2, 60), torch.nan))
 
     engine.driver.recorder.record(Ended(0, [*range(9)], 2, "traffic", (1, 4), read_states))
     wait_until(lambda: engine.driver.recorder.stats.dropped["no_states"] == 1)

@@ -69,11 +69,11 @@ def test_states_go_by_the_link_or_say_why_not_and_give_the_same_drafts(linked, m
         listening = [one for one in process.net_connections() if one.status == "LISTEN"]
         assert {one.laddr.ip.removeprefix("::ffff:") for one in listening} == {"127.0.0.1"}
 
-        drafter._greeting.link_device = "the UUID of a GPU"
+        drafter._route.device_id = "the UUID of a GPU"
         drafter._route.close()
         with caplog.at_level(logging.WARNING):
             drafter.connect()
-        assert "go by gRPC in spite of --transport nccl: only one" in caplog.text
+        assert "go through the host, since only one" in caplog.text
         assert generate(engine, REQUESTS, 2) == by_link[0]
         assert engine.stats.accepted_by_source["model"] == 2 * by_link[1] > 20
 
@@ -92,7 +92,7 @@ def test_a_missed_deadline_keeps_a_link_whose_transfer_finished(linked, monkeypa
         before = engine.stats.accepted_by_source["model"]
         generate(engine, REQUESTS, 2)
         assert engine.stats.accepted_by_source["model"] > before + 10
-        assert (drafter.num_misses, drafter.has_link) == (1, True)
+        assert (drafter.num_misses, drafter.way) == (1, "nccl")
     assert caplog.text.count("Hidden states go by gloo") == 1
 
 

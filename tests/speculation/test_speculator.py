@@ -19,6 +19,7 @@ from paradraft.speculation.interface import Brief, Distribution, Draft, DraftInp
 from paradraft.speculation.sources import LOCAL_SOURCES
 from paradraft.speculation.sources.model import ModelDrafts
 from paradraft.speculation.speculator import Speculator
+from paradraft.speculation.states import StateRows
 from paradraft.verifier.native.acceptance import draw_by_rejection
 from support.drafters import ScriptedDrafter, foresight
 from support.models import generate, make_backend, make_engine, random_tokens
@@ -33,7 +34,7 @@ def propose(policy, draft, tokens, room=100, sampling=None, use_lookup=True):
     speculator.begin_step()
 
     def read_states(start, end):
-        return torch.zeros(end - start, 2, 1)
+        return StateRows.of(torch.zeros(end - start, 2, 1))
 
     target = DraftInput(0, tokens, sampling or Sampling(), False, room, read_states)
     return speculator.propose([target], Load(1, 1, len(tokens)))[0]
@@ -57,7 +58,9 @@ def test_a_long_match_spares_the_round():
             adaptive(), ModelDrafts(drafter, 100, is_probabilistic=False), use_lookup=True
         )
         speculator.begin_step()
-        target = DraftInput(0, tokens, Sampling(), True, 9, lambda a, b: torch.zeros(b - a, 2, 1))
+        target = DraftInput(
+            0, tokens, Sampling(), True, 9, lambda a, b: StateRows.of(torch.zeros(b - a, 2, 1))
+        )
         speculator.propose([target], Load(1, 1, len(tokens)))
         return bool(drafter.contexts)
 

@@ -62,10 +62,15 @@ def save_random_drafter(folder, *arguments):
     return save_network(folder, random_network(*arguments))
 
 
+def snapshot(context):
+    return context._replace(states=context.states.copy())
+
+
 class ScriptedDrafter:
     """`guess(tokens, request)` gets the sequence from its second token on, as a drafter sees it."""
 
     is_available, num_misses, pass_seconds, reading_seconds = True, 0, 0.0, 0.0
+    reads_beside = False
 
     def __init__(self, guess, block_size=4, max_context=10_000):
         self.spec = DrafterSpec(1, (1, 3), block_size, max_context)
@@ -75,7 +80,10 @@ class ScriptedDrafter:
 
     def extend(self, contexts):
         for context in contexts:
-            self.contexts[context.sequence_id].append(context)
+            self.contexts[context.sequence_id].append(snapshot(context))
+
+    def await_backlog(self):
+        pass
 
     def draft(self, requests):
         self.extend([request.context for request in requests])

@@ -15,12 +15,18 @@ from paradraft.drafter.worker import serving
 from paradraft.learning.folder import Folder
 from paradraft.runtime.engine import taps_of_versions
 from paradraft.speculation.control.budget import ByWidth
+from paradraft.speculation.states import StateRows
+from paradraft.verifier.vllm import releases
 from paradraft.verifier.vllm.handshake import learn_taps
-from paradraft.verifier.vllm.loading import VERSION
-from paradraft.verifier.vllm.options import PluginOptions
+from paradraft.verifier.vllm.loading import plan_widths
+from paradraft.verifier.vllm.options import PluginOptions, draft_widths
 from paradraft.verifier.vllm.state_cache import StateCache, extend_keys
 from support.models import make_engine, source_of
 from support.processes import run_here
+
+
+def rows_of(values):
+    return StateRows.of(torch.tensor(values).bfloat16().view(-1, 1, 1))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -33,8 +39,8 @@ def test_the_state_cache_gives_true_states_and_keeps_the_latest(seed):
         truth = [int("1" + "".join(map(str, tokens[: i + 1])), 2) for i in range(len(tokens))]
         start = rng.randrange(len(tokens))
         cache.renew(keys[:start])
-        cache.write(keys[start:], torch.tensor(truth[start:]).view(-1, 1, 1))
-        found = cache.read(keys).flatten().tolist()
+        cache.write(keys[start:], rows_of(truth[start:]))
+        found = cache.read(keys).copy().flatten().tolist()
         assert len(found) >= len(tokens) - start
         assert found == truth[-len(found) :]
     assert len(cache._number_of) <= 16
@@ -42,11 +48,11 @@ def test_the_state_cache_gives_true_states_and_keeps_the_latest(seed):
 
 def test_a_prefix_in_use_stays_in_the_state_cache():
     cache = StateCache(16, 1, 1, torch.device("cpu"))
-    cache.write([-1, -2], torch.ones(2, 1, 1))
+    cache.write([-1, -2], rows_of([1, 1]))
     for key in range(99):
-        cache.write([key], torch.zeros(1, 1, 1))
+        cache.write([key], rows_of([0]))
         cache.renew([-1, -2])
-    assert cache.read([-1, -2]).flatten().tolist() == [1, 1]
+    assert cache.read([-1, -2]).copy().flatten().tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(("row_seconds", "width"), [(0.001, 4), (0.05, 2), (0.2, 1), (0.9, 0)])
@@ -69,8 +75,26 @@ def test_a_drafter_borrows_from_a_multimodal_verifier(tiny_model, tiny_drafter, 
     assert ours.tensors["embed_tokens.weight"].equal(plain.tensors["embed_tokens.weight"])
 
 
-def test_the_extra_pins_the_version_that_the_engine_wants():
-    assert f'vllm=={VERSION}; extra == "vllm"' in requires("paradraft")
+def test_the_extra_installs_a_release_that_is_supported_and_another_is_refused(monkeypatch):
+    (extra,) = [one for one in requires("paradraft") if one.startswith("vllm")]
+    assert f"<={releases.RELEASES[-1]}" in extra
+    assert f">={releases.RELEASES[0]}" in extra
+    monkeypatch.setattr(releases, "version", lambda _: "0.36.0+cu130")
+    assert releases.check_release() == "0.36.0"
+    monkeypatch.setattr(releases, "version", lambda _: "0.35.1")
+    with pytest.raises(UserError, match=r"needs vLLM 0\.35\.0 or 0\.36\.0, and finds 0\.35\.1"):
+        releases.check_release()
+
+
+@pytest.mark.parametrize("max_sequences", [32, 256, 1024])
+@pytest.mark.parametrize("widest", [1, 3, 7, 16])
+def test_every_width_has_batches_and_leaves_rows_for_prompts(widest, max_sequences):
+    schedule = plan_widths(widest, max_sequences)
+    by_batch = [width for first, last, width in schedule for _ in range(first, last + 1)]
+    assert len(by_batch) == max_sequences
+    assert sorted(set(by_batch)) == draft_widths(widest)
+    assert by_batch[:29] == [widest] * 29
+    assert max(batch * (1 + width) for batch, width in enumerate(by_batch, 1)) <= 1024
 
 
 @pytest.mark.parametrize("options", [{"drafter_adress": "a:1"}, {"transport": "mpi"}], ids=str)

@@ -15,7 +15,7 @@ from paradraft.drafter.worker import serving
 from paradraft.speculation.interface import Draft
 from paradraft.verifier.vllm.loading import load_engine
 from paradraft.verifier.vllm.options import PluginOptions
-from support.drafters import save_random_drafter
+from support.drafters import save_random_drafter, snapshot
 from support.models import (
     ALIGNED,
     VOCAB_SIZE,
@@ -41,13 +41,13 @@ class Informed(LocalDrafter):
     def extend(self, contexts):
         super().extend(contexts)
         for context in contexts:
-            self.received[context.sequence_id].append(context)
+            self.received[context.sequence_id].append(snapshot(context))
 
     def draft(self, requests):
         assert all(draft.tokens for draft in super().draft(requests))
         drafts = []
         for context, num_tokens, *_ in requests:
-            self.received[context.sequence_id].append(context)
+            self.received[context.sequence_id].append(snapshot(context))
             future = self.text_of(context.sequence_id)[context.anchor + 1 :][:num_tokens]
             tokens = [1 if self._rng.random() < 0.25 else token for token in future]
             drafts.append(Draft(tokens, [0.9] * len(tokens)))

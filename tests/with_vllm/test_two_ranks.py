@@ -151,7 +151,6 @@ def test_no_process_listens_outside_or_outlives_the_server(server):
     [
         ("no-such-thing=1", "unrecognized"),
         ("max_model_len=9", "give --max-model-len"),
-        ("async-scheduling", "sets async_scheduling itself"),
         ("distributed-executor-backend=ray", "sets distributed_executor_backend itself"),
         ("dtype=wide", "invalid choice"),
     ],

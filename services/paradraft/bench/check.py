@@ -107,8 +107,8 @@ def _margin(sampling: Sampling, position: int, ours: Position, theirs: Position)
 
         from paradraft.kernels.reference.sampling import gumbel_noise
 
-        key = sampling.draw_at(position).noise_key
-        noise = gumbel_noise(torch.tensor([ours.token, theirs.token]), key).tolist()
+        draw = sampling.draw_at(position)
+        noise = gumbel_noise(torch.tensor([ours.token, theirs.token]), draw).tolist()
         margin += sampling.temperature * (noise[0] - noise[1])
     return abs(margin)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from paradraft.drafter.checkpoint import Checkpoint, tensor_shapes
 from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, DrafterConfig, Origin
+from paradraft.drafter.local import LocalDrafter
 from paradraft.inference.model import LanguageModel
 from paradraft.kernels.backend import Backend
 from paradraft.models.families import describe_model
@@ -80,3 +81,7 @@ def drafter(shape: dict[str, Any], algorithm: Algorithm, backend: Backend) -> Ch
     tensors = {name: files.read(name, *size) for name, size in tensor_shapes(config).items()}
     token_ids = torch.arange(config.draft_vocab_size)
     return Checkpoint(config, tensors, frozenset(), token_ids, Fingerprint("", ""))
+
+
+def local_drafter(shape: dict[str, Any], algorithm: Algorithm, backend: Backend) -> LocalDrafter:
+    return LocalDrafter(drafter(shape, algorithm, backend), RandomModel(shape), backend)

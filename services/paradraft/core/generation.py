@@ -19,7 +19,7 @@ MAX_OPTIONAL_PROPERTIES = {"native": 2000, "vllm": 450}
 MAX_BIAS = 100
 MIN_REPETITION_PENALTY, MAX_REPETITION_PENALTY = 0.01, 100
 
-Transport = Literal["auto", "grpc", "nccl"]
+Transport = Literal["auto", "grpc", "ipc", "nccl"]
 FinishReason = Literal["stop", "length"]
 # Where a learning verifier keeps a request. "general" is the trainer's own, and counts as no load.
 Recording = Literal["traffic", "none", "general"]

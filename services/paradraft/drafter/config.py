@@ -45,14 +45,11 @@ class Calibration(NamedTuple):
     sampled: list[tuple[float, float]]  # at temperature 1
     head_share: float  # of the logit that was fitted. The rest is that of the likeliest token
 
-    def at(self, temperature: float, num_drafts: int) -> list[tuple[float, float]]:
-        """Between the two. Positions beyond the fitted ones take the last fit."""
-        share = min(temperature, 1)
-        fits = [
-            (cold[0] + share * (warm[0] - cold[0]), cold[1] + share * (warm[1] - cold[1]))
-            for cold, warm in zip(self.greedy, self.sampled, strict=False)
+    def list_fits(self, num_drafts: int) -> list[list[tuple[float, float]]]:
+        """The greedy ones, and the sampled. Positions beyond the fitted ones take the last fit."""
+        return [
+            [*fits, *fits[-1:] * num_drafts][:num_drafts] for fits in (self.greedy, self.sampled)
         ]
-        return (fits + fits[-1:] * num_drafts)[:num_drafts]
 
 
 class Scales(NamedTuple):

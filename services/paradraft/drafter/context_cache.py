@@ -1,5 +1,6 @@
 """Which of the drafter's KV blocks hold which sequence's context."""
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from paradraft.kernels.backend import BLOCK_SIZE, Span, blocks_for
 
 @dataclass
 class _Held:
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=lambda: array("q"))  # which is quick to upload
     num_rows: int = 0
     end: int = 0  # the position after the last row
 
@@ -46,7 +47,8 @@ class ContextCache:
                 self.release(sequence_id)
                 return None
             self.release(idle)
-        held.blocks += [self._free.pop() for _ in range(num_needed)]
+        for _ in range(num_needed):
+            held.blocks.append(self._free.pop())
         span = Span(held.blocks, held.num_rows, start, num_rows)
         held.num_rows += num_rows
         held.end = start + num_rows

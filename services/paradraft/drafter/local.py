@@ -11,23 +11,23 @@ import torch
 from paradraft.core.generation import LARGEST_USUAL_BATCH, MAX_DRAFT_TOKENS
 from paradraft.core.sampling import Sampling
 from paradraft.drafter.algorithms import NETWORKS
-from paradraft.drafter.algorithms.network import NewRows
 from paradraft.drafter.calls import check_lengths, list_sequences
 from paradraft.drafter.checkpoint import Checkpoint, read_checkpoint
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.context_cache import ContextCache
+from paradraft.drafter.rows import ListedRows
 from paradraft.drafter.sampler import DraftSampler
-from paradraft.kernels.backend import BLOCK_SIZE, Backend, blocks_for
+from paradraft.kernels.backend import BLOCK_SIZE, Backend, Span, blocks_for
 from paradraft.models.source import ModelSource
 from paradraft.speculation.interface import (
     NO_DRAFT,
-    STATE_DTYPE,
     Context,
     Draft,
     DrafterSpec,
     DraftRequest,
 )
-from paradraft.speculation.sources.context_sync import MAX_EXTEND_BYTES
+from paradraft.speculation.sources.context_sync import MAX_EXTEND_BYTES, split_context
+from paradraft.speculation.states import STATE_DTYPE, StateRows, gather
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ def count_cache_blocks(config: DrafterConfig, backend: Backend) -> int:
 
 class LocalDrafter:
     is_available, num_misses, pass_seconds, reading_seconds = True, 0, 0.0, 0.0
+    reads_beside = False
 
     def __init__(
         self,
@@ -71,6 +72,12 @@ class LocalDrafter:
         self.spec = DrafterSpec(0, config.tap_layers, num_drafts, max_context)
         taps = ", ".join(map(str, config.tap_layers))
         log.info("The drafter is %s, and reads the states after %s layers.", config.kind, taps)
+        self._graphs = None
+        if backend.has_graphs:
+            from paradraft.drafter.graphed import GraphedRounds  # which needs Triton
+
+            with backend.working():
+                self._graphs = GraphedRounds(self.network, self._token_ids, num_drafts, num_blocks)
         if backend.device.type == "cuda":
             self._warm_up()
         self.begin_epoch()
@@ -80,56 +87,83 @@ class LocalDrafter:
         self.spec = replace(self.spec, epoch=secrets.randbits(64))
 
     def extend(self, contexts: Sequence[Context]) -> None:
-        _, rows = self._place(contexts, scratch=0)
-        if rows:
-            with self.network.backend.working():
-                self.network.store_context(rows)
+        self._store(contexts, list_sequences(contexts))
+
+    def await_backlog(self) -> None:
+        pass
 
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
         began = time.perf_counter()
         check_lengths(requests)
-        num_drafts = max([1, *(request.num_tokens for request in requests)])
+        busy = list_sequences([request.context for request in requests])
+        length = max([1, *(request.num_tokens for request in requests)])
+        run = self._draft_eagerly
+        if self._graphs and (captured := self._graphs.choose_length(requests, length)):
+            requests = self._store_excess(requests, self._graphs.max_rows, busy)
+            run, length = self._graphs.draft, captured
         contexts = [request.context for request in requests]
-        placed, rows = self._place(contexts, self.network.num_scratch_rows(num_drafts))
-        drafts = [NO_DRAFT] * len(requests)
-        if not rows:
-            return drafts
-        sampler = DraftSampler([requests[i] for i in placed], self.network.backend, self._token_ids)
-        with self.network.backend.working():
-            made = self.network.draft(rows, sampler, num_drafts)
-        for index, draft in zip(placed, made, strict=True):
-            drafts[index] = draft
-        self.pass_seconds = time.perf_counter() - began
-        return drafts
+        spans = self._place(contexts, self.network.num_scratch_rows(length), busy)
+        drafts = {}
+        if spans:
+            with self.network.backend.working():
+                made = run([requests[index] for index in spans], [*spans.values()], length)
+            drafts = dict(zip(spans, made, strict=True))
+            self.pass_seconds = time.perf_counter() - began
+        return [drafts.get(index, NO_DRAFT) for index in range(len(requests))]
 
     def release(self, sequence_id: int) -> None:
         self.cache.release(sequence_id)
 
     def _warm_up(self) -> None:
         """Compiling and capturing would take many deadlines. And vLLM takes what memory is left."""
-        row = torch.ones(1, len(self.config.tap_layers), self.config.state_width, dtype=STATE_DTYPE)
-        num_rows = min(MAX_EXTEND_BYTES // row.nbytes, self.spec.max_context)
-        self.extend([Context(0, 0, row.expand(num_rows, -1, -1), [0] * num_rows)])
-        for sampling in (Sampling(), Sampling(temperature=1, top_p=0.9)):
-            for batch in (1, LARGEST_USUAL_BATCH):
-                contexts = [Context(sequence_id, 0, row, [0]) for sequence_id in range(batch)]
-                requests = [DraftRequest(one, self.spec.block_size, sampling) for one in contexts]
-                LocalDrafter.draft(self, requests)  # a subclass is not ready yet
+        shape = 1, len(self.config.tap_layers), self.config.state_width
+        row = StateRows.of(torch.ones(shape, dtype=STATE_DTYPE, device=self.device))
+        for count in (1, min(MAX_EXTEND_BYTES // row.row_bytes, self.spec.max_context)):
+            self._store([Context(0, 0, row._replace(places=[0] * count), [0] * count)], {0})
+        for batch in (1, 1 if self._graphs else LARGEST_USUAL_BATCH):
+            contexts = [Context(sequence_id, 0, row, [0]) for sequence_id in range(batch)]
+            warm = Sampling(temperature=1, top_p=0.9)
+            requests = [DraftRequest(one, self.spec.block_size, warm) for one in contexts]
+            requests[0] = requests[0]._replace(wants_distributions=True)  # which no graph serves
+            LocalDrafter.draft(self, requests)  # a subclass is not ready yet
 
-    def _place(self, contexts: Sequence[Context], scratch: int) -> tuple[list[int], NewRows | None]:
-        """The indices of the contexts that found room in the cache, and their rows."""
-        busy = list_sequences(contexts)
-        placed, spans, next_tokens = [], [], list[int]()
-        for index, (sequence_id, start, _, tokens, *_) in enumerate(contexts):
-            if span := self.cache.append(
-                sequence_id, start, len(tokens), scratch=scratch, busy=busy
-            ):
-                placed.append(index)
-                spans.append(span)
-                next_tokens += tokens
-        if not placed:
-            return [], None
-        backend = self.network.backend
-        states = torch.cat([contexts[index].states for index in placed])
-        features = states.flatten(1).to(backend.device, backend.dtype)
-        return placed, NewRows(features, next_tokens, spans)
+    def _draft_eagerly(
+        self, requests: Sequence[DraftRequest], spans: Sequence[Span], length: int
+    ) -> list[Draft]:
+        network, rows = self.network, self._list_rows([one.context for one in requests], spans)
+        sampler = DraftSampler(requests, network.backend, self._token_ids)
+        drafts = network.draft_in_one_call(rows, sampler, length)
+        return drafts or sampler.finish(network.draft(rows, sampler, length))
+
+    def _store_excess(
+        self, requests: Sequence[DraftRequest], max_rows: int, busy: set[int]
+    ) -> list[DraftRequest]:
+        """Leaves each request its newest rows."""
+        trimmed, excess = list(requests), []
+        for index, request in enumerate(requests):
+            if (num_excess := len(request.context.next_tokens) - max_rows) > 0:
+                early, late = split_context(request.context, num_excess)
+                excess.append(early)
+                trimmed[index] = request._replace(context=late)
+        self._store(excess, busy)
+        return trimmed
+
+    def _store(self, contexts: Sequence[Context], busy: set[int]) -> None:
+        if spans := self._place(contexts, 0, busy):
+            rows = self._list_rows([contexts[index] for index in spans], [*spans.values()])
+            with self.network.backend.working():
+                self.network.store_context(rows)
+
+    def _place(self, contexts: Sequence[Context], scratch: int, busy: set[int]) -> dict[int, Span]:
+        """By the index of each context that finds room in the cache."""
+        append = self.cache.append
+        return {
+            index: span
+            for index, (sequence_id, start, _, tokens, _, _) in enumerate(contexts)
+            if (span := append(sequence_id, start, len(tokens), scratch=scratch, busy=busy))
+        }
+
+    def _list_rows(self, contexts: Sequence[Context], spans: Sequence[Span]) -> ListedRows:
+        states, backend = gather([context.states for context in contexts]), self.network.backend
+        features = states.flatten(1).to(backend.device, backend.dtype).contiguous()
+        return ListedRows(features, [t for one in contexts for t in one.next_tokens], [*spans])

@@ -2,15 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from paradraft.core.sampling import Draw, Sampling
 from paradraft.kernels.backend import Backend, FusedChain, Span
+from paradraft.kernels.uploads import upload
 from paradraft.speculation.interface import Distribution, Draft, DraftRequest
 
 MAX_SUPPORT = 64  # of a distribution that travels. It is cut before the draw, which keeps it exact
+
+
+class Sampler(Protocol):
+    def draw(self, logits: Tensor) -> Tensor:
+        """The next tokens of each sequence in turn, for which `logits` has equally many rows."""
+
+    def temperatures(self) -> Tensor: ...
 
 
 class DraftSampler:
@@ -18,7 +27,7 @@ class DraftSampler:
         self, requests: Sequence[DraftRequest], backend: Backend, token_ids: Tensor
     ) -> None:
         """`token_ids` (int32) are the verifier's ids of the logits' columns."""
-        self.samplings = list(map(sampling_of, requests))
+        self._samplings = list(map(sampling_of, requests))
         self._requests = requests
         self._backend = backend
         self._token_ids = token_ids
@@ -28,6 +37,10 @@ class DraftSampler:
     @property
     def wants_distributions(self) -> bool:
         return any(request.wants_distributions for request in self._requests)
+
+    def temperatures(self) -> Tensor:
+        values = [sampling.temperature for sampling in self._samplings]
+        return upload(values, self._backend.device, torch.float32)
 
     def draw_chains(
         self,
@@ -53,10 +66,9 @@ class DraftSampler:
         ]
 
     def draw(self, logits: Tensor) -> Tensor:
-        """The next tokens of each sequence in turn, for which `logits` has equally many rows."""
         count, draws = len(logits) // len(self._requests), list[Draw]()
         num_drawn = sum(drawn.shape[1] for drawn in self._tokens)
-        for request, sampling in zip(self._requests, self.samplings, strict=True):
+        for request, sampling in zip(self._requests, self._samplings, strict=True):
             first = request.context.anchor + 1 + num_drawn
             draws += map(sampling.draw_at, range(first, first + count))
         columns = self._backend.sample(logits, draws, self._token_ids)
@@ -74,13 +86,23 @@ class DraftSampler:
 
     def finish(self, confidences: Tensor) -> list[Draft]:
         """`confidences` is [sequences, drafts]. Only here does a round wait for its device."""
-        # fp64 holds both exactly, so that one copy brings them.
-        both = torch.stack([torch.cat(self._tokens, 1).double(), confidences.double()]).tolist()
-        parts = zip(*both, self._distributions, strict=True)
+        drafts = read_drafts(pack_drafts(self._tokens, confidences), self._requests)
         return [
-            Draft([*map(int, tokens)], chances, "model", distributions).cut(request.num_tokens)
-            for request, (tokens, chances, distributions) in zip(self._requests, parts, strict=True)
+            draft._replace(distributions=distributions[: len(draft.tokens)])
+            for draft, distributions in zip(drafts, self._distributions, strict=True)
         ]
+
+
+def pack_drafts(tokens: list[Tensor], confidences: Tensor) -> Tensor:
+    """The bits of both, so that one copy brings them."""
+    return torch.stack([torch.cat(tokens, 1), confidences.view(torch.int32)])
+
+
+def read_drafts(packed: Tensor, requests: Sequence[DraftRequest]) -> list[Draft]:
+    """Any further sequences are padding."""
+    tokens, bits = packed.numpy(force=True)
+    parts = zip(requests, tokens.tolist(), bits.view("float32").tolist(), strict=False)
+    return [Draft(own[: one.num_tokens], chances[: one.num_tokens]) for one, own, chances in parts]
 
 
 def sampling_of(request: DraftRequest) -> Sampling:

@@ -5,17 +5,19 @@ import math
 import os
 import socket
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 
 import grpc
 import torch
-from torch import Tensor
 
 from paradraft.core.errors import OverloadedError, UserError, is_lack_of_memory
 from paradraft.core.generation import check_tokens
+from paradraft.core.sampling import Sampling
 from paradraft.core.settings.engine import Hardware
+from paradraft.drafter.inbox import Inbox, StaleEpochError
 from paradraft.drafter.loading import LoadedDrafter, load_drafter
 from paradraft.kernels.hardware import open_backend
 from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
@@ -23,19 +25,14 @@ from paradraft.rpc.local_channel import LocalServer
 from paradraft.rpc.local_stream import status_of
 from paradraft.rpc.messages import decode_sampling
 from paradraft.rpc.security import TokenCheck, listen
-from paradraft.rpc.tensor_link import TRANSFER_SECONDS, TensorLink, identify, why_no_link
-from paradraft.rpc.tensors import decode_tensor
-from paradraft.rpc.transport import MAX_DETAILS, MAX_MESSAGE_BYTES, SERVER_OPTIONS, host_of
-from paradraft.speculation.interface import STATE_DTYPE, Context, DraftRequest, check_taps
-from paradraft.speculation.sources.context_sync import NO_STATES
+from paradraft.rpc.transport import MAX_DETAILS, SERVER_OPTIONS, host_of
+from paradraft.speculation.interface import Context, DraftRequest, check_taps
+from paradraft.speculation.states import NO_STATES, STATE_DTYPE, StateRows
 
 log = logging.getLogger(__name__)
 
 MAX_QUEUED_CALLS = 1024
-
-
-class _StaleEpochError(UserError):
-    pass
+_GREEDY = Sampling()
 
 
 class DrafterService(drafter_pb2_grpc.DrafterServicer):
@@ -45,11 +42,11 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
         self._latest = drafter, version  # which the next handshake puts in its place
         self._lock = threading.Lock()
         self._shortcut = LocalServer(self._draft_by_shortcut)
-        self._link: TensorLink | None = None
+        self._inbox = Inbox(drafter.device)
 
     def close(self) -> None:
         self._shortcut.close()
-        self._close_link()
+        self._inbox.close()
 
     def Handshake(
         self, request: drafter_pb2.HandshakeRequest, context: grpc.ServicerContext
@@ -58,31 +55,25 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
         with self._lock:
             self._drafter, version = self._latest
             self._drafter.begin_epoch()
-            counted = self._link and (self._link.port, self._link.num_transfers)
-            if counted != (request.link_port, request.link_transfers):
-                self._close_link()
-        reply = drafter_pb2.HandshakeResponse(
-            **vars(self._drafter.spec),
-            shortcut_key=self._shortcut.key,
-            keeps_link=bool(self._link),
-            source=self._drafter.source,
-            version=version,
-            pid=os.getpid(),
-            node=socket.gethostname(),
-        )
-        if request.link_device and reply.tap_layers and not self._link:
-            device = self._drafter.device
-            reply.why_no_link = why_no_link(request.link_device, identify(device))
-            if not reply.why_no_link:
-                self._link = TensorLink.from_sender(host_of(context.peer()), device)
-                reply.link_port = self._link.port
+            reply = drafter_pb2.HandshakeResponse(
+                **vars(self._drafter.spec),
+                shortcut_key=self._shortcut.key,
+                source=self._drafter.source,
+                version=version,
+                pid=os.getpid(),
+                node=socket.gethostname(),
+            )
+            self._inbox.begin_epoch(request, reply, host_of(context.peer()))
         return reply
 
     def Extend(
         self, request: drafter_pb2.ExtendRequest, context: grpc.ServicerContext
     ) -> drafter_pb2.ExtendResponse:
         with _aborting(context), self._in_epoch(request.epoch):
-            self._drafter.extend(self._unpack(request.contexts))
+            with self._unpacking(request.contexts, is_backlog=True) as contexts:
+                self._drafter.extend(contexts)
+            if (device := self._drafter.device).type == "cuda":  # the reply frees the shared memory
+                torch.cuda.current_stream(device).synchronize()
         return drafter_pb2.ExtendResponse()
 
     def Draft(
@@ -141,26 +132,19 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
         check_taps(drafter.spec.tap_layers, layers)
         return drafter
 
-    def _draft_by_shortcut(self, request: bytes) -> bytes:
-        return self._draft(drafter_pb2.DraftRequest.FromString(request)).SerializeToString()
+    def _draft_by_shortcut(self, data: bytes) -> bytes:
+        request = drafter_pb2.DraftRequest.FromString(data)
+        if not request.HasField("shared_memory"):
+            return self._draft(request).SerializeToString()
+        with self._in_epoch(request.epoch):  # only here is the caller known to be this user
+            self._inbox.open_memory(request.shared_memory)
+        return b""
 
     def _draft(self, request: drafter_pb2.DraftRequest) -> drafter_pb2.DraftResponse:
+        sequences = request.sequences[:]
         with self._in_epoch(request.epoch):
-            contexts = self._unpack([sequence.context for sequence in request.sequences])
-            requests = [
-                DraftRequest(
-                    context,
-                    sequence.num_tokens,
-                    decode_sampling(sequence.sampling),
-                    sequence.wants_distributions,
-                    sequence.give_up_below,
-                    sequence.reading_allowance
-                    if sequence.HasField("reading_allowance")
-                    else math.inf,
-                )
-                for context, sequence in zip(contexts, request.sequences, strict=True)
-            ]
-            drafts = self._drafter.draft(requests)
+            with self._unpacking([one.context for one in sequences], is_backlog=False) as contexts:
+                drafts = self._drafter.draft(list(map(_read_request, sequences, contexts)))
             reply = drafter_pb2.DraftResponse(
                 round=request.round,
                 pass_seconds=self._drafter.pass_seconds,
@@ -176,52 +160,55 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
     def _in_epoch(self, epoch: int) -> Iterator[None]:
         with self._lock:
             if epoch != self._drafter.spec.epoch:
-                raise _StaleEpochError("That epoch is over. Shake hands again.")
+                raise StaleEpochError("That epoch is over. Shake hands again.")
             yield
 
-    def _unpack(self, messages: Sequence[drafter_pb2.Context]) -> list[Context]:
-        model, sizes = self._drafter.model.dimensions, [len(one.next_tokens) for one in messages]
-        row = len(self._drafter.spec.tap_layers), model.hidden_size
-        states: Iterable[Tensor]
-        if not self._drafter.spec.tap_layers:
-            states = [NO_STATES] * len(messages)
-        elif self._link and all(sizes) and not any(one.states for one in messages):
-            states = self._receive(self._link, sum(sizes), *row).split(sizes)
-        else:
-            states = (
-                decode_tensor(m.states, STATE_DTYPE, len(m.next_tokens), *row) for m in messages
-            )
+    @contextmanager
+    def _unpacking(
+        self, messages: Sequence[drafter_pb2.Context], *, is_backlog: bool
+    ) -> Iterator[list[Context]]:
+        model, num_taps = self._drafter.model.dimensions, len(self._drafter.spec.tap_layers)
         contexts = [
-            Context(m.sequence_id, m.start, own, list(m.next_tokens), m.first_token, m.cache_salt)
-            for m, own in zip(messages, states, strict=True)
+            Context(
+                m.sequence_id, m.start, NO_STATES, m.next_tokens[:], m.first_token, m.cache_salt
+            )
+            for m in messages
         ]
-        for context in contexts:
-            tokens = [context.first_token, *context.next_tokens]
-            check_tokens(tokens, model.vocab_size, "the context")
-        return contexts
+        tokens = [token for one in contexts for token in (one.first_token, *one.next_tokens)]
+        check_tokens(tokens, model.vocab_size, "the context")
+        if not (num_taps and messages):
+            yield contexts
+            return
+        sizes, pieces = [len(one.next_tokens) for one in contexts], [m.states for m in messages]
+        row_bytes = num_taps * model.hidden_size * STATE_DTYPE.itemsize
+        if not all(sizes) or (
+            any(pieces) and [*map(len, pieces)] != [n * row_bytes for n in sizes]
+        ):
+            raise UserError(f"A context needs tokens, and {row_bytes} bytes of states for each.")
+        shape = sum(sizes), num_taps, model.hidden_size
+        with self._inbox.taking(pieces, shape, is_backlog=is_backlog) as states:
+            yield [
+                Context(one.sequence_id, one.start, StateRows(states, range(*own)), one.next_tokens)
+                for one, own in zip(contexts, pairwise(accumulate(sizes, initial=0)), strict=True)
+            ]
 
-    def _receive(self, link: TensorLink, *shape: int) -> Tensor:
-        if not 0 < math.prod(shape) * STATE_DTYPE.itemsize <= MAX_MESSAGE_BYTES:
-            raise UserError(f"A call's states take 1 to {MAX_MESSAGE_BYTES} bytes.")
-        states = torch.empty(shape, dtype=STATE_DTYPE, device=link.device)
-        try:
-            link.transfer(states).result(TRANSFER_SECONDS)
-        except OSError as error:
-            self._close_link()
-            raise _StaleEpochError(f"The states did not come: {error}") from error
-        return states
 
-    def _close_link(self) -> None:
-        if self._link:
-            self._link.close()
-        self._link = None
+def _read_request(sequence: drafter_pb2.DraftRequest.Sequence, context: Context) -> DraftRequest:
+    return DraftRequest(
+        context,
+        sequence.num_tokens,
+        decode_sampling(sequence.sampling) if sequence.HasField("sampling") else _GREEDY,
+        sequence.wants_distributions,
+        sequence.give_up_below,
+        sequence.reading_allowance if sequence.HasField("reading_allowance") else math.inf,
+    )
 
 
 @contextmanager
 def _aborting(context: grpc.ServicerContext) -> Iterator[None]:
     try:
         yield
-    except _StaleEpochError as error:
+    except StaleEpochError as error:
         context.abort(grpc.StatusCode.ABORTED, str(error))
     except (UserError, OverloadedError) as error:
         context.abort(status_of(error), str(error)[:MAX_DETAILS])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -30,9 +31,37 @@ class Span(NamedTuple):
     num_unread: int = 0  # leading rows whose final states may be left unfinished
 
 
+@dataclass(frozen=True)
+class PaddedSpans:
+    """Spans that only the device knows, so that one graph serves any. They need `has_graphs`.
+
+    Each takes `width` rows: padding, a sequence's new rows, and `num_ahead` rows beyond those.
+    If the width leaves no room for them all, it takes the last.
+    """
+
+    # For each sequence: where in `blocks` its own begin, the place and the position after its new
+    # rows, and their number. Without any, all its rows are padding.
+    table: Tensor
+    blocks: Tensor
+    width: int
+    num_ahead: int = 0
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+
+Spans = Sequence[Span] | PaddedSpans
+
+
 def slots_of(blocks: Sequence[int], start: int, end: int) -> list[int]:
     """Where a sequence's places lie among all the cache's tokens."""
-    return [blocks[i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for i in range(start, end)]
+    slots = list[int]()
+    while start < end:
+        index, offset = divmod(start, BLOCK_SIZE)
+        first, count = blocks[index] * BLOCK_SIZE + offset, min(end - start, BLOCK_SIZE - offset)
+        slots += range(first, first + count)
+        start += count
+    return slots
 
 
 class Decoder(Protocol):
@@ -41,7 +70,7 @@ class Decoder(Protocol):
     def forward(
         self,
         hidden: Tensor,
-        spans: Sequence[Span],
+        spans: Spans,
         tap_layers: Sequence[int] = (),
         first_input: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -52,7 +81,7 @@ class Decoder(Protocol):
         in place of the normed `hidden`, as EAGLE's does.
         """
 
-    def store_context(self, context: Tensor, spans: Sequence[Span]) -> None:
+    def store_context(self, context: Tensor, spans: Spans) -> None:
         """Caches in every layer the keys and values of the same rows, as block drafters do."""
 
 
@@ -111,6 +140,7 @@ class Backend(Protocol):
     dtype: torch.dtype  # of activations
     is_bit_exact: bool  # a row's results do not depend on its batch or on the threads
     runs_ahead: bool  # its calls return before their work is done, so reading a result waits
+    has_graphs: bool
 
     def quantized(self) -> "Backend":
         """The same threads, for layers that may trade precision for speed, as a drafter's may."""

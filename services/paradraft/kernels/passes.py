@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from paradraft.kernels.backend import Span, slots_of
+from paradraft.kernels.backend import Span, Spans, slots_of
 from paradraft.kernels.rope import Rotation
 from paradraft.models.spec import LayerSpec
 
@@ -24,8 +25,10 @@ Pass = Callable[..., list[Tensor]]  # takes a Batch, and then tensors with as ma
 
 def places_of(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
     """Each row's position, and its slot in the cache."""
-    positions = [span.position + row for span in spans for row in range(span.num_rows)]
-    slots = [slot for s in spans for slot in slots_of(s.blocks, s.start, s.start + s.num_rows)]
+    positions, slots = list[int](), list[int]()
+    for blocks, start, position, num_rows, _ in spans:
+        positions += range(position, position + num_rows)
+        slots += slots_of(blocks, start, start + num_rows)
     return positions, slots
 
 
@@ -39,22 +42,21 @@ class PassDecoder(ABC):
     def forward(
         self,
         hidden: Tensor,
-        spans: Sequence[Span],
+        spans: Spans,
         tap_layers: Sequence[int] = (),
         first_input: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         inputs = [hidden] if first_input is None else [hidden, first_input]
         streams, num_rows = self._execute(self._run_layers, spans, inputs), len(hidden)
-        taps = hidden.new_empty(num_rows, len(tap_layers), hidden.shape[1])
-        for tap, depth in enumerate(tap_layers):
-            taps[:, tap] = streams[depth][:num_rows]
-        return streams[-1][:num_rows].clone(), taps
+        tapped = [streams[depth] for depth in tap_layers]
+        taps = torch.stack(tapped, 1) if tapped else hidden.new_empty(num_rows, 0, hidden.shape[1])
+        return streams[-1][:num_rows].clone(), taps[:num_rows]
 
-    def store_context(self, context: Tensor, spans: Sequence[Span]) -> None:
+    def store_context(self, context: Tensor, spans: Spans) -> None:
         self._execute(self._cache_everywhere, spans, [context])
 
     @abstractmethod
-    def _execute(self, run: Pass, spans: Sequence[Span], inputs: list[Tensor]) -> list[Tensor]:
+    def _execute(self, run: Pass, spans: Spans, inputs: list[Tensor]) -> list[Tensor]:
         """The results may have spare rows, and hold only until the next call."""
 
     @abstractmethod

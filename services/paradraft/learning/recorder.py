@@ -89,7 +89,7 @@ class TrafficRecorder:
         end = len(tokens) - 1
         start = max(0, end - MAX_ROWS, num_prompt_tokens - MAX_PROMPT_ROWS)
         try:
-            states = ended.read_states(start, end)
+            states = ended.read_states(start, end).copy()
         except torch.OutOfMemoryError:
             states = torch.empty(0)
         if len(states) < MIN_GENERATED:

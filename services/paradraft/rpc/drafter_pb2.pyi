@@ -60,6 +60,7 @@ class HandshakeResponse(google.protobuf.message.Message):
     LINK_PORT_FIELD_NUMBER: builtins.int
     WHY_NO_LINK_FIELD_NUMBER: builtins.int
     KEEPS_LINK_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
@@ -78,6 +79,8 @@ class HandshakeResponse(google.protobuf.message.Message):
     """of the TCPStore where the link's ends meet, or 0 with the reason below"""
     why_no_link: builtins.str
     keeps_link: builtins.bool
+    device: builtins.str
+    """as `link_device`. If both are the same, the workers can share memory"""
     source: builtins.str
     version: builtins.int
     pid: builtins.int
@@ -98,12 +101,13 @@ class HandshakeResponse(google.protobuf.message.Message):
         link_port: builtins.int = ...,
         why_no_link: builtins.str = ...,
         keeps_link: builtins.bool = ...,
+        device: builtins.str = ...,
         source: builtins.str = ...,
         version: builtins.int = ...,
         pid: builtins.int = ...,
         node: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "epoch", b"epoch", "extra_seconds", b"extra_seconds", "keeps_link", b"keeps_link", "link_port", b"link_port", "max_context", b"max_context", "node", b"node", "pid", b"pid", "shortcut_key", b"shortcut_key", "source", b"source", "tap_layers", b"tap_layers", "version", b"version", "why_no_link", b"why_no_link"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "device", b"device", "epoch", b"epoch", "extra_seconds", b"extra_seconds", "keeps_link", b"keeps_link", "link_port", b"link_port", "max_context", b"max_context", "node", b"node", "pid", b"pid", "shortcut_key", b"shortcut_key", "source", b"source", "tap_layers", b"tap_layers", "version", b"version", "why_no_link", b"why_no_link"]) -> None: ...
 
 global___HandshakeResponse = HandshakeResponse
 
@@ -122,8 +126,8 @@ class Context(google.protobuf.message.Message):
     sequence_id: builtins.int
     start: builtins.int
     states: builtins.bytes
-    """[rows, taps, hidden size], little-endian bfloat16. If a call's are all empty, they come over
-    the link instead, as one tensor.
+    """[rows, taps, hidden size], little-endian bfloat16. If a call's are all empty, they lie in the
+    shared memory or come over the link instead, as one tensor.
     """
     first_token: builtins.int
     """For a drafter that taps no layer, when `start` is 0."""
@@ -201,7 +205,9 @@ class DraftRequest(google.protobuf.message.Message):
             """its last token is the anchor"""
 
         @property
-        def sampling(self) -> paradraft.rpc.sampling_pb2.Sampling: ...
+        def sampling(self) -> paradraft.rpc.sampling_pb2.Sampling:
+            """greedy if unset"""
+
         def __init__(
             self,
             *,
@@ -219,20 +225,68 @@ class DraftRequest(google.protobuf.message.Message):
     EPOCH_FIELD_NUMBER: builtins.int
     ROUND_FIELD_NUMBER: builtins.int
     SEQUENCES_FIELD_NUMBER: builtins.int
+    SHARED_MEMORY_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     round: builtins.int
     @property
     def sequences(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DraftRequest.Sequence]: ...
+    @property
+    def shared_memory(self) -> global___SharedMemory:
+        """In a call without sequences, and only by the Unix socket: where this epoch's states will lie."""
+
     def __init__(
         self,
         *,
         epoch: builtins.int = ...,
         round: builtins.int = ...,
         sequences: collections.abc.Iterable[global___DraftRequest.Sequence] | None = ...,
+        shared_memory: global___SharedMemory | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "round", b"round", "sequences", b"sequences"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["shared_memory", b"shared_memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "round", b"round", "sequences", b"sequences", "shared_memory", b"shared_memory"]) -> None: ...
 
 global___DraftRequest = DraftRequest
+
+@typing.final
+class SharedMemory(google.protobuf.message.Message):
+    """The verifier's. A round's states lie at its start, and those of Extend at its end."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUM_BYTES_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ALLOCATION_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    COUNTER_FIELD_NUMBER: builtins.int
+    COUNTER_OFFSET_FIELD_NUMBER: builtins.int
+    EVENT_FIELD_NUMBER: builtins.int
+    num_bytes: builtins.int
+    path: builtins.str
+    """Between CPUs: an anonymous file that the verifier holds open."""
+    name: builtins.str
+    allocation: builtins.bytes
+    """On a GPU: CUDA IPC's handles, as torch describes a shared storage."""
+    offset: builtins.int
+    counter: builtins.bytes
+    counter_offset: builtins.int
+    event: builtins.bytes
+    """which the verifier records after each write"""
+    def __init__(
+        self,
+        *,
+        num_bytes: builtins.int = ...,
+        path: builtins.str = ...,
+        name: builtins.str = ...,
+        allocation: builtins.bytes = ...,
+        offset: builtins.int = ...,
+        counter: builtins.bytes = ...,
+        counter_offset: builtins.int = ...,
+        event: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "counter", b"counter", "counter_offset", b"counter_offset", "event", b"event", "name", b"name", "num_bytes", b"num_bytes", "offset", b"offset", "path", b"path"]) -> None: ...
+
+global___SharedMemory = SharedMemory
 
 @typing.final
 class DraftResponse(google.protobuf.message.Message):

@@ -28,7 +28,7 @@ def encode_sampling(sampling: Sampling) -> sampling_pb2.Sampling:
 
 def decode_sampling(message: sampling_pb2.Sampling) -> Sampling:
     cut_offs = message.temperature, message.top_p, message.top_k
-    return Sampling(*cut_offs, message.seed, message.choice, message.min_p)
+    return Sampling(*cut_offs, message.seed, message.choice, message.min_p, message.follows_vllm)
 
 
 def encode_request(request: Request) -> verifier_pb2.GenerateRequest:

@@ -24,6 +24,7 @@ class Sampling(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     CHOICE_FIELD_NUMBER: builtins.int
     MIN_P_FIELD_NUMBER: builtins.int
+    FOLLOWS_VLLM_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """0 is greedy"""
     top_p: builtins.float
@@ -34,6 +35,8 @@ class Sampling(google.protobuf.message.Message):
     choice: builtins.int
     min_p: builtins.float
     """0 keeps every token"""
+    follows_vllm: builtins.bool
+    """asks a drafter for the noise that vLLM derives from the seed"""
     def __init__(
         self,
         *,
@@ -43,7 +46,8 @@ class Sampling(google.protobuf.message.Message):
         seed: builtins.int = ...,
         choice: builtins.int = ...,
         min_p: builtins.float = ...,
+        follows_vllm: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["choice", b"choice", "min_p", b"min_p", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["choice", b"choice", "follows_vllm", b"follows_vllm", "min_p", b"min_p", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
 
 global___Sampling = Sampling

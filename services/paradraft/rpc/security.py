@@ -56,7 +56,7 @@ def check_client() -> None:
 
 
 def check_host(host: str) -> None:
-    if not (call_metadata() or _is_loopback(host)):
+    if not (call_metadata() or is_loopback(host)):
         raise UserError(
             f"A worker listens on {host} only with a token. "
             f"Set {TOKEN_VARIABLE} to one secret for the gateway and all its workers."
@@ -121,7 +121,7 @@ def _read_tls(name: str) -> bytes:
     return content
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         found = socket.getaddrinfo(host, None)
     except (OSError, UnicodeError) as error:

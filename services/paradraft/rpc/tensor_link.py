@@ -19,6 +19,8 @@ import torch
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import Store, TCPStore  # which torch.distributed leaves untyped
 
+from paradraft.rpc.security import is_loopback
+
 SET_UP_SECONDS = 30.0
 TRANSFER_SECONDS = 10.0
 ABORT_SECONDS = 1.0
@@ -32,6 +34,7 @@ class _Transfer(NamedTuple):
     tensor: Tensor
     is_written: Any  # a CUDA event, or None
     done: Future[None]
+    is_under_way: Future[Any]  # with a CUDA event for its end, or None once it has ended
 
 
 def identify(device: torch.device) -> str:
@@ -83,14 +86,13 @@ class TensorLink:
 
     def transfer(self, tensor: Tensor) -> Future[None]:
         """Sends it, or fills it."""
-        is_written = (
-            torch.cuda.current_stream(self.device).record_event() if tensor.is_cuda else None
-        )
-        transfer = _Transfer(tensor, is_written, Future())
-        if self._is_closed:
-            transfer.done.set_exception(ConnectionError("the link is closed"))
-        else:
-            self._transfers.put(transfer)
+        return self._queue(tensor).done
+
+    def receive(self, tensor: Tensor) -> Future[None]:
+        """Work that follows finds the tensor filled, unless the future fails. Only a GPU waits."""
+        transfer = self._queue(tensor)
+        if has_come := transfer.is_under_way.result(TRANSFER_SECONDS):
+            has_come.wait(torch.cuda.current_stream(self.device))
         return transfer.done
 
     def close(self) -> None:
@@ -98,6 +100,17 @@ class TensorLink:
         self._transfers.put(None)
         if self.device.type == "cuda" and self.ready.done():
             self._thread.join(ABORT_SECONDS)  # until then, a stuck kernel could stall the caller's
+
+    def _queue(self, tensor: Tensor) -> _Transfer:
+        is_written = (
+            torch.cuda.current_stream(self.device).record_event() if tensor.is_cuda else None
+        )
+        transfer = _Transfer(tensor, is_written, Future(), Future())
+        if self._is_closed:
+            _fail(transfer, "the link is closed")
+        else:
+            self._transfers.put(transfer)
+        return transfer
 
     def _run(self, meet: Callable[[], Store], peer: str) -> None:
         group, seconds, is_cuda = None, SET_UP_SECONDS, self.device.type == "cuda"
@@ -111,10 +124,12 @@ class TensorLink:
                     self._move(group, transfer, seconds)
                 except (RuntimeError, OSError) as error:
                     self._is_closed = True
-                    transfer.done.set_exception(ConnectionError(str(error).partition("\n")[0]))
+                    _fail(transfer, str(error).partition("\n")[0])
                     break
                 self.num_transfers += 1
                 transfer.done.set_result(None)
+                if not is_cuda:
+                    transfer.is_under_way.set_result(None)
                 seconds = TRANSFER_SECONDS
         if group:
             with suppress(RuntimeError):
@@ -125,6 +140,9 @@ class TensorLink:
             transfer.is_written.wait()  # only this thread's stream does
         start = group.send if self._rank == _SENDER else group.recv
         work = start([transfer.tensor], 1 - self._rank, 0)
+        if transfer.is_written:
+            work.block_current_stream()
+            transfer.is_under_way.set_result(torch.cuda.current_stream().record_event())
         deadline = time.monotonic() + seconds
         while transfer.is_written and not work.is_completed():  # NCCL's wait cannot be called off
             if self._is_closed or time.monotonic() > deadline:
@@ -133,9 +151,17 @@ class TensorLink:
         work.wait(timedelta(seconds=seconds))
 
 
+def _fail(transfer: _Transfer, reason: str) -> None:
+    for future in (transfer.done, transfer.is_under_way):
+        if not future.done():
+            future.set_exception(ConnectionError(reason))
+
+
 def _join(store: Store, rank: int, peer: str, *, is_cuda: bool) -> Any:
     """A group apart from torch's default one, which may be vLLM's."""
     if is_cuda:
+        if is_loopback(peer):  # or NCCL would listen on an outward address
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         nccl: Any = distributed.ProcessGroupNCCL
         with _without_watchdog():
             return nccl(store, rank, 2, nccl.Options(is_high_priority_stream=True))

@@ -44,12 +44,10 @@ def dry_run(settings: ServeSettings, model: ModelSource, source: str) -> None:
 
     print(f"{settings.model} on the {settings.engine} engine, with the drafter {source}")
     _show(plan)
-    if (
-        drafter
-        and settings.transport == "nccl"
-        and (obstacle := why_no_link(device, drafter.device))
-    ):
-        print(f"Hidden states would go by gRPC: {obstacle}.")
+    if drafter and settings.transport in ("ipc", "nccl") and device != drafter.device:
+        obstacle = why_no_link(device, drafter.device)
+        if obstacle or settings.transport == "ipc":
+            print(f"Hidden states would go through the host: {obstacle or 'the devices differ'}.")
     if is_assumed and gpus.keys() & plan.holdings.keys():
         print(f"GPUs of {sizes[0] / GIB:.1f} GiB are assumed. --gpu-memory sets their size.")
     if settings.engine_arg:

@@ -14,6 +14,7 @@ from paradraft.learning.store import Limits, RecordingSettings
 from paradraft.models.source import ModelSource
 from paradraft.verifier.interface import Engine
 from paradraft.verifier.native.loading import load_engine
+from paradraft.verifier.vllm.releases import check_release
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ def _build_vllm(
         from paradraft.drafter.worker import serving
         from paradraft.rpc.security import ensure_token
 
-        loading.check_installation()
+        check_release()
         ensure_token()
         drafter = load_drafter(config.drafter, model, open_backend(config))
         address = parts.enter_context(serving(drafter, "127.0.0.1", 0))

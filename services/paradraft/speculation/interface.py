@@ -8,14 +8,11 @@ from itertools import accumulate
 from operator import mul
 from typing import ClassVar, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
-
 from paradraft.core.errors import UserError
 from paradraft.core.sampling import Sampling
 from paradraft.speculation.recording import Ended
+from paradraft.speculation.states import StateRows
 
-STATE_DTYPE = torch.bfloat16  # of hidden states that leave the verifier
 TAP_DEPTHS = (0, 1, 2 / 3, 1 / 3)  # between the first tap and the last, the most useful first
 
 
@@ -70,7 +67,7 @@ class DraftInput(NamedTuple):
     sampling: Sampling
     is_seeded: bool
     room: int  # for draft tokens, before the sequence's limit
-    read_states: Callable[[int, int], Tensor]  # of a range of positions, or of its known end
+    read_states: Callable[[int, int], StateRows]  # of a range of positions, or of its known end
     grammar: Constraint | None = None
     is_foreseeable: bool = True  # not where rules or noise that the drafter lacks choose the text
     brief: Brief = Brief()
@@ -106,7 +103,7 @@ class Context(NamedTuple):
 
     sequence_id: int
     start: int
-    states: Tensor  # [rows, taps, hidden_size], from position `start` on
+    states: StateRows  # from position `start` on
     next_tokens: Sequence[int]  # the token that followed each row
     first_token: int = 0  # these two are for a drafter that taps no layer, when `start` is 0
     cache_salt: str = ""
@@ -151,17 +148,20 @@ class Drafter(Protocol):
     def reading_seconds(self) -> float:
         """What catching up on tokens took before that."""
 
+    @property
+    def reads_beside(self) -> bool:
+        """If it can take in a prompt's states while the verifier steps, at no cost to the step."""
+
     def extend(self, contexts: Sequence[Context]) -> None:
-        """Hands over states that are too many for a round, such as a prompt's."""
+        """Hands over states that are too many for a round, such as a prompt's. It need not wait."""
+
+    def await_backlog(self) -> None:
+        """Before the call after `extend`. If that is late, `spec` is None until it is done."""
 
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
         """One draft a request, possibly empty. Nothing in it can be trusted."""
 
     def release(self, sequence_id: int) -> None: ...
-
-
-def select_layers(states: Tensor, held: tuple[int, ...], wanted: tuple[int, ...]) -> Tensor:
-    return states if wanted == held else states[:, [held.index(layer) for layer in wanted]]
 
 
 def usual_taps(num_layers: int, count: int = 3) -> tuple[int, ...]:

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from torch import Tensor
-
 from paradraft.core.generation import Recording
+from paradraft.speculation.states import StateRows
 
 
 class Ended(NamedTuple):
@@ -17,7 +16,7 @@ class Ended(NamedTuple):
     num_prompt_tokens: int
     recording: Recording
     layers: tuple[int, ...]
-    read_states: Callable[[int, int], Tensor]  # of a range of positions, or of its known end
+    read_states: Callable[[int, int], StateRows]  # of a range of positions, or of its known end
     party: str = ""  # for whom its answer may be a draft
 
     @property

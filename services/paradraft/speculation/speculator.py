@@ -119,7 +119,9 @@ class Speculator:
         pairs = list(zip(targets, self._draft_locally(targets, plan), strict=True))
         unsure = [t for t, own in pairs if not any(self._is_sure(t, one, plan) for one in own)]
         round_ = self._run_round(
-            unsure, plan._replace(reading_per_token=0) if has_prompts else plan
+            unsure,
+            plan._replace(reading_per_token=0) if has_prompts else plan,
+            is_alone=load.num_sequences == 1 and not has_prompts,
         )
         if round_.drafts:
             self._round_times.add(round_.seconds)
@@ -167,14 +169,15 @@ class Speculator:
         is_greedy, claims_it = target.sampling.is_greedy, draft.confidences[0] >= plan.sure_lookup
         return claims_it and not self._calibrator.is_discredited(draft, is_greedy=is_greedy)
 
-    def _run_round(self, targets: Sequence[DraftInput], plan: Plan) -> Round:
+    def _run_round(self, targets: Sequence[DraftInput], plan: Plan, *, is_alone: bool) -> Round:
         if not (targets and plan.round_length and self._rounds and self._spec):
             return NO_ROUND
         if plan.is_probe:
             targets = [self._choose_probe(targets, self._spec)]
         began = time.perf_counter()
         give_up_below = self._calibrator.as_claimed("model", plan.give_up_below)
-        round_ = self._rounds.run(targets, self._spec, plan._replace(give_up_below=give_up_below))
+        plan = plan._replace(give_up_below=give_up_below)
+        round_ = self._rounds.run(targets, self._spec, plan, is_alone=is_alone)
         own = round_.pass_seconds + round_.reading_seconds
         self.round_cost = RoundCost(time.perf_counter() - began - own, own)
         return round_

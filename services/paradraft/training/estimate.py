@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Sequence
 
-from paradraft.speculation.interface import STATE_DTYPE
+from paradraft.speculation.states import STATE_DTYPE
 from paradraft.training.data.questions import Question
 from paradraft.training.settings import TrainSettings
 

@@ -14,8 +14,8 @@ from paradraft.kernels.backend import Span, blocks_for
 from paradraft.kernels.cpu.backend import CBackend
 from paradraft.kernels.hardware import open_backend
 from paradraft.models.source import ModelSource
-from paradraft.speculation.interface import STATE_DTYPE
 from paradraft.speculation.recording import Ended
+from paradraft.speculation.states import STATE_DTYPE
 from paradraft.training.data.answer_store import AnswerStore
 from paradraft.training.data.questions import Prompt, Question
 from paradraft.training.data.shard import Answer
@@ -125,4 +125,4 @@ class _StoreRecorder:
 
     def record(self, ended: Ended) -> None:
         answer = Answer(ended.sequence_id, ended.num_prompt_tokens, torch.tensor(ended.tokens))
-        self._store.add(answer, ended.read_states(0, len(ended.tokens) - 1).cpu())
+        self._store.add(answer, ended.read_states(0, len(ended.tokens) - 1).copy().cpu())

@@ -16,13 +16,14 @@ from paradraft.drafter.worker import serving
 from paradraft.kernels.hardware import open_backend
 from paradraft.models.source import ModelSource
 from paradraft.rpc.security import ensure_token
-from paradraft.speculation.interface import STATE_DTYPE
+from paradraft.speculation.states import STATE_DTYPE
 from paradraft.training.data.answer_store import AnswerStore
 from paradraft.training.data.questions import Prompt, Question
 from paradraft.training.data.shard import Answer
 from paradraft.training.evaluation import LoggedDrafter, Rollouts, roll_out, run_to_completion
-from paradraft.verifier.vllm.loading import check_installation, load_engine
+from paradraft.verifier.vllm.loading import load_engine
 from paradraft.verifier.vllm.options import STATE_CACHE_BYTES, PluginOptions
+from paradraft.verifier.vllm.releases import check_release
 
 if TYPE_CHECKING:
     from paradraft.verifier.vllm.engine import VllmEngine
@@ -37,7 +38,7 @@ class VllmVerifier:
         self, model: ModelSource, settings: VllmSettings, hardware: Hardware, longest: int
     ) -> None:
         """`longest` is the most tokens that a prompt and its answer may have."""
-        check_installation()
+        check_release()
         self._model, self._hardware = model, hardware
         self._outline = model.dimensions
         self.max_model_len = min(longest, self._outline.max_positions)

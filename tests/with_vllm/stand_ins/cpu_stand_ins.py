@@ -17,6 +17,7 @@ def install():
     import vllm.v1.worker.cpu.shm  # noqa: F401  (vLLM's own stand-ins for CUDA streams)
     from vllm import _cpu_ops, _custom_ops
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.worker.gpu.metrics import logits
 
     torch.ops._C.init_cpu_memory_env = lambda _: None
@@ -29,6 +30,18 @@ def install():
     logits._num_nans_kernel = defaultdict(lambda: count_nans)  # the interpreter has no libdevice
     _custom_ops.rotary_embedding = rotate
     EngineArgs.create_engine_config = without_compiling(EngineArgs.create_engine_config)
+    CpuPlatform.check_and_update_config = keeping_the_scheduler(CpuPlatform.check_and_update_config)
+
+
+def keeping_the_scheduler(update_config):
+    """On a GPU it is asynchronous, which vLLM turns off for a CPU."""
+
+    def update(config):
+        is_asynchronous = config.scheduler_config.async_scheduling
+        update_config(config)
+        config.scheduler_config.async_scheduling = is_asynchronous
+
+    return staticmethod(update)
 
 
 def without_compiling(create_config):

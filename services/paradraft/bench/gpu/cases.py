@@ -1,10 +1,9 @@
 """The verifier's steps and the drafter's rounds."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import count, islice, product
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,13 +11,14 @@ import torch
 from paradraft.bench import random_models
 from paradraft.bench.gpu.table import BATCHES, Case, Table
 from paradraft.bench.random_models import NUM_DRAFTS
+from paradraft.core.errors import UserError
 from paradraft.core.sampling import Sampling
 from paradraft.drafter.checkpoint import EMBEDDING, tensor_shapes
 from paradraft.drafter.config import Algorithm, DrafterConfig
-from paradraft.drafter.local import LocalDrafter
 from paradraft.inference.model import LanguageModel
 from paradraft.kernels.backend import Backend, Span, blocks_for
-from paradraft.speculation.interface import STATE_DTYPE, Context, DraftRequest
+from paradraft.speculation.interface import Context, Drafter, DraftRequest
+from paradraft.speculation.states import STATE_DTYPE, StateRows
 
 ROWS_A_ROUND = 4  # that are new to the drafter, for each sequence
 SAMPLINGS = {"greedy": Sampling(), "sampled": Sampling(temperature=0.7, top_p=0.95)}
@@ -53,37 +53,43 @@ def time_steps(shape: Shape, context: int, backend: Backend, table: Table) -> No
 def time_rounds(
     shape: Shape, algorithm: Algorithm, context: int, backend: Backend, table: Table
 ) -> None:
-    drafter = LocalDrafter(
-        random_models.drafter(shape, algorithm, backend), random_models.RandomModel(shape), backend
-    )
-    context, sequence_ids = min(context, drafter.spec.max_context), count()
-    states, ends = random_states(shape, algorithm, context, backend), defaultdict[int, int](int)
+    drafter = random_models.local_drafter(shape, algorithm, backend)
+    cases = RoundCases(drafter, drafter.config, context, backend, table)
+    name = f"Round of {algorithm}, {cases.context} tokens"
+    table.add({f"{name}, {way}": partial(cases.make, SAMPLINGS[way]) for way in SAMPLINGS})
 
-    def news(sequence_id: int, num_rows: int) -> Context:
-        ends[sequence_id] += num_rows
-        return Context(sequence_id, ends[sequence_id] - num_rows, states[:num_rows], [1] * num_rows)
 
-    def case(sampling: Sampling, batch: int) -> Case:
-        own = list(islice(sequence_ids, batch))
-        for sequence_id in own:  # each round adds rows, so the middle one has that context
-            drafter.extend(
-                [news(sequence_id, max(1, context - table.num_runs * ROWS_A_ROUND // 2))]
-            )
+class RoundCases:
+    def __init__(
+        self, drafter: Drafter, config: DrafterConfig, context: int, backend: Backend, table: Table
+    ) -> None:
+        self.context = min(context, config.max_context)
+        self._drafter, self._config, self._backend = drafter, config, backend
+        # Each round adds rows, so the middle one has that context.
+        self._num_first_rows = max(1, self.context - table.num_runs * ROWS_A_ROUND // 2)
+        shape = self.context, len(config.tap_layers), config.state_width
+        self._states = torch.randn(shape, device=backend.device).to(STATE_DTYPE)
+        self._ends: list[int] = []  # by sequence
+
+    def make(self, sampling: Sampling, batch: int) -> Case:
+        own = range(len(self._ends), len(self._ends) + batch)
+        self._ends += [0] * batch
+        for sequence_id in own:
+            self._drafter.extend([self._add_rows(sequence_id, self._num_first_rows)])
+            self._drafter.await_backlog()
 
         def work() -> None:
-            asked = [DraftRequest(news(i, ROWS_A_ROUND), NUM_DRAFTS, sampling) for i in own]
-            if not all(draft.tokens for draft in drafter.draft(asked)):
-                raise MemoryError("The drafter's cache is full.")
+            news = [self._add_rows(sequence_id, ROWS_A_ROUND) for sequence_id in own]
+            drafts = self._drafter.draft([DraftRequest(one, NUM_DRAFTS, sampling) for one in news])
+            if not all(draft.tokens for draft in drafts):
+                raise UserError("The drafter did not answer, or its cache is full.")
 
-        return Case(work, _count_round_bytes(drafter.config, backend, batch * context))
+        return Case(work, _count_round_bytes(self._config, self._backend, batch * self.context))
 
-    name = f"Round of {algorithm}, {context} tokens"
-    table.add({f"{name}, {way}": partial(case, SAMPLINGS[way]) for way in SAMPLINGS})
-
-
-def random_states(shape: Shape, algorithm: Algorithm, rows: int, backend: Backend) -> torch.Tensor:
-    num_taps = len(random_models.drafter_config(shape, algorithm).tap_layers)
-    return torch.randn(rows, num_taps, shape["hidden_size"]).to(backend.device, STATE_DTYPE)
+    def _add_rows(self, sequence_id: int, num_rows: int) -> Context:
+        start = self._ends[sequence_id]
+        self._ends[sequence_id] += num_rows
+        return Context(sequence_id, start, StateRows(self._states, range(num_rows)), [1] * num_rows)
 
 
 def _step(model: LanguageModel, spans: list[Span], taps: Sequence[int], sampling: Sampling) -> None:

@@ -13,8 +13,7 @@ import torch
 from paradraft.bench.gpu.cases import Shape, time_rounds, time_steps
 from paradraft.bench.gpu.isolation import Isolated
 from paradraft.bench.gpu.table import Table, print_heading
-from paradraft.bench.gpu.transfers import time_transfers
-from paradraft.core.generation import Transport
+from paradraft.bench.gpu.transfers import WAYS, time_hop
 from paradraft.core.settings.engine import Hardware
 from paradraft.drafter.config import Algorithm
 from paradraft.kernels.backend import Backend
@@ -31,10 +30,10 @@ def run(shape: Shape, device: str, repeats: int, contexts: Sequence[int] = CONTE
     groups: dict[str, Group] = {}
     for context in contexts:
         groups[f"Steps at {context}"] = partial(time_steps, shape, context)
+    for way in WAYS:
+        groups[f"Rounds by {way}"] = partial(time_hop, shape, way, min(contexts))
     for algorithm, context in product(get_args(Algorithm), contexts):
         groups[f"{algorithm} at {context}"] = partial(time_rounds, shape, algorithm, context)
-    for transport in get_args(Transport):
-        groups[f"Transfers by {transport}"] = partial(time_transfers, shape, transport)
     return run_groups(groups, device, repeats)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.kernels.backend import Backend, Decoder, Span
+from paradraft.kernels.backend import Backend, Decoder, Spans
 from paradraft.models.spec import ModelSpec
 from paradraft.models.weights import LayerWeights, Projection, assemble_layer
 
@@ -26,7 +26,7 @@ class ConvolvedDecoder:
     def forward(
         self,
         hidden: Tensor,
-        spans: Sequence[Span],
+        spans: Spans,
         tap_layers: Sequence[int] = (),
         first_input: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -36,7 +36,7 @@ class ConvolvedDecoder:
             hidden = layer.forward(hidden, spans)
         return hidden, hidden.new_empty(len(hidden), 0, hidden.shape[1])
 
-    def store_context(self, context: Tensor, spans: Sequence[Span]) -> None:
+    def store_context(self, context: Tensor, spans: Spans) -> None:
         for layer in self._layers:
             layer.attention.store_context(context, spans)
 
@@ -55,7 +55,7 @@ class _Layer:
         self._around_attention = _Convolutions(checkpoint, f"{prefix}attention_conv", backend)
         self._around_mlp = _Convolutions(checkpoint, f"{prefix}mlp_conv", backend)
 
-    def forward(self, hidden: Tensor, spans: Sequence[Span]) -> Tensor:
+    def forward(self, hidden: Tensor, spans: Spans) -> Tensor:
         def attend(rows: Tensor) -> Tensor:
             return self.attention.forward(torch.zeros_like(rows), spans, first_input=rows)[0]
 

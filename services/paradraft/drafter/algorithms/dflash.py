@@ -6,11 +6,11 @@ predicts the token after its own place. In the fill-in layout it predicts the to
 
 from torch import Tensor
 
-from paradraft.drafter.algorithms.network import Network, NewRows
+from paradraft.drafter.algorithms.network import Network
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.drafter.sampler import DraftSampler
+from paradraft.drafter.rows import NewRows
+from paradraft.drafter.sampler import Sampler
 from paradraft.kernels.backend import Backend
-from paradraft.speculation.interface import Draft
 
 
 class DFlash(Network):
@@ -26,7 +26,7 @@ class DFlash(Network):
     def store_context(self, rows: NewRows) -> None:
         self._decoder.store_context(self._context_norm(self._fc(rows.features)), rows.spans)
 
-    def draft(self, rows: NewRows, sampler: DraftSampler, num_drafts: int) -> list[Draft]:
+    def draft(self, rows: NewRows, sampler: Sampler, num_drafts: int) -> Tensor:
         logits = self._logits(self._run_blocks(rows, num_drafts))
         return self._draft_independently(logits, sampler, num_drafts)
 
@@ -41,8 +41,7 @@ class DFlash(Network):
         assert self.config.mask_token is not None
         self.store_context(rows)
         num_slots, first = self.num_scratch_rows(num_drafts), self.config.num_idle_slots
-        masks = [self.config.mask_token] * (num_slots - 1)
-        tokens = [token for last in rows.last_rows for token in (rows.next_tokens[last], *masks)]
+        tokens = rows.anchors_with_masks(self.config.mask_token, num_slots - 1)
         slots = self._look_up(self._embedding, tokens)
         if (scale := self.config.scales.input_embedding_scale) != 1:
             slots *= scale

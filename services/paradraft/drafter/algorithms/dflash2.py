@@ -4,14 +4,15 @@ The selector takes each slot's likeliest few tokens, and scores them again by th
 """
 
 import torch
+from torch import Tensor
 
 from paradraft.drafter.algorithms.convolved_decoder import ConvolvedDecoder
 from paradraft.drafter.algorithms.dflash import DFlash
-from paradraft.drafter.algorithms.network import Indices, NewRows, peak_probabilities
+from paradraft.drafter.algorithms.network import peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.drafter.sampler import DraftSampler
+from paradraft.drafter.rows import Indices, NewRows
+from paradraft.drafter.sampler import Sampler
 from paradraft.kernels.backend import Backend, Decoder
-from paradraft.speculation.interface import Draft
 
 
 class DFlash2(DFlash):
@@ -27,7 +28,7 @@ class DFlash2(DFlash):
     def _load_decoder(self, checkpoint: Checkpoint, num_blocks: int) -> Decoder:
         return ConvolvedDecoder(checkpoint, self.backend, num_blocks)
 
-    def draft(self, rows: NewRows, sampler: DraftSampler, num_drafts: int) -> list[Draft]:
+    def draft(self, rows: NewRows, sampler: Sampler, num_drafts: int) -> Tensor:
         assert self.config.dflash2 is not None
         slots = self._run_blocks(rows, num_drafts)
         logits = self._logits(slots).unflatten(0, (-1, num_drafts))
@@ -35,7 +36,7 @@ class DFlash2(DFlash):
         successors = self._successors[candidates].to(logits.dtype)
         projected = self._project(slots).unflatten(0, (-1, num_drafts))
 
-        tokens: Indices = [rows.next_tokens[last] for last in rows.last_rows]
+        tokens: Indices = rows.anchors
         chances = []
         for step in range(num_drafts):
             query = self._look_up(self._predecessors, tokens) * projected[:, step]
@@ -43,4 +44,4 @@ class DFlash2(DFlash):
             ruled_out = logits.new_full(logits[:, step].shape, -torch.inf)
             tokens = sampler.draw(ruled_out.scatter_(1, candidates[:, step], scores))
             chances.append(peak_probabilities(scores))
-        return sampler.finish(torch.stack(chances, dim=1))
+        return torch.stack(chances, dim=1)

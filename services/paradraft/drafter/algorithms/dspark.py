@@ -4,19 +4,17 @@ The Markov head biases each slot's logits by the token before it, and the confid
 likely the slot's draft is to hold. A checkpoint may lack either.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from paradraft.core.sampling import Sampling
+from paradraft.core.generation import MAX_DRAFT_TOKENS
 from paradraft.drafter.algorithms.dflash import DFlash
-from paradraft.drafter.algorithms.network import Indices, NewRows, peak_probabilities
+from paradraft.drafter.algorithms.network import peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.drafter.sampler import DraftSampler
+from paradraft.drafter.rows import Indices, NewRows
+from paradraft.drafter.sampler import Sampler
 from paradraft.kernels.backend import Backend
-from paradraft.kernels.reference.sampling import upload
-from paradraft.speculation.interface import Draft
+from paradraft.kernels.uploads import upload
 
 # The head never sees the logits, whose peak foretells more. The two together foretell the most.
 HEAD_SHARE = 0.25
@@ -31,12 +29,16 @@ class DSpark(DFlash):
             self._markov_bias = self._load_linear(checkpoint, "markov_head.markov_w2")
         if self.config.enable_confidence_head:
             self._confidence = self._load_linear(checkpoint, "confidence_head.proj")
+        if calibration := self.config.calibration:
+            self._fits = upload(
+                calibration.list_fits(MAX_DRAFT_TOKENS), backend.device, torch.float32
+            )
 
-    def draft(self, rows: NewRows, sampler: DraftSampler, num_drafts: int) -> list[Draft]:
+    def draft(self, rows: NewRows, sampler: Sampler, num_drafts: int) -> Tensor:
         slots = self._run_blocks(rows, num_drafts)
         logits = self._head(slots).unflatten(0, (-1, num_drafts))
 
-        tokens: Indices = [rows.next_tokens[last] for last in rows.last_rows]
+        tokens: Indices = rows.anchors
         markov_states = []
         for step_logits in logits.unbind(1):
             if self.config.markov_rank:
@@ -46,18 +48,19 @@ class DSpark(DFlash):
 
         peaks = peak_probabilities(logits)
         if not self.config.enable_confidence_head:
-            return sampler.finish(peaks)
+            return peaks
         if self.config.confidence_head_with_markov:
             slots = torch.cat([slots, torch.stack(markov_states, dim=1).flatten(0, 1)], dim=1)
         scores = self._confidence(slots).float().view(-1, num_drafts)
-        return sampler.finish(self._calibrate(scores, peaks, sampler.samplings).sigmoid())
+        return self._calibrate(scores, peaks, sampler).sigmoid()
 
-    def _calibrate(self, scores: Tensor, peaks: Tensor, samplings: Sequence[Sampling]) -> Tensor:
+    def _calibrate(self, scores: Tensor, peaks: Tensor, sampler: Sampler) -> Tensor:
         calibration = self.config.calibration
         head_share = calibration.head_share if calibration else HEAD_SHARE
         scores = peaks.logit(eps=1e-4).lerp(scores, head_share)
         if calibration is None:
             return scores
-        fits = [calibration.at(sampling.temperature, scores.shape[1]) for sampling in samplings]
-        slopes, offsets = upload(fits, scores.device, scores.dtype).unbind(-1)
+        greedy, sampled = self._fits[:, : scores.shape[1]]
+        warmth = sampler.temperatures().clamp(max=1)[:, None, None]
+        slopes, offsets = greedy.lerp(sampled, warmth).unbind(-1)
         return offsets.addcmul(slopes, scores)

@@ -4,15 +4,14 @@ A row pairs the verifier's state at one position with the token after it, and pr
 after that. Beyond the context no such state exists, so each row takes the output of the one before.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from paradraft.drafter.algorithms.network import Indices, Network, NewRows, peak_probabilities
+from paradraft.drafter.algorithms.network import Network, peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.drafter.sampler import DraftSampler
-from paradraft.kernels.backend import Backend, ChainParts, FusedChain, Span
+from paradraft.drafter.rows import Indices, ListedRows, NewRows
+from paradraft.drafter.sampler import DraftSampler, Sampler
+from paradraft.kernels.backend import Backend, ChainParts, FusedChain, Spans
 from paradraft.speculation.interface import Draft
 
 
@@ -47,11 +46,17 @@ class Eagle3(Network):
     def store_context(self, rows: NewRows) -> None:
         self._run(self._fuse(rows.features), rows.next_tokens, rows.spans)
 
-    def draft(self, rows: NewRows, sampler: DraftSampler, num_drafts: int) -> list[Draft]:
-        context = self._fuse(rows.features), rows.next_tokens, rows.spans
-        if self._fused and not sampler.wants_distributions:
-            return sampler.draw_chains(self._fused, *context, num_drafts)
-        states = self._look_up(self._run(*context), rows.last_rows)
+    def draft_in_one_call(
+        self, rows: ListedRows, sampler: DraftSampler, num_drafts: int
+    ) -> list[Draft] | None:
+        if not self._fused or sampler.wants_distributions:
+            return None
+        states = self._fuse(rows.features)
+        return sampler.draw_chains(self._fused, states, rows.next_tokens, rows.spans, num_drafts)
+
+    def draft(self, rows: NewRows, sampler: Sampler, num_drafts: int) -> Tensor:
+        outputs = self._run(self._fuse(rows.features), rows.next_tokens, rows.spans)
+        states = rows.take_last(outputs, 1)
         tokens: Indices = []
         chances = []
         for step in range(num_drafts):
@@ -63,7 +68,7 @@ class Eagle3(Network):
             chances.append(peak_probabilities(logits))
             if self.config.norm_output:
                 states = normed
-        return sampler.finish(torch.stack(chances, dim=1))
+        return torch.stack(chances, dim=1)
 
     def _fuse(self, features: Tensor) -> Tensor:
         if norms := self._feature_norms:
@@ -71,7 +76,7 @@ class Eagle3(Network):
             features = torch.cat([norm(part.contiguous()) for norm, part in parts], dim=1)
         return self._fc(features)
 
-    def _run(self, states: Tensor, tokens: Indices, spans: Sequence[Span]) -> Tensor:
+    def _run(self, states: Tensor, tokens: Indices, spans: Spans) -> Tensor:
         normed = self._state_norm(states)
         embedded = self._token_norm(self._look_up(self._embedding, tokens))
         residual = normed if self.config.norm_before_residual else states

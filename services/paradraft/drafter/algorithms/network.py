@@ -1,38 +1,16 @@
 """What the four algorithms share: an embedding, decoder layers with a cache, and a head."""
 
 from abc import ABC, abstractmethod
-from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from paradraft.drafter.checkpoint import EMBEDDING, Checkpoint
-from paradraft.drafter.sampler import DraftSampler
-from paradraft.kernels.backend import Backend, Decoder, RowFunction, Span
+from paradraft.drafter.rows import Indices, ListedRows, NewRows
+from paradraft.drafter.sampler import DraftSampler, Sampler
+from paradraft.kernels.backend import Backend, Decoder, RowFunction
 from paradraft.models.weights import Projection, assemble_layer
 from paradraft.speculation.interface import Draft
-
-Indices = list[int] | Tensor
-
-
-class NewRows(NamedTuple):
-    """Several sequences' new context, end to end. Each one's last next token is its anchor."""
-
-    features: Tensor  # [rows, taps * the verifier's hidden size]
-    next_tokens: list[int]
-    spans: list[Span]
-
-    @property
-    def last_rows(self) -> list[int]:
-        return [end - 1 for end in accumulate(span.num_rows for span in self.spans)]
-
-    def scratch(self, offset: int, num_rows: int) -> list[Span]:
-        """Rows at `offset` from each sequence's anchor. The next round writes over them."""
-        return [
-            Span(blocks, start + length + offset, position + length + offset, num_rows)
-            for blocks, start, position, length, _ in self.spans
-        ]
 
 
 class Network(ABC):
@@ -53,14 +31,21 @@ class Network(ABC):
     def store_context(self, rows: NewRows) -> None: ...
 
     @abstractmethod
-    def draft(self, rows: NewRows, sampler: DraftSampler, num_drafts: int) -> list[Draft]:
-        """Stores the rows, and draws the tokens after each anchor."""
+    def draft(self, rows: NewRows, sampler: Sampler, num_drafts: int) -> Tensor:
+        """Stores the rows, and draws the tokens after each anchor. Returns their confidences.
 
-    def _draft_independently(
-        self, logits: Tensor, sampler: DraftSampler, num_drafts: int
-    ) -> list[Draft]:
+        It awaits no result, and with padded rows it uploads nothing, so a graph can hold it.
+        """
+
+    def draft_in_one_call(
+        self, rows: ListedRows, sampler: DraftSampler, num_drafts: int
+    ) -> list[Draft] | None:
+        """In place of `draft`, if the backend has a way."""
+        return None
+
+    def _draft_independently(self, logits: Tensor, sampler: Sampler, num_drafts: int) -> Tensor:
         sampler.draw(logits)
-        return sampler.finish(peak_probabilities(logits).view(-1, num_drafts))
+        return peak_probabilities(logits).view(-1, num_drafts)
 
     def _look_up(self, table: Tensor, indices: Indices) -> Tensor:
         indices = indices if isinstance(indices, Tensor) else self.backend.indices(indices)

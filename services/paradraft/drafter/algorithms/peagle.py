@@ -3,14 +3,13 @@
 Rows beyond the context take a learned mask state and the mask token, and so wait for nothing.
 """
 
-import torch
+from torch import Tensor
 
 from paradraft.drafter.algorithms.eagle3 import Eagle3
-from paradraft.drafter.algorithms.network import NewRows
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.drafter.sampler import DraftSampler
+from paradraft.drafter.rows import NewRows
+from paradraft.drafter.sampler import Sampler
 from paradraft.kernels.backend import Backend
-from paradraft.speculation.interface import Draft
 
 
 class PEagle(Eagle3):
@@ -23,21 +22,10 @@ class PEagle(Eagle3):
     def _fuse_chain(self, checkpoint: Checkpoint, backend: Backend) -> None:
         """It drafts no chain."""
 
-    def draft(self, rows: NewRows, sampler: DraftSampler, num_drafts: int) -> list[Draft]:
+    def draft(self, rows: NewRows, sampler: Sampler, num_drafts: int) -> Tensor:
         assert self.config.mask_token is not None
-        known_states = torch.cat([self._fuse(rows.features), self._mask_state])
-        known_tokens = [*rows.next_tokens, self.config.mask_token]
-        masks = [len(rows.next_tokens)] * (num_drafts - 1)
-
-        order: list[int] = []  # each sequence's new rows, then its masks
-        drafting_rows: list[int] = []
-        for span, last in zip(rows.spans, rows.last_rows, strict=True):
-            order += [*range(last + 1 - span.num_rows, last + 1), *masks]
-            drafting_rows += range(len(order) - num_drafts, len(order))
-        outputs = self._run(
-            self._look_up(known_states, order),
-            [known_tokens[row] for row in order],
-            [span._replace(num_rows=span.num_rows + len(masks)) for span in rows.spans],
-        )
-        logits = self._head(self._norm(self._look_up(outputs, drafting_rows)))
+        masks = self._mask_state, self.config.mask_token, num_drafts - 1
+        rows = rows.with_masks(self._fuse(rows.features), *masks)
+        outputs = self._run(rows.features, rows.next_tokens, rows.spans)
+        logits = self._head(self._norm(rows.take_last(outputs, num_drafts)))
         return self._draft_independently(logits, sampler, num_drafts)

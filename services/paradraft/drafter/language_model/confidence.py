@@ -25,7 +25,7 @@ def rate_draws(
 
 def _rate(tokens: Tensor, logits: Tensor, draw: Draw, sharpness: float) -> float:
     if draw.temperature and draw.top_k != 1:
-        logits = logits + draw.temperature * gumbel_noise(tokens, draw.noise_key)
+        logits = logits + draw.temperature * gumbel_noise(tokens, draw)
     own, *scores = logits.tolist()
     # One that scores higher was cut off. The drawn token may be among them itself.
     return 1 / (1 + sum(math.exp(sharpness * (score - own)) for score in scores if score < own))

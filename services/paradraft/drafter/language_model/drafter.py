@@ -55,6 +55,7 @@ def count_cache_blocks(spec: ModelSpec, backend: Backend) -> int:
 
 class ModelDrafter:
     is_available, num_misses, pass_seconds, reading_seconds = True, 0, 0.0, 0.0
+    reads_beside = False
 
     def __init__(self, source: str, model: ModelSource, backend: Backend) -> None:
         small, rounding = prepare(source, model, backend)
@@ -83,6 +84,9 @@ class ModelDrafter:
     def extend(self, contexts: Sequence[Context]) -> None:
         for context in contexts:
             self.readings.append(context)
+
+    def await_backlog(self) -> None:
+        pass
 
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
         check_lengths(requests)

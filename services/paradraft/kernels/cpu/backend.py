@@ -29,7 +29,7 @@ class CBackend:
     device = torch.device("cpu")
     dtype = torch.float32
     is_bit_exact = True
-    runs_ahead = False
+    runs_ahead = has_graphs = False
 
     def __init__(self, instruction_set: str, num_threads: int) -> None:
         self.name = instruction_set

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from paradraft.kernels.backend import BLOCK_SIZE, Span
+from paradraft.kernels.backend import BLOCK_SIZE, Spans
 from paradraft.kernels.cpu import library
 from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
 from paradraft.kernels.cpu.packing import Arena
@@ -62,7 +62,7 @@ class CDecoder:
     def forward(
         self,
         hidden: Tensor,
-        spans: Sequence[Span],
+        spans: Spans,
         tap_layers: Sequence[int] = (),
         first_input: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -83,19 +83,20 @@ class CDecoder:
         check_memory(status)
         return hidden, taps
 
-    def store_context(self, context: Tensor, spans: Sequence[Span]) -> None:
+    def store_context(self, context: Tensor, spans: Spans) -> None:
         machine, batch = self._machine, self.describe_batch(spans)
         rows = address_of(context, batch.num_rows, self._first_width)
         check_memory(machine.kernels.store_context(machine.pool, self.described, batch, rows))
 
-    def describe_batch(self, spans: Sequence[Span], num_later_rows: int = 0) -> library.Batch:
+    def describe_batch(self, spans: Spans, num_later_rows: int = 0) -> library.Batch:
+        assert isinstance(spans, Sequence)
         fields, blocks, num_rows = array("i"), array("i"), 0
         for span in spans:
             room = len(span.blocks) * BLOCK_SIZE - num_later_rows
             if not 0 <= span.start < span.start + span.num_rows <= room:
                 raise ValueError(f"{span} does not fit its blocks")
             fields.extend((span.num_rows, span.start, span.position, len(blocks), span.num_unread))
-            blocks.extend(span.blocks)
+            blocks.fromlist([*span.blocks])
             num_rows += span.num_rows
         if min(blocks) < 0 or max(blocks) >= self._num_blocks:
             raise ValueError(f"a block lies outside the cache of {self._num_blocks}")

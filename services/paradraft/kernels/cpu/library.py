@@ -78,6 +78,7 @@ class Draw(ctypes.Structure):
         ("top_p", c_float),
         ("top_k", c_int32),
         ("max_gap", c_float),
+        ("follows_vllm", c_int32),
     )
 
 

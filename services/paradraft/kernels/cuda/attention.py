@@ -8,6 +8,7 @@ its own, so that a long context fills the GPU. With many, one program takes the 
 Both merge the same parts in the same order, so the batch does not change a row's arithmetic.
 """
 
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -26,16 +27,20 @@ MAX_SPLIT_ROWS = 64
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that an empty part merges without NaN
 
 
-def describe_tiles(spans: Sequence[Span], group: int) -> tuple[list[int], list[int]]:
-    """The tiles' fields end to end, and the spans' blocks. A tile of zeros does nothing."""
-    rows_per_tile = _count_lanes(group) // group
-    tiles, blocks, row = list[int](), list[int](), 0
+def count_tile_rows(group: int) -> int:
+    return _count_lanes(group) // group
+
+
+def describe_tiles(spans: Sequence[Span], group: int) -> tuple[list[int], "array[int]"]:
+    """The tiles' fields end to end, and the spans' blocks. A tile without rows does nothing."""
+    rows_per_tile = count_tile_rows(group)
+    tiles, blocks, row = list[int](), array("q"), 0
     for span in spans:
         end = span.start + span.num_rows
         for offset in range(0, span.num_rows, rows_per_tile):
             num_rows = min(rows_per_tile, span.num_rows - offset)
             tiles += (row + offset, num_rows, span.start + offset, end, len(blocks))
-        blocks += span.blocks[: blocks_for(end)]
+        blocks.extend(span.blocks[: blocks_for(end)])
         row += span.num_rows
     return tiles, blocks
 

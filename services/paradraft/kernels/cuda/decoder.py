@@ -1,22 +1,30 @@
 """Decoder layers of fused kernels, whose passes run as CUDA graphs of a few sizes."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from paradraft.kernels.backend import BLOCK_SIZE, Backend, Span
-from paradraft.kernels.cuda.attention import TILE_FIELDS, attend, describe_tiles
+from paradraft.kernels.backend import BLOCK_SIZE, Backend, PaddedSpans, Spans
+from paradraft.kernels.cuda.attention import attend
 from paradraft.kernels.cuda.graphs import Replay, open_recorder
+from paradraft.kernels.cuda.layout import (
+    FIELDS_PER_ROW,
+    Layout,
+    lay_out_on_device,
+    pack_layout,
+    unpack_layout,
+)
 from paradraft.kernels.cuda.rowwise import activate, add_and_norm, place_heads
-from paradraft.kernels.passes import Batch, Pass, PassDecoder, places_of
+from paradraft.kernels.passes import Batch, Pass, PassDecoder
 from paradraft.kernels.rope import rotation
+from paradraft.kernels.uploads import upload_into
 from paradraft.models.spec import LayerSpec, ModelSpec
 from paradraft.models.weights import LayerWeights, join
 
-GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # beyond, launches hardly count
+GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1024)
 MAX_GRAPH_BLOCKS = 2**16
 
 
@@ -61,8 +69,6 @@ class FusedLayer:
 
 
 class GraphedDecoder(PassDecoder):
-    """A pass reads its layout from one array: positions, slots, tiles, and then blocks."""
-
     def __init__(
         self,
         backend: Backend,
@@ -77,7 +83,7 @@ class GraphedDecoder(PassDecoder):
         ]
         self._spare_slot = num_blocks * BLOCK_SIZE  # padding writes there
         self._group = config.num_heads // config.num_kv_heads
-        length = (2 + TILE_FIELDS) * GRAPH_ROWS[-1] + MAX_GRAPH_BLOCKS
+        length = FIELDS_PER_ROW * GRAPH_ROWS[-1] + MAX_GRAPH_BLOCKS
         self._layout = torch.zeros(length, dtype=torch.long, device=backend.device)
         self._graphs: dict[tuple[str, int], tuple[list[Tensor], dict[int, Replay]]] = {}
 
@@ -94,47 +100,46 @@ class GraphedDecoder(PassDecoder):
             hidden, change = layer.forward(hidden, source, batch)
         return [*streams, hidden if change is None else hidden + change]
 
-    def _execute(self, run: Pass, spans: Sequence[Span], inputs: list[Tensor]) -> list[Tensor]:
+    def _execute(self, run: Pass, spans: Spans, inputs: list[Tensor]) -> list[Tensor]:
+        if isinstance(spans, PaddedSpans):  # within the caller's graph
+            return self._run(run, lay_out_on_device(spans, self._group, self._spare_slot), inputs)
         key, num_rows = (run.__name__, len(inputs)), len(inputs[0])
         if key not in self._graphs:  # all sizes at once, so that only a warm-up waits
             self._graphs[key] = self._capture_all(run, inputs)
-        fits = num_rows <= GRAPH_ROWS[-1]
+        fits = num_rows <= GRAPH_ROWS[-1] and sum(len(s.blocks) for s in spans) <= MAX_GRAPH_BLOCKS
         size = GRAPH_ROWS[bisect_left(GRAPH_ROWS, num_rows)] if fits else num_rows
-        layout = self._lay_out(spans, size)
-        if not fits or len(layout) > len(self._layout):
-            layout = layout if size == num_rows else self._lay_out(spans, num_rows)
-            return self._run(run, layout, inputs)
+        packed = pack_layout(spans, size, self._group, self._spare_slot)
+        upload_into(layout := self._layout if fits else self._layout.new_empty(len(packed)), packed)
+        if not fits:
+            return self._run(run, unpack_layout(layout, size), inputs)
 
         buffers, replays = self._graphs[key]
-        self._layout[: len(layout)] = layout
         for buffer, rows in zip(buffers, inputs, strict=True):
             buffer[:num_rows] = rows
         return replays[size]()
 
-    def _lay_out(self, spans: Sequence[Span], size: int) -> Tensor:
-        positions, slots = places_of(spans)
-        tiles, blocks = describe_tiles(spans, self._group)
-        positions += [0] * (size - len(positions))
-        slots += [self._spare_slot] * (size - len(slots))
-        tiles += [0] * (TILE_FIELDS * size - len(tiles))
-        return self._backend.indices([*positions, *slots, *tiles, *blocks])
-
-    def _run(self, run: Pass, layout: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-        size = len(inputs[0])
-        bounds = [size, 2 * size, (2 + TILE_FIELDS) * size]
-        positions, slots, tiles, blocks = layout.tensor_split(bounds)
-        rotate = rotation(self._rope, positions, self._backend.dtype)
-        return run(Batch(rotate, slots, partial(attend, tiles, blocks)), *inputs)
+    def _run(self, run: Pass, layout: Layout, inputs: list[Tensor]) -> list[Tensor]:
+        rotate = rotation(self._rope, layout.positions, self._backend.dtype)
+        return run(
+            Batch(rotate, layout.slots, partial(attend, layout.tiles, layout.blocks)), *inputs
+        )
 
     def _capture_all(
         self, run: Pass, inputs: list[Tensor]
     ) -> tuple[list[Tensor], dict[int, Replay]]:
         buffers = [rows.new_zeros(GRAPH_ROWS[-1], rows.shape[1]) for rows in inputs]
+        shared = buffers[0].new_empty(0)  # or each graph would hold on to results of its own
+
+        def work(size: int) -> list[Tensor]:
+            layout, own_inputs = unpack_layout(self._layout, size), [b[:size] for b in buffers]
+            if not (streams := self._run(run, layout, own_inputs)):
+                return []
+            results = shared.resize_(len(streams), *streams[0].shape)  # which never shrinks it
+            return list(torch.stack(streams, out=results))
+
         capture = open_recorder(self._layout.device)
         replays: dict[int, Replay] = {}
-        for size in reversed(GRAPH_ROWS):  # the smaller ones then find room in the pool
-            padding = self._lay_out([], size)
-            self._layout[: len(padding)] = padding
-            work = partial(self._run, run, self._layout, [buffer[:size] for buffer in buffers])
-            replays[size] = capture(work)
+        for size in reversed(GRAPH_ROWS):  # the smaller ones then find room
+            upload_into(self._layout, pack_layout([], size, self._group, self._spare_slot))
+            replays[size] = capture(partial(work, size))
         return buffers, replays

@@ -12,7 +12,8 @@ from paradraft.core.errors import UserError
 from paradraft.core.sampling import Draw
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, ChainParts, Decoder, Head, RowFunction
 from paradraft.kernels.reference.decoder import TorchDecoder
-from paradraft.kernels.reference.sampling import row_probabilities, sample_rows, upload
+from paradraft.kernels.reference.sampling import row_probabilities, sample_rows
+from paradraft.kernels.uploads import upload
 from paradraft.models.spec import ModelSpec
 from paradraft.models.tensors import BLOCK_TYPES
 from paradraft.models.weights import DTYPES, LayerWeights, Projection, Weight, format_of
@@ -20,7 +21,7 @@ from paradraft.models.weights import DTYPES, LayerWeights, Projection, Weight, f
 
 class TorchBackend:
     name = "torch"
-    is_bit_exact = False
+    is_bit_exact = has_graphs = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -31,7 +32,7 @@ class TorchBackend:
         return self
 
     def head(self, weight: Weight) -> Head:
-        return _TorchHead(self.linear(Projection(weight)))
+        return _TorchHead(self.linear(Projection(weight)), self)
 
     def linear(self, projection: Projection) -> RowFunction:
         bias = None if projection.bias is None else self._place(projection.bias)
@@ -91,11 +92,11 @@ class TorchBackend:
 
 
 class _TorchHead:
-    def __init__(self, project: RowFunction) -> None:
-        self._project = project
+    def __init__(self, project: RowFunction, backend: Backend) -> None:
+        self._project, self._backend = project, backend
 
     def logits(self, rows: Tensor) -> Tensor:
         return self._project(rows)
 
     def draw(self, rows: Tensor, draws: Sequence[Draw]) -> Tensor:
-        return sample_rows(self._project(rows), draws, None)
+        return self._backend.sample(self._project(rows), draws)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paradraft.kernels.backend import BLOCK_SIZE, Backend, RowFunction, Span, blocks_for
+from paradraft.kernels.backend import BLOCK_SIZE, Backend, RowFunction, Span, Spans, blocks_for
 from paradraft.kernels.passes import Batch, Pass, PassDecoder, places_of
 from paradraft.kernels.rope import rotation
 from paradraft.models.spec import LayerSpec, ModelSpec
@@ -72,7 +72,8 @@ class TorchDecoder(PassDecoder):
         ]
         self._rope = config.rope
 
-    def _execute(self, run: Pass, spans: Sequence[Span], inputs: list[Tensor]) -> list[Tensor]:
+    def _execute(self, run: Pass, spans: Spans, inputs: list[Tensor]) -> list[Tensor]:
+        assert isinstance(spans, Sequence)
         backend = self._backend
         positions, slots = map(backend.indices, places_of(spans))
         tables = [backend.indices(s.blocks[: blocks_for(s.start + s.num_rows)]) for s in spans]

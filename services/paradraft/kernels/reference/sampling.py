@@ -1,26 +1,15 @@
 """Gumbel-max sampling with keyed noise: the reference for csrc/sample.h. It awaits no result."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from paradraft.core.sampling import Draw
+from paradraft.core.sampling import Draw, absorb, scramble
+from paradraft.kernels.uploads import upload
 
 ROWS_AT_ONCE = 64  # the noise takes tens of bytes a logit
-
-_LOW_32_BITS = 0xFFFFFFFF
-
-
-def upload(
-    values: Sequence[Any] | NDArray[Any], device: torch.device, dtype: torch.dtype = torch.long
-) -> Tensor:
-    """A copy from memory that is not pinned would wait for all that the GPU is doing."""
-    host = torch.as_tensor(values, dtype=dtype)
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 def sample_rows(logits: Tensor, draws: Sequence[Draw], token_ids: Tensor | None) -> Tensor:
@@ -31,9 +20,12 @@ def sample_rows(logits: Tensor, draws: Sequence[Draw], token_ids: Tensor | None)
         return torch.cat([sample_rows(logits[part], draws[part], token_ids) for part in parts])
     if token_ids is None:
         token_ids = torch.arange(logits.shape[1], device=logits.device)
-    keys = [(*divmod(draw.noise_key, 2**32), draw.temperature > 0) for draw in draws]
-    high, low, is_sampled = upload(keys, logits.device).split(1, dim=1)
-    return (_scale(logits, draws) + is_sampled * _noise(token_ids.long(), high, low)).argmax(1)
+    keys = [(*divmod(d.noise_key, 2**32), d.follows_vllm, d.temperature > 0) for d in draws]
+    high, low, follows_vllm, is_sampled = upload(keys, logits.device).split(1, dim=1)
+    mixed = scramble(token_ids.long() ^ low)
+    if any(draw.follows_vllm for draw in draws):
+        mixed = absorb(low, token_ids.long()).where(follows_vllm.bool(), mixed)
+    return (_scale(logits, draws) + is_sampled * _noise(mixed ^ high)).argmax(1)
 
 
 def row_probabilities(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -42,8 +34,10 @@ def row_probabilities(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return _scale(logits, draws).softmax(1).where(is_sampled, certain)
 
 
-def gumbel_noise(token_ids: Tensor, key: int) -> Tensor:
-    return _noise(token_ids, *divmod(key, 2**32))
+def gumbel_noise(token_ids: Tensor, draw: Draw) -> Tensor:
+    high, low = divmod(draw.noise_key, 2**32)
+    mixed = absorb(low, token_ids) if draw.follows_vllm else scramble(token_ids ^ low)
+    return _noise(mixed ^ high)
 
 
 def _scale(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -63,14 +57,6 @@ def _scale(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return scaled
 
 
-def _noise(token_ids: Tensor, high: Tensor | int, low: Tensor | int) -> Tensor:
-    hashed = _scramble(_scramble(token_ids ^ low) ^ high)
-    uniform = (((hashed >> 1).float() + 0.5) * 2**-31).clamp(max=1 - 2**-24)
+def _noise(keyed_ids: Tensor) -> Tensor:
+    uniform = (((scramble(keyed_ids) >> 1).float() + 0.5) * 2**-31).clamp(max=1 - 2**-24)
     return -torch.log(-torch.log1p(-uniform))
-
-
-def _scramble(x: Tensor) -> Tensor:
-    """MurmurHash3's finaliser."""
-    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _LOW_32_BITS
-    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _LOW_32_BITS
-    return x ^ (x >> 16)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,7 +18,6 @@ from paradraft.rpc import drafter_pb2, drafter_pb2_grpc
 from paradraft.rpc.messages import encode_sampling
 from paradraft.rpc.probe import PATIENCE_SECONDS
 from paradraft.rpc.security import call_metadata, open_channel
-from paradraft.rpc.tensor_link import identify
 from paradraft.rpc.transport import host_of
 from paradraft.speculation.interface import (
     NO_DRAFT,
@@ -62,21 +62,20 @@ class RemoteDrafter:
         self._greeting = drafter_pb2.HandshakeRequest(
             model=model, model_fingerprint=fingerprint[0], layers_fingerprint=fingerprint[1]
         )
-        self._device = device or torch.device("cpu")
-        if transport == "nccl":
-            self._greeting.link_device = identify(self._device)
         self._layers = layers
         self._round_seconds, self._extra_seconds = round_seconds, 0.0
         self._channel, self._metadata = open_channel(address), call_metadata()
         self._stub = drafter_pb2_grpc.DrafterStub(self._channel)
-        self._transport = transport
-        self._route = DrafterTransport(self._stub)
+        device = device or torch.device("cpu")
+        self._route = DrafterTransport(self._stub, transport, host_of(address), device)
+        self.reads_beside = device.type == "cuda" or not self._route.is_inline
         self._spec: DrafterSpec | None = None
         self._epoch = 0
         self._round = 0
         self._last_missed_round = 0
         self._probe_seconds = FIRST_PROBE_SECONDS
         self._extension: grpc.Future[Any] | None = None
+        self._extension_deadline = 0.0
         self._closed = threading.Event()
 
     def connect(self, *, may_refuse: bool = True) -> None:
@@ -119,49 +118,53 @@ class RemoteDrafter:
         self._route.close()
 
     @property
-    def has_link(self) -> bool:
-        return self._route.has_link
+    def way(self) -> Transport:
+        return self._route.way
 
     @property
     def is_available(self) -> bool:
-        extension = self._extension
-        return self._spec is not None and (extension is None or extension.done())
+        return self._spec is not None and not self._is_overdue
 
     @property
     def spec(self) -> DrafterSpec | None:
-        if self._extension is not None:
-            if not self._extension.done():
-                return None
+        if self._is_overdue:
+            if self._route.is_sending:  # which would go on spinning on the verifier's GPU
+                self._lose("it does not take the states")
+            return None
+        if self._extension is not None and self._extension.done():
             error, self._extension = self._extension.exception(), None
             if error is not None:
                 self._lose(_describe(error))
         return self._spec
 
     def extend(self, contexts: Sequence[Context]) -> None:
-        """Waits as long as for a round. After that it goes on in the background, and is no miss."""
-        request = drafter_pb2.ExtendRequest(epoch=self._epoch, contexts=self._route.pack(contexts))
-        call = self._stub.Extend.future(request, BACKGROUND_CALL_SECONDS, self._metadata)
-        try:
-            call.exception(timeout=self._round_seconds)
-        except grpc.FutureTimeoutError:
-            if self._route.is_sending:  # which would go on spinning on the verifier's GPU
-                self._lose("it does not take the states")
-                return
-        self._extension = call
+        """It has as long as a round. After that it goes on in the background, and is no miss."""
+        request = drafter_pb2.ExtendRequest(epoch=self._epoch)
+        states = self._route.send_states(contexts, is_backlog=True)
+        for context, own in zip(contexts, states, strict=True):
+            _fill(request.contexts.add(), context, own)
+        self._extension_deadline = time.monotonic() + self._round_seconds
+        self._extension = self._stub.Extend.future(request, BACKGROUND_CALL_SECONDS, self._metadata)
+
+    def await_backlog(self) -> None:
+        if self._extension is not None:
+            with suppress(grpc.FutureTimeoutError):
+                self._extension.exception(max(0, self._extension_deadline - time.monotonic()))
 
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Draft]:
         self._round += 1
         message = drafter_pb2.DraftRequest(epoch=self._epoch, round=self._round)
-        packed = self._route.pack([request.context for request in requests])
-        for context, request in zip(packed, requests, strict=True):
-            message.sequences.add(
-                context=context,
+        states = self._route.send_states([one.context for one in requests], is_backlog=False)
+        for request, own in zip(requests, states, strict=True):
+            sequence = message.sequences.add(
                 num_tokens=request.num_tokens,
-                sampling=encode_sampling(request.sampling),
                 wants_distributions=request.wants_distributions,
                 give_up_below=request.give_up_below,
                 reading_allowance=request.reading_allowance,
             )
+            _fill(sequence.context, request.context, own)
+            if not request.sampling.is_greedy:
+                sequence.sampling.CopyFrom(encode_sampling(request.sampling))
         try:
             reply = self._route.exchange(message, self._round_seconds + self._extra_seconds)
         except (grpc.RpcError, OSError, DecodeError) as error:
@@ -179,11 +182,16 @@ class RemoteDrafter:
             call = self._stub.Release.future(request, BACKGROUND_CALL_SECONDS, self._metadata)
             call.add_done_callback(lambda _: None)  # gRPC cancels a call that nobody refers to
 
+    @property
+    def _is_overdue(self) -> bool:
+        call = self._extension
+        return call is not None and not call.done() and time.monotonic() >= self._extension_deadline
+
     def _shake_hands(self) -> None:
         self._route.end_epoch()
         greeting = drafter_pb2.HandshakeRequest()
         greeting.CopyFrom(self._greeting)
-        greeting.link_port, greeting.link_transfers = self._route.link_so_far
+        self._route.ask_for_link(greeting)
         try:
             reply = self._stub.Handshake(greeting, HANDSHAKE_SECONDS, self._metadata)
         except grpc.RpcError as error:
@@ -195,10 +203,7 @@ class RemoteDrafter:
             raise
         taps = tuple(reply.tap_layers)
         check_taps(taps, self._layers)
-        if self._transport == "auto":
-            self._route.open_shortcut(reply)
-        elif self._transport == "nccl" and taps:
-            self._route.open_link(reply, host_of(self._address), self._device)
+        self._route.open(reply)
         self._epoch, self.worker = reply.epoch, reply
         self._extra_seconds = max(0, min(reply.extra_seconds, MAX_EXTRA_SECONDS))
         block_size = min(reply.block_size, MAX_DRAFT_TOKENS)
@@ -206,7 +211,7 @@ class RemoteDrafter:
 
     def _lose(self, reason: str) -> None:
         log.warning("Decoding without the drafter at %s: %s", self._address, reason)
-        self._spec = None
+        self._spec = self._extension = None
         self._route.end_epoch()
         self.num_misses += 1
         # One that shakes hands but misses every round must not cost a deadline at every probe.
@@ -234,11 +239,20 @@ class RemoteDrafter:
                 return
 
 
+def _fill(message: drafter_pb2.Context, context: Context, states: bytes) -> None:
+    message.sequence_id, message.start = context.sequence_id, context.start
+    message.next_tokens.extend(context.next_tokens)
+    if states:
+        message.states = states
+    elif not context.start:
+        message.first_token, message.cache_salt = context.first_token, context.cache_salt
+
+
 def _decode(message: drafter_pb2.DraftResponse.Draft) -> Draft:
     distributions = [
-        Distribution(list(one.tokens), list(one.probabilities)) for one in message.distributions
+        Distribution(one.tokens[:], one.probabilities[:]) for one in message.distributions
     ]
-    return Draft(list(message.tokens), list(message.confidences), "model", distributions)
+    return Draft(message.tokens[:], message.confidences[:], "model", distributions)
 
 
 def _describe(error: Exception) -> str:

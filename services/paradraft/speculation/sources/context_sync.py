@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from paradraft.core.generation import LONGEST_DRAFT
 from paradraft.speculation.interface import Context, Drafter, DrafterSpec, DraftInput
+from paradraft.speculation.states import NO_STATES
 
 MAX_ROUND_ROWS = LONGEST_DRAFT + 1  # the most that one step commits to a sequence
 MAX_EXTEND_BYTES = 16 * 2**20
 MAX_ROUND_BYTES = 48 * 2**20  # of states, so that a round fits a message
 MAX_ROUND_TOKENS = 2**22  # likewise, where no layer is tapped
-NO_STATES = torch.empty(0)
 
 
 class ContextSync:
@@ -28,23 +26,26 @@ class ContextSync:
             self._epoch, self._num_sent = spec.epoch, {}
         if not spec.tap_layers:
             return [], self._gather_tokens(targets)
-        backlog, ready, num_backlog_bytes, num_round_bytes, is_full = [], [], 0, 0, False
+        backlog, ready, row_bytes, num_backlog_rows, num_round_rows = [], [], 0, 0, 0
+        is_full = False
         for target in targets:
-            num_unsent = len(target.tokens) - 1 - self._num_sent.get(target.sequence_id, 0)
-            if is_full and num_unsent > MAX_ROUND_ROWS:
+            num_sent, end = self._num_sent.get(target.sequence_id, 0), len(target.tokens) - 1
+            if is_full and end - num_sent > MAX_ROUND_ROWS:
                 continue
-            context = self._unsent_context(target, spec.max_context)
-            if len(context.next_tokens) > MAX_ROUND_ROWS:
-                # The newest row stays for the round. What does not fit waits for the next step.
-                num_rows = (MAX_EXTEND_BYTES - num_backlog_bytes) // context.states[0].nbytes
-                is_full = num_rows < len(context.next_tokens) - 1
-                early, context = _split(context, min(num_rows, len(context.next_tokens) - 1))
+            states = target.read_states(max(num_sent, end - spec.max_context), end)
+            start, row_bytes = end - len(states.places), row_bytes or states.row_bytes
+            context = Context(target.sequence_id, start, states, target.tokens[start + 1 :])
+            if end - start > MAX_ROUND_ROWS:
+                # The newest row stays for the round. What does not fit waits for the next call.
+                room = MAX_EXTEND_BYTES // row_bytes - num_backlog_rows
+                is_full = room < end - start - 1
+                early, context = split_context(context, min(room, end - start - 1))
                 if early.next_tokens:
                     backlog.append(early)
-                    num_backlog_bytes += early.states.nbytes
+                    num_backlog_rows += len(early.next_tokens)
             if 0 < len(context.next_tokens) <= MAX_ROUND_ROWS:
-                num_round_bytes += context.states.nbytes
-                if num_round_bytes <= MAX_ROUND_BYTES:
+                num_round_rows += len(context.next_tokens)
+                if num_round_rows * row_bytes <= MAX_ROUND_BYTES:
                     ready.append(context)
         return backlog, ready
 
@@ -66,16 +67,14 @@ class ContextSync:
                 room -= len(news)
         return contexts
 
-    def _unsent_context(self, target: DraftInput, max_context: int) -> Context:
-        num_sent, end = self._num_sent.get(target.sequence_id, 0), len(target.tokens) - 1
-        states = target.read_states(max(num_sent, end - max_context), end)
-        start = end - states.shape[0]
-        return Context(target.sequence_id, start, states, target.tokens[start + 1 :])
 
-
-def _split(context: Context, num_rows: int) -> tuple[Context, Context]:
+def split_context(context: Context, num_rows: int) -> tuple[Context, Context]:
     sequence_id, start, states, next_tokens, *_ = context
+    early, late = (
+        states._replace(places=places)
+        for places in (states.places[:num_rows], states.places[num_rows:])
+    )
     return (
-        Context(sequence_id, start, states[:num_rows], next_tokens[:num_rows]),
-        Context(sequence_id, start + num_rows, states[num_rows:], next_tokens[num_rows:]),
+        Context(sequence_id, start, early, next_tokens[:num_rows]),
+        Context(sequence_id, start + num_rows, late, next_tokens[num_rows:]),
     )

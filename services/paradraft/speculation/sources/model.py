@@ -49,19 +49,44 @@ class ModelDrafts:
         self._vocab_size = vocab_size
         self._is_probabilistic = is_probabilistic
 
-    def run(self, targets: Sequence[DraftInput], spec: DrafterSpec, plan: Plan) -> Round:
-        began = time.perf_counter()
+    def run(
+        self, targets: Sequence[DraftInput], spec: DrafterSpec, plan: Plan, *, is_alone: bool
+    ) -> Round:
+        """A backlog travels beside the next step, if it can and would hold up others."""
+        self.drafter.await_backlog()
         backlog, contexts = self._sync.gather(targets, spec)
-        if backlog:
-            self._sync.mark_sent(backlog)
-            self.drafter.extend(backlog)
-            began = time.perf_counter()
-        if self.drafter.spec != spec:  # still busy with the backlog, or lost
+        if self.drafter.reads_beside and not (is_alone or plan.is_probe):
+            behind = {context.sequence_id for context in backlog}
+            ready = [context for context in contexts if context.sequence_id not in behind]
+            round_ = self._draft(targets, ready, spec, plan)
+            self._hand_over(backlog, spec)
+            return round_
+        while self._hand_over(backlog, spec):
+            self.drafter.await_backlog()
+            goes_on = is_alone and not (contexts or plan.is_probe)
+            backlog, contexts = self._sync.gather(targets, spec) if goes_on else ([], contexts)
+        return self._draft(targets, contexts, spec, plan)
+
+    def release(self, sequence_id: int) -> None:
+        self._sync.release(sequence_id)
+
+    def _hand_over(self, backlog: list[Context], spec: DrafterSpec) -> bool:
+        if not backlog or self.drafter.spec != spec:
+            return False
+        self._sync.mark_sent(backlog)
+        self.drafter.extend(backlog)
+        return True
+
+    def _draft(
+        self, targets: Sequence[DraftInput], contexts: list[Context], spec: DrafterSpec, plan: Plan
+    ) -> Round:
+        if not contexts or self.drafter.spec != spec:  # still busy with a backlog, or lost
             return NO_ROUND
+        began = time.perf_counter()
         self._sync.mark_sent(contexts)
         by_id = {target.sequence_id: target for target in targets}
         requests = [self._ask(by_id[context.sequence_id], context, plan) for context in contexts]
-        replies = zip(requests, self.drafter.draft(requests) if requests else (), strict=False)
+        replies = zip(requests, self.drafter.draft(requests), strict=False)
         drafts = {asked.context.sequence_id: self._vet(draft, asked) for asked, draft in replies}
         if self.drafter.spec != spec:
             return NO_ROUND
@@ -71,9 +96,6 @@ class ModelDrafts:
         reading = _if_possible(self.drafter.reading_seconds, elapsed)
         seconds = elapsed - reading
         return Round(drafts, seconds, _if_possible(self.drafter.pass_seconds, seconds), reading)
-
-    def release(self, sequence_id: int) -> None:
-        self._sync.release(sequence_id)
 
     def _ask(self, target: DraftInput, context: Context, plan: Plan) -> DraftRequest:
         num_generated, sampling = (

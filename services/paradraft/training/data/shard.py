@@ -14,7 +14,7 @@ from torch import Tensor
 
 from paradraft.core.errors import UserError
 from paradraft.models.weights import save_tensors
-from paradraft.speculation.interface import STATE_DTYPE
+from paradraft.speculation.states import STATE_DTYPE
 
 
 class Answer(NamedTuple):

@@ -6,7 +6,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from paradraft.core.errors import UserError
-from paradraft.speculation.interface import STATE_DTYPE
+from paradraft.speculation.states import STATE_DTYPE
 from paradraft.training.data.answer_store import AnswerStore
 from paradraft.training.data.shard import Answer
 from paradraft.training.verifiers import Verifier

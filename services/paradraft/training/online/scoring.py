@@ -11,6 +11,7 @@ from paradraft.drafter.local import LocalDrafter
 from paradraft.learning.ledger import Score
 from paradraft.learning.records import Record
 from paradraft.speculation.interface import Context, DraftRequest
+from paradraft.speculation.states import StateRows
 
 MIN_GAIN = 0.02  # in accepted length
 MIN_STANDARD_ERRORS = 2.0  # by which the rounds that it saves a request must lie above none
@@ -34,7 +35,7 @@ def replay(drafter: LocalDrafter | None, record: Record) -> Replay:
     while num_known < len(tokens):
         start, num_sent = max(num_sent, num_known - 1 - spec.max_context), num_known - 1
         states = record.states[start:num_sent, : len(spec.tap_layers)]
-        context = Context(0, start, states, tokens[start + 1 : num_known])
+        context = Context(0, start, StateRows.of(states), tokens[start + 1 : num_known])
         [draft] = drafter.draft([DraftRequest(context, spec.block_size, Sampling())])
         matches = map(int.__eq__, draft.tokens, tokens[num_known:])
         accepted.append(sum(takewhile(bool, matches)))

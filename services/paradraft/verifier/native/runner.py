@@ -10,7 +10,7 @@ from paradraft.core.generation import Logprobs
 from paradraft.core.sampling import GREEDY, Draw
 from paradraft.inference.model import LanguageModel
 from paradraft.kernels.backend import Backend, Span
-from paradraft.speculation.interface import select_layers
+from paradraft.speculation.states import StateRows
 from paradraft.verifier.native.scheduler import Chunk
 from paradraft.verifier.native.scoring import score_prompt
 from paradraft.verifier.native.sequence import SequenceState
@@ -72,17 +72,18 @@ class ModelRunner:
             own, end, scored = slice(draw, draw + chunk.num_draws), row + chunk.num_rows, []
             if chunk.sequence.is_scoring_prompt:
                 scored = score_prompt(chunk, states[row:end], self.model)
+            own_logits = (
+                logits[own] if logits is not _NO_LOGITS and chunk.needs_logits else _NO_LOGITS
+            )
             is_broken = not all(are_sound[row:end])
-            verdicts.append(Verdict(logits[own], drawn[own], scored, is_broken))
+            verdicts.append(Verdict(own_logits, drawn[own], scored, is_broken))
             row, draw = end, own.stop
         return verdicts
 
     def read_states(
         self, sequence: SequenceState, layers: tuple[int, ...], start: int, end: int
-    ) -> Tensor:
-        return select_layers(
-            self._taps.read(sequence.blocks, start, end), self._taps.layers, layers
-        )
+    ) -> StateRows:
+        return self._taps.read(sequence.blocks, layers, start, end)
 
     def _draw(
         self,
@@ -102,7 +103,7 @@ class ModelRunner:
 
     def _make_tap_cache(self, layers: tuple[int, ...]) -> TapCache:
         model = self.model
-        return TapCache(layers, model.num_blocks, model.config.hidden_size, model.backend.device)
+        return TapCache(layers, model.num_blocks, model.config.hidden_size, model.backend)
 
 
 def _plan_draws(

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from paradraft.kernels.reference.sampling import upload
+from paradraft.kernels.uploads import upload
 
 _BITS = [128 >> place for place in range(8)]
 

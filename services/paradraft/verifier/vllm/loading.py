@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -23,6 +22,7 @@ from paradraft.verifier.vllm.options import (
     check_model,
     draft_widths,
 )
+from paradraft.verifier.vllm.releases import check_release
 from paradraft.verifier.vllm.side_channel import SideChannel
 
 if TYPE_CHECKING:
@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-VERSION = "0.35.0"  # the plugin's seam is experimental
 LOOKUP_WIDTH = 8
 MIN_SEQUENCES_TO_SPARE_THREE = 32
+MAX_PLANNED_ROWS = 1024  # the scheduler sets them aside, used or not, and prompts get the rest
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -61,14 +61,14 @@ def load_engine(
 ) -> "VllmEngine":
     """Without a `draft_length`, the length follows the load. `reserved` is bytes, by GPU."""
     check_model(model.name)
-    check_installation()
+    check_release()
     settings = replace(settings, max_num_seqs=settings.max_num_seqs or LARGEST_USUAL_BATCH)
     os.environ.update(_ENVIRONMENT | os.environ)
     from vllm.usage.usage_lib import UsageContext
 
     from paradraft.verifier.vllm.engine import VllmEngine
 
-    arguments = _parse_arguments(settings, is_adaptive=bool(plugin and not draft_length))
+    arguments = _parse_arguments(settings)
     is_folder = Path(model.name).is_dir()
     name, _, revision = (model.name, "", "") if is_folder else model.name.partition("@")
     arguments.model, arguments.revision = name, revision or None
@@ -94,19 +94,7 @@ def load_engine(
         raise UserError(f"vLLM did not start: {error}") from error
 
 
-def check_installation() -> None:
-    try:
-        found = version("vllm").partition("+")[0]
-    except PackageNotFoundError:
-        found = "none"
-    if found != VERSION:
-        raise UserError(
-            f'--engine vllm needs vLLM {VERSION}, and finds {found}. Run `pip install ".[vllm]"` '
-            "in Paradraft's folder."
-        )
-
-
-def _parse_arguments(settings: VllmSettings, *, is_adaptive: bool) -> Any:
+def _parse_arguments(settings: VllmSettings) -> Any:
     """With vLLM's own parser, so that each is spelled as for `vllm serve`."""
     from vllm import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -116,7 +104,7 @@ def _parse_arguments(settings: VllmSettings, *, is_adaptive: bool) -> Any:
 
     own = {name: getattr(settings, name) for name in VllmSettings.declared()}
     del own["engine_arg"], own["enable_prefix_caching"]
-    taken = {*_TAKEN, *own, *(["async_scheduling"] if is_adaptive else [])}
+    taken = {*_TAKEN, *own}
     for given in settings.engine_arg:
         name = given.partition("=")[0].partition(".")[0].removeprefix("--").replace("-", "_")
         if name in own:
@@ -133,8 +121,6 @@ def _parse_arguments(settings: VllmSettings, *, is_adaptive: bool) -> Any:
         parsed.enable_prefix_caching = False
     if settings.tensor_parallel_size > 1:  # in a Ray actor, vLLM would ask Ray for its GPUs again
         parsed.distributed_executor_backend = "mp"
-    if is_adaptive:
-        parsed.async_scheduling = False
     return EngineArgs.from_cli_args(parsed)
 
 
@@ -145,13 +131,23 @@ def _describe_speculation(plugin: PluginOptions, widest: int, max_sequences: int
         "speculator_options": asdict(plugin),
     }
     if not plugin.fixed_length and max_sequences >= MIN_SEQUENCES_TO_SPARE_THREE:
-        # vLLM captures a width for every batch up to the last that this schedule gives it. So the
-        # narrower widths go to the very largest batches, where wider ones would not pay anyway.
-        narrower = draft_widths(widest)[:-1]
-        schedule = [(max_sequences - i, max_sequences - i, w) for i, w in enumerate(narrower)]
-        schedule.append((1, max_sequences - len(narrower), widest))
-        config["num_speculative_tokens_per_batch_size"] = sorted(schedule)
+        config["num_speculative_tokens_per_batch_size"] = plan_widths(widest, max_sequences)
     return config
+
+
+def plan_widths(widest: int, max_sequences: int) -> list[tuple[int, int, int]]:
+    """The widest draft for each range of batches.
+
+    vLLM captures a width for every batch up to the last that has it here. So each width gets some.
+    """
+    schedule, first = [], 1
+    for num_narrower, width in reversed(list(enumerate(draft_widths(widest)))):
+        last = max_sequences - num_narrower
+        if width:
+            last = min(last, MAX_PLANNED_ROWS // (1 + width))
+        schedule.append((first, last, width))
+        first = last + 1
+    return schedule
 
 
 def choose_share(settings: VllmSettings, reserved: Mapping[int, int]) -> float | None:

@@ -12,6 +12,7 @@ from paradraft.core.errors import UserError
 from paradraft.core.generation import MAX_DRAFT_TOKENS
 from paradraft.models import open_model
 from paradraft.verifier.vllm.options import METHOD, PluginOptions
+from paradraft.verifier.vllm.releases import check_release
 
 
 def register() -> None:
@@ -38,6 +39,7 @@ class ParadraftConfig(SpeculatorConfig):
     def configure(cls, spec: Any) -> None:
         from paradraft.verifier.vllm.handshake import learn_taps  # only users pay for gRPC
 
+        check_release()
         super().configure(spec)
         _check(spec)
         options, model = PluginOptions.parse(spec.speculator_options), spec.target_model_config

@@ -15,8 +15,8 @@ from paradraft.core.errors import OverloadedError, UserError
 from paradraft.rpc.local_channel import LocalChannel, LocalServer
 from paradraft.rpc.tensors import decode_tensor, encode_tensor
 from paradraft.rpc.transport import MAX_MESSAGE_BYTES
-from paradraft.speculation.interface import STATE_DTYPE
 from paradraft.speculation.speculator import SpeculationStatus
+from paradraft.speculation.states import STATE_DTYPE
 from paradraft.verifier.stats import EngineStats
 from paradraft.verifier.vllm.state_cache import StateCache, extend_keys
 from paradraft.verifier.vllm.tracker import SequenceTracker
@@ -46,7 +46,7 @@ def serve(key: str, tracker: SequenceTracker, states: StateCache | None) -> Loca
                 counts = [tracker.draft_counts.get(tuple(place), 0) for place in places]
                 return json.dumps(counts).encode()
             case ["states", keys] if states:
-                return encode_tensor(states.read(keys))
+                return encode_tensor(states.read(keys).copy())
         raise UserError("The plugin does not answer that.")
 
     return LocalServer(answer, key)

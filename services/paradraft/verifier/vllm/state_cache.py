@@ -4,19 +4,16 @@ vLLM computes no states for a cached prefix, and keeps none for a drafter that h
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, takewhile
 
 import torch
-from torch import Tensor
 
-from paradraft.kernels.reference.sampling import upload
-from paradraft.speculation.interface import STATE_DTYPE
+from paradraft.speculation.states import STATE_DTYPE, StateRows, gather
 
 
 def extend_keys(keys: list[int], tokens: Sequence[int]) -> None:
     """Gives each token a key, of all the text up to it. A collision would only spoil a draft."""
-    previous, news = keys[-1] if keys else 0, tokens[len(keys) :]
-    keys += list(accumulate(news, lambda key, token: hash((key, token)), initial=previous))[1:]
+    key = keys[-1] if keys else 0
+    keys += [key := hash((key, token)) for token in tokens[len(keys) :]]
 
 
 class StateCache:
@@ -28,30 +25,34 @@ class StateCache:
         self._number_of: dict[int, int] = {}  # among all rows ever written
         self._num_written = 0
 
-    def write(self, keys: Sequence[int], states: Tensor) -> None:
-        size = len(self._key_at)
-        keys, states, first = keys[-size:], states[-size:], self._num_written
+    def write(self, keys: Sequence[int], states: StateRows) -> None:
+        key_at, number_of, size = self._key_at, self._number_of, len(self._key_at)
+        keys, places, first = keys[-size:], states.places[-size:], self._num_written
         for number, key in enumerate(keys, first):
-            replaced = self._key_at[number % size]
-            if replaced is not None and self._number_of.get(replaced) == number - size:
-                del self._number_of[replaced]
-            self._key_at[number % size], self._number_of[key] = key, number
+            replaced = key_at[number % size]
+            if replaced is not None and number_of.get(replaced) == number - size:
+                del number_of[replaced]
+            key_at[number % size], number_of[key] = key, number
         self._num_written += len(keys)
-        before_end = self._states[first % size :][: len(keys)]
-        before_end.copy_(states[: len(before_end)])
-        self._states[: len(keys) - len(before_end)] = states[len(before_end) :]
+        room = size - first % size
+        for start, own in ((first % size, places[:room]), (0, places[room:])):
+            if own:
+                gather([StateRows(states.table, own)], self._states[start : start + len(own)])
 
-    def read(self, keys: Sequence[int]) -> Tensor:
+    def read(self, keys: Sequence[int], taps: Sequence[int] = ()) -> StateRows:
         """The states of the longest known run that ends with the last key."""
-        places = [number % len(self._key_at) for number in self._find(keys)]
-        return self._states.index_select(0, upload(places, self._states.device))
+        size = len(self._key_at)
+        places = [number % size for number in self._find(keys)]
+        run = range(places[0], places[-1] + 1) if places else range(0)
+        is_run = len(run) == len(places) and places == [*run]  # as a step's own rows are
+        return StateRows(self._states, run if is_run else places, taps)
 
     def renew(self, keys: Sequence[int]) -> None:
         """Keeps a prefix that is still in use, such as a system prompt, from growing old."""
         numbers = self._find(keys)
         if numbers and self._num_written - min(numbers) > len(self._key_at) // 2:
-            self.write(keys[-len(numbers) :], self.read(keys))
+            self.write(keys[-len(numbers) :], StateRows.of(self.read(keys).copy()))
 
     def _find(self, keys: Sequence[int]) -> list[int]:
-        known = takewhile(self._number_of.__contains__, reversed(keys))
-        return [self._number_of[key] for key in known][::-1]
+        numbers = [self._number_of.get(key, -1) for key in keys]
+        return numbers[len(keys) - numbers[::-1].index(-1) :] if -1 in numbers else numbers

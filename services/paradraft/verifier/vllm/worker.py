@@ -1,5 +1,6 @@
-"""vLLM's worker, with the two things that a speculator cannot do by itself."""
+"""vLLM's worker, with what a speculator cannot do by itself."""
 
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from vllm.platforms import current_platform
-from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
@@ -24,21 +24,50 @@ class Worker(UsualWorker):
         usual = runner.rejection_sampler
         if type(usual) is RejectionSampler and usual.watermark_key is None:
             runner.rejection_sampler = OwnDraws(runner.sampler, config, runner.device)
+            runner.speculator.knows_noise = not runner.sampler.use_fp64_gumbel
+            # It has other noise, so a step without drafts would make good guesses look wrong.
+            runner.sampler.use_flashinfer = False
 
-    def take_draft_token_ids(self) -> DraftTokenIds | None:
-        """Tells the scheduler how many rows to verify. An asynchronous one has already decided."""
-        drafts, tracker = super().take_draft_token_ids(), self.model_runner.speculator.tracker
-        if not (drafts and tracker) or self.vllm_config.scheduler_config.async_scheduling:
-            return drafts
-        pairs = zip(drafts.req_ids, drafts.draft_token_ids, strict=True)
-        return DraftTokenIds(drafts.req_ids, [ids[: tracker.width_for(id_)] for id_, ids in pairs])
+    def execute_model(self, scheduler_output: Any) -> Any:
+        self._settle()
+        return super().execute_model(narrow(scheduler_output, self.model_runner.speculator.widths))
+
+    def take_draft_token_ids(self) -> Any:
+        self._settle()
+        return super().take_draft_token_ids()
+
+    @torch.inference_mode()
+    def _settle(self) -> None:
+        """Puts the drafts where the runner has put the padding that `propose` gave it."""
+        runner = self.model_runner
+        if settled := runner.speculator.settle():
+            batch, tokens = settled
+            runner.req_states.draft_tokens[batch.idx_mapping, : tokens.shape[1]] = tokens
+            if batch.has_structured_output_reqs:
+                runner.draft_tokens_handler.set_draft_tokens(batch, tokens)
+
+
+def narrow(plan: Any, widths: dict[str, int]) -> Any:
+    """Leaves out the draft rows that do not pay. The scheduler takes them as rejected.
+
+    It plans the widest drafts before any exist, and keeps its own plan to count them by.
+    """
+    narrowed = copy(plan)
+    narrowed.scheduled_spec_decode_tokens = {}
+    narrowed.num_scheduled_tokens = num_rows = dict(plan.num_scheduled_tokens)
+    for request_id, planned in plan.scheduled_spec_decode_tokens.items():
+        if kept := planned[: widths.get(request_id)]:
+            narrowed.scheduled_spec_decode_tokens[request_id] = kept
+        num_rows[request_id] -= len(planned) - len(kept)
+    narrowed.total_num_scheduled_tokens = sum(num_rows.values())
+    return narrowed
 
 
 class OwnDraws(RejectionSampler):
     """Accepts a draft token when it equals what vLLM would have drawn there without drafts.
 
-    That is as often as rejection sampling accepts a draft without probabilities, but a seed's text
-    no longer depends on the drafts, which follow the load.
+    So a drafter that draws with the same noise is right more often, and a seed's text does not
+    depend on the drafts, which follow the load.
     """
 
     def __call__(self, logits: Tensor, input_batch: Any, *args: Any, **kwargs: Any) -> Any:

@@ -25,7 +25,7 @@ INLINE float confidence(const Chain *chain, float *logits, Draw draw, int column
     int width = chain->head.num_outputs;
     for (int i = 0; draw.temperature > 0 && i < width; i += LANES) {
         Bits ids = (Bits)load_some(chain->token_ids + i, width - i, 0);
-        Vector noise = draw.temperature * gumbel_noise(keyed_uniform(ids, draw.noise_key));
+        Vector noise = draw.temperature * gumbel_noise(keyed_uniform(ids, draw));
         store_some(logits + i, load_some(logits + i, width - i, 0) + noise, width - i);
     }
     float peak = logits[argmax(logits, width)];

@@ -9,8 +9,16 @@ INLINE Bits scramble(Bits x) { /* MurmurHash3's finaliser */
     return x ^ x >> 16;
 }
 
-INLINE Vector keyed_uniform(Bits token_ids, uint64_t key) {
-    Bits hash = scramble(scramble(token_ids ^ (uint32_t)key) ^ (uint32_t)(key >> 32));
+INLINE Bits absorb(uint32_t state, Bits word) { /* one of its rounds */
+    word *= 0xcc9e2d51;
+    word = state ^ (word << 15 | word >> 17) * 0x1b873593;
+    return (word << 13 | word >> 19) * 5 + 0xe6546b64;
+}
+
+INLINE Vector keyed_uniform(Bits token_ids, Draw draw) {
+    uint32_t low = draw.noise_key, high = draw.noise_key >> 32;
+    Bits mixed = draw.follows_vllm ? absorb(low, token_ids) : scramble(token_ids ^ low);
+    Bits hash = scramble(mixed ^ high);
     return (__builtin_convertvector((Integers)(hash >> 1), Vector) + 0.5f) * 0x1p-31f;
 }
 
@@ -32,12 +40,12 @@ KERNEL int race(const Logits *logits, const int32_t *token_ids, Draw draw, int l
                 int32_t cutoff) {
     float peak = logits->values[likeliest];
     uint32_t favourite = token_ids ? token_ids[likeliest] : likeliest;
-    float best = gumbel_noise(keyed_uniform((Bits){0} + favourite, draw.noise_key))[0];
+    float best = gumbel_noise(keyed_uniform((Bits){0} + favourite, draw))[0];
     int winner = likeliest;
     for (int i = 0; i < logits->width; i += LANES) {
         Bits ids = (Bits)count_from(i);
         if (token_ids) ids = (Bits)load_some(token_ids + i, logits->width - i, 0);
-        Vector uniform = keyed_uniform(ids, draw.noise_key);
+        Vector uniform = keyed_uniform(ids, draw);
         Vector least_gaps = (peak - ceilings(logits, i)) / draw.temperature;
         Integers cannot_win = noise_ceiling(uniform) - least_gaps < best;
         if (all_lanes(cannot_win | (least_gaps > draw.max_gap))) continue;

@@ -93,6 +93,7 @@ typedef struct {
     float top_p;
     int32_t top_k; /* 0 keeps all */
     float max_gap; /* of a scaled logit below the largest; finite */
+    int32_t follows_vllm;
 } Draw;
 
 /* An EAGLE drafter, from its fused states on. */

@@ -1,4 +1,4 @@
-/* Drawing from whole rows of logits, with their cut-offs. ../torch_sampling.py is the reference. */
+/* Drawing from whole rows of logits, with their cut-offs. The reference is in ../../reference. */
 #pragma once
 
 #include "gumbel.h"
