@@ -14,12 +14,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from servers import start_server
-
 from paradraft.bench.endpoint import Run, find_contenders
 from paradraft.bench.loops import is_looping
 from paradraft.bench.plot import check_target
 from paradraft.text.prompt_files import Chat, read_prompts
+from servers import start_server
 
 PROBE_SECONDS = 45
 

@@ -13,10 +13,10 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import psutil
-from servers import start_server
 
 from paradraft.bench.endpoint import Contender, Run, find_contenders
 from paradraft.text.prompt_files import Chat, read_prompts
+from servers import start_server
 
 SETTINGS = {"max_tokens": 96, "temperature": 0}
 FLAGS = ("--no-ray", "--num-speculative-tokens=4")

@@ -11,9 +11,9 @@ import time
 from contextlib import ExitStack
 
 import httpx
-from servers import start_server
 
 from paradraft.bench.events import read_events
+from servers import start_server
 
 FILE = "".join(
     f'''def {name}({arguments}):

@@ -14,6 +14,7 @@ from statistics import median
 from typing import NamedTuple
 
 import httpx
+
 from servers import start_server
 
 REQUEST = {

@@ -84,6 +84,12 @@ def counting_uploads() -> Iterator[None]:
         yield
 
 
+def is_the_same(one: Counts, other: Counts) -> bool:
+    """A slice that covers its whole tensor is an operator more, but no launch."""
+    is_close = abs(one["operators"] - other["operators"]) <= 2
+    return is_close and all(one[field] == other[field] for field in FIELDS[1:])
+
+
 class _Operators(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, _: Any, arguments: Any = (), options: Any = None

@@ -1,4 +1,4 @@
-"""The plugin on a scripted GPU. A few lines stand in for vLLM, whose kernels would be interpreted."""
+"""The plugin on a scripted GPU. A few lines stand in for vLLM, whose kernels are too slow here."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ import torch
 from vllm import SamplingParams
 
 from counts.meter import Counts, counting_uploads, metering
-from counts.rigs import MAX_NEW_TOKENS, PATIENT_MS, Setup, Step
+from counts.rigs import MAX_NEW_TOKENS, PATIENT_MS, Setup, Step, backlogs_of_real_rows
 from counts.scripted_gpu import SHAPE, ScriptedGpu
 from paradraft.bench.random_models import NUM_DRAFTS, drafter_config
 from paradraft.verifier.vllm import speculator, worker
@@ -24,7 +24,11 @@ TAPS = drafter_config(SHAPE, "dflash").tap_layers
 @contextmanager
 def plugin(setup: Setup, address: str) -> Iterator[Step]:
     one_rank = Fields(is_first_rank=True, broadcast_object=lambda drafts: drafts)
-    with patch.object(speculator, "get_tp_group", lambda: one_rank), counting_uploads():
+    with (
+        patch.object(speculator, "get_tp_group", lambda: one_rank),
+        counting_uploads(),
+        backlogs_of_real_rows(),
+    ):
         runner = _Runner(setup, address)
         try:
             yield runner.step
@@ -68,7 +72,7 @@ class _Runner:
         arguments = self._verify(rows, is_prompt=False)
         with metering(is_timed=self._setup.is_timed) as more:
             self.speculator.propose(*arguments, num_speculative_tokens=self._width)
-        counts.update(more, tokens=int(arguments[5].sum()))
+        counts.update(more, tokens=int(arguments[5].sum()), rows=arguments[0].num_tokens)
         return counts
 
     def _verify(self, rows: list[list[int]], *, is_prompt: bool) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from paradraft.core.sampling import Sampling
 from paradraft.drafter.config import Algorithm
 from paradraft.drafter.worker import DrafterService, serving
 from paradraft.kernels.backend import blocks_for
+from paradraft.speculation.sources import context_sync
 from paradraft.verifier.native.engine import NativeEngine
 
 PATIENT_MS = 60_000
@@ -61,7 +62,7 @@ def drafter_process(algorithm: Algorithm, *, is_timed: bool) -> Iterator[Draftin
 @contextmanager
 def native_engine(setup: Setup, address: str) -> Iterator[Step]:
     gpu, length = ScriptedGpu(takes_time=setup.is_timed), setup.context + MAX_NEW_TOKENS + 1
-    with gpu.installed():
+    with gpu.installed(), backlogs_of_real_rows():
         model = random_models.verifier(SHAPE, gpu.backend, setup.batch * blocks_for(length) + 16)
         gpu.follow(model)
         engine = NativeEngine(
@@ -94,6 +95,13 @@ def native_engine(setup: Setup, address: str) -> Iterator[Step]:
             yield step
 
 
+def backlogs_of_real_rows() -> AbstractContextManager[object]:
+    narrowing = random_models.QWEN3_8B["hidden_size"] // SHAPE["hidden_size"]
+    return patch.object(
+        context_sync, "MAX_DIRECT_BYTES", context_sync.MAX_DIRECT_BYTES // narrowing
+    )
+
+
 def _serve(algorithm: Algorithm, is_timed: bool, parent: Connection) -> None:
     torch.set_num_threads(1)
     gpu, totals, answer = (
@@ -110,6 +118,7 @@ def _serve(algorithm: Algorithm, is_timed: bool, parent: Connection) -> None:
 
     with gpu.installed(), patch.object(DrafterService, "_draft_by_shortcut", metered):
         drafter = random_models.local_drafter(SHAPE, algorithm, gpu.backend)
+        drafter.network.store_context = lambda rows: None  # a prompt's, which no graph holds
         with serving(drafter, "127.0.0.1", 0) as address:
             parent.send(address)
             while parent.recv() is None:

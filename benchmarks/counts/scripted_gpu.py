@@ -6,7 +6,6 @@ real, so the model has Qwen3-8B's layers, taps and drafts, but narrow rows and a
 """
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -56,7 +55,7 @@ class ScriptedGpu:
     def verify(self, positions: NDArray[Any]) -> NDArray[Any]:
         """The token after each row."""
         if self.takes_time:
-            time.sleep(STEP_SECONDS + SECONDS_PER_ROW * len(positions))
+            _spin(STEP_SECONDS + SECONDS_PER_ROW * len(positions))
         others = self._rng.integers(1, SHAPE["vocab_size"], len(positions))
         return np.where(self._rng.random(len(positions)) < AGREEMENT, SCRIPT[positions + 1], others)
 
@@ -81,7 +80,7 @@ class ScriptedGpu:
         tokens = SCRIPT[anchors[:, None] + 1 + np.arange(length)]
         chances = self._rng.uniform(2 * AGREEMENT - 1, 1, tokens.shape).astype(np.float32)
         if self.takes_time:
-            time.sleep(ROUND_SECONDS)
+            _spin(ROUND_SECONDS)
         return [torch.from_numpy(np.stack([tokens, chances.view(np.int32)]))]
 
     def follow(self, model: Any) -> None:
@@ -90,3 +89,10 @@ class ScriptedGpu:
         blank = cache(lambda count: torch.zeros(count, SHAPE["vocab_size"]))
         project = as_one(lambda rows: blank(len(rows)), "operators", "launches", is_device=True)
         model._head._project = project
+
+
+def _spin(seconds: float) -> None:
+    """As CUDA waits."""
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass

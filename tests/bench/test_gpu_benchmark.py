@@ -4,6 +4,7 @@ import os
 import re
 import time
 from functools import partial
+from pathlib import Path
 
 from paradraft.bench.gpu.isolation import Isolated
 from paradraft.bench.gpu.run import run, run_groups
@@ -45,7 +46,7 @@ def test_a_case_that_kills_its_process_leaves_the_others_their_figures(capfd):
 
 def test_work_goes_on_after_an_error_and_a_hang():
     with Isolated() as process:
-        assert "ValueError" in process.call(partial(int, "x"), 60)
-        assert "over 1 s" in process.call(partial(time.sleep, 600), 1)
-        assert "no time" in process.call(os.getpid, 0)
-        assert process.call(os.getpid, 60) == ""
+        assert "ValueError" in process.call(partial(int, "x"), 60).failure
+        assert "over 1 s" in process.call(partial(time.sleep, 600), 1).failure
+        assert "no time" in process.call(os.getpid, 0).failure
+        assert process.call(os.getcwd, 60) == (str(Path.cwd()), "")

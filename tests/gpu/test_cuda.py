@@ -14,6 +14,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from paradraft.bench.doctor.run import list_checks, run_checks
 from paradraft.core.generation import LogitRules, Request
 from paradraft.core.sampling import Sampling
 from paradraft.core.settings.engine import EngineSettings
@@ -162,6 +163,11 @@ def count_waits():
         waits += [one for one in caught if "synchronizing" in str(one.message)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+def test_the_doctor_passes_with_its_rounds_by_ipc_and_nccl():
+    assert run_checks(list_checks("cuda"), "cuda")
 
 
 SENDER = """

@@ -19,9 +19,11 @@ from paradraft.core.gpus import list_gpus, share_for_vllm
 from paradraft.core.settings.engine import ALGORITHMS, Hardware
 from paradraft.drafter.design import Shape, design_config
 from paradraft.kernels.cpu.packing import Arena
+from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.models import open_model
 from paradraft.models.sizes import ModelSize
-from paradraft.runtime.engine import reserve_for_swaps
+from paradraft.runtime.dry_run import A100_BYTES
+from paradraft.runtime.engine import fit_to_device, reserve_for_swaps
 from paradraft.runtime.memory_plan import (
     count_weight_bytes,
     expect_drafter,
@@ -177,9 +179,47 @@ def test_what_will_not_fit_is_refused(command, cause):
         dry_run(command)
 
 
-def test_workers_that_would_share_a_gpu_are_told_of_grpc(capsys):
-    dry_run("Qwen/Qwen3-8B --engine vllm --transport nccl --drafter " + next(iter(DRAFTERS)))
-    assert "by gRPC: the workers share a GPU" in capsys.readouterr().out
+def test_states_that_would_go_through_the_host_are_named(capsys):
+    command = f"Qwen/Qwen3-8B --engine vllm --transport nccl --drafter {next(iter(DRAFTERS))}"
+    dry_run(command)
+    assert "through the host" not in capsys.readouterr().out
+    dry_run(f"{command} --drafter-device cpu")
+    assert "through the host: only one of the workers is on a GPU" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "least", "most"),
+    [
+        ("", 180_000, 230_000),
+        ("--admin-key=a", 140_000, 180_000),
+        ("--learn=b", 80_000, 110_000),
+        ("--gpu-memory=40GiB", 40_960, 60_000),
+        ("--max-num-seqs=4 --max-model-len=8192", 32_768, 32_768),
+        ("--kv-cache-memory-bytes=9GiB", 65_536, 65_536),
+    ],
+)
+def test_a_gpus_cache_takes_what_is_spare_as_a_dry_run_shows(
+    monkeypatch, capsys, flags, least, most
+):
+    dry_run(command := f"Qwen/Qwen3-8B --device cuda --drafter {next(iter(DRAFTERS))} {flags}")
+    printed = capsys.readouterr().out
+    num_tokens = int(re.search(r"cache holds ([\d,]+)", printed)[1].replace(",", ""))
+    assert least <= num_tokens <= most
+
+    args = parse("serve", "--dry-run", *command.split())
+    verifier = Layout.for_this_machine(args).for_verifier(DrafterChoice(args.drafter, 0, "host:1"))
+    held = sum(map(float, re.findall(r"The drafter's .* (\S+)", printed))) * 2**30
+    monkeypatch.setattr(
+        torch.cuda, "mem_get_info", lambda _: ((args.gpu_memory or A100_BYTES) - held, 0)
+    )
+    model, backend = (
+        open_model(verifier.model),
+        TorchBackend(torch.device("cuda:0"), torch.bfloat16),
+    )
+    num_bytes = fit_to_device(verifier, model, backend).kv_cache_memory_bytes
+    assert 32 * num_bytes / backend.bytes_per_block(model.spec) == pytest.approx(
+        num_tokens, rel=0.01
+    )
 
 
 def test_the_visible_gpus_are_found_and_vllm_leaves_what_others_hold(monkeypatch):

@@ -5,7 +5,19 @@ import sys
 from collections.abc import Sequence
 
 from paradraft import __version__
-from paradraft.cli import bench, chat, check, export, learn, run_batch, serve, services, train, tune
+from paradraft.cli import (
+    bench,
+    chat,
+    check,
+    doctor,
+    export,
+    learn,
+    run_batch,
+    serve,
+    services,
+    train,
+    tune,
+)
 from paradraft.cli.command import Command, read_settings
 from paradraft.cli.help import describe_command, describe_commands
 from paradraft.cluster import child
@@ -24,6 +36,7 @@ COMMANDS: dict[str, Command] = {
     "export": export.EXPORT,
     "bench": bench.BENCH,
     "check": check.CHECK,
+    "doctor": doctor.DOCTOR,
     **{f"learn {action}": command for action, command in learn.ACTIONS.items()},
     "replica": serve.REPLICA,
     **services.COMMANDS,

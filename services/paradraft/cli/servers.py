@@ -22,7 +22,7 @@ class Server:
         layout, choice, key = Layout.for_this_machine(replica), DrafterChoice(source), token_hex()
         if layout.needs_drafter_worker(choice):
             choice = choice._replace(address=self._run(layout.for_drafter(choice)))
-        verifier = self._run(layout.for_verifier(choice))
+        verifier = self._run(replace(layout.for_verifier(choice), cache_share=0))  # others follow
         gateway = GatewaySettings(
             model=replica.model, port=0, verifier_address=(verifier,), api_key=(key,)
         )

@@ -70,8 +70,11 @@ class Layout:
 
     def for_verifier(self, choice: DrafterChoice) -> VerifierSettings:
         settings, is_remote = self.settings, self.needs_drafter_worker(choice)
-        shares_gpus = settings.engine == "vllm" and self._drafter_device != "cpu"
-        needs_room = shares_gpus and settings.may_swap and (choice.is_neural or settings.learn)
+        needs_room = (
+            self._drafter_device != "cpu"
+            and settings.may_swap
+            and (choice.is_neural or settings.learn)
+        )
         return settings.narrow(
             VerifierSettings,
             host=LOOPBACK,
@@ -82,6 +85,7 @@ class Layout:
             drafter=choice.source if choice.is_neural and not is_remote else None,
             drafter_address=choice.address if is_remote else None,
             swap_room=(choice.source, self._drafter_device) if needs_room else None,
+            cache_share=settings.cache_share,
         )
 
     @property

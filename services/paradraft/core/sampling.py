@@ -58,11 +58,15 @@ class Sampling:
 
     def draw_at(self, position: int) -> Draw:
         """The draw of the token at `position`, counted from the start of the prompt."""
+        return self.draws_from(position, 1)[0]
+
+    def draws_from(self, position: int, count: int) -> list[Draw]:
         if self.is_greedy:
-            return GREEDY
-        key = self._vllms_key(position) if self.follows_vllm else self._own_key(position)
+            return [GREEDY] * count
         max_gap = abs(math.log(self.min_p)) if self.min_p else LARGEST_FLOAT32
-        return Draw(key, self.temperature, self.top_p, self.top_k, max_gap, self.follows_vllm)
+        settings = self.temperature, self.top_p, self.top_k, max_gap, self.follows_vllm
+        key_at = self._vllms_key if self.follows_vllm else self._own_key
+        return [Draw(key_at(at), *settings) for at in range(position, position + count)]
 
     def _own_key(self, position: int) -> int:
         digest = blake2b(struct.pack("<3Q", self.seed, self.choice, position), digest_size=8)

@@ -9,7 +9,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from paradraft.core.sampling import GREEDY, Draw
+from paradraft.core.sampling import Draw
 from paradraft.drafter.algorithms.network import Network
 from paradraft.drafter.rows import PaddedRows
 from paradraft.drafter.sampler import pack_drafts, read_drafts
@@ -58,9 +58,7 @@ class GraphedRounds:
             tokens += request.context.next_tokens
             table += len(blocks), start + num_rows, position + num_rows, num_rows, len(tokens)
             blocks.extend(own_blocks)
-            first, own = position + num_rows + 1, request.sampling
-            positions = range(first, first + length)
-            draws += [GREEDY] * length if own.is_greedy else map(own.draw_at, positions)
+            draws += request.sampling.draws_from(position + num_rows + 1, length)
 
         batch, packed = BATCHES[bisect_left(BATCHES, len(requests))], array("q")
         parts = array("q", table), array("q", tokens), sampling.pack_draws(draws)

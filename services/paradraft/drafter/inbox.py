@@ -12,7 +12,7 @@ from paradraft.rpc import drafter_pb2
 from paradraft.rpc.shared_memory import SharedMemory
 from paradraft.rpc.tensor_link import TRANSFER_SECONDS, TensorLink, identify, why_no_link
 from paradraft.rpc.tensors import decode_tensor
-from paradraft.rpc.transport import MAX_MESSAGE_BYTES
+from paradraft.speculation.sources.context_sync import MAX_DIRECT_BYTES
 from paradraft.speculation.states import STATE_DTYPE
 
 
@@ -61,8 +61,8 @@ class Inbox:
         if any(pieces) or not (self._memory or self._link):
             yield decode_tensor(b"".join(pieces), STATE_DTYPE, *shape)
             return
-        if not 0 < math.prod(shape) * STATE_DTYPE.itemsize <= MAX_MESSAGE_BYTES:
-            raise UserError(f"A call's states take 1 to {MAX_MESSAGE_BYTES} bytes.")
+        if not 0 < math.prod(shape) * STATE_DTYPE.itemsize <= MAX_DIRECT_BYTES:
+            raise UserError(f"A call's states take 1 to {MAX_DIRECT_BYTES} bytes.")
         if self._memory:
             self._memory.order_after_writes()
             yield self._memory.view(shape, STATE_DTYPE, at_end=is_backlog)

@@ -26,7 +26,7 @@ from paradraft.speculation.interface import (
     DrafterSpec,
     DraftRequest,
 )
-from paradraft.speculation.sources.context_sync import MAX_EXTEND_BYTES, split_context
+from paradraft.speculation.sources.context_sync import MAX_DIRECT_BYTES, split_context
 from paradraft.speculation.states import STATE_DTYPE, StateRows, gather
 
 log = logging.getLogger(__name__)
@@ -118,7 +118,7 @@ class LocalDrafter:
         """Compiling and capturing would take many deadlines. And vLLM takes what memory is left."""
         shape = 1, len(self.config.tap_layers), self.config.state_width
         row = StateRows.of(torch.ones(shape, dtype=STATE_DTYPE, device=self.device))
-        for count in (1, min(MAX_EXTEND_BYTES // row.row_bytes, self.spec.max_context)):
+        for count in (1, min(MAX_DIRECT_BYTES // row.row_bytes, self.spec.max_context)):
             self._store([Context(0, 0, row._replace(places=[0] * count), [0] * count)], {0})
         for batch in (1, 1 if self._graphs else LARGEST_USUAL_BATCH):
             contexts = [Context(sequence_id, 0, row, [0]) for sequence_id in range(batch)]

@@ -69,8 +69,7 @@ class DraftSampler:
         count, draws = len(logits) // len(self._requests), list[Draw]()
         num_drawn = sum(drawn.shape[1] for drawn in self._tokens)
         for request, sampling in zip(self._requests, self._samplings, strict=True):
-            first = request.context.anchor + 1 + num_drawn
-            draws += map(sampling.draw_at, range(first, first + count))
+            draws += sampling.draws_from(request.context.anchor + 1 + num_drawn, count)
         columns = self._backend.sample(logits, draws, self._token_ids)
         tokens = self._token_ids.index_select(0, columns)
         self._tokens.append(tokens.view(-1, count))

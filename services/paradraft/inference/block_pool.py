@@ -13,7 +13,7 @@ class CachedText:
     tokens: list[int]
     cache_salt: str = ""  # only texts with the same salt share blocks
     num_computed: int = 0  # leading tokens whose keys and values are in `blocks`
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=lambda: array("q"))  # which is quick to upload
     block_hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -74,7 +74,7 @@ class BlockPool:
             if self._num_holders[block] == 0:
                 self._free[block] = None
                 self._free.move_to_end(block, last=block in self._hash_by_block)
-        sequence.blocks = []
+        sequence.blocks = array("q")
         sequence.num_computed = 0
 
     def find_prefix(self, sequence: CachedText) -> list[int]:

@@ -36,7 +36,9 @@ def dry_run(settings: ServeSettings, model: ModelSource, source: str) -> None:
         plan_vllm(plan, model, settings.narrow(VllmSettings), drafter)
     else:
         hardware = settings.narrow(Hardware, device=device)
-        plan_native(plan, model, settings, hardware, drafter, settings.quantization)
+        plan_native(
+            plan, model, settings, hardware, drafter, settings.quantization, settings.cache_share
+        )
     if settings.replicas > 1 and settings.ray_address:
         plan.notes.append("Each replica takes as much, wherever it runs.")
     elif settings.replicas > 1:

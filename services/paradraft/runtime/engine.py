@@ -4,11 +4,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
+import torch
+
 from paradraft.core.deployment import WITHOUT_NETWORK
 from paradraft.core.errors import UserError
 from paradraft.core.generation import PATIENT_TIMEOUT_MS
 from paradraft.core.gpus import gpu_number
-from paradraft.core.settings.engine import EngineConfig, Hardware, VllmSettings
+from paradraft.core.settings.engine import EngineConfig, EngineSettings, Hardware, VllmSettings
+from paradraft.kernels.backend import Backend
 from paradraft.kernels.hardware import loading_on_all_threads, open_backend
 from paradraft.learning.store import Limits, RecordingSettings
 from paradraft.models.source import ModelSource
@@ -38,7 +41,9 @@ def _build_native(
             from paradraft.drafter.loading import load_drafter
 
             drafter = load_drafter(config.drafter, model, backend)
-        engine = load_engine(model, config, backend, config.quantization)
+        engine = load_engine(
+            model, fit_to_device(config, model, backend), backend, config.quantization
+        )
     log.info(
         "%s runs on %s kernels, up to %d tokens.", model.name, backend.name, engine.max_model_len
     )
@@ -70,6 +75,17 @@ def _build_native(
         recorder = parts.enter_context(closing(TrafficRecorder(recording)))
         driver.recorder, engine.stats.recording = recorder, recorder.stats
     return engine
+
+
+def fit_to_device(config: EngineConfig, model: ModelSource, backend: Backend) -> EngineSettings:
+    """A drafter that was started for it is running by now, so what that holds is not free."""
+    if backend.device.type == "cpu":
+        return config
+    from paradraft.runtime.memory_plan import fit_cache
+
+    free_bytes, _ = torch.cuda.mem_get_info(backend.device)
+    free_bytes -= reserve_for_swaps(config, model).get(backend.device.index, 0)
+    return fit_cache(config, model, backend, free_bytes, config.cache_share)
 
 
 def _build_vllm(

@@ -6,7 +6,7 @@ The sizes of working memory are allowances, not measurements.
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, get_args
 
 import torch
@@ -20,7 +20,7 @@ from paradraft.drafter.config import Algorithm, DrafterConfig
 from paradraft.drafter.design import Shape, design_config
 from paradraft.drafter.language_model import drafter as language_model
 from paradraft.drafter.local import count_cache_blocks
-from paradraft.kernels.backend import BLOCK_SIZE, Backend
+from paradraft.kernels.backend import BLOCK_SIZE, Backend, blocks_for
 from paradraft.kernels.hardware import open_backend
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.models.draft_models import is_draft_model
@@ -29,12 +29,14 @@ from paradraft.models.source import ModelSource
 from paradraft.models.spec import model_shapes
 from paradraft.models.tensors import BLOCK_TYPES, EMBEDDING, HEAD
 from paradraft.models.weights import DTYPES, choose_format
-from paradraft.verifier.native.loading import size_cache
+from paradraft.verifier.native.loading import USUAL_SEQUENCES, size_cache
 from paradraft.verifier.vllm.options import STATE_CACHE_BYTES, check_model
 
 GIB = 2**30
 VLLM_WORKING_BYTES = 5 * GIB  # activations, logits, CUDA graphs and communication
 WORKING_BYTES = {"cpu": GIB // 2, "cuda": gpus.WORKING_BYTES}  # of one of our own workers
+
+MOST_TAPS = 8  # whose states lie beside the KV cache. A later drafter may have so many
 
 _SWAP = "Room to swap the drafter"
 
@@ -120,10 +122,14 @@ def plan_native(
     hardware: Hardware,
     drafter: Drafter | None,
     quantization: str | None = None,
+    cache_share: float = 0,
 ) -> None:
+    """After the drafter, which starts first."""
     config, device = model.served_spec(quantization), hardware.device
     backend = _like_backend(hardware)
     block_bytes = backend.bytes_per_block(config)
+    if device != "cpu":
+        settings = fit_cache(settings, model, backend, plan.left_on(device), cache_share)
     num_blocks, length = size_cache(settings, config.rope.max_positions, block_bytes)
     plan.hold(device, "The model's weights", count_weight_bytes(model, backend, quantization))
     plan.hold(device, "The model's KV cache", num_blocks * block_bytes)
@@ -134,6 +140,20 @@ def plan_native(
     plan.notes.append(
         f"The KV cache holds {num_blocks * BLOCK_SIZE:,} tokens, {length:,} a sequence."
     )
+
+
+def fit_cache(
+    settings: EngineSettings, model: ModelSource, backend: Backend, free_bytes: int, share: float
+) -> EngineSettings:
+    """Gives the KV cache and its states a share of what a GPU has to spare, if that is more."""
+    spec, block_bytes = model.spec, backend.bytes_per_block(model.spec)
+    spare = free_bytes - count_weight_bytes(model, backend) - gpus.WORKING_BYTES
+    state_bytes = BLOCK_SIZE * MOST_TAPS * spec.hidden_size * VALUE_BYTES
+    fitting = int(share * spare) // (block_bytes + state_bytes) * block_bytes
+    sequence = blocks_for(settings.max_model_len or spec.rope.max_positions) * block_bytes
+    num_sequences = settings.max_num_seqs or USUAL_SEQUENCES["cuda"]
+    chosen = max(min(fitting, num_sequences * sequence), settings.choose_cache_bytes(sequence))
+    return replace(settings, kv_cache_memory_bytes=settings.kv_cache_memory_bytes or chosen)
 
 
 def plan_vllm(

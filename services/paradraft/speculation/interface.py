@@ -35,6 +35,8 @@ class Draft(NamedTuple):
 
     def cut(self, length: int) -> "Draft":
         tokens, confidences, source, distributions = self
+        if len(tokens) <= length:
+            return self
         return Draft(tokens[:length], confidences[:length], source, distributions[:length])
 
 
@@ -150,7 +152,7 @@ class Drafter(Protocol):
 
     @property
     def reads_beside(self) -> bool:
-        """If it can take in a prompt's states while the verifier steps, at no cost to the step."""
+        """If states reach it directly, so that it can take in a prompt's during a step."""
 
     def extend(self, contexts: Sequence[Context]) -> None:
         """Hands over states that are too many for a round, such as a prompt's. It need not wait."""

@@ -11,7 +11,7 @@ from paradraft.core.deployment import DrafterChoice
 from paradraft.core.durations import Durations
 from paradraft.core.generation import LONGEST_DRAFT, OffReason
 from paradraft.speculation.control.acceptance_watch import AcceptanceWatch
-from paradraft.speculation.control.budget import worth
+from paradraft.speculation.control.budget import Survival, worth
 from paradraft.speculation.control.calibrator import Calibrator, Guess
 from paradraft.speculation.control.costs import Load
 from paradraft.speculation.control.forecast import Offer
@@ -22,7 +22,7 @@ from paradraft.speculation.sources import LOCAL_SOURCES
 from paradraft.speculation.sources.grammar import cut_to_grammar, with_forced_tokens
 from paradraft.speculation.sources.model import NO_ROUND, ModelDrafts, Round, RoundCost
 
-_NO_GUESS = Guess(NO_DRAFT, ())
+_NO_GUESS = Guess(NO_DRAFT, (), ())
 
 
 class SpeculationStatus(NamedTuple):
@@ -38,28 +38,30 @@ class SpeculationStatus(NamedTuple):
     right_guesses: int = 0
 
 
-@dataclass
+@dataclass(slots=True)
 class _Progress:
     position: int = 0  # that the guesses start at
     by_model: Guess = _NO_GUESS
     by_source: Sequence[Guess] = ()
 
-    @property
-    def best_local(self) -> Draft:
-        if len(self.by_source) == 1:
-            return self.by_source[0].draft
-        return max((guess.draft for guess in self.by_source), key=_merit, default=NO_DRAFT)
 
-    @property
-    def best(self) -> Draft:
-        drafts = self.by_model.draft, self.best_local
-        if drafts[0].distributions:  # its later chances would give away its first token
-            return max(drafts, key=_first_chance)
-        return max(drafts, key=_merit)
+def _choose(by_model: Draft, local: Sequence[Guess]) -> tuple[Draft, Survival, Survival]:
+    """The best of a sequence's drafts, and the survivals of the model's and the best local one."""
+    best, model_survival, survival = NO_DRAFT, by_model.survival, list[float]()
+    for guess in local:
+        if _is_better(own := guess.draft.survival, survival):
+            best, survival = guess.draft, own
+    if by_model.distributions:  # its later chances would give away its first token
+        is_beaten = _first_chance(best) > _first_chance(by_model)
+    else:
+        is_beaten = _is_better(survival, model_survival)
+    return best if is_beaten else by_model, model_survival, survival
 
 
-def _merit(draft: Draft) -> tuple[float, float]:
-    return worth(draft.survival), _first_chance(draft)
+def _is_better(one: Survival, other: Survival) -> bool:
+    if not (one and other):
+        return bool(one)
+    return (worth(one), one[0]) > (worth(other), other[0])
 
 
 def _first_chance(draft: Draft) -> float:
@@ -117,7 +119,7 @@ class Speculator:
         if was_idle and self._is_idle:  # no guess to judge, and none to make
             return [NO_DRAFT] * len(targets)
         pairs = list(zip(targets, self._draft_locally(targets, plan), strict=True))
-        unsure = [t for t, own in pairs if not any(self._is_sure(t, one, plan) for one in own)]
+        unsure = [target for target, local in pairs if not self._is_sure(target, local, plan)]
         round_ = self._run_round(
             unsure,
             plan._replace(reading_per_token=0) if has_prompts else plan,
@@ -130,11 +132,15 @@ class Speculator:
         for target, local in pairs:
             by_model = round_.drafts.get(target.sequence_id, NO_DRAFT)
             progress = self._guess(target, cut_to_grammar(by_model, target.grammar), local, plan)
-            length = min(plan.lookup_length or LONGEST_DRAFT, target.room)
-            drafts.append(with_forced_tokens(progress.best, target.grammar, length))
+            best, model_survival, local_survival = _choose(
+                progress.by_model.draft, progress.by_source
+            )
+            if target.grammar:
+                length = min(plan.lookup_length or LONGEST_DRAFT, target.room)
+                best = with_forced_tokens(best, target.grammar, length)
+            drafts.append(best)
             if target.sequence_id in round_.drafts:
-                survivals = progress.by_model.draft.survival, progress.best_local.survival
-                offers.append(Offer(*survivals, len(by_model.tokens)))
+                offers.append(Offer(model_survival, local_survival, len(by_model.tokens)))
         drafts = self._cut(targets, drafts, plan)
         seconds = time.perf_counter() - began
         self.policy.observe_drafting(
@@ -157,17 +163,20 @@ class Speculator:
 
     def _draft_locally(self, targets: Sequence[DraftInput], plan: Plan) -> list[list[Draft]]:
         """For each sequence, the drafts of those sources that have one."""
-        sources = self._sources if plan.lookup_length else ()
-        offered = [source.propose(targets, plan.lookup_length) for source in sources]
-        allowed = (
-            [cut_to_grammar(drafts[index], target.grammar) for drafts in offered]
-            for index, target in enumerate(targets)
-        )
-        return [[draft for draft in own if draft.tokens] for own in allowed]
+        found: list[list[Draft]] = [[] for _ in targets]
+        for source in self._sources if plan.lookup_length else ():
+            drafts = source.propose(targets, plan.lookup_length)
+            for own, target, draft in zip(found, targets, drafts, strict=True):
+                if draft.tokens and (allowed := cut_to_grammar(draft, target.grammar)).tokens:
+                    own.append(allowed)
+        return found
 
-    def _is_sure(self, target: DraftInput, draft: Draft, plan: Plan) -> bool:
-        is_greedy, claims_it = target.sampling.is_greedy, draft.confidences[0] >= plan.sure_lookup
-        return claims_it and not self._calibrator.is_discredited(draft, is_greedy=is_greedy)
+    def _is_sure(self, target: DraftInput, local: list[Draft], plan: Plan) -> bool:
+        sure = [draft for draft in local if draft.confidences[0] >= plan.sure_lookup]
+        return bool(sure) and not all(
+            self._calibrator.is_discredited(draft, is_greedy=target.sampling.is_greedy)
+            for draft in sure
+        )
 
     def _run_round(self, targets: Sequence[DraftInput], plan: Plan, *, is_alone: bool) -> Round:
         if not (targets and plan.round_length and self._rounds and self._spec):
@@ -205,19 +214,19 @@ class Speculator:
                     is_fair=target.is_foreseeable,
                 )
 
-        def calibrate(draft: Draft, rival: Draft) -> Guess:
-            if not draft.tokens:
-                return _NO_GUESS
-            return self._calibrator.calibrate(
-                draft,
-                () if by_model.distributions else rival.tokens,  # a sampled token must stay unseen
-                is_greedy=target.sampling.is_greedy,
-                min_survival=plan.min_survival,
-            )
-
-        progress.position = len(target.tokens)
-        progress.by_model = calibrate(by_model, max(local, key=_first_chance, default=NO_DRAFT))
-        progress.by_source = [calibrate(draft, by_model) for draft in local]
+        calibrate, is_greedy = self._calibrator.calibrate, target.sampling.is_greedy
+        rival, agreed = max(local, key=_first_chance).tokens if local else (), by_model.tokens
+        if by_model.distributions:  # a sampled token must stay unseen
+            rival = agreed = ()
+        progress.position, least = len(target.tokens), plan.min_survival
+        progress.by_model = (
+            calibrate(by_model, rival, is_greedy=is_greedy, min_survival=least)
+            if by_model.tokens
+            else _NO_GUESS
+        )
+        progress.by_source = [
+            calibrate(draft, agreed, is_greedy=is_greedy, min_survival=least) for draft in local
+        ]
         return progress
 
     def _cut(self, targets: Sequence[DraftInput], drafts: list[Draft], plan: Plan) -> list[Draft]:
@@ -231,6 +240,6 @@ class Speculator:
                 # Without shared noise, only a token that is verified tells how good it was.
                 if plan.is_probe and draft.distributions:
                     lengths[index] = max(1, lengths[index])
-                claims = progress.by_model.claims[: lengths[index] if draft.distributions else 0]
-                progress.by_model = progress.by_model._replace(claims=claims)
+                records = progress.by_model.records[: lengths[index] if draft.distributions else 0]
+                progress.by_model = progress.by_model._replace(records=records)
         return list(map(Draft.cut, drafts, lengths))

@@ -36,6 +36,8 @@ class EngineStats:
     def count_draft(self, draft: Draft, num_accepted: int) -> None:
         self.drafts += 1
         self.accepted_by_source[draft.source] += num_accepted
+        verified, accepted = self.verified_by_position, self.accepted_by_position
         for position in range(len(draft.tokens)):
-            self.verified_by_position[position] += 1
-            self.accepted_by_position[position] += position < num_accepted
+            verified[position] += 1
+        for position in range(num_accepted):
+            accepted[position] += 1

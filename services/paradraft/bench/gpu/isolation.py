@@ -8,11 +8,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Self
+from typing import NamedTuple, Self
 
 import psutil
 
 from paradraft.core.errors import UserError
+
+
+class Outcome(NamedTuple):
+    result: str | None = None
+    failure: str = ""
 
 
 class Isolated:
@@ -27,20 +32,20 @@ class Isolated:
     def __exit__(self, *_: object) -> None:
         self._stop()
 
-    def call(self, work: Callable[[], object], seconds: float) -> str:
-        """Why it failed, or nothing."""
+    def call(self, work: Callable[[], str | None], seconds: float) -> Outcome:
         if seconds <= 0:
-            return "no time was left"
+            return Outcome(failure="no time was left")
         process, pipe = self._child = self._child or spawn(_serve)
         try:
             pipe.send(work)
-            failure = pipe.recv() if pipe.poll(seconds) else f"it took over {seconds:.0f} s"
+            is_done = pipe.poll(seconds)
+            outcome = pipe.recv() if is_done else Outcome(failure=f"it took over {seconds:.0f} s")
         except (EOFError, ConnectionError):
             process.join()
-            failure = f"its process ended with status {process.exitcode}"
-        if failure:
+            outcome = Outcome(failure=f"its process ended with status {process.exitcode}")
+        if outcome.failure:
             self._stop()
-        return failure
+        return outcome
 
     def _stop(self) -> None:
         if self._child:
@@ -66,13 +71,13 @@ def spawn(target: Callable[[Connection], object]) -> tuple[BaseProcess, Connecti
 def _serve(parent: Connection) -> None:
     logging.basicConfig()
     while True:
-        work, failure = parent.recv(), ""
+        work = parent.recv()
         try:
-            work()
+            outcome = Outcome(work())
         except UserError as error:
-            failure = str(error)
+            outcome = Outcome(failure=str(error))
         except Exception as error:
             traceback.print_exc()
-            failure = repr(error)
+            outcome = Outcome(failure=repr(error))
         gc.collect()  # the next work needs the device's memory
-        parent.send(failure)
+        parent.send(outcome)

@@ -41,7 +41,7 @@ def run_groups(groups: Mapping[str, Group], device: str, repeats: int) -> bool:
     """A group starts again without each case that fails."""
     deadline, failed = time.monotonic() + SECONDS_IN_ALL, set[str]()
     with Isolated() as process, TemporaryDirectory() as folder:
-        if failure := process.call(partial(_introduce, device), SECONDS_FOR_A_GROUP):
+        if failure := process.call(partial(_introduce, device), SECONDS_FOR_A_GROUP).failure:
             print(f"Nothing can be timed: {failure}")
             return False
         trace = Path(folder, "case")
@@ -50,7 +50,7 @@ def run_groups(groups: Mapping[str, Group], device: str, repeats: int) -> bool:
                 trace.write_text("")
                 work = partial(_time, group, device, repeats, trace, failed)
                 seconds = min(SECONDS_FOR_A_GROUP, deadline - time.monotonic())
-                if not (failure := process.call(work, seconds)):
+                if not (failure := process.call(work, seconds).failure):
                     break
                 failed.add(culprit := trace.read_text() or name)
                 print(f"{culprit} failed: {failure}", flush=True)

@@ -21,6 +21,7 @@ from paradraft.speculation.interface import Drafter
 from paradraft.speculation.remote.client import RemoteDrafter
 
 WAYS: tuple[Transport, ...] = ("ipc", "nccl", "grpc")
+MAX_LAYERS = 1000
 
 
 def time_hop(shape: Shape, way: Transport, context: int, backend: Backend, table: Table) -> None:
@@ -31,7 +32,7 @@ def time_hop(shape: Shape, way: Transport, context: int, backend: Backend, table
             print("Round by nccl: not timed, since that needs two GPUs", flush=True)
             return
         device = "cuda:1"
-    with remote_drafter(shape, way, device, backend.device) as remote:
+    with drafter_worker(shape, device) as address, connect(address, way, backend.device) as remote:
         local = random_models.local_drafter(shape, "dflash", backend)
         drafters: dict[str, Drafter] = {
             f"Round by {way}": remote,
@@ -49,29 +50,33 @@ def time_hop(shape: Shape, way: Transport, context: int, backend: Backend, table
 
 
 @contextmanager
-def remote_drafter(
-    shape: Shape, way: Transport, device: str, own_device: torch.device
-) -> Iterator[RemoteDrafter]:
-    """A DFlash with random weights on `device`. It is an error if the states take another way."""
+def drafter_worker(shape: Shape, device: str) -> Iterator[str]:
+    """A DFlash with random weights. Gives its address."""
     worker, pipe = spawn(partial(_serve, shape, device))
     try:
-        drafter = RemoteDrafter(
-            pipe.recv(),
-            model="",
-            fingerprint=("", ""),
-            layers=range(shape["num_hidden_layers"]),
-            round_seconds=30,
-            transport=way,
-            device=own_device,
-        )
-        with closing(drafter):
-            drafter.connect()
-            if drafter.way != way:
-                raise UserError(f"Hidden states cannot go by {way}.")
-            yield drafter
+        yield pipe.recv()
     finally:
         worker.kill()
         worker.join()
+
+
+@contextmanager
+def connect(address: str, way: Transport, device: torch.device) -> Iterator[RemoteDrafter]:
+    """It is an error if the states would take another way."""
+    drafter = RemoteDrafter(
+        address,
+        model="",
+        fingerprint=("", ""),
+        layers=range(MAX_LAYERS),
+        round_seconds=30,
+        transport=way,
+        device=device,
+    )
+    with closing(drafter):
+        drafter.connect()
+        if drafter.way != way:
+            raise UserError(f"Hidden states cannot go by {way}.")
+        yield drafter
 
 
 def _serve(shape: Shape, device: str, parent: Connection) -> None:

@@ -15,9 +15,11 @@ ALGORITHMS = ("eagle3", "peagle", "dflash", "dspark")
 # The fastest first.
 INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "neon-dot", "neon", "portable")
 MIN_LEARNING_BYTES = 10**6
-# Unless told otherwise, the cache holds one sequence of full length, within these bounds.
+# Unless told otherwise, the cache holds at least one sequence of full length, within these bounds.
 MIN_DEFAULT_CACHE_BYTES = 768 * 2**20
 MAX_DEFAULT_CACHE_BYTES = 4 * 2**30
+# On a GPU it takes so much of the spare memory, unless others may yet come to that GPU.
+FULL_CACHE_SHARE, MODEST_CACHE_SHARE = 0.9, 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,12 +79,17 @@ class EngineSettings(Settings):
     max_model_len: int | None = setting(
         None, "tokens in a prompt and its answer (default: the model's)", values.integer(1)
     )
-    max_num_seqs: int | None = setting(None, "sequences in a step (default: 64)", values.integer(1))
+    max_num_seqs: int | None = setting(
+        None, "sequences in a step (default: 64, or 256 on a GPU)", values.integer(1)
+    )
     max_num_batched_tokens: int | None = setting(
-        None, "tokens in a step (default: 384, or as many as take 4 s)", values.integer(1)
+        None, "tokens in a step (default: 384 or what takes 4 s; 1024 on a GPU)", values.integer(1)
     )
     kv_cache_memory_bytes: int | None = setting(
-        None, "such as 2GiB (default: one full sequence, 0.75 to 4 GiB)", values.cache_size, "SIZE"
+        None,
+        "such as 2GiB (default: one sequence, or what a GPU can spare)",
+        values.cache_size,
+        "SIZE",
     )
     enable_prefix_caching: bool = setting(True, "let no request use what another has computed")
 
@@ -231,6 +238,7 @@ class EngineConfig(
         None, "of a drafter worker (default: lookup alone)", metavar="HOST:PORT"
     )
     swap_room: tuple[str, str] | None = None  # a drafter, and the GPU on which it may be swapped
+    cache_share: float = MODEST_CACHE_SHARE
 
 
 @dataclass(frozen=True, kw_only=True)

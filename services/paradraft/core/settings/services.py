@@ -10,6 +10,8 @@ from paradraft.core.settings import values
 from paradraft.core.settings.base import Settings, setting
 from paradraft.core.settings.engine import (
     ALGORITHMS,
+    FULL_CACHE_SHARE,
+    MODEST_CACHE_SHARE,
     DrafterLink,
     DrafterSource,
     EngineChoice,
@@ -197,6 +199,11 @@ class ReplicaSettings(
     @property
     def has_trainer(self) -> bool:
         return False
+
+    @property
+    def cache_share(self) -> float:
+        """Recording and training take memory that cannot be foreseen."""
+        return MODEST_CACHE_SHARE if self.learn else FULL_CACHE_SHARE
 
     def place_drafter(self, *, has_gpus: bool) -> str:
         """Beside vLLM it takes the last rank's GPU, which NCCL can reach from the first rank's."""

@@ -11,7 +11,7 @@ USUAL_PRICE = 0.2  # of verifying a row, in tokens
 
 def worth(survival: Survival) -> float:
     """For choosing between two drafts. A long and unlikely end is worth nothing."""
-    return sum(chance - USUAL_PRICE for chance in survival if chance > USUAL_PRICE)
+    return sum([chance - USUAL_PRICE for chance in survival if chance > USUAL_PRICE])
 
 
 class ByToken:
@@ -43,10 +43,11 @@ class ByToken:
 
     def share_out(self, survivals: Sequence[Survival], budget: int) -> list[int]:
         """Each draft's length."""
-        ranked = sorted((-chance, owner) for owner, own in enumerate(survivals) for chance in own)
+        chances = [chance for own in survivals for chance in own]
+        owners = [owner for owner, own in enumerate(survivals) for _ in own]
         lengths = [0] * len(survivals)
-        for _, owner in ranked[:budget]:
-            lengths[owner] += 1
+        for index in sorted(range(len(chances)), key=chances.__getitem__, reverse=True)[:budget]:
+            lengths[owners[index]] += 1
         return lengths
 
     def _increments(self, survivals: Sequence[Survival]) -> Iterable[tuple[int, float]]:

@@ -40,14 +40,14 @@ class _LearnedSum:
     """Seconds as a weighted sum. A Kalman filter follows the logarithms of the weights."""
 
     def __init__(self, weights: _Terms, doubt: float) -> None:
-        self._weights = dict(weights)
+        self.weights = dict(weights)
         shared = np.array([[_correlation(one, other) for one in weights] for other in weights])
         self._prior = doubt**2 * shared + PACE_DOUBT**2
         self._covariance = self._prior.copy()
         self._lessons: list[tuple[_Terms, float]] = []
 
     def predict(self, terms: _Terms) -> float:
-        return sum([self._weights[name] * amount for name, amount in terms.items()])
+        return sum([self.weights[name] * amount for name, amount in terms.items()])
 
     def learn(self, terms: _Terms, seconds: float, *, at_once: bool = False) -> None:
         self._lessons.append((terms, seconds))
@@ -57,7 +57,7 @@ class _LearnedSum:
             self._lessons.clear()
 
     def _update(self, terms: _Terms, seconds: float) -> None:
-        weights, predicted = self._weights, self.predict(terms)
+        weights, predicted = self.weights, self.predict(terms)
         error = min(MAX_SURPRISE, max(1 / MAX_SURPRISE, seconds / predicted)) - 1
         shares = np.array([weights[name] * terms.get(name, 0) / predicted for name in weights])
         spread = self._covariance @ shares
@@ -87,7 +87,7 @@ class StepCosts:
         )
 
     def predict(self, load: Load, num_draft_rows: int = 0) -> float:
-        return self._sum.predict(self._terms(load, num_draft_rows))
+        return self._curve(load)(num_draft_rows)
 
     def row_share(self, context: float) -> float:
         """What a further draft row adds to a lone sequence's step, in plain steps."""
@@ -100,11 +100,28 @@ class StepCosts:
 
     def cautious_curve(self, load: Load) -> Callable[[int], float]:
         """From a number of draft rows to the seconds of a step, for choosing."""
-        plain = self.predict(load)
-        return lambda rows: plain + CAUTION * (self.predict(load, rows) - plain)
+        curve = self._curve(load)
+        plain = curve(0)
+        return lambda rows: plain + CAUTION * (curve(rows) - plain)
 
     def learn(self, load: Load, num_draft_rows: int, seconds: float) -> None:
         self._sum.learn(self._terms(load, num_draft_rows), seconds)
+
+    def _curve(self, load: Load) -> Callable[[int], float]:
+        """The sum of `_terms`, since a step asks for hundreds of sizes."""
+        (num_sequences, _, context), weights, knots = load, self._sum.weights, self._knots
+        fixed = num_sequences * (weights["sequence"] + context * weights["key"])
+        per_row = context * weights["row and key"]
+
+        def seconds(num_draft_rows: int) -> float:
+            rows = num_sequences + num_draft_rows
+            low = knots[(above := bisect_right(knots, rows)) - 1]
+            if above == len(knots):
+                return fixed + rows * (per_row + weights[low] / low)
+            slope = (weights[knots[above]] - weights[low]) / (knots[above] - low)
+            return fixed + rows * per_row + weights[low] + slope * (rows - low)
+
+        return seconds
 
     def _terms(self, load: Load, num_draft_rows: int) -> _Terms:
         num_rows = load.num_sequences + num_draft_rows

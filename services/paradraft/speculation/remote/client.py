@@ -1,6 +1,7 @@
 """The client of a drafter worker. A drafter that is late, dead or wrong costs only speed."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Collection, Sequence
@@ -68,7 +69,6 @@ class RemoteDrafter:
         self._stub = drafter_pb2_grpc.DrafterStub(self._channel)
         device = device or torch.device("cpu")
         self._route = DrafterTransport(self._stub, transport, host_of(address), device)
-        self.reads_beside = device.type == "cuda" or not self._route.is_inline
         self._spec: DrafterSpec | None = None
         self._epoch = 0
         self._round = 0
@@ -122,6 +122,10 @@ class RemoteDrafter:
         return self._route.way
 
     @property
+    def reads_beside(self) -> bool:
+        return self.way != "grpc"
+
+    @property
     def is_available(self) -> bool:
         return self._spec is not None and not self._is_overdue
 
@@ -156,15 +160,16 @@ class RemoteDrafter:
         message = drafter_pb2.DraftRequest(epoch=self._epoch, round=self._round)
         states = self._route.send_states([one.context for one in requests], is_backlog=False)
         for request, own in zip(requests, states, strict=True):
-            sequence = message.sequences.add(
-                num_tokens=request.num_tokens,
-                wants_distributions=request.wants_distributions,
-                give_up_below=request.give_up_below,
-                reading_allowance=request.reading_allowance,
-            )
-            _fill(sequence.context, request.context, own)
-            if not request.sampling.is_greedy:
-                sequence.sampling.CopyFrom(encode_sampling(request.sampling))
+            context, num_tokens, sampling, wants_distributions, give_up_below, allowance = request
+            sequence = message.sequences.add()  # assignments are quicker than keywords
+            sequence.num_tokens, sequence.give_up_below = num_tokens, give_up_below
+            _fill(sequence.context, context, own)
+            if not sampling.is_greedy:
+                sequence.sampling.CopyFrom(encode_sampling(sampling))
+            if wants_distributions:
+                sequence.wants_distributions = True
+            if allowance < math.inf:
+                sequence.reading_allowance = allowance
         try:
             reply = self._route.exchange(message, self._round_seconds + self._extra_seconds)
         except (grpc.RpcError, OSError, DecodeError) as error:
@@ -174,7 +179,7 @@ class RemoteDrafter:
             self._lose("its reply does not match the round")
             return [NO_DRAFT] * len(requests)
         self.pass_seconds, self.reading_seconds = reply.pass_seconds, reply.reading_seconds
-        return list(map(_decode, reply.drafts))
+        return list(map(_decode, reply.drafts[:], requests))
 
     def release(self, sequence_id: int) -> None:
         if self._spec is not None:  # otherwise the next handshake clears it
@@ -248,10 +253,10 @@ def _fill(message: drafter_pb2.Context, context: Context, states: bytes) -> None
         message.first_token, message.cache_salt = context.first_token, context.cache_salt
 
 
-def _decode(message: drafter_pb2.DraftResponse.Draft) -> Draft:
-    distributions = [
-        Distribution(one.tokens[:], one.probabilities[:]) for one in message.distributions
-    ]
+def _decode(message: drafter_pb2.DraftResponse.Draft, request: DraftRequest) -> Draft:
+    if not request.wants_distributions:
+        return Draft(message.tokens[:], message.confidences[:])
+    distributions = [Distribution(d.tokens[:], d.probabilities[:]) for d in message.distributions]
     return Draft(message.tokens[:], message.confidences[:], "model", distributions)
 
 

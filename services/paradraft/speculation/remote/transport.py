@@ -15,7 +15,7 @@ from paradraft.rpc.shared_memory import SharedMemory
 from paradraft.rpc.tensor_link import SET_UP_SECONDS, TensorLink, identify
 from paradraft.rpc.tensors import encode_tensor
 from paradraft.speculation.interface import Context
-from paradraft.speculation.sources.context_sync import MAX_EXTEND_BYTES, MAX_ROUND_BYTES
+from paradraft.speculation.sources.context_sync import MAX_DIRECT_BYTES, MAX_ROUND_BYTES
 from paradraft.speculation.states import STATE_DTYPE, gather
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class DrafterTransport:
         self._stub, self._metadata = stub, call_metadata()
         self._wanted, self._host, self._device = wanted, host, device
         self.device_id = identify(device)
-        self.is_inline = wanted == "grpc" or (wanted == "auto" and device.type == "cpu")
+        self._is_inline = wanted == "grpc" or (wanted == "auto" and device.type == "cpu")
         self._shortcut: LocalChannel | None = None
         self._link: TensorLink | None = None
         self._transfer: Future[None] | None = None
@@ -48,7 +48,7 @@ class DrafterTransport:
 
     def ask_for_link(self, greeting: drafter_pb2.HandshakeRequest) -> None:
         """Unasked, NCCL is used only within one machine, since its ports take no token."""
-        may_link = not self.is_inline and self._wanted == "auto" and is_loopback(self._host)
+        may_link = not self._is_inline and self._wanted == "auto" and is_loopback(self._host)
         if self._wanted == "nccl" or may_link:
             greeting.link_device = self.device_id
         if link := self._link:  # so the drafter can tell if both ends are in step
@@ -58,7 +58,7 @@ class DrafterTransport:
         if handshake.shortcut_key and self._wanted != "grpc":
             with suppress(OSError):  # the drafter is on another machine, or has no place left
                 self._shortcut = LocalChannel(handshake.shortcut_key)
-        if self.is_inline or not handshake.tap_layers or handshake.keeps_link:
+        if self._is_inline or not handshake.tap_layers or handshake.keeps_link:
             return
         self._close_link()
         if handshake.link_port:
@@ -126,7 +126,7 @@ class DrafterTransport:
         if not (shortcut := self._shortcut):
             return "the drafter's Unix socket is out of reach"
         try:
-            size = MAX_ROUND_BYTES + MAX_EXTEND_BYTES
+            size = MAX_ROUND_BYTES + MAX_DIRECT_BYTES
             memory, handle = self._own_memory = self._own_memory or SharedMemory.create(
                 size, self._device
             )

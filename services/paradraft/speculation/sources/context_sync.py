@@ -8,6 +8,7 @@ from paradraft.speculation.states import NO_STATES
 
 MAX_ROUND_ROWS = LONGEST_DRAFT + 1  # the most that one step commits to a sequence
 MAX_EXTEND_BYTES = 16 * 2**20
+MAX_DIRECT_BYTES = 128 * 2**20  # likewise, if no message carries them. That keeps up with prefill
 MAX_ROUND_BYTES = 48 * 2**20  # of states, so that a round fits a message
 MAX_ROUND_TOKENS = 2**22  # likewise, where no layer is tapped
 
@@ -27,7 +28,7 @@ class ContextSync:
         if not spec.tap_layers:
             return [], self._gather_tokens(targets)
         backlog, ready, row_bytes, num_backlog_rows, num_round_rows = [], [], 0, 0, 0
-        is_full = False
+        is_full, limit = False, MAX_DIRECT_BYTES if self._drafter.reads_beside else MAX_EXTEND_BYTES
         for target in targets:
             num_sent, end = self._num_sent.get(target.sequence_id, 0), len(target.tokens) - 1
             if is_full and end - num_sent > MAX_ROUND_ROWS:
@@ -37,7 +38,7 @@ class ContextSync:
             context = Context(target.sequence_id, start, states, target.tokens[start + 1 :])
             if end - start > MAX_ROUND_ROWS:
                 # The newest row stays for the round. What does not fit waits for the next call.
-                room = MAX_EXTEND_BYTES // row_bytes - num_backlog_rows
+                room = limit // row_bytes - num_backlog_rows
                 is_full = room < end - start - 1
                 early, context = split_context(context, min(room, end - start - 1))
                 if early.next_tokens:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import ClassVar
 
+from paradraft.core.generation import LONGEST_DRAFT
 from paradraft.speculation.interface import NO_DRAFT, Draft, DraftInput, DraftSource
 
 MAX_MATCH = 32
@@ -42,6 +43,11 @@ class TextIndex:
 
         match_length = match_end = 0
         for candidate in reversed(self._occurrences.get(tokens[newest], [])[-MAX_CANDIDATES:]):
+            if (
+                candidate < match_length
+                or tokens[candidate - match_length] != tokens[newest - match_length]
+            ):
+                continue  # it cannot be longer
             length, longest = 1, min(MAX_MATCH, candidate + 1)
             while length < longest and tokens[candidate - length] == tokens[newest - length]:
                 length += 1
@@ -52,13 +58,15 @@ class TextIndex:
         if not match_length:
             return NO_DRAFT
 
-        period = newest - match_end  # a copy that reaches the end goes on repeating itself
-        copied = [tokens[match_end + 1 + i % period] for i in range(num_tokens)]
-        return Draft(
-            copied, [chance_after(match_length + i) for i in range(num_tokens)], Lookup.name
-        )
+        period = tokens[match_end + 1 : match_end + 1 + num_tokens]
+        # A copy that reaches the end goes on repeating itself.
+        copied = ([*period] * (num_tokens // len(period) + 1))[:num_tokens] if period else []
+        return Draft(copied, _CHANCES[match_length : match_length + num_tokens], Lookup.name)
 
 
 def chance_after(match_length: int) -> float:
     """A first guess at how often a match of this length goes on."""
     return match_length / (match_length + 2)
+
+
+_CHANCES = [chance_after(length) for length in range(MAX_MATCH + LONGEST_DRAFT)]

@@ -85,7 +85,9 @@ class ModelDrafts:
         began = time.perf_counter()
         self._sync.mark_sent(contexts)
         by_id = {target.sequence_id: target for target in targets}
-        requests = [self._ask(by_id[context.sequence_id], context, plan) for context in contexts]
+        requests = [
+            self._ask(by_id[context.sequence_id], context, spec, plan) for context in contexts
+        ]
         replies = zip(requests, self.drafter.draft(requests), strict=False)
         drafts = {asked.context.sequence_id: self._vet(draft, asked) for asked, draft in replies}
         if self.drafter.spec != spec:
@@ -97,35 +99,37 @@ class ModelDrafts:
         seconds = elapsed - reading
         return Round(drafts, seconds, _if_possible(self.drafter.pass_seconds, seconds), reading)
 
-    def _ask(self, target: DraftInput, context: Context, plan: Plan) -> DraftRequest:
-        num_generated, sampling = (
-            len(target.tokens) - target.brief.num_prompt_tokens,
-            target.sampling,
-        )
-        expected = FIRST_GUESS if plan.is_probe else self.answer_lengths.expect_after(num_generated)
-        to_come = max(1, min(expected, target.brief.max_tokens - num_generated))
-        request = DraftRequest(
-            context,
-            min(plan.round_length, target.room),
-            sampling,
-            give_up_below=plan.give_up_below,
-            reading_allowance=plan.reading_per_token * to_come,
-        )
+    def _ask(
+        self, target: DraftInput, context: Context, spec: DrafterSpec, plan: Plan
+    ) -> DraftRequest:
+        sampling, allowance = target.sampling, math.inf
+        if not spec.tap_layers:
+            allowance = plan.reading_per_token * self._expect_tokens(target, plan)
+        length = min(plan.round_length, target.room)
+        request = DraftRequest(context, length, sampling, False, plan.give_up_below, allowance)
         if not self._is_probabilistic or target.is_seeded or sampling.is_greedy or target.grammar:
             return request
         # Rejection sampling needs draws independent of the verifier's, and of earlier rounds'.
         sampling = replace(sampling, seed=random.getrandbits(64))
         return request._replace(sampling=sampling, wants_distributions=True, give_up_below=0)
 
+    def _expect_tokens(self, target: DraftInput, plan: Plan) -> float:
+        num_generated = len(target.tokens) - target.brief.num_prompt_tokens
+        expected = FIRST_GUESS if plan.is_probe else self.answer_lengths.expect_after(num_generated)
+        return max(1, min(expected, target.brief.max_tokens - num_generated))
+
     def _vet(self, draft: Draft, request: DraftRequest) -> Draft:
-        is_well_formed = (
-            len(draft.tokens) == len(draft.confidences) <= request.num_tokens
-            and len(draft.distributions) == len(draft.tokens) * request.wants_distributions
-            and all(0 <= token < self._vocab_size for token in draft.tokens)
-            and all(0 <= confidence <= 1 for confidence in draft.confidences)
-            and all(map(self._could_give, draft.distributions, draft.tokens))
-        )
-        return draft._replace(source="model") if is_well_formed else NO_DRAFT
+        tokens, confidences, source, distributions = draft
+        if not (
+            len(tokens) == len(confidences) <= request.num_tokens
+            and len(distributions) == len(tokens) * request.wants_distributions
+            and (not distributions or all(map(self._could_give, distributions, tokens)))
+        ):
+            return NO_DRAFT
+        for token, confidence in zip(tokens, confidences, strict=True):
+            if not (0 <= token < self._vocab_size and 0 <= confidence <= 1):
+                return NO_DRAFT
+        return draft if source == "model" else draft._replace(source="model")
 
     def _could_give(self, distribution: Distribution, token: int) -> bool:
         tokens, probabilities = distribution

@@ -14,7 +14,8 @@ from paradraft.verifier.native.engine import NativeEngine
 
 log = logging.getLogger(__name__)
 
-USUAL_SEQUENCES, USUAL_ROWS = 64, 384  # of a step
+USUAL_SEQUENCES = {"cpu": 64, "cuda": 256}  # in a step
+USUAL_ROWS = {"cpu": 384, "cuda": 1024}
 
 
 def load_engine(
@@ -28,8 +29,8 @@ def load_engine(
         LanguageModel(ModelWeights(model, quantization), config, backend, num_blocks),
         eos_tokens=model.eos_tokens,
         max_model_len=max_model_len,
-        max_sequences=settings.max_num_seqs or USUAL_SEQUENCES,
-        max_rows=settings.max_num_batched_tokens or USUAL_ROWS,
+        max_sequences=settings.max_num_seqs or USUAL_SEQUENCES[backend.device.type],
+        max_rows=settings.max_num_batched_tokens or USUAL_ROWS[backend.device.type],
         caches_prefixes=settings.enable_prefix_caching,
         keeps_steps_short=not settings.max_num_batched_tokens,
     )

@@ -41,6 +41,7 @@ class ModelRunner:
     def tap(self, layers: tuple[int, ...]) -> None:
         """Other layers than before start with an empty cache."""
         if layers != self._taps.layers:
+            self._taps = self._make_tap_cache(())  # a GPU may have no room for both
             self._taps = self._make_tap_cache(layers)
 
     def run(self, chunks: list[Chunk]) -> list[Verdict]:
@@ -51,9 +52,10 @@ class ModelRunner:
             sequence, start, end, draft = chunk
             tokens += sequence.tokens[start:end]
             tokens += draft.tokens
-            num_unread = 0 if sequence.is_scoring_prompt else chunk.num_rows - chunk.num_draws
-            spans.append(Span(sequence.blocks, start, start, chunk.num_rows, num_unread))
-            drawing_rows += range(len(tokens) - chunk.num_draws, len(tokens))
+            num_rows, num_draws = chunk.num_rows, chunk.num_draws
+            num_unread = 0 if sequence.is_scoring_prompt else num_rows - num_draws
+            spans.append(Span(sequence.blocks, start, start, num_rows, num_unread))
+            drawing_rows += range(len(tokens) - num_draws, len(tokens))
 
         backend = self.model.backend
         with backend.working():
@@ -72,9 +74,7 @@ class ModelRunner:
             own, end, scored = slice(draw, draw + chunk.num_draws), row + chunk.num_rows, []
             if chunk.sequence.is_scoring_prompt:
                 scored = score_prompt(chunk, states[row:end], self.model)
-            own_logits = (
-                logits[own] if logits is not _NO_LOGITS and chunk.needs_logits else _NO_LOGITS
-            )
+            own_logits = logits[own] if chunk.needs_logits else _NO_LOGITS
             is_broken = not all(are_sound[row:end])
             verdicts.append(Verdict(own_logits, drawn[own], scored, is_broken))
             row, draw = end, own.stop
@@ -113,11 +113,12 @@ def _plan_draws(
     draws, steerings = list[Draw | None](), dict[int, Steering]()
     for chunk in chunks:
         sequence, _, end, draft = chunk
-        num_ready = 0 if sequence.processor else chunk.num_draws
-        if sequence.processor and chunk.num_draws and backend.runs_ahead:
+        num_draws, sampling = chunk.num_draws, sequence.request.sampling
+        num_ready = 0 if sequence.processor else num_draws
+        if sequence.processor and num_draws and backend.runs_ahead:
             foreseen = sequence.processor.foresee(draft.tokens)
             steerings.update(enumerate(foreseen, len(draws)))
             num_ready = len(foreseen)
-        draws += map(sequence.request.sampling.draw_at, range(end, end + num_ready))
-        draws += [None] * (chunk.num_draws - num_ready)
+        draws += sampling.draws_from(end, num_ready)
+        draws += [None] * (num_draws - num_ready)
     return draws, steerings

@@ -30,8 +30,8 @@ class Chunk(NamedTuple):
     @property
     def num_draws(self) -> int:
         """The last rows, whose next tokens are drawn. None in the middle of a prompt."""
-        is_due = self.end == len(self.sequence.tokens) and self.sequence.num_remaining
-        return 1 + len(self.draft.tokens) if is_due else 0
+        sequence, _, end, draft = self
+        return 1 + len(draft.tokens) if len(sequence.tokens) == end < sequence.max_length else 0
 
     @property
     def needs_logits(self) -> bool:
@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
         sequence = self.sequence
         has_logprobs = sequence.request.num_logprobs is not None
         return bool(
-            self.num_draws and (has_logprobs or sequence.processor or self.draft.distributions)
+            (has_logprobs or sequence.processor or self.draft.distributions) and self.num_draws
         )
 
 
@@ -90,8 +90,9 @@ class Scheduler:
             drafts = list(map(Draft.cut, drafts, lengths))
         for index, draft in enumerate(drafts):
             if draft.tokens:
-                chunk = chunks[index] = chunks[index]._replace(draft=draft)
-                self._pool.grow(chunk.sequence, chunk.end + len(draft.tokens))
+                sequence, start, end, _ = chunks[index]
+                chunks[index] = Chunk(sequence, start, end, draft)
+                self._pool.grow(sequence, end + len(draft.tokens))
         return chunks
 
     def _admit_next(self) -> bool:

@@ -30,9 +30,13 @@ class SequenceState(CachedText):
             len(request.prompt), request.max_tokens, request.prediction, party, self.cache_salt
         )
 
+    @cached_property
+    def max_length(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens
+
     @property
     def num_remaining(self) -> int:
-        return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
+        return self.max_length - len(self.tokens)
 
     @property
     def is_scoring_prompt(self) -> bool:
@@ -49,7 +53,7 @@ class SequenceState(CachedText):
             self.processor.advance(token)
         if token in self.stop_tokens and not self._is_text_of_grammar(token):
             self.finish_reason = "stop"
-        elif self.num_remaining == 0:
+        elif len(self.tokens) == self.max_length:
             self.finish_reason = "length"
 
     def _is_text_of_grammar(self, token: int) -> bool:

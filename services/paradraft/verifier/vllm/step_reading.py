@@ -38,7 +38,7 @@ class StepReading:
     ) -> None:
         self._batch, slots = batch, batch.idx_mapping
         # The batch's arrays on the host may be a step ahead.
-        starts = batch.positions[batch.query_start_loc[: batch.num_reqs]]
+        starts = batch.positions.index_select(0, batch.query_start_loc[: batch.num_reqs])
         columns = [starts, num_sampled, num_rejected, last_sampled[slots, 0], seeds[slots]]
         self._values = torch.cat([*columns, batch.input_ids[: batch.num_tokens]])
         self.states = torch.stack([*taps], dim=1).to(STATE_DTYPE) if taps else None
