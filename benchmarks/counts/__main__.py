@@ -89,7 +89,7 @@ def model_steps(counts: Rows, times: Rows) -> Rows:
         width = round(times["Plugin"][batch]["rows"] / batch) - 1
         host = times["All of vLLM, ours"][batch]["preparing"]
         host += sum(times[name][batch]["seconds"] for name in ("Plugin", "Drafter"))
-        launches = sum(counts[name][batch]["launches"] for name in ("Plugin", "Drafter"))
+        launches = sum(counts[name][batch]["launches"] for name in ("All of vLLM, ours", "Drafter"))
         busy = a100.time_on_gpu(batch, width)
         rows["Its own drafter"][batch] = Counts(seconds=busy, width=width)
         rows["Ours"][batch] = Counts(seconds=busy + a100.time_idle(host, launches), width=width)

@@ -2,12 +2,13 @@
 
 vLLM's own drafter is queued behind the step, so the GPU never waits for the host. Ours must know
 what was accepted, so the GPU waits for all of our host time, and for vLLM to prepare the next pass.
+The workers share one card. Two cards add NCCL's thread at each end, and a broadcast between ranks.
 """
 
 from paradraft.bench.random_models import NUM_DRAFTS
 
 BYTES_PER_SECOND, OPERATIONS_PER_SECOND = 1.6e12, 200e12  # about 80% and 65% of the data sheet's
-LAUNCH_SECONDS = 5e-6  # beyond the operator's own time, which is measured
+LAUNCH_SECONDS = 10e-6  # for the driver, Triton's launcher, pinning and events, which no CPU runs
 HOP_SECONDS = 200e-6  # to wake two processes, and to hand the card from one to the other and back
 CONTEXT = 1024
 LAYER_WEIGHTS, HEAD_WEIGHTS, FUSING_WEIGHTS = 193e6, 622e6, 84e6

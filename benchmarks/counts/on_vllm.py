@@ -21,8 +21,9 @@ from paradraft.drafter.engines import vllm_settings
 from paradraft.drafter.export import export
 from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.worker import serving
+from paradraft.models import open_model
 from paradraft.verifier.vllm.options import METHOD, WORKER_CLASS
-from support.models import make_backend, source_of
+from support.models import make_backend
 
 
 @contextmanager
@@ -34,7 +35,7 @@ def open_vllm(
     config = vllm_settings(exported.config, folder / f"export-{is_own}")
     with ExitStack() as parts:
         if not is_own:
-            ours = LocalDrafter(drafter, source_of(model), make_backend(), is_exact=True)
+            ours = LocalDrafter(drafter, open_model(model), make_backend(), is_exact=True)
             options = {"drafter_address": parts.enter_context(serving(ours, "127.0.0.1", 0))}
             options |= {
                 "lookup": False,

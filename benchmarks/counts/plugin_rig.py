@@ -47,7 +47,9 @@ class _Runner:
             draft_tokens=torch.zeros(setup.batch, NUM_DRAFTS, dtype=torch.long)
         )
         self._texts = {str(number): text for number, text in enumerate(setup.make_prompts())}
-        (self._width,) = [w for a, b, w in plan_widths(NUM_DRAFTS, 256) if a <= setup.batch <= b]
+        (self._width,) = [
+            w for a, b, w in plan_widths(NUM_DRAFTS, 256, 1024) if a <= setup.batch <= b
+        ]
         params = SamplingParams(
             temperature=setup.sampling.temperature,
             top_p=setup.sampling.top_p,

@@ -78,10 +78,10 @@ class ScriptedGpu:
         (batch, length), inputs = work.args, work.func.__self__._inputs.numpy()
         anchors = inputs[: batch * graphed.TABLE_FIELDS].reshape(batch, -1)[:, 2]
         tokens = SCRIPT[anchors[:, None] + 1 + np.arange(length)]
-        chances = self._rng.uniform(2 * AGREEMENT - 1, 1, tokens.shape).astype(np.float32)
+        chances = self._rng.uniform(2 * AGREEMENT - 1, 1, tokens.shape)
         if self.takes_time:
             _spin(ROUND_SECONDS)
-        return [torch.from_numpy(np.stack([tokens, chances.view(np.int32)]))]
+        return [torch.from_numpy(np.stack([tokens, chances]))]
 
     def follow(self, model: Any) -> None:
         """So that it knows the rows of that verifier's passes, and its head takes no time."""

@@ -10,10 +10,11 @@ import torch
 from paradraft.bench.doctor import machine, serving
 from paradraft.bench.doctor.run import CHECKS, GPU_CHECKS, Check, run_checks
 from paradraft.core.errors import UserError
-from paradraft.drafter.local import LocalDrafter
+from paradraft.inference.model import LanguageModel
 from paradraft.kernels.cpu.backend import CBackend
+from paradraft.kernels.cpu.decoder import CDecoder
 from paradraft.rpc.shared_memory import SharedMemory
-from paradraft.speculation.interface import NO_DRAFT
+from paradraft.speculation.interface import NO_DRAFT, Draft
 from support.processes import run_cli
 
 
@@ -39,12 +40,23 @@ def test_a_crash_gets_advice_and_stops_no_check_but_a_missing_driver_does(monkey
     assert printed.endswith("add `--device cpu`. The other checks need that.")
 
 
+def with_rows_reversed(model, tokens, *arguments, forward=LanguageModel.forward):
+    states, taps = forward(model, tokens, *arguments)
+    return states.flip(0) if len(tokens) == 8 else states, taps
+
+
+def with_no_context(decoder, context, spans, store=CDecoder.store_context):
+    store(decoder, 0 * context, spans)
+
+
 @pytest.mark.parametrize(
     ("check", "owner", "name", "broken", "cause"),
     [
         (serving.check_kernels, CBackend, "rms_norm", lambda *_: torch.relu, "off torch's"),
         (serving.check_kernels, CBackend, "sample", lambda _, x, __: x.argmax(1), "other tokens"),
-        (serving.check_drafted_step, LocalDrafter, "draft", lambda *_: [NO_DRAFT], "No draft"),
+        (serving.check_drafted_step, Draft, "cut", lambda *_: NO_DRAFT, "No draft"),
+        (serving.check_drafted_step, LanguageModel, "forward", with_rows_reversed, "logprobs"),
+        (serving.check_drafted_step, CDecoder, "store_context", with_no_context, "plain torch"),
         (serving.check_ipc, SharedMemory, "mark_written", lambda m: m._data.zero_(), "differ"),
     ],
 )

@@ -23,11 +23,11 @@ from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.models import open_model
 from paradraft.models.sizes import ModelSize
 from paradraft.runtime.dry_run import A100_BYTES
-from paradraft.runtime.engine import fit_to_device, reserve_for_swaps
+from paradraft.runtime.engine import fit_to_device, reserve_for_drafter
 from paradraft.runtime.memory_plan import (
     count_weight_bytes,
     expect_drafter,
-    room_for_swaps,
+    room_for_drafter,
     size_network,
 )
 from paradraft.verifier.vllm.loading import choose_share
@@ -209,17 +209,15 @@ def test_a_gpus_cache_takes_what_is_spare_as_a_dry_run_shows(
     args = parse("serve", "--dry-run", *command.split())
     verifier = Layout.for_this_machine(args).for_verifier(DrafterChoice(args.drafter, 0, "host:1"))
     held = sum(map(float, re.findall(r"The drafter's .* (\S+)", printed))) * 2**30
-    monkeypatch.setattr(
-        torch.cuda, "mem_get_info", lambda _: ((args.gpu_memory or A100_BYTES) - held, 0)
-    )
-    model, backend = (
-        open_model(verifier.model),
-        TorchBackend(torch.device("cuda:0"), torch.bfloat16),
-    )
-    num_bytes = fit_to_device(verifier, model, backend).kv_cache_memory_bytes
-    assert 32 * num_bytes / backend.bytes_per_block(model.spec) == pytest.approx(
-        num_tokens, rel=0.01
-    )
+    model, total = open_model(verifier.model), args.gpu_memory or A100_BYTES
+    backend = TorchBackend(torch.device("cuda:0"), torch.bfloat16)
+    assert Layout.for_this_machine(args).starts_drafter_first
+    for free in (total - held, total):  # the drafter may be restarting
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free, total))
+        num_blocks = fit_to_device(
+            verifier, model, backend
+        ).kv_cache_memory_bytes / backend.bytes_per_block(model.spec)
+        assert 32 * num_blocks == pytest.approx(num_tokens, rel=0.01)
 
 
 def test_the_visible_gpus_are_found_and_vllm_leaves_what_others_hold(monkeypatch):
@@ -287,7 +285,7 @@ def test_vllm_leaves_the_room_for_a_swap_that_a_dry_run_shows(
 
     args = parse("serve", *command.split())
     verifier = Layout.for_this_machine(args).for_verifier(DrafterChoice(args.drafter, 0, "host:1"))
-    share = choose_share(verifier, reserve_for_swaps(verifier, open_model(verifier.model)))
+    share = choose_share(verifier, reserve_for_drafter(verifier, open_model(verifier.model)))
     assert f"vLLM takes {share:.0%}" in printed
 
 
@@ -296,8 +294,8 @@ def test_the_room_for_learning_holds_a_drafter_of_any_algorithm(tiny_model):
     expected = expect_drafter(model, "lookup", card, may_be_swapped=True)
     shapes = [design_config(Shape(algorithm=one), model.dimensions) for one in ALGORITHMS]
     sized = [size_network(one, model, card)._replace(may_be_swapped=True) for one in shapes]
-    rooms = [room_for_swaps(one, is_running=True) for one in sized]
-    assert room_for_swaps(expected, is_running=True) == max(rooms) > min(rooms)
+    rooms = [room_for_drafter(one, is_running=True) for one in sized]
+    assert room_for_drafter(expected, is_running=True) == max(rooms) > min(rooms)
 
 
 MIG_LISTING = """GPU 0: NVIDIA A100-SXM4-80GB (UUID: GPU-a)

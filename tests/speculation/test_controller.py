@@ -269,3 +269,12 @@ def test_a_chain_that_gives_up_is_no_slower_and_for_one_user_faster(num_users):
         return simulation.speed_up(num_users, 120)
 
     assert speed_up(True) > (1.01 if num_users == 1 else 0.99) * speed_up(False)
+
+
+@pytest.mark.parametrize("num_rows", [0, 1, 5, 30, 500])
+def test_a_step_that_takes_as_long_as_predicted_teaches_nothing(num_rows):
+    costs = StepCosts({1: 1, 4: 1.1, 16: 2, 64: 7}, per_key=1e-4, per_row_and_key=1e-5)
+    predicted = costs.predict(load := Load(3, 3, 200), num_rows)
+    for _ in range(16):
+        costs.learn(load, num_rows, predicted)
+    assert costs.predict(load, num_rows) == pytest.approx(predicted)

@@ -86,10 +86,15 @@ def test_the_extra_installs_a_release_that_is_supported_and_another_is_refused(m
         releases.check_release()
 
 
+def test_a_small_budget_of_rows_narrows_drafts_before_it_leaves_sequences_out():
+    assert plan_widths(7, 256, 256) == [(1, 32, 7), (33, 51, 4), (52, 128, 1), (129, 256, 0)]
+    assert plan_widths(7, 4, 6) == [(1, 1, 4), (2, 3, 1), (4, 4, 0)]
+
+
 @pytest.mark.parametrize("max_sequences", [32, 256, 1024])
 @pytest.mark.parametrize("widest", [1, 3, 7, 16])
 def test_every_width_has_batches_and_leaves_rows_for_prompts(widest, max_sequences):
-    schedule = plan_widths(widest, max_sequences)
+    schedule = plan_widths(widest, max_sequences, 1024)
     by_batch = [width for first, last, width in schedule for _ in range(first, last + 1)]
     assert len(by_batch) == max_sequences
     assert sorted(set(by_batch)) == draft_widths(widest)

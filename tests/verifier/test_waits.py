@@ -6,12 +6,14 @@ from functools import partial
 
 import llguidance
 import pytest
+import torch
 
 from paradraft.core.generation import LogitRules, Request
 from paradraft.core.sampling import Sampling
 from paradraft.text.tokenizer import Tokenizer
 from paradraft.verifier.grammar import GrammarCompiler
 from paradraft.verifier.native.logits_processor import LogitsProcessor
+from paradraft.verifier.native.scoring import score
 from support.counting import Calls
 from support.drafters import ScriptedDrafter, foresight
 from support.models import VOCAB_SIZE, add, generate, lark, make_engine, random_tokens, source_of
@@ -82,3 +84,11 @@ def test_a_rejected_draft_that_exhausts_the_lexer_does_not_end_its_request(tiny_
         assert not steering.forbidden[token]
         processor.advance(token)
     assert compiled.is_complete
+
+
+def test_logprobs_take_one_wait_for_all_rows_and_no_bit_depends_on_the_others():
+    logits = 9 * torch.randn(9, 49_157, generator=torch.Generator().manual_seed(0))
+    with Calls() as calls:
+        together = score(logits, range(9), 5)
+    assert calls.num_waits == 1
+    assert together == [score(logits[row:], [row], 5)[0] for row in range(9)]

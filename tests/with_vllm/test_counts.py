@@ -20,7 +20,7 @@ def drafter():
 def count(rig, setup, drafter):
     """The most that the verifier and the drafter ask."""
     with rig(setup, drafter.address) as step:
-        for _ in range(2):
+        for _ in range(3):  # until every prompt has reached the drafter
             step()
         drafter.take_counts()
         steps = [(step(), drafter.take_counts()) for _ in range(NUM_STEPS)]
@@ -48,3 +48,9 @@ def test_states_that_do_cross_the_host_are_counted(drafter):
     verifier, _ = count(plugin, Setup(8, context=40, transport="auto"), drafter)
     assert verifier["waits"] > 1
     assert verifier["state bytes"] > 1000
+
+
+def test_a_link_too_takes_one_wait_at_each_end_and_no_states_through_the_host(drafter):
+    alone, many = (count(plugin, Setup(n, context=40, transport="nccl"), drafter) for n in (1, 128))
+    assert all(map(is_the_same, alone, many)), (alone, many)
+    assert [(side["waits"], side["state bytes"]) for side in many] == [(1, 0)] * 2

@@ -82,7 +82,7 @@ def test_the_width_changes_under_the_asynchronous_scheduler(vllm, runner, monkey
 def test_vllm_would_capture_a_graph_for_each_width(vllm, monkeypatch):
     config = vllm.llm_engine.vllm_config
     monkeypatch.setattr(
-        config.speculative_config, "num_speculative_tokens_per_batch_size", plan_widths(4, 32)
+        config.speculative_config, "num_speculative_tokens_per_batch_size", plan_widths(4, 32, 1024)
     )
     assert config.get_decode_cudagraph_query_lens(5) == {5: 29, 3: 30, 2: 31, 1: 32}
 

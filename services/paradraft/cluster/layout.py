@@ -37,6 +37,11 @@ class Layout:
     def num_gpus_with_trainer(self) -> int:
         return max(self.num_gpus, _count_gpus_up_to(self.settings.narrow(Training).learn_device))
 
+    @property
+    def starts_drafter_first(self) -> bool:
+        """vLLM must know its taps, and a verifier on a GPU what memory is left."""
+        return self.settings.engine == "vllm" or self.settings.device != "cpu"
+
     def needs_drafter_worker(self, choice: DrafterChoice) -> bool:
         return choice.is_neural and not self.settings.drafter_in_process
 
@@ -70,11 +75,7 @@ class Layout:
 
     def for_verifier(self, choice: DrafterChoice) -> VerifierSettings:
         settings, is_remote = self.settings, self.needs_drafter_worker(choice)
-        needs_room = (
-            self._drafter_device != "cpu"
-            and settings.may_swap
-            and (choice.is_neural or settings.learn)
-        )
+        needs_room = self._drafter_device != "cpu" and (is_remote or settings.learn)
         return settings.narrow(
             VerifierSettings,
             host=LOOPBACK,
@@ -84,7 +85,8 @@ class Layout:
             lookup=settings.lookup and choice[:2] != ("none", 0),
             drafter=choice.source if choice.is_neural and not is_remote else None,
             drafter_address=choice.address if is_remote else None,
-            swap_room=(choice.source, self._drafter_device) if needs_room else None,
+            gpu_drafter=(choice.source, self._drafter_device) if needs_room else None,
+            may_swap_drafter=settings.may_swap,
             cache_share=settings.cache_share,
         )
 

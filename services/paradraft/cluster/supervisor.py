@@ -64,7 +64,7 @@ class Supervisor:
 
         start_drafter = partial(self._start_drafter, self._choice, threading.TIMEOUT_MAX, replica)
         start_verifier = partial(self._start, replica, "verifier", settings, threading.TIMEOUT_MAX)
-        if self._layout.settings.engine == "vllm":  # which must know the taps and the free memory
+        if self._layout.starts_drafter_first:
             start_drafter()
             start_verifier()
             return

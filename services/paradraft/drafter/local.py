@@ -120,7 +120,7 @@ class LocalDrafter:
         row = StateRows.of(torch.ones(shape, dtype=STATE_DTYPE, device=self.device))
         for count in (1, min(MAX_DIRECT_BYTES // row.row_bytes, self.spec.max_context)):
             self._store([Context(0, 0, row._replace(places=[0] * count), [0] * count)], {0})
-        for batch in (1, 1 if self._graphs else LARGEST_USUAL_BATCH):
+        for batch in [1] if self._graphs else [1, LARGEST_USUAL_BATCH]:
             contexts = [Context(sequence_id, 0, row, [0]) for sequence_id in range(batch)]
             warm = Sampling(temperature=1, top_p=0.9)
             requests = [DraftRequest(one, self.spec.block_size, warm) for one in contexts]

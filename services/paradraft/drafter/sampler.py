@@ -93,15 +93,16 @@ class DraftSampler:
 
 
 def pack_drafts(tokens: list[Tensor], confidences: Tensor) -> Tensor:
-    """The bits of both, so that one copy brings them."""
-    return torch.stack([torch.cat(tokens, 1), confidences.view(torch.int32)])
+    """fp64 holds both exactly, so that one copy brings them."""
+    return torch.stack([torch.cat(tokens, 1).double(), confidences.double()])
 
 
 def read_drafts(packed: Tensor, requests: Sequence[DraftRequest]) -> list[Draft]:
-    """Any further sequences are padding."""
-    tokens, bits = packed.numpy(force=True)
-    parts = zip(requests, tokens.tolist(), bits.view("float32").tolist(), strict=False)
-    return [Draft(own[: one.num_tokens], chances[: one.num_tokens]) for one, own, chances in parts]
+    """Any further sequences are padding. `tolist` waits without the GIL, which a link may need."""
+    return [
+        Draft([*map(int, tokens[: request.num_tokens])], chances[: request.num_tokens])
+        for request, tokens, chances in zip(requests, *packed.tolist(), strict=False)
+    ]
 
 
 def sampling_of(request: DraftRequest) -> Sampling:

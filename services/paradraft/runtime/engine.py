@@ -78,14 +78,17 @@ def _build_native(
 
 
 def fit_to_device(config: EngineConfig, model: ModelSource, backend: Backend) -> EngineSettings:
-    """A drafter that was started for it is running by now, so what that holds is not free."""
+    """Its drafter worker may be restarting, so what that needs counts even if it is free now."""
     if backend.device.type == "cpu":
         return config
     from paradraft.runtime.memory_plan import fit_cache
 
-    free_bytes, _ = torch.cuda.mem_get_info(backend.device)
-    free_bytes -= reserve_for_swaps(config, model).get(backend.device.index, 0)
-    return fit_cache(config, model, backend, free_bytes, config.cache_share)
+    (free, total), index = torch.cuda.mem_get_info(backend.device), backend.device.index
+    free = min(
+        free - reserve_for_drafter(config, model).get(index, 0),
+        total - reserve_for_drafter(config, model, is_running=False).get(index, 0),
+    )
+    return fit_cache(config, model, backend, free, config.cache_share)
 
 
 def _build_vllm(
@@ -113,7 +116,7 @@ def _build_vllm(
             recording=recording,
             tap_layers=taps_of_versions(recording.folder, model) if recording else [],
         )
-    settings, reserved = config.narrow(VllmSettings), reserve_for_swaps(config, model)
+    settings, reserved = config.narrow(VllmSettings), reserve_for_drafter(config, model)
     engine = loading.load_engine(model, settings, plugin, config.num_speculative_tokens, reserved)
     log.info("%s runs on vLLM, up to %d tokens.", model.name, engine.max_model_len)
     return parts.enter_context(closing(engine))
@@ -131,15 +134,18 @@ def taps_of_versions(folder: str, model: ModelSource) -> list[int]:
     return sorted(taps)
 
 
-def reserve_for_swaps(config: EngineConfig, model: ModelSource) -> dict[int, int]:
+def reserve_for_drafter(
+    config: EngineConfig, model: ModelSource, *, is_running: bool = True
+) -> dict[int, int]:
     """Bytes, by GPU."""
-    if not config.swap_room:
+    if not config.gpu_drafter or (is_running and not config.may_swap_drafter):
         return {}
-    from paradraft.runtime.memory_plan import expect_drafter, room_for_swaps
+    from paradraft.runtime.memory_plan import expect_drafter, room_for_drafter
 
-    source, device = config.swap_room
-    drafter = expect_drafter(model, source, Hardware(device=device), may_be_swapped=True)
-    return {gpu_number(device): room_for_swaps(drafter, is_running=source not in WITHOUT_NETWORK)}
+    (source, device), may_swap = config.gpu_drafter, config.may_swap_drafter
+    drafter = expect_drafter(model, source, Hardware(device=device), may_be_swapped=may_swap)
+    is_running = is_running and source not in WITHOUT_NETWORK
+    return {gpu_number(device): room_for_drafter(drafter, is_running=is_running)}
 
 
 def _prepare_recording(config: EngineConfig, model: ModelSource) -> RecordingSettings | None:

@@ -109,7 +109,7 @@ def plan_drafter(plan: MemoryPlan, drafter: Drafter) -> None:
         plan.hold(device, what, num_bytes)
 
 
-def room_for_swaps(drafter: Drafter, *, is_running: bool) -> int:
+def room_for_drafter(drafter: Drafter, *, is_running: bool) -> int:
     """What a GPU must keep free, beside the drafter if that is already there."""
     sizes = _list_holdings(drafter)
     return sizes[_SWAP] if is_running else sum(sizes.values())
@@ -252,12 +252,12 @@ def _size_draft_model(source: str, model: ModelSource, hardware: Hardware) -> Dr
 
 
 def _list_holdings(drafter: Drafter) -> dict[str, int]:
-    return {
+    sizes = {
         "The drafter's weights": drafter.weight_bytes,
         "The drafter's KV cache": drafter.cache_bytes,
         "The drafter's working memory": WORKING_BYTES[torch.device(drafter.device).type],
-        **({_SWAP: drafter.weight_bytes + drafter.cache_bytes} if drafter.may_be_swapped else {}),
     }
+    return sizes | {_SWAP: sum(sizes.values())} if drafter.may_be_swapped else sizes
 
 
 def _like_backend(hardware: Hardware) -> Backend:

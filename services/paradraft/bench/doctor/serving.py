@@ -1,5 +1,8 @@
 """Checks that run Paradraft's own code, on a tiny model with random weights."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 
 from paradraft.bench import random_models
@@ -28,6 +31,7 @@ SHAPE: Shape = random_models.QWEN3_8B | {
 }
 PROMPT = list(range(1, 71))
 MAX_ERROR = 0.05  # of the logits' norm. bf16 accounts for about a fifth of that
+MAX_LOG_ERROR = 0.25  # of a probability. Another row's is off by about 1
 NOISY = Sampling(temperature=50, top_p=0.99)  # so that even a random drafter is often right
 NUM_TOKENS = 12
 
@@ -56,11 +60,19 @@ def check_drafted_step(device: str) -> str:
         max_sequences=1,
         max_rows=128,
     )
-    plain = _generate(engine, 0)
-    drafter = random_models.local_drafter(SHAPE, "dspark", backend)
+    plain_tokens, plain_logprobs = _generate(engine, 0)
+    drafter = _make_drafter(backend)
     engine.driver.install(drafter, use_lookup=False, fixed_length=random_models.NUM_DRAFTS)
-    if _generate(engine, 1) != plain:
-        raise UserError("Drafts changed the text.")
+    tokens, logprobs = _generate(engine, 1)
+    if tokens != plain_tokens or not _are_close(logprobs, plain_logprobs):
+        raise UserError("Drafts changed the text or its logprobs.")
+    reference, states = (
+        _make_drafter(TorchBackend(backend.device, torch.float32)),
+        _make_states(backend.device),
+    )
+    ours, expected = (_draft(one, states).confidences for one in (drafter, reference))
+    if not _are_close([*map(math.log, ours)], [*map(math.log, expected)]):
+        raise UserError("The drafter's probabilities are not those of plain torch.")
     if not (num_accepted := engine.stats.accepted_by_source["model"]):
         raise UserError("No draft was accepted.")
     return f"{num_accepted} of {NUM_TOKENS} tokens were drafted, and the text is unchanged"
@@ -78,8 +90,7 @@ def check_nccl(device: str) -> str | None:
 
 def _check_way(way: Transport, device: str, drafter_device: str) -> str:
     own = open_backend(Hardware(device=device)).device
-    num_taps = len(random_models.drafter_config(SHAPE, "dflash").tap_layers)
-    states = torch.randn(len(PROMPT), num_taps, SHAPE["hidden_size"]).to(own, STATE_DTYPE)
+    states = _make_states(own)
     with drafter_worker(SHAPE, drafter_device) as address:
         with connect(address, "grpc", own) as drafter:
             expected = _draft(drafter, states)
@@ -99,6 +110,21 @@ def _draft(drafter: Drafter, states: torch.Tensor) -> Draft:
     return drafter.draft([DraftRequest(news, random_models.NUM_DRAFTS, Sampling())])[0]
 
 
+def _are_close(logs: Sequence[float], expected: Sequence[float]) -> bool:
+    errors = [abs(one - other) for one, other in zip(logs, expected, strict=False)]
+    return len(logs) == len(expected) and all(error < MAX_LOG_ERROR for error in errors)
+
+
+def _make_states(device: torch.device) -> torch.Tensor:
+    num_taps = len(random_models.drafter_config(SHAPE, "dflash").tap_layers)
+    return torch.randn(len(PROMPT), num_taps, SHAPE["hidden_size"]).to(device, STATE_DTYPE)
+
+
+def _make_drafter(backend: Backend) -> Drafter:
+    torch.manual_seed(0)
+    return random_models.local_drafter(SHAPE, "dflash", backend)
+
+
 def _make_model(backend: Backend) -> LanguageModel:
     torch.manual_seed(0)
     return random_models.verifier(SHAPE, backend, num_blocks=8)
@@ -112,10 +138,12 @@ def _compute_logits(model: LanguageModel) -> torch.Tensor:
         return model.logits(states).float()
 
 
-def _generate(engine: NativeEngine, number: int) -> list[int]:
+def _generate(engine: NativeEngine, number: int) -> tuple[list[int], list[float]]:
+    """The noise all but decides the tokens, so only their logprobs show the model's work."""
     outputs: list[Output] = []
-    request = Request(prompt=PROMPT, max_tokens=NUM_TOKENS, sampling=NOISY, cache_salt=str(number))
+    request = Request(prompt=PROMPT, max_tokens=NUM_TOKENS, sampling=NOISY, num_logprobs=0)
     engine.add(number, request)
     while engine.num_unfinished:
         engine.step(outputs.extend)
-    return [token for output in outputs for token in output.tokens]
+    tokens = [token for output in outputs for token in output.tokens]
+    return tokens, [one.chosen for output in outputs for one in output.logprobs]

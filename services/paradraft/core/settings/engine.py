@@ -237,7 +237,8 @@ class EngineConfig(
     drafter_address: str | None = setting(
         None, "of a drafter worker (default: lookup alone)", metavar="HOST:PORT"
     )
-    swap_room: tuple[str, str] | None = None  # a drafter, and the GPU on which it may be swapped
+    gpu_drafter: tuple[str, str] | None = None  # the source and the GPU of a drafter worker
+    may_swap_drafter: bool = False
     cache_share: float = MODEST_CACHE_SHARE
 
 

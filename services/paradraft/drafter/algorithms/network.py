@@ -12,6 +12,8 @@ from paradraft.kernels.backend import Backend, Decoder, RowFunction
 from paradraft.models.weights import Projection, assemble_layer
 from paradraft.speculation.interface import Draft
 
+ROWS_AT_ONCE = 256  # of a softmax, whose copies in fp32 a graph would hold on to
+
 
 class Network(ABC):
     def __init__(self, checkpoint: Checkpoint, backend: Backend, num_blocks: int) -> None:
@@ -72,4 +74,7 @@ class Network(ABC):
 
 def peak_probabilities(logits: Tensor) -> Tensor:
     """Stands in for a confidence head."""
-    return logits.softmax(-1, dtype=torch.float32).amax(-1)
+    if (num_rows := logits.shape[:-1].numel()) <= ROWS_AT_ONCE:
+        return logits.softmax(-1, dtype=torch.float32).amax(-1)
+    parts = logits.reshape(num_rows, -1).split(ROWS_AT_ONCE)
+    return torch.cat([*map(peak_probabilities, parts)]).view(logits.shape[:-1])

@@ -74,7 +74,13 @@ def _lay_out_span(
 ) -> None:
     span, lanes = tl.program_id(0), tl.arange(0, LANES)
     own, first_row = table + span * stride, span * width
-    first_block, end, num_new = tl.load(own), tl.load(own + 1) + num_ahead, tl.load(own + 3)
+    first_block, last_end, next_position, num_new = (
+        tl.load(own),
+        tl.load(own + 1),
+        tl.load(own + 2),
+        tl.load(own + 3),
+    )
+    end, first_position = last_end + num_ahead, next_position + num_ahead - width
     num_idle = tl.where(num_new > 0, tl.maximum(width - num_ahead - num_new, 0), width)
 
     places, is_row = end - width + lanes, lanes < width
@@ -82,7 +88,7 @@ def _lay_out_span(
     block = tl.load(blocks + first_block + places // BLOCK, mask=is_real, other=0)
     slot = tl.where(is_real, block * BLOCK + places % BLOCK, spare_slot)
     tl.store(slots + first_row + lanes, slot, mask=is_row)
-    tl.store(positions + first_row + lanes, tl.load(own + 2) + num_ahead - width + lanes, is_row)
+    tl.store(positions + first_row + lanes, first_position + lanes, mask=is_row)
 
     tile, is_tile = tiles + (span * num_tiles + lanes) * FIELDS, lanes < num_tiles
     row = num_idle + lanes * TILE_ROWS

@@ -90,13 +90,15 @@ class DrafterTransport:
         parts, nothing = [context.states for context in contexts], [b""] * len(contexts)
         if not (num_rows := sum([len(part.places) for part in parts])):
             return nothing
+        shape = num_rows, *parts[0].row_shape
         if memory := self._memory:
-            shape = num_rows, *parts[0].row_shape
             gather(parts, memory.view(shape, STATE_DTYPE, at_end=is_backlog))
             memory.mark_written()
             return nothing
         if self._link:
-            self._transfer = self._link.transfer(gather(parts).contiguous())
+            # A backlog may still be under way when its rows are written over.
+            copy = parts[0].table.new_empty(shape) if is_backlog else None
+            self._transfer = self._link.transfer(gather(parts, copy).contiguous())
             return nothing
         data, row_bytes, pieces, end = encode_tensor(gather(parts)), parts[0].row_bytes, [], 0
         for part in parts:

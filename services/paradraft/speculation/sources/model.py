@@ -61,10 +61,12 @@ class ModelDrafts:
             round_ = self._draft(targets, ready, spec, plan)
             self._hand_over(backlog, spec)
             return round_
-        while self._hand_over(backlog, spec):
+        # For a lone sequence, drafts are worth more than the steps that its prompt holds up.
+        while is_alone and not (contexts or plan.is_probe) and self._hand_over(backlog, spec):
             self.drafter.await_backlog()
-            goes_on = is_alone and not (contexts or plan.is_probe)
-            backlog, contexts = self._sync.gather(targets, spec) if goes_on else ([], contexts)
+            backlog, contexts = self._sync.gather(targets, spec)
+        if self._hand_over(backlog, spec):
+            self.drafter.await_backlog()
         return self._draft(targets, contexts, spec, plan)
 
     def release(self, sequence_id: int) -> None:

@@ -2,27 +2,30 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from paradraft.core.generation import Logprobs
 from paradraft.inference.model import LanguageModel
+from paradraft.kernels.uploads import upload
 from paradraft.verifier.native.scheduler import Chunk
 
 ROWS_AT_ONCE = 64  # a whole step's logits could take hundreds of megabytes
 
 
 def score(logits: Tensor, tokens: Sequence[int], num_top: int | None) -> list[Logprobs]:
-    """One row at a time, so that no bit depends on the batch."""
-    if num_top is None:
+    """With one wait. torch sums each row by itself, so no bit depends on the batch."""
+    if num_top is None or not tokens:
         return []
-    scored = []
-    for row, token in zip(logits, tokens, strict=False):
-        logprobs = row.float().log_softmax(0)
-        values, likeliest = logprobs.topk(min(num_top, len(logprobs)))
-        top = list(zip(likeliest.tolist(), values.tolist(), strict=True))
-        chosen = logprobs[token].item()
-        scored.append(Logprobs(chosen, top, 1 + int((logprobs > chosen).count_nonzero())))
-    return scored
+    logprobs = logits[: len(tokens)].float().log_softmax(1)
+    values, likeliest = logprobs.topk(num_top := min(num_top, logprobs.shape[1]))
+    chosen = logprobs.gather(1, upload(tokens, logits.device)[:, None])
+    ranks = 1 + (logprobs > chosen).sum(1, keepdim=True)
+    rows = torch.cat([part.double() for part in (chosen, ranks, likeliest, values)], 1).tolist()
+    return [
+        Logprobs(own, list(zip(map(int, top[:num_top]), top[num_top:], strict=True)), int(rank))
+        for own, rank, *top in rows
+    ]
 
 
 def score_prompt(chunk: Chunk, final_states: Tensor, model: LanguageModel) -> list[Logprobs]:

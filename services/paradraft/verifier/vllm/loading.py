@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 LOOKUP_WIDTH = 8
 MIN_SEQUENCES_TO_SPARE_THREE = 32
-MAX_PLANNED_ROWS = 1024  # the scheduler sets them aside, used or not, and prompts get the rest
+USUAL_BATCHED_TOKENS = 2048  # vLLM's smallest default
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -81,7 +81,7 @@ def load_engine(
             plugin = replace(plugin, tap_layers=list(layers), fingerprint=fingerprint)
         plugin = replace(plugin, side_channel_key=make_key(), fixed_length=bool(draft_length))
         widest = draft_length or (drafter.block_size if drafter else LOOKUP_WIDTH)
-        arguments.speculative_config = _describe_speculation(plugin, widest, arguments.max_num_seqs)
+        arguments.speculative_config = _describe_speculation(plugin, widest, arguments)
         arguments.worker_cls = WORKER_CLASS
     if not settings.gpu_memory_utilization:
         arguments.gpu_memory_utilization = choose_share(settings, reserved or {})
@@ -124,29 +124,39 @@ def _parse_arguments(settings: VllmSettings) -> Any:
     return EngineArgs.from_cli_args(parsed)
 
 
-def _describe_speculation(plugin: PluginOptions, widest: int, max_sequences: int) -> dict[str, Any]:
+def _describe_speculation(plugin: PluginOptions, widest: int, arguments: Any) -> dict[str, Any]:
     config = {
         "method": METHOD,
         "num_speculative_tokens": widest,
         "speculator_options": asdict(plugin),
     }
-    if not plugin.fixed_length and max_sequences >= MIN_SEQUENCES_TO_SPARE_THREE:
-        config["num_speculative_tokens_per_batch_size"] = plan_widths(widest, max_sequences)
+    num_sequences = arguments.max_num_seqs
+    num_rows = (
+        min(arguments.max_num_batched_tokens or USUAL_BATCHED_TOKENS, USUAL_BATCHED_TOKENS) // 2
+    )
+    may_narrow = (
+        num_sequences >= MIN_SEQUENCES_TO_SPARE_THREE or num_sequences * (1 + widest) > num_rows
+    )
+    if may_narrow and not plugin.fixed_length:
+        config["num_speculative_tokens_per_batch_size"] = plan_widths(
+            widest, num_sequences, num_rows
+        )
     return config
 
 
-def plan_widths(widest: int, max_sequences: int) -> list[tuple[int, int, int]]:
-    """The widest draft for each range of batches.
+def plan_widths(widest: int, max_sequences: int, max_rows: int) -> list[tuple[int, int, int]]:
+    """The widest draft for each range of batches. The scheduler sets its rows aside, used or not.
 
     vLLM captures a width for every batch up to the last that has it here. So each width gets some.
     """
     schedule, first = [], 1
     for num_narrower, width in reversed(list(enumerate(draft_widths(widest)))):
-        last = max_sequences - num_narrower
-        if width:
-            last = min(last, MAX_PLANNED_ROWS // (1 + width))
-        schedule.append((first, last, width))
-        first = last + 1
+        last = (
+            min(max_sequences - num_narrower, max_rows // (1 + width)) if width else max_sequences
+        )
+        if first <= last:
+            schedule.append((first, last, width))
+            first = last + 1
     return schedule
 
 

@@ -55,7 +55,7 @@ class ParadraftSpeculator(BaseSpeculator):
     """Only the first rank has a tracker. The others wait for its drafts, on the CPU.
 
     Under our worker, `propose` only queues the step's reading, and the worker calls `settle` as the
-    next step begins. In between, vLLM streams tokens and plans that step while the GPU works.
+    next step begins. In between, vLLM streams earlier tokens and plans, while the GPU works.
     """
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
@@ -98,7 +98,7 @@ class ParadraftSpeculator(BaseSpeculator):
             bool(extras.get(SPECULATION, True)),
             number if isinstance(number, int) else None,
             self._read_brief(request.prompt_len, params.max_tokens, extras),
-            params.stop_token_ids or (),
+            frozenset(params.stop_token_ids or ()),
             extras.get(RECORDING, "none"),
             not (params.structured_outputs or params.logit_bias)
             and (self.knows_noise or params.temperature <= 1),

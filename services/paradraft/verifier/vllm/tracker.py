@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
@@ -35,7 +35,7 @@ class Settings(NamedTuple):
     speculation: bool
     count_drafts_as: int | None  # its number in the engine, if that asks for its drafts' lengths
     brief: Brief
-    stop_tokens: Collection[int]
+    stop_tokens: frozenset[int]
     recording: Recording
     is_foreseeable: bool
 
@@ -48,6 +48,7 @@ class _Sequence:
     sampling: Sampling
     keys: list[int] = field(default_factory=list)
     draft: Draft = NO_DRAFT
+    has_stopped: bool = False  # the scheduler learns of that a step later
 
 
 class NextDraft(NamedTuple):
@@ -111,6 +112,8 @@ class SequenceTracker:
             sequence.draft = NO_DRAFT
             if one.sampled is not None:
                 sequence.tokens[one.start :] = [*one.tokens, one.sampled]
+                news = sequence.tokens[one.start + 1 :] if one.is_decoding else [one.sampled]
+                sequence.has_stopped |= not sequence.settings.stop_tokens.isdisjoint(news)
                 decoding.append(sequence)
             if sequence.sampling.follows_vllm and sequence.sampling.seed != one.seed:
                 sequence.sampling = replace(sequence.sampling, seed=one.seed)
@@ -137,7 +140,11 @@ class SequenceTracker:
         )
 
     def _observe(self, batch: Sequence[tuple[Stepped, _Sequence]], seconds: float) -> None:
-        if not (decoding := [pair for pair in batch if pair[0].is_decoding]):
+        if not (
+            decoding := [
+                (one, own) for one, own in batch if one.is_decoding and not own.has_stopped
+            ]
+        ):
             return
         has_round = any(
             sequence.draft.tokens and sequence.draft.source == "model" for _, sequence in decoding
@@ -154,8 +161,8 @@ class SequenceTracker:
                 self.stats.count_draft(draft, num_accepted)
         load = Load(len(decoding), len(decoding), fmean([one.start for one, _ in decoding]))
         model, lookup = (Tally(rows[source], accepted[source]) for source in ("model", "lookup"))
-        has_prompts = len(decoding) < len(batch)
-        self.driver.observe(Step(load, model, lookup, None if has_prompts else seconds))
+        has_others = len(decoding) < len(batch)
+        self.driver.observe(Step(load, model, lookup, None if has_others else seconds))
 
     def _keep_states(self, batch: Sequence[tuple[Stepped, _Sequence]], states: Tensor) -> None:
         assert self._states is not None
@@ -173,6 +180,7 @@ class SequenceTracker:
             sequence
             for sequence in decoding
             if sequence.settings.speculation
+            and not sequence.has_stopped
             and len(sequence.tokens) + 1 < sequence.settings.max_length
         ]
         if not (drafting and max_width):
