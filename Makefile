@@ -68,7 +68,8 @@ test-arm: install-dev
 		tests/kernels tests/models/test_logits.py tests/drafter/test_drafting.py $(ARGS)
 
 test-vllm: $(VLLM)/installed
-	$(ON_A_CPU) $(VLLM)/bin/pytest tests/with_vllm tests/gpu -m "not gpu" $(ARGS)
+	$(ON_A_CPU) $(VLLM)/bin/pytest tests/with_vllm tests/gpu -m "not gpu" \
+		--numprocesses 2 --dist loadfile $(ARGS)
 
 counts: $(VLLM)/installed
 	$(ON_A_CPU) VLLM_ENABLE_V1_MULTIPROCESSING=0 VLLM_LOGGING_LEVEL=ERROR PYTHONPATH=tests:benchmarks \
@@ -134,7 +135,7 @@ $(TOOLS)/installed: tests/deployment/tools.txt | .venv/installed
 $(VLLM)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VLLM)
 	$(VLLM)/bin/python -m pip install --quiet uv
-	$(VLLM)/bin/uv pip install --quiet --python $(VLLM)/bin/python pytest pytest-timeout \
+	$(VLLM)/bin/uv pip install --quiet --python $(VLLM)/bin/python pytest pytest-timeout pytest-xdist \
 		--editable ".[vllm]" --editable tests/with_vllm/stand_ins $(VLLM_RELEASE:%=vllm==%)
 	touch $@
 

@@ -27,7 +27,8 @@ Rows = dict[str, dict[int, Counts]]  # by name and batch
 
 def show(title: str, rows: Rows, describe: Callable[[Counts], str]) -> None:
     lines = [[name, *map(describe, by_batch.values())] for name, by_batch in rows.items()]
-    print(align([[title, *map(str, BATCHES)], *lines]), end="\n\n", flush=True)
+    batches = next(iter(rows.values()))
+    print(align([[title, *map(str, batches)], *lines]), end="\n\n", flush=True)
 
 
 def summarize(steps: Iterable[Counts], average: Callable[[list[float]], float]) -> Counts:
@@ -57,7 +58,7 @@ def count_scripted() -> Rows:
         for name, rig in RIGS.items():
             for batch in BATCHES:
                 with rig(Setup(batch), drafter.address) as step:
-                    for _ in range(5):
+                    for _ in range(15):  # by when every prompt's states have arrived
                         rows[name][batch], rows["Drafter"][batch] = step(), drafter.take_counts()
     return rows
 
@@ -84,9 +85,12 @@ def time_scripted(sampling: Sampling) -> Rows:
 
 
 def model_steps(counts: Rows, times: Rows) -> Rows:
+    """Only at the batches for which the controller drafts."""
     rows = {name: dict[int, Counts]() for name in ("Its own drafter", "Ours")}
     for batch in BATCHES:
         width = round(times["Plugin"][batch]["rows"] / batch) - 1
+        if not width:
+            break
         host = times["All of vLLM, ours"][batch]["preparing"]
         host += sum(times[name][batch]["seconds"] for name in ("Plugin", "Drafter"))
         launches = sum(counts[name][batch]["launches"] for name in ("All of vLLM, ours", "Drafter"))

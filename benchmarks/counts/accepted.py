@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from vllm import SamplingParams
+from vllm import LLM, SamplingParams
 
 from counts.on_vllm import open_vllm
 from paradraft.core.settings.engine import DEFAULT_MODEL
@@ -21,16 +21,18 @@ def print_accepted_lengths(folder: Path) -> None:
     for is_own in (True, False):
         settings = {"max_model_len": 256, "max_num_seqs": 1, "disable_log_stats": False}
         with open_vllm(DEFAULT_MODEL, "bundled", folder, is_own=is_own, **settings) as vllm:
-            before = (0, 0)
             for temperature in (0, 0.7):
                 params = SamplingParams(temperature=temperature, max_tokens=NUM_TOKENS, seed=0)
-                vllm.chat(chats, params, use_tqdm=False)
-                totals = {one.name: getattr(one, "value", 0) for one in vllm.get_metrics()}
-                after = [totals[f"vllm:spec_decode_num_{n}"] for n in ("drafts", "accepted_tokens")]
-                num_drafts, num_accepted = (a - b for a, b in zip(after, before, strict=True))
+                before, results = _count_steps(vllm), vllm.chat(chats, params, use_tqdm=False)
+                num_tokens = sum(len(result.outputs[0].token_ids) for result in results)
                 print(
                     f"{'Its own' if is_own else 'Ours'} at temperature {temperature}: "
-                    f"{1 + num_accepted / num_drafts:.3f} tokens a step, in {num_drafts} steps",
+                    f"{num_tokens} tokens in {_count_steps(vllm) - before} steps with drafts",
                     flush=True,
                 )
-                before = after
+
+
+def _count_steps(vllm: LLM) -> int:
+    """vLLM's accepted tokens would not do: they include those beyond a request's limit."""
+    name = "vllm:spec_decode_num_drafts"
+    return next(one.value for one in vllm.get_metrics() if one.name == name)
