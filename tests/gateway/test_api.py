@@ -147,16 +147,20 @@ def test_what_common_clients_send_is_accepted(server):
         {"stop": ["a"] * 33},
         {"bad_words": ["a"]},
         {"priority": 1},
-        {"reasoning_effort": "high"},
+        {"reasoning_effort": "some"},
+        {"max_token": 5},
+        {"topP": 0.5},
+        {"temprature": 0},
+        {"stop_sequences": ["a"]},
+        {"functions": [{"name": "f"}]},
+        {"top_k": 1.5},
         {"truncate_prompt_tokens": 5},
         {"guided_choice": ["a"]},
         {"temperature": -1},
         {"top_p": 1.5},
         {"max_tokens": 0},
         {"seed": 2**64},
-        {"stop": [""]},
         {"stream": "yes"},
-        {"stream_options": {"include_usage": True}},
         {"messages": []},
         pytest.param({"messages": MESSAGES * 5000}, id="many messages"),
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
@@ -243,5 +247,5 @@ def test_probes_models_and_metrics(server):
     accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
     assert accepted == server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total")
     assert accepted == sum(
-        map(server.accepted, ["model", "lookup", "suffix", "prediction", "grammar"])
+        map(server.accepted, ["model", "lookup", "suffix", "prediction", "markup", "grammar"])
     )

@@ -26,6 +26,7 @@ class Reply:
 
 class Terse:
     routes = {"/ask": Route(Question, "ask-")}
+    queries = {}
     read_key = lambda _, headers: headers.get("x-key", "")
     describe_error = lambda _, error: {"oops": str(error)}
 

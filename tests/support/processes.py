@@ -18,6 +18,7 @@ from paradraft.cli import main
 PARADRAFT = [sys.executable, "-m", "paradraft"]
 ADMIN_KEY = "admins-secret"
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 
 
 def run_cli(*arguments, **options):

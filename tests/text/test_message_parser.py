@@ -4,14 +4,14 @@ import random
 
 import pytest
 
-from paradraft.text.formats import TOOL_FORMATS
+from paradraft.text.formats.catalogue import TOOL_FORMATS
 from paradraft.text.message import Delta
 from paradraft.text.message_parser import MessageParser, OutputFormat
 
 HERMES, LLAMA = TOOL_FORMATS["hermes"], TOOL_FORMATS["llama3_json"]
-NAMES = ["get", "get_time"]
-TAGGED = OutputFormat(may_think=True, tool_format=HERMES, tool_names=NAMES)
-BARE = OutputFormat(may_think=True, tool_format=LLAMA, tool_names=NAMES)
+NAMES = {"get": {}, "get_time": {}}
+TAGGED = OutputFormat(may_think=True, tool_format=HERMES, parameters=NAMES)
+BARE = OutputFormat(may_think=True, tool_format=LLAMA, parameters=NAMES)
 TRICKY = r'{"a": "} </tool_call> \" \\", "b": {"c": []}}'
 
 
@@ -70,6 +70,7 @@ def parse(parts, expected, is_cut=False):
         (BARE, '{"name": "get", "parameters": {}}; {"name": "get"}', "", "", [("get", "{}")] * 2),
         (BARE, '{"type": "function", "name": "get", "parameters": {}}', "", "", [("get", "{}")]),
         (BARE, ' {"name": "Ada", "age": 36}', "", ' {"name": "Ada", "age": 36}', []),
+        (TAGGED, tagged("get", '{"a": "b\nc"}'), "", "", [("get", '{"a": "b\\nc"}')]),
         (BARE, 'Use {"name": "get"}', "", 'Use {"name": "get"}', []),
     ],
 )

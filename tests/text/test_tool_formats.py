@@ -4,32 +4,25 @@ import json
 import random
 
 import jsonschema
-import numpy as np
 import pytest
 
 from paradraft.core.errors import UserError
 from paradraft.core.settings.engine import TextSettings
 from paradraft.gateway.api_errors import ApiError
 from paradraft.gateway.dialects.openai.bodies import ChatBody
-from paradraft.gateway.dialects.openai.replies import OpenAiReply
 from paradraft.text.served_model import ServedModel
 from paradraft.verifier.grammar import GrammarCompiler
-from support.jobs import complete, plan
-from support.models import save_byte_tokenizer, source_of
+from support.jobs import answer_at_random, complete, plan
+from support.models import source_of
 from support.processes import ask
+from support.templates import TAGS, TEMPLATES, make_model
 
-TURNS = """{% for m in messages %}[{{ m.role }}]{{ m.content }}
-{%- for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}"""
-QWEN = "{{ tools | tojson }}{# <tool_call> </think> #}" + TURNS
-QWEN += "{% if enable_thinking is false %}<think></think>{% elif opens %}<think>{% endif %}"
-LLAMA = "{{ tools | tojson }}{# ipython #}" + TURNS
-LLAMA += "{% for m in messages if m.tool_calls | length > 1 %}{{ 1 / 0 }}{% endfor %}"
-TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+QWEN = TEMPLATES["hermes"]
 FAMILIES = {
     "qwen": {"template": QWEN, "added": TAGS},
     "qwen with special tags": {"template": QWEN, "special": TAGS},
     "qwen with spelled tags": {"template": QWEN},
-    "llama": {"template": LLAMA, "special": ["<|python_tag|>"]},
+    "llama": {"template": TEMPLATES["llama3_json"], "special": ["<|python_tag|>"]},
     "no tools in the template": {},
 }
 PARAMETERS = {
@@ -46,33 +39,9 @@ TOOLS = [
 ]
 
 
-def make_model(folder, **tokenizer):
-    save_byte_tokenizer(folder, **tokenizer)
-    (folder / "config.json").write_text("{}")
-    return ServedModel(source_of(folder))
-
-
 @pytest.fixture(params=FAMILIES)
 def model(request, tmp_path):
     return make_model(tmp_path, **FAMILIES[request.param])
-
-
-def answer_at_random(model, folder, rng, **fields):
-    """Any text that the grammar allows, with a taste for tags so that free text ends."""
-    job = plan(model, ChatBody, **{"messages": ask("Hi")} | fields)
-    rules = job.prompts[0].request.rules
-    compiler = GrammarCompiler(source_of(folder), model.tokenizer.codec.get_vocab_size())
-    grammar, tokens = compiler.compile(rules.grammar, rules.grammar_prefix), []
-    tastes = [[0], *map(model.tokenizer.encode, ["</think>", "<tool_call>", "a"])]
-    while not tokens or tokens[-1]:
-        taste = rng.choice(tastes)
-        if rng.random() < 0.3 or grammar.count_allowed(taste) < len(taste):
-            taste = [int(rng.choice(np.flatnonzero(~grammar.forbidden_tokens())))]
-        for token in taste:
-            grammar.advance(token)
-        tokens += taste
-    pieces = complete(model, job, tokens, lambda: rng.randint(1, 5))
-    return OpenAiReply(job.job.prompt, model, job, "an id").whole(pieces)["choices"][0]
 
 
 def valid_calls(choice):
@@ -110,7 +79,8 @@ def test_strict_tools_are_valid_when_the_model_chooses(model, tmp_path):
     )
     choices = [answer_at_random(model, tmp_path, rng, tools=tools) for _ in range(80)]
     assert {bool(valid_calls(choice)) for choice in choices} == {False, True}
-    opening = model.tool_format().markers[0]
+    form = plan(model, ChatBody, messages=ask("Hi"), tools=tools).expected.tool_format
+    opening = form.trigger or form.optional_opening
     assert not any(opening in (choice["message"]["content"] or "") for choice in choices)
 
 
@@ -162,8 +132,8 @@ def test_reasoning_that_the_client_began_goes_on(tmp_path):
 
 def test_a_forced_call_leaves_no_markup_wherever_it_is_cut(model):
     job = plan(model, ChatBody, messages=ask("Hi"), tools=TOOLS, tool_choice="required")
-    opening, call = model.tool_format().markers[0], model.tool_format().write("time", {})
-    call = opening + call.removeprefix(opening)
+    call = {"function": {"name": "time", "arguments": {}}}
+    call = job.expected.tool_format.optional_opening + job.expected.tool_format.write([call])
     tokens = model.tokenizer.encode(call)
     for end in range(1, len(tokens)):
         pieces = complete(model, job, tokens[:end], lambda: 3, "length")
@@ -293,7 +263,9 @@ def test_a_tag_within_a_begun_answer_is_text(tmp_path):
 
 
 def test_a_template_that_lists_tools_but_drops_calls_is_still_shown_them(tmp_path):
-    template = "{{ tools }}<tool_call>{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    template = (
+        '{{ tools }}<tool_call>{"name": ...{% for m in messages %}[{{ m.content }}]{% endfor %}'
+    )
     model, call = make_model(tmp_path, template=template), {"function": {"name": "time"}}
     messages = [*ask("Hi"), {"role": "assistant", "tool_calls": [call]}]
     prompt = plan(model, ChatBody, messages=messages, tools=TOOLS).prompts[0].request.prompt

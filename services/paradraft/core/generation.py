@@ -16,10 +16,12 @@ MAX_OPEN_SEQUENCES = 1024  # running or queued
 LARGEST_USUAL_BATCH = 256  # vLLM's, unless --max-num-seqs says otherwise
 # In a row, in a schema. Each takes four items of the parser, which has 2,000 on vLLM.
 MAX_OPTIONAL_PROPERTIES = {"native": 2000, "vllm": 450}
+MAX_OUTLINE_TOKENS = 2**15  # of all of a request's calls
 MAX_BIAS = 100
 MIN_REPETITION_PENALTY, MAX_REPETITION_PENALTY = 0.01, 100
 
 Transport = Literal["auto", "grpc", "ipc", "nccl"]
+Outline = Sequence[Sequence[int]]  # a tool call's markup: its opening, and what follows values
 FinishReason = Literal["stop", "length"]
 # Where a learning verifier keeps a request. "general" is the trainer's own, and counts as no load.
 Recording = Literal["traffic", "none", "general"]
@@ -71,6 +73,7 @@ class Request:
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
     party: str = ""  # whose past answers may be its drafts. Empty for nobody's
     prediction: Sequence[int] = ()  # what much of the answer is expected to be
+    call_outlines: Sequence[Outline] = ()  # of the tools that it may call
 
     def check(self, vocab_size: int, max_model_len: int) -> None:
         if not self.prompt:
@@ -96,6 +99,10 @@ class Request:
                 param="prediction",
             )
         check_tokens(self.prediction, vocab_size, "the prediction")
+        outlined = [token for one in self.call_outlines for phrase in one for token in phrase]
+        if len(outlined) > MAX_OUTLINE_TOKENS:
+            raise UserError(f"The outlines of calls exceed {MAX_OUTLINE_TOKENS} tokens.")
+        check_tokens(outlined, vocab_size, "the outlines of calls")
         check_tokens(self.stop_tokens, vocab_size, "stop_token_ids")
         check_tokens([*self.rules.logit_bias], vocab_size, "logit_bias")
 

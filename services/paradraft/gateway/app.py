@@ -1,7 +1,7 @@
 """The HTTP routes."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -37,11 +37,14 @@ class Gateway:
         self._fleet, self._runner, self._metrics = fleet, runner, metrics
         self._created = int(time.time())
 
-    async def tokenize(self, request: Request) -> Response:
-        return await self._answer(request, tokenizing.tokenize)
-
-    async def detokenize(self, request: Request) -> Response:
-        return await self._answer(request, tokenizing.detokenize)
+    async def query(self, request: Request) -> Response:
+        path = request.scope["path"]
+        answer = dialect_of(path).queries[path].answer
+        data, limits = await read_body(request), self._limits()
+        return await offload(
+            lambda: JSONResponse(answer(data, self.served, limits)),
+            is_large=len(data) > LARGE_BODY_BYTES,
+        )
 
     async def tokenizer_info(self) -> Json:
         return tokenizing.describe_tokenizer(self.served)
@@ -93,15 +96,6 @@ class Gateway:
         deltas = record.follow(self._runner.run(planned, record.arrival))
         return CompletionResponse(planned, reply, record.id, deltas)
 
-    async def _answer(
-        self, request: Request, answer: Callable[[bytes, ServedModel, Limits], Json]
-    ) -> Response:
-        data, limits = await read_body(request), self._limits()
-        return await offload(
-            lambda: JSONResponse(answer(data, self.served, limits)),
-            is_large=len(data) > LARGE_BODY_BYTES,
-        )
-
     def _limits(self) -> Limits:
         description = self._fleet.describe()
         max_width = MAX_OPTIONAL_PROPERTIES[description.engine]
@@ -115,10 +109,10 @@ def create_app(
     for dialect in DIALECTS:
         for path in dialect.routes:
             api.post(path)(gateway.generate)
+        for path in dialect.queries:
+            api.post(path)(gateway.query)
     api.get("/v1/models")(gateway.models)
     api.get("/v1/models/{name:path}")(gateway.model)
-    api.post("/tokenize")(gateway.tokenize)
-    api.post("/detokenize")(gateway.detokenize)
     api.get("/tokenizer_info")(gateway.tokenizer_info)
     api.get("/learning")(admin.learning)
 

@@ -9,21 +9,15 @@ from pydantic.json_schema import models_json_schema
 import paradraft
 from paradraft.core.files import Json
 from paradraft.gateway.dialects import DIALECTS, dialect_of
-from paradraft.gateway.dialects.openai.tokenizing import (
-    DetokenizeBody,
-    TokenizeChatBody,
-    TokenizeTextBody,
-)
 from paradraft.text.schema import Schema
 
-_BODIES: dict[str, list[type[Schema]]] = {
+_BODIES: dict[str, Sequence[type[Schema]]] = {
     **{path: [route.body] for dialect in DIALECTS for path, route in dialect.routes.items()},
-    "/tokenize": [TokenizeTextBody, TokenizeChatBody],
-    "/detokenize": [DetokenizeBody],
+    **{path: query.bodies for dialect in DIALECTS for path, query in dialect.queries.items()},
 }
 _PLACE = "#/components/schemas/{model}"
 _ERROR = {
-    "description": "An error, in OpenAI's shape",
+    "description": "An error, in its dialect's shape",
     "content": {"application/json": {"schema": {"type": "object", "required": ["error"]}}},
 }
 

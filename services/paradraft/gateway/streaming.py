@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from paradraft.core.files import Json
 from paradraft.gateway.api_errors import ApiError
-from paradraft.gateway.dialects.base import Event, Reply
+from paradraft.gateway.dialects.base import COMMENT, Event, Reply
 from paradraft.gateway.offload import offload
 from paradraft.gateway.web import error_response
 from paradraft.text.completion import ChoiceDelta
@@ -22,6 +22,7 @@ from paradraft.text.running import Deltas
 
 MAX_STALL_SECONDS = 60  # a client that stops reading would keep its place in the queue for ever
 MAX_LOGPROBS_ON_THE_LOOP = 1000
+HEARTBEAT_SECONDS = 10  # of silence. Proxies and clients give up after 30 or more
 
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 
@@ -38,6 +39,8 @@ class CompletionResponse(Response):
         self._pieces = pieces
         self._is_streaming = False
         self._deadline = math.inf  # of a write. A timer for each would cost more than the write
+        self._last_sent = time.monotonic()
+        self._turn = asyncio.Lock()  # of the stream and its heartbeat
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = asyncio.create_task(self._send(scope, receive, send))
@@ -76,30 +79,44 @@ class CompletionResponse(Response):
         await Response(content, headers=headers)(scope, receive, send)
 
     async def _stream(self, pieces: Deltas, send: Send) -> None:
-        async def send_events(make: Callable[[], list[Event]], *shown: ChoiceDelta) -> None:
-            if body := await self._write(lambda encode: _frame(make(), encode), shown):
+        """Until something has been sent, a refusal can be a status."""
+        reply, failure = self._reply, None
+        beating = asyncio.create_task(self._keep_alive(send))
+        try:
+            async for piece in pieces:
+                await self._send_events(send, partial(reply.events, piece), piece)
+        except ApiError as error:
+            if not self._is_streaming:
+                raise
+            failure = error
+        finally:
+            beating.cancel()
+        await self._send_events(send, partial(reply.closing, failure))
+        await send({"type": "http.response.body"})
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(self._last_sent + HEARTBEAT_SECONDS - time.monotonic())
+            if time.monotonic() >= self._last_sent + HEARTBEAT_SECONDS:
+                await self._send_events(send, lambda: [self._reply.heartbeat()])
+
+    async def _send_events(
+        self, send: Send, make: Callable[[], list[Event]], *shown: ChoiceDelta
+    ) -> None:
+        async with self._turn:
+            opening = []
+            if not self._is_streaming:
+                headers = [
+                    (b"content-type", b"text/event-stream"),
+                    (b"cache-control", b"no-cache"),
+                    (b"x-request-id", self._id.encode()),
+                ]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                self._is_streaming, opening = True, self._reply.opening()
+            if body := await self._write(lambda encode: _frame(opening + make(), encode), shown):
                 self._deadline = time.monotonic() + MAX_STALL_SECONDS
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-                self._deadline = math.inf
-
-        reply, failure = self._reply, None
-        piece: ChoiceDelta | None = await anext(pieces)  # until now, a refusal can be a status
-        headers = [
-            (b"content-type", b"text/event-stream"),
-            (b"cache-control", b"no-cache"),
-            (b"x-request-id", self._id.encode()),
-        ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        self._is_streaming = True
-        try:
-            await send_events(reply.opening)
-            while piece:
-                await send_events(partial(reply.events, piece), piece)
-                piece = await anext(pieces, None)
-        except ApiError as error:
-            failure = error
-        await send_events(partial(reply.closing, failure))
-        await send({"type": "http.response.body"})
+                self._deadline, self._last_sent = math.inf, time.monotonic()
 
     async def _write(self, write: Callable[[Encode], bytes], shown: Sequence[ChoiceDelta]) -> bytes:
         """Many logprobs are written off the loop, bit by bit: one call would hold the GIL."""
@@ -114,8 +131,11 @@ class CompletionResponse(Response):
 
 
 def _frame(events: Sequence[Event], encode: Encode) -> bytes:
-    return "".join(
-        f"event: {name}\n" * bool(name)
-        + f"data: {data if isinstance(data, str) else encode(data)}\n\n"
-        for data, name in events
-    ).encode()
+    return "".join(_frame_one(event, encode) for event in events).encode()
+
+
+def _frame_one(event: Event, encode: Encode) -> str:
+    if event == COMMENT:
+        return ": keep-alive\n\n"
+    data = event.data if isinstance(event.data, str) else encode(event.data)
+    return f"event: {event.name}\n" * bool(event.name) + f"data: {data}\n\n"

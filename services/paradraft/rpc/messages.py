@@ -4,7 +4,15 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from paradraft.core.generation import FinishReason, LogitRules, Logprobs, Output, Recording, Request
+from paradraft.core.generation import (
+    FinishReason,
+    LogitRules,
+    Logprobs,
+    Outline,
+    Output,
+    Recording,
+    Request,
+)
 from paradraft.core.sampling import Sampling
 from paradraft.rpc import sampling_pb2, verifier_pb2
 
@@ -44,6 +52,7 @@ def encode_request(request: Request) -> verifier_pb2.GenerateRequest:
         cache_salt=request.cache_salt,
         party=request.party,
         prediction=request.prediction,
+        call_outlines=map(_encode_outline, request.call_outlines),
         is_unseeded=not request.is_seeded,
         num_logprobs=request.num_logprobs,
         num_prompt_logprobs=request.num_prompt_logprobs,
@@ -65,6 +74,7 @@ def decode_request(message: verifier_pb2.GenerateRequest) -> Request:
         cache_salt=message.cache_salt,
         party=message.party,
         prediction=list(message.prediction),
+        call_outlines=[[list(p.tokens) for p in one.phrases] for one in message.call_outlines],
         is_seeded=not message.is_unseeded,
         num_logprobs=_optional(message, "num_logprobs"),
         num_prompt_logprobs=_optional(message, "num_prompt_logprobs"),
@@ -106,6 +116,10 @@ def _decode_rules(message: verifier_pb2.Rules) -> LogitRules:
         grammar=message.grammar,
         grammar_prefix=message.grammar_prefix,
     )
+
+
+def _encode_outline(outline: Outline) -> verifier_pb2.Outline:
+    return verifier_pb2.Outline(phrases=[verifier_pb2.Outline.Phrase(tokens=p) for p in outline])
 
 
 def _encode_logprobs(logprobs: Logprobs) -> verifier_pb2.Logprobs:

@@ -158,6 +158,7 @@ class GenerateRequest(google.protobuf.message.Message):
     RECORDING_FIELD_NUMBER: builtins.int
     PARTY_FIELD_NUMBER: builtins.int
     PREDICTION_FIELD_NUMBER: builtins.int
+    CALL_OUTLINES_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     """0 only runs the prompt"""
     ignore_eos: builtins.bool
@@ -196,6 +197,10 @@ class GenerateRequest(google.protobuf.message.Message):
     def prediction(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """what much of the answer is expected to be"""
 
+    @property
+    def call_outlines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outline]:
+        """of the tools that it may call, to draft from"""
+
     def __init__(
         self,
         *,
@@ -215,15 +220,48 @@ class GenerateRequest(google.protobuf.message.Message):
         recording: global___Recording.ValueType = ...,
         party: builtins.str = ...,
         prediction: collections.abc.Iterable[builtins.int] | None = ...,
+        call_outlines: collections.abc.Iterable[global___Outline] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "rules", b"rules", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "cache_salt", b"cache_salt", "counts_drafts", b"counts_drafts", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "is_unseeded", b"is_unseeded", "max_tokens", b"max_tokens", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "party", b"party", "prediction", b"prediction", "prompt", b"prompt", "recording", b"recording", "rules", b"rules", "sampling", b"sampling", "stop_tokens", b"stop_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "cache_salt", b"cache_salt", "call_outlines", b"call_outlines", "counts_drafts", b"counts_drafts", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "is_unseeded", b"is_unseeded", "max_tokens", b"max_tokens", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "party", b"party", "prediction", b"prediction", "prompt", b"prompt", "recording", b"recording", "rules", b"rules", "sampling", b"sampling", "stop_tokens", b"stop_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_num_logprobs", b"_num_logprobs"]) -> typing.Literal["num_logprobs"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_num_prompt_logprobs", b"_num_prompt_logprobs"]) -> typing.Literal["num_prompt_logprobs"] | None: ...
 
 global___GenerateRequest = GenerateRequest
+
+@typing.final
+class Outline(google.protobuf.message.Message):
+    """A tool call's markup: first its opening, and then what may follow each value."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Phrase(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        TOKENS_FIELD_NUMBER: builtins.int
+        @property
+        def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["tokens", b"tokens"]) -> None: ...
+
+    PHRASES_FIELD_NUMBER: builtins.int
+    @property
+    def phrases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outline.Phrase]: ...
+    def __init__(
+        self,
+        *,
+        phrases: collections.abc.Iterable[global___Outline.Phrase] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["phrases", b"phrases"]) -> None: ...
+
+global___Outline = Outline
 
 @typing.final
 class Rules(google.protobuf.message.Message):

@@ -22,6 +22,7 @@ from paradraft.text.conversation import ChatPrompt
 from paradraft.text.job import Job, TextPrompts
 from paradraft.text.params import SamplingParams
 from paradraft.text.planning import JobPlan
+from paradraft.text.reasoning import Effort
 
 Prompt = str | list[int] | Mapping[str, Any]  # the last has "prompt" or "prompt_token_ids"
 Messages = Sequence[Mapping[str, Any]]
@@ -35,6 +36,7 @@ class ChatOptions(TypedDict, total=False):
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any]
     parallel_tool_calls: bool
     chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: Effort | None
     add_generation_prompt: bool
     continue_final_message: bool
 
@@ -172,6 +174,8 @@ def _as_text(prompt: Any) -> TextPrompts:
 
 def _as_chat(messages: Any, options: ChatOptions) -> ChatPrompt:
     """Through JSON, so that it is checked exactly as a request is."""
+    if unknown := options.keys() - ChatPrompt.model_fields.keys():
+        raise UserError(f"'{min(unknown)}' is not supported.", param=min(unknown))
     try:
         return ChatPrompt.parse(to_json({"messages": messages, **options}))
     except PydanticSerializationError as error:

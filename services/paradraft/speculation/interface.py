@@ -9,6 +9,7 @@ from operator import mul
 from typing import ClassVar, NamedTuple, Protocol
 
 from paradraft.core.errors import UserError
+from paradraft.core.generation import Outline
 from paradraft.core.sampling import Sampling
 from paradraft.speculation.recording import Ended
 from paradraft.speculation.states import StateRows
@@ -59,6 +60,7 @@ class Brief(NamedTuple):
     prediction: Sequence[int] = ()
     party: str = ""  # whose past answers may be used
     cache_salt: str = ""
+    call_outlines: Sequence[Outline] = ()
 
 
 class DraftInput(NamedTuple):

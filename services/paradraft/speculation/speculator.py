@@ -110,7 +110,8 @@ class Speculator:
         began = time.perf_counter()
         self.round_cost = RoundCost()
         plan = self.policy.plan(load, self._spec.block_size if self._spec else 0)
-        if not plan.lookup_length and any(target.brief.prediction for target in targets):
+        briefs = (target.brief for target in targets)
+        if not plan.lookup_length and any(one.prediction or one.call_outlines for one in briefs):
             plan = plan._replace(lookup_length=LONGEST_DRAFT)  # whatever lookup has lost lately
         self._calibrator.next_step()
         has_work = plan.round_length or plan.lookup_length

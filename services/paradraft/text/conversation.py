@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from paradraft.core.files import Json
-from paradraft.text.schema import MAX_FIELDS, IdleValues, Schema, invalid
+from paradraft.text.reasoning import Effort
+from paradraft.text.schema import MAX_FIELDS, IdleValues, Schema, invalid, refusing
 from paradraft.text.structure import (
     MAX_TOOLS,
     Function,
@@ -17,10 +18,10 @@ from paradraft.text.structure import (
 )
 
 MAX_MESSAGES = 4096
-MAX_PARTS = 64
+MAX_PARTS = 1024
 
 
-def _as_parts(content: Any) -> Any:
+def as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
@@ -31,14 +32,12 @@ class TextPart(Schema):
 
 class CalledFunction(FunctionName):
     arguments: str = ""
-    parsed_arguments: Any = None  # the openai client adds its own reading of them
 
 
 class ToolCall(Schema):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
-    index: int = 0  # left over from a stream
 
     def for_template(self) -> Json:
         arguments: Any = self.function.arguments or "{}"
@@ -49,24 +48,26 @@ class ToolCall(Schema):
 
 
 class Message(Schema):
-    idle_values: ClassVar[IdleValues] = {"annotations": [[]]}
+    idle_values: ClassVar[IdleValues] = {
+        **refusing("audio", "function_call"),
+        **{"images": [[]], "prefix": [False], "refusal": [""]},
+    }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         list[TextPart],
         Field(default_factory=list, max_length=MAX_PARTS, fail_fast=True),
-        BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart]),
+        BeforeValidator(as_parts, json_schema_input_type=str | list[TextPart]),
     ]
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None  # its older name
     tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
-    parsed: Any = None  # the openai client adds its own reading of the content
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
+        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
             raise ValueError("it needs a 'content'")
         if self.role != "assistant" and (self.tool_calls or self._reasoning):
             raise ValueError("only an assistant has 'tool_calls' or 'reasoning'")
@@ -95,9 +96,12 @@ class Message(Schema):
 class Conversation(Schema):
     """What goes to the chat template."""
 
+    idle_values: ClassVar[IdleValues] = refusing("chat_template", "documents", "functions")
+
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     chat_template_kwargs: Json = Field({}, max_length=MAX_FIELDS)
+    reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False

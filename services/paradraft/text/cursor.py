@@ -4,6 +4,7 @@ Each reading method is a generator that yields until it has seen enough, so a pa
 reads like one for a whole text, and cannot depend on how the text was cut.
 """
 
+import json
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
@@ -19,28 +20,43 @@ class Cursor:
         self.text = ""
         self.position = 0
         self.has_ended = False
+        self.is_cut = False  # by a limit or a stop, and not by the model
+        self.has_run_out = False  # something has looked beyond the end
 
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
         while self.position == len(self.text) and not self.has_ended:
             yield
+        self.has_run_out |= self.position == len(self.text)
         return self.text[self.position : self.position + 1]
 
     def skip_any(self, characters: str) -> Reading[None]:
         while (character := (yield from self.peek())) and character in characters:
             self.position += 1
 
-    def skip(self, *literals: str) -> Reading[bool]:
-        """Passes them all, each with any spaces before it, or else stays where it is."""
+    def read_up_to(self, characters: str) -> Reading[str]:
         start = self.position
-        for literal in literals:
-            yield from self.skip_any(SPACES)
-            for expected in literal:
-                if (yield from self.peek()) != expected:
-                    self.position = start
-                    return False
-                self.position += 1
+        while (character := (yield from self.peek())) and character not in characters:
+            self.position += 1
+        return self.text[start : self.position]
+
+    def skip_exactly(self, literal: str) -> Reading[bool]:
+        """Passes all of it, or else stays where it is."""
+        start = self.position
+        for expected in literal:
+            if (yield from self.peek()) != expected:
+                self.position = start
+                return False
+            self.position += 1
         return True
+
+    def skip(self, literal: str) -> Reading[bool]:
+        """The same, with any spaces before it."""
+        start = self.position
+        yield from self.skip_any(SPACES)
+        if not (is_there := (yield from self.skip_exactly(literal))):
+            self.position = start
+        return is_there
 
     def sees(self, literal: str) -> Reading[bool]:
         start = self.position
@@ -53,11 +69,15 @@ class Cursor:
         while (yield from self.peek()):
             if (yield from self.sees(marker)):
                 return True
-            start = self.position
-            yield from self.skip_any(SPACES)
-            self.position = max(self.position, start + 1)
-            sink(self.text[start : self.position])
+            yield from self.copy_one(sink)
         return False
+
+    def copy_one(self, sink: Sink) -> Reading[None]:
+        """A character, or a run of spaces."""
+        start = self.position
+        yield from self.skip_any(SPACES)
+        self.position = max(self.position, start + 1)
+        sink(self.text[start : self.position])
 
     def copy_rest(self, sink: Sink) -> Reading[None]:
         while (yield from self.peek()):
@@ -68,7 +88,8 @@ class Cursor:
         """Up to the brace that closes a JSON object. False if a tag or the end comes first."""
         is_in_string = is_escaped = False
         while (character := (yield from self.peek())) and (is_in_string or character != "<"):
-            sink(character)
+            is_raw = is_in_string and character < " " and not is_escaped  # models forget to escape
+            sink(json.dumps(character)[1:-1] if is_raw else character)
             self.position += 1
             if is_escaped:
                 is_escaped = False

@@ -15,6 +15,7 @@ from paradraft.core.files import Json
 
 MAX_REFERENCE_DEPTH = 64  # to which widths are added up
 MAX_PASSED_OVER = 256  # different keywords in a request. The verifier refuses any further ones
+MAX_EXPANSIONS = 256  # of one value's references and alternatives
 
 _ALTERNATIVES = ("anyOf", "oneOf", "allOf")
 _WITH_SCHEMAS = (*_ALTERNATIVES, "items", "prefixItems", "additionalItems", "additionalProperties")
@@ -68,6 +69,43 @@ def pass_over_unenforceable(schemas: Sequence[Json]) -> list[Json]:
             if keyword == "patternProperties":  # or it would forbid what those allowed
                 node.pop("additionalProperties", None)
     return schemas
+
+
+def list_alternatives(node: Any, schema: Json) -> list[Json]:
+    """Plain schemas, of which a value must fit one. What cannot be unfolded keeps its keyword."""
+    found, waiting = list[Json](), [node if isinstance(node, dict) else {}]
+    for _ in range(MAX_EXPANSIONS):
+        if not waiting:
+            break
+        if parts := _unfold(one := waiting.pop(), schema):
+            waiting += reversed(parts[:MAX_EXPANSIONS])
+        else:
+            found.append(one)
+    return [*found, *waiting[:1]]
+
+
+def detach(node: Json, schema: Json) -> Json:
+    """A part of a schema as one of its own, with all that its references may point to."""
+    if '"$ref"' not in json.dumps(node):
+        return node
+    text = json.dumps(node | {"$defs": {"whole": schema}})
+    return json.loads(re.sub(r'"\$ref": "#(?=[/"])', '"$ref": "#/$defs/whole', text))
+
+
+def _unfold(node: Json, schema: Json) -> list[Json]:
+    target, listed = _resolve(node.get("$ref"), schema), node.get("type")
+    ways = {
+        "$ref": [target],
+        "anyOf": node.get("anyOf"),
+        "oneOf": node.get("oneOf"),
+        "allOf": node.get("allOf") if len(_alternatives(node)) == 1 else None,
+        "type": [{"type": one} for one in listed] if isinstance(listed, list) else None,
+    }
+    for keyword, parts in ways.items():
+        if isinstance(parts, list) and parts and all(isinstance(one, dict) for one in parts):
+            rest = {key: value for key, value in node.items() if key != keyword}
+            return [rest | part for part in parts]
+    return []
 
 
 def _reach(schema: Json) -> list[Json]:

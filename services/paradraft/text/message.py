@@ -1,7 +1,9 @@
 """An assistant's message in parts, as it grows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from paradraft.core.files import Json
 
 
 @dataclass
@@ -15,6 +17,7 @@ class Delta:
     content: str = ""
     reasoning: str = ""
     calls: dict[int, Call] = field(default_factory=dict)  # by their number in the message
+    late_length: int = 0  # of the end of `content` that came after a call
 
     def __bool__(self) -> bool:
         return bool(self.content or self.reasoning or self.calls)
@@ -22,6 +25,7 @@ class Delta:
     def extend(self, later: "Delta") -> None:
         self.content += later.content
         self.reasoning += later.reasoning
+        self.late_length += later.late_length
         for number, call in later.calls.items():
             self.calls.setdefault(number, Call(call.name)).arguments += call.arguments
 
@@ -30,12 +34,12 @@ class Delta:
 class MessageWriter:
     """Where a format puts what it has read."""
 
-    tool_names: Sequence[str]
+    parameters: Mapping[str, Json]  # of each tool
     may_call_several: bool
     must_call: bool  # so there is no content
     delta: Delta = field(default_factory=Delta)
     num_calls: int = 0
-    has_begun_calls: bool = False  # whatever is held back is then markup
+    is_thinking: bool = False
     has_made_calls: bool = False  # and the last one is whole
 
     @property
@@ -44,7 +48,7 @@ class MessageWriter:
 
     def open_call(self, name: str) -> None:
         self.delta.calls[self.num_calls] = Call(name)
-        self.num_calls, self.has_begun_calls = self.num_calls + 1, True
+        self.num_calls, self.has_made_calls = self.num_calls + 1, False
 
     def add_arguments(self, text: str) -> None:
         self.delta.calls.setdefault(self.num_calls - 1, Call()).arguments += text
@@ -52,6 +56,7 @@ class MessageWriter:
     def add_content(self, text: str) -> None:
         if not self.must_call:
             self.delta.content += text
+            self.delta.late_length += len(text) if self.num_calls else 0
 
     def add_reasoning(self, text: str) -> None:
         self.delta.reasoning += text

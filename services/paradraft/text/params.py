@@ -19,8 +19,17 @@ NumTop = Annotated[int, Field(ge=0, le=generation.MAX_TOP_LOGPROBS)]
 Bias = Annotated[float, Field(ge=-generation.MAX_BIAS, le=generation.MAX_BIAS)]
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def _as_stops(value: Any) -> Any:
+    """An empty one asks for nothing."""
+    listed = [value] if isinstance(value, str) else value
+    return [stop for stop in listed if stop != ""] if isinstance(listed, list) else listed
+
+
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOP_STRINGS, fail_fast=True),
+    BeforeValidator(_as_stops),
+]
 
 
 def _as_prediction(value: Any) -> Any:
@@ -62,19 +71,17 @@ class DrawFields(Schema):
 class SamplingFields(DrawFields):
     """Those that Python and OpenAI's JSON spell alike."""
 
-    idle_values: ClassVar[IdleValues] = {"seed": [-1]}  # llama.cpp's way to ask for none
+    idle_values: ClassVar[IdleValues] = {"seed": [-1], "thinking_token_budget": [-1]}  # for none
 
     n: int = Field(default=1, ge=1, le=MAX_N)
     max_tokens: int | None = Field(default=None, ge=1)
     min_tokens: int = Field(default=0, ge=0)
+    thinking_token_budget: int | None = Field(default=None, ge=0)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     structured_outputs: StructuredOutputsParams | None = None
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
-        BeforeValidator(_as_list),
-    ] = Field(default=[], max_length=MAX_STOP_STRINGS, fail_fast=True)
+    stop: Stops = Field(default=[])
     stop_token_ids: list[int] = Field(default=[], max_length=MAX_STOP_TOKENS, fail_fast=True)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
@@ -88,6 +95,7 @@ class SamplingParams(SamplingFields):
     """vLLM's names, with the server's defaults: what is not set follows the model's config."""
 
     model_config = ConfigDict(strict=False)
+    passes_over_unknown: ClassVar[bool] = False
 
     logprobs: NumTop | None = None  # alternatives for each token
     logit_bias: dict[int, Bias] = Field(default={}, max_length=MAX_BIASED_TOKENS)

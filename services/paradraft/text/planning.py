@@ -3,21 +3,23 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
 from paradraft.core.errors import UserError
 from paradraft.core.generation import MAX_OPTIONAL_PROPERTIES, LogitRules, Logprobs, Request
 from paradraft.core.sampling import Sampling
+from paradraft.text.call_outlines import outline_calls
 from paradraft.text.conversation import ChatPrompt
-from paradraft.text.formats.think import END_THINK, THINK
-from paradraft.text.grammars import write_grammar
+from paradraft.text.expectation import choose_budget, expect, find_begun_answer
+from paradraft.text.grammars.answer import write_grammar
 from paradraft.text.job import Job, TextPrompts
 from paradraft.text.message_parser import OutputFormat
 from paradraft.text.params import DrawFields
+from paradraft.text.reasoning import Budget
 from paradraft.text.schema import invalid
 from paradraft.text.served_model import ServedModel
-from paradraft.text.structure import StructuredOutputsParams
 from paradraft.text.text_stream import Detokenizer
 from paradraft.text.tokenizer import Tokenizer
 
@@ -55,6 +57,7 @@ class JobPlan(NamedTuple):
     prompts: list[Prompt]
     expected: OutputFormat
     begins_text: bool = False  # otherwise its text goes on from the prompt's, or from a grammar
+    budget: Budget | None = None
 
     @property
     def num_choices(self) -> int:
@@ -68,20 +71,35 @@ def plan_job(job: Job, model: ServedModel, limits: Limits) -> JobPlan:
     """Refuses all that can be refused without the verifier. It may take a while."""
     prompt, params, tokenizer = job.prompt, job.params, model.tokenizer
     structure, expected, functions, begun = params.structured_outputs, OutputFormat(), [], ""
+    most_reasoning = params.thinking_token_budget
     if isinstance(chat := prompt, ChatPrompt):
         chat.check_tools(has_structure=bool(structure))
-        prompt = TextPrompts([text := model.render(chat)], chat.add_special_tokens)
-        expected, functions = _expect(chat, bool(structure), text, model), chat.callable_functions
-        begun = _find_begun_answer(chat, structure, expected)
+        text, functions = model.render(chat), chat.callable_functions
+        expected = expect(chat, text, model, has_format=bool(structure))
+        most_reasoning = choose_budget(chat, most_reasoning, model)
+        if expected.is_thinking and most_reasoning == 0:
+            text += expected.layout.forced_end
+            expected = expected._replace(may_think=False, is_thinking=False)
+        else:
+            begun = find_begun_answer(chat, structure, expected)
+        prompt = TextPrompts([text], chat.add_special_tokens)
+    elif most_reasoning is not None:
+        raise invalid("thinking_token_budget", "only a chat has reasoning")
     assert isinstance(prompt, TextPrompts)
-    grammar = write_grammar(
+    grammar_for = partial(
+        write_grammar,
         structure,
-        expected,
-        functions,
-        tokenizer.added_ids,
+        functions=functions,
+        tags=tokenizer.find_tags(expected.markup),
         max_width=limits.max_optional_properties,
         is_begun=bool(begun),
     )
+    grammar, budget = grammar_for(expected), None
+    if most_reasoning is not None and (expected.may_think or expected.is_thinking):
+        ending = tokenizer.encode(expected.layout.forced_end, add_special_tokens=False)
+        answer = grammar_for(expected._replace(may_think=False, is_thinking=False))
+        budget = Budget(most_reasoning, ending, answer)
+    outlines = outline_calls(expected, tokenizer) if params.speculation else []
     counts = [params.prompt_logprobs, params.logprobs if prompt.echo else None]
     num_prompt_logprobs = max((count for count in counts if count is not None), default=None)
     prompts, special = [], prompt.add_special_tokens
@@ -92,54 +110,21 @@ def plan_job(job: Job, model: ServedModel, limits: Limits) -> JobPlan:
         if isinstance(tokens, str):
             tokens = tokenizer.encode(tokens, limits.max_model_len, add_special_tokens=special)
         request = _make_request(job, tokens, grammar, begun, model, limits.max_model_len)
-        request = replace(request, num_prompt_logprobs=num_prompt_logprobs, prediction=prediction)
+        request = replace(request, prediction=prediction, call_outlines=outlines)
+        request = replace(request, num_prompt_logprobs=num_prompt_logprobs)
         request.check(limits.vocab_size, limits.max_model_len)
         prompts.append(Prompt(request, _echo(given, special, tokenizer) if prompt.echo else Echo()))
     num_held = params.n * sum(_count_held_logprobs(one.request, job) for one in prompts)
     if num_held > MAX_HELD_LOGPROBS:
         raise UserError(f"A reply has at most {MAX_HELD_LOGPROBS} logprobs. Ask for fewer.")
     opens_turn = isinstance(chat, ChatPrompt) and not chat.continue_final_message
-    return JobPlan(job, prompts, expected, begins_text=opens_turn and not structure)
+    return JobPlan(job, prompts, expected, opens_turn and not structure, budget)
 
 
 def _count_held_logprobs(request: Request, job: Job) -> int:
     lengths = len(request.prompt), 0 if job.is_stream else request.max_tokens
     pairs = zip(lengths, (request.num_prompt_logprobs, request.num_logprobs), strict=True)
     return sum(length * (1 + num_top) for length, num_top in pairs if num_top is not None)
-
-
-def _expect(chat: ChatPrompt, has_structure: bool, prompt: str, model: ServedModel) -> OutputFormat:
-    end, names = prompt.rstrip(), [function.name for function in chat.callable_functions]
-    begun = chat.begun_text
-    if begun.strip():
-        is_thinking = begun.lstrip().startswith(THINK) and END_THINK not in begun
-    else:
-        is_thinking = end.endswith(THINK)
-    may_think = not (end.endswith(END_THINK) or chat.continue_final_message)
-    if has_structure or chat.must_call:  # a model that never thinks must not be offered to
-        may_think &= END_THINK in model.tokenizer.template(with_tools=bool(names)).source
-    tool_format = model.tool_format() if names else None
-    return OutputFormat(
-        may_think, is_thinking, tool_format, names, chat.may_call_several, chat.must_call
-    )
-
-
-def _find_begun_answer(
-    chat: ChatPrompt, structure: StructuredOutputsParams | None, expected: OutputFormat
-) -> str:
-    """What the client has already written of the text that must fit the format."""
-    if expected.is_thinking:
-        return ""
-    _, thought, answer = chat.begun_text.partition(END_THINK)
-    if not thought or chat.begun_text.lstrip().startswith(("{", "[")):  # there, a tag is text
-        thought, answer = "", chat.begun_text
-    if expected.tool_format and expected.tool_format.ends_in_a_call(answer):
-        raise invalid("continue_final_message", "a tool call cannot be continued")
-    if not structure:
-        return ""
-    if structure.json_object or structure.json_schema is not None:
-        return answer.lstrip()
-    return answer.lstrip("\n") if thought else answer
 
 
 def _make_request(
@@ -189,7 +174,7 @@ def _name_party(job: Job, model: ServedModel) -> str:
 def _token_limit(job: Job, prompt_length: int, max_model_len: int, usual: int | None) -> int:
     params = job.params
     is_chat, room = isinstance(job.prompt, ChatPrompt), max_model_len - prompt_length
-    needed = 1 if params.max_tokens is None else params.max_tokens
+    needed = 0 if params.max_tokens == 0 else max(1, params.min_tokens)
     if room < needed:
         raise UserError(
             f"This model's maximum context length is {max_model_len} tokens, but the prompt has "
@@ -198,7 +183,7 @@ def _token_limit(job: Job, prompt_length: int, max_model_len: int, usual: int | 
             code="context_length_exceeded",
         )
     if params.max_tokens is not None:
-        return params.max_tokens
+        return min(room, params.max_tokens)  # agents ask for more than most contexts hold
     usual = usual or (room if is_chat else DEFAULT_COMPLETION_TOKENS)
     return min(room, max(usual, params.min_tokens))
 

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from paradraft.core.generation import Output, Request
 from paradraft.text.completion import ChoiceDelta, Completion
 from paradraft.text.planning import JobPlan
+from paradraft.text.reasoning import Budget
 from paradraft.text.tokenizer import Tokenizer
 
 Deltas = AsyncGenerator[ChoiceDelta]
@@ -21,8 +22,8 @@ def run_plan(plan: JobPlan, tokenizer: Tokenizer, generate: Generate) -> Deltas:
         prompt, has_run = plan.prompts[number], have_run[number]
         if choice:
             await has_run.wait()  # and then it is in the prefix cache
-        completion = Completion(plan, index, tokenizer)
-        async with aclosing(generate(prompt.request_for(choice))) as outputs:
+        completion, request = Completion(plan, index, tokenizer), prompt.request_for(choice)
+        async with aclosing(within_budget(request, completion)) as outputs:
             async for output in outputs:
                 if not has_run.is_set():
                     prompt.logprobs += output.prompt_logprobs
@@ -34,9 +35,28 @@ def run_plan(plan: JobPlan, tokenizer: Tokenizer, generate: Generate) -> Deltas:
                 if piece.finish_reason:
                     return
 
+    def within_budget(request: Request, completion: Completion) -> AsyncGenerator[Output]:
+        if not plan.budget:
+            return generate(request)
+        return _end_reasoning_in_time(request, completion, plan.budget, generate)
+
     have_run = [asyncio.Event() for _ in plan.prompts]
     choices = list(map(run_choice, range(plan.num_choices)))
     return choices[0] if len(choices) == 1 else _merge(choices)
+
+
+async def _end_reasoning_in_time(
+    request: Request, completion: Completion, budget: Budget, generate: Generate
+) -> AsyncGenerator[Output]:
+    async with aclosing(generate(request)) as outputs:
+        async for output in outputs:
+            yield output
+            if completion.has_spent_budget:
+                break
+    yield budget.end_reasoning(request)
+    async with aclosing(generate(budget.go_on(request, completion.tokens))) as outputs:
+        async for output in outputs:
+            yield output
 
 
 async def _merge(streams: Sequence[Deltas]) -> Deltas:

@@ -1,6 +1,7 @@
 """All that turning a job into tokens needs of a model."""
 
 import json
+from functools import cache, partial
 
 import pydantic
 
@@ -8,14 +9,15 @@ from paradraft.core.errors import UserError
 from paradraft.core.settings.engine import TextSettings
 from paradraft.core.settings.values import suggest
 from paradraft.models.source import ModelSource
-from paradraft.text.chat_template import Messages
 from paradraft.text.conversation import Conversation
-from paradraft.text.formats import TOOL_FORMATS, detect_format
-from paradraft.text.formats.base import ToolFormat
-from paradraft.text.formats.spelling import spell_out_tools
+from paradraft.text.formats.catalogue import HERMES, TOOL_FORMATS
+from paradraft.text.formats.tool_format import ToolFormat
 from paradraft.text.params import DrawFields
 from paradraft.text.prompt_files import Chat
+from paradraft.text.reasoning import describe_effort
 from paradraft.text.schema import invalid
+from paradraft.text.templates.fitting import fit_tools, render_whole
+from paradraft.text.templates.habits import Habits
 from paradraft.text.tokenizer import Tokenizer
 
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
@@ -39,6 +41,7 @@ class ServedModel:
         self.names = list(dict.fromkeys(settings.served_model_name)) or [model.name]
         self.tokenizer = Tokenizer(model, settings.chat_template)
         self.defaults = _read_defaults(model)
+        self._habits_of = cache(Habits)
         self._tool_format = TOOL_FORMATS.get(settings.tool_call_parser or "")
         if settings.tool_call_parser and not self._tool_format:
             hint = suggest(settings.tool_call_parser, TOOL_FORMATS)
@@ -49,28 +52,38 @@ class ServedModel:
             message = f"The model {name!r} does not exist. This server has {self.names[0]!r}."
             raise UserError(message, param="model", code="model_not_found")
 
-    def tool_format(self) -> ToolFormat:
-        return self._tool_format or detect_format(self.tokenizer.template(with_tools=True))
+    def habits(self, chat: Conversation) -> Habits:
+        has_calls = any(one.tool_calls or one.role == "tool" for one in chat.messages)
+        template = self.tokenizer.template(with_tools=bool(chat.shown_tools) or has_calls)
+        return self._habits_of(template)
+
+    def tool_format(self, chat: Conversation) -> ToolFormat:
+        if known := self._tool_format or self.habits(chat).tool_format:
+            return known
+        raise UserError(
+            "The chat template has an unknown format for tool calls. If it is one of "
+            f"{', '.join(TOOL_FORMATS)}, name it with --tool-call-parser.",
+            param="tools",
+        )
 
     def render(self, chat: Conversation) -> str:
         if reserved := _OWN_VARIABLES & chat.chat_template_kwargs.keys():
             raise invalid("chat_template_kwargs", f"'{min(reserved)}' is a field of the request")
         if chat.continue_final_message and chat.add_generation_prompt:
             raise invalid("continue_final_message", "it cannot go with 'add_generation_prompt'")
-        tools = [tool.for_template() for tool in chat.shown_tools]
-        messages: Messages = [message.for_template() for message in chat.messages]
-        has_calls = any(one.tool_calls or one.role == "tool" for one in chat.messages)
-        template = self.tokenizer.template(with_tools=bool(tools) or has_calls)
-        if (tools or has_calls) and not template.shows_tools:
-            messages = spell_out_tools(messages, tools, self.tool_format())
-        else:
-            for tool_format in TOOL_FORMATS.values():
-                if tool_format.matches(template):
-                    messages = tool_format.prepare(messages, template)
+        habits = self.habits(chat)
+        tools = fit_tools([tool.for_template() for tool in chat.shown_tools], habits)
+        messages = [message.for_template() for message in chat.messages]
         opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
-        variables = {"tools": tools or None, "add_generation_prompt": opens_turn}
+        variables = describe_effort(chat.reasoning_effort) | chat.chat_template_kwargs
+        variables |= {"tools": tools, "add_generation_prompt": opens_turn}
+        template = habits.template
         render = template.render_unfinished if chat.continue_final_message else template.render
-        return render(messages, chat.chat_template_kwargs | variables)
+        # Only reading calls needs a known format, so prompts for training need none.
+        form = self._tool_format or habits.tool_format or HERMES
+        return render_whole(
+            messages, tools or (), form, habits, partial(render, variables=variables)
+        )
 
     def encode_chat(self, chat: Chat) -> list[int]:
         """The prompt that a request with that chat would get."""

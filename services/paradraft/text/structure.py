@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from paradraft.core.files import Json
-from paradraft.text.schema import IdleValues, Schema
+from paradraft.text.schema import IdleValues, Schema, refusing
 
 MAX_SCHEMA_LENGTH = 2**18  # of a regex or a grammar too, in characters
 MAX_SCHEMA_DEPTH = 64
@@ -39,6 +39,7 @@ class StructuredOutputsParams(Schema):
     """One of a JSON schema, any JSON object, a regex, a list of choices, or a grammar."""
 
     is_strict: ClassVar[bool] = True
+    passes_over_unknown: ClassVar[bool] = False
     idle_values: ClassVar[IdleValues] = {
         "json_object": [False],
         "disable_any_whitespace": [True, False],  # JSON never has free whitespace here
@@ -71,6 +72,8 @@ class FunctionName(Schema):
 
 
 class Function(FunctionName):
+    idle_values: ClassVar[IdleValues] = refusing("input_schema", "params", "arguments")
+
     description: str | None = None
     parameters: JsonSchema | None = None
     strict: bool = False

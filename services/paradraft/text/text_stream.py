@@ -42,18 +42,20 @@ class HiddenStops:
         named = [token for token in hidden if stops and tokenizer.token_text(token) in joined]
         named.sort(key=lambda token: -len(tokenizer.token_text(token)))
         self.signs = dict(zip(named, map(chr, _SURROGATES), strict=False))
-        self.stops = list(stops)
-        for token, sign in self.signs.items():
-            self.stops = [stop.replace(tokenizer.token_text(token), sign) for stop in self.stops]
-        self.stops = list({*stops, *self.stops})  # the model may also spell one out
+        self.stops = {stop: stop for stop in stops}  # as given, by each way to find them
+        for stop in stops:  # the model may also spell one out
+            signed = stop
+            for token, sign in self.signs.items():
+                signed = signed.replace(tokenizer.token_text(token), sign)
+            self.stops[signed] = stop
 
     def without_signs(self, text: str) -> str:
         return text.encode(errors="ignore").decode() if self.signs else text
 
 
 class StopStrings:
-    def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
-        self.found = False
+    def __init__(self, stops: Collection[str], *, keep_stop: bool = False) -> None:
+        self.found = ""
         self.held_text = ""
         self._stops = stops
         self._keep_stop = keep_stop
@@ -70,8 +72,8 @@ class StopStrings:
             if may_stop and (at := text.find(stop, max(0, num_old - len(stop) + 1))) >= 0
         ]
         if matches:
-            self.found, self.held_text = True, ""
             end, start = min(matches)
+            self.found, self.held_text = text[start:end], ""
             return text[: end if self._keep_stop else start]
         safe = next(
             start

@@ -6,7 +6,7 @@ from functools import cache
 
 from paradraft.core.errors import UserError
 from paradraft.models.source import ModelSource
-from paradraft.text.chat_template import ChatTemplate
+from paradraft.text.templates.chat_template import ChatTemplate
 
 _PART_LENGTH, _TOKENS_PER_CUT = 2**15, 64  # the second is the most that cutting a text may add
 
@@ -28,6 +28,7 @@ class Tokenizer:
         self._is_byte_level = self._decode(["a\u0120b"]) == "a b"
         self._has_byte_tokens = self._decode(["<0x41>"]) == "A"
         self.token_bytes = cache(self._find_bytes)
+        self.find_tags = cache(self._find_tags)
 
         self.named_tokens = model.named_tokens
         sources = {"default": chat_template} if chat_template else model.chat_templates
@@ -67,6 +68,12 @@ class Tokenizer:
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
+
+    def _find_tags(self, markup: str) -> dict[str, int]:
+        """The added tokens in it, but for those that are only spaces."""
+        added = (self._added.get(token) for token in self.encode(markup, add_special_tokens=False))
+        texts = (token.content for token in added if token and token.content.strip())
+        return {text: self.added_ids[text] for text in texts if text in markup}  # and so not <unk>
 
     def _find_bytes(self, token: int, is_first: bool = False) -> bytes:
         """Possibly part of a character. SentencePiece drops the space that opens a text."""

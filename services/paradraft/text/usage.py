@@ -22,13 +22,16 @@ class SpeculationMetrics:
 
 class Usage:
     def __init__(self, deltas: Iterable[ChoiceDelta] = ()) -> None:
-        self.num_tokens = self._num_draft_tokens = self._longest_draft = 0
+        self.num_tokens = self.num_reasoning_tokens = self._num_draft_tokens = (
+            self._longest_draft
+        ) = 0
         self._drafts_by_accepted = Counter[int]()
         for delta in deltas:
             self.count(delta)
 
     def count(self, delta: ChoiceDelta) -> None:
         self.num_tokens += len(delta.tokens)
+        self.num_reasoning_tokens += delta.num_reasoning_tokens
         if delta.num_draft_tokens:
             self._num_draft_tokens += delta.num_draft_tokens
             self._longest_draft = max(self._longest_draft, delta.num_draft_tokens)

@@ -8,7 +8,7 @@ from paradraft.core.errors import UserError
 from paradraft.core.files import Json
 from paradraft.core.settings.engine import TextSettings
 from paradraft.core.settings.prompts import BatchSettings
-from paradraft.gateway.dialects import dialect_of
+from paradraft.gateway.dialects import DIALECTS
 from paradraft.gateway.dialects.openai import CHAT
 from paradraft.gateway.dialects.openai.bodies import ChatBody
 from paradraft.text.prompt_files import parse_row, read_rows
@@ -18,7 +18,9 @@ from paradraft.text.prompt_files.rows import BadRowError, Row
 # A result's id stands for its request, so that the output itself tells what has been done.
 ID_PREFIX = "batch_req_v1_"
 _ID_KEYS = ("custom_id", "custom id", "custom-id", "customid", "id")
-_ANSWER_FIELDS = ChatBody.model_fields.keys() - {"messages", "tools", "model", "user", "stream"}
+_PATHS = [path for dialect in DIALECTS for path in dialect.routes]
+_OTHER_FIELDS = {"messages", "tools", "model", "user", "stream", "reasoning"}  # the last is data
+_ANSWER_FIELDS = ChatBody.model_fields.keys() - _OTHER_FIELDS
 
 
 class BatchRequest(NamedTuple):
@@ -54,13 +56,8 @@ def _as_request(row: Row, fields: Json, settings: BatchSettings) -> tuple[str, J
     body: Any = fields.get("body")
     if "body" in fields and {"custom_id", "url"} & fields.keys() and not settings.prompt_column:
         path = str(fields.get("url") or CHAT)
-        if (
-            path not in dialect_of(path).routes
-            or str(fields.get("method", "POST")).upper() != "POST"
-        ):
-            raise BadRowError(
-                row.line, f"a row must POST to {' or '.join(dialect_of(path).routes)}"
-            )
+        if path not in _PATHS or str(fields.get("method", "POST")).upper() != "POST":
+            raise BadRowError(row.line, f"a row must POST to {' or '.join(_PATHS)}")
         if not isinstance(body, dict) or body.get("stream"):
             raise BadRowError(row.line, "its body must be a request that does not stream")
     else:
@@ -69,6 +66,6 @@ def _as_request(row: Row, fields: Json, settings: BatchSettings) -> tuple[str, J
         body = {key: fields[key] for key in sorted(own) if fields[key] != ""}
         path, body = CHAT, body | parse_row(row, settings.prompt_column).fields
     usual = settings.request_fields
-    if body.get("max_completion_tokens"):
+    if body.get("max_completion_tokens") or body.get("max_output_tokens"):
         usual.pop("max_tokens", None)
     return path, body | {name: value for name, value in usual.items() if body.get(name) is None}

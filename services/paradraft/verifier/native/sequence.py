@@ -27,7 +27,8 @@ class SequenceState(CachedText):
         request = self.request
         party = request.party if request.speculation else ""
         return Brief(
-            len(request.prompt), request.max_tokens, request.prediction, party, self.cache_salt
+            *(len(request.prompt), request.max_tokens, request.prediction),
+            *(party, self.cache_salt, request.call_outlines),
         )
 
     @cached_property

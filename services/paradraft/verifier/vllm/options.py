@@ -17,6 +17,7 @@ STATE_CACHE_BYTES = 2**30
 # Keys of a request's `extra_args`, which `vllm serve` calls `vllm_xargs`.
 SPECULATION, COUNT_DRAFTS_AS = "speculation", "paradraft_count_drafts_as"
 RECORDING, PREDICTION = "paradraft_recording", "paradraft_prediction"
+CALL_OUTLINES = "paradraft_call_outlines"
 PARTY, CACHE_SALT = "paradraft_party", "paradraft_cache_salt"
 
 _with_units = pydantic.BeforeValidator(pydantic.TypeAdapter(pydantic.ByteSize).validate_python)

@@ -25,6 +25,7 @@ from paradraft.speculation.states import STATE_DTYPE
 from paradraft.verifier.vllm import side_channel
 from paradraft.verifier.vllm.options import (
     CACHE_SALT,
+    CALL_OUTLINES,
     COUNT_DRAFTS_AS,
     PARTY,
     PREDICTION,
@@ -169,12 +170,19 @@ class ParadraftSpeculator(BaseSpeculator):
 
     def _read_brief(self, num_prompt_tokens: int, max_tokens: int, extras: dict[str, Any]) -> Brief:
         """Under `vllm serve` a client can send anything, and a bad token would end the engine."""
-        given, known = extras.get(PREDICTION), range(self._model.get_vocab_size())
-        listed = given[: self._model.max_model_len] if isinstance(given, list) else []
-        prediction = [token for token in listed if type(token) is int and token in known]
+        known = range(self._model.get_vocab_size())
+
+        def as_list(given: Any) -> list[Any]:
+            return given[: self._model.max_model_len] if isinstance(given, list) else []
+
+        def as_tokens(given: Any) -> list[int]:
+            return [token for token in as_list(given) if type(token) is int and token in known]
+
+        outlines = [[*map(as_tokens, as_list(one))] for one in as_list(extras.get(CALL_OUTLINES))]
         shared = extras if self._caches_prefixes else {}
-        party, salt = shared.get(PARTY, ""), shared.get(CACHE_SALT, token_hex())
-        return Brief(num_prompt_tokens, max_tokens, prediction, str(party), str(salt))
+        party, salt = str(shared.get(PARTY, "")), str(shared.get(CACHE_SALT, token_hex()))
+        prediction = as_tokens(extras.get(PREDICTION))
+        return Brief(num_prompt_tokens, max_tokens, prediction, party, salt, outlines)
 
     def _make_tracker(self, config: Any, options: PluginOptions) -> SequenceTracker:
         is_adaptive = not options.fixed_length and self._has_worker

@@ -14,6 +14,7 @@ from paradraft.core.generation import Logprobs, Request
 from paradraft.verifier.grammar import NO_FORCING
 from paradraft.verifier.vllm.options import (
     CACHE_SALT,
+    CALL_OUTLINES,
     COUNT_DRAFTS_AS,
     PARTY,
     PREDICTION,
@@ -69,6 +70,7 @@ def as_params(request: Request, sequence_id: int, eos_tokens: frozenset[int]) ->
             SPECULATION: request.speculation,
             RECORDING: request.recording,
             PREDICTION: list(request.prediction),
+            CALL_OUTLINES: request.call_outlines,
             PARTY: request.party if request.speculation else "",
             CACHE_SALT: request.cache_salt,
             COUNT_DRAFTS_AS: sequence_id if request.counts_drafts else None,

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from functools import partial
 
-from paradraft.gateway.dialects.base import Call, Route
+from paradraft.gateway.dialects.base import Call, Route, read_usual_key
 from paradraft.gateway.dialects.openai.bodies import ChatBody, CompletionBody
 from paradraft.gateway.dialects.openai.replies import OpenAiReply, describe_error
+from paradraft.gateway.dialects.openai.tokenizing import QUERIES
 from paradraft.text.served_model import ServedModel
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -16,11 +17,9 @@ class OpenAi:
         CHAT: Route(ChatBody, "chatcmpl-"),
         TEXT: Route(CompletionBody, "cmpl-"),
     }
+    queries = QUERIES
     describe_error = staticmethod(describe_error)
-
-    def read_key(self, headers: Mapping[str, str]) -> str:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        return key if scheme.lower() == "bearer" else ""
+    read_key = staticmethod(read_usual_key)
 
     def parse(self, path: str, body: bytes, api_key: str, model: ServedModel) -> Call:
         parsed = ChatBody.parse(body) if path == CHAT else CompletionBody.parse(body)

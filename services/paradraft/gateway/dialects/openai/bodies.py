@@ -1,28 +1,18 @@
 """The bodies of /v1/chat/completions and /v1/completions."""
 
-import json
-from hashlib import sha256
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import pydantic
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
+from paradraft.gateway.dialects.fields import GenerationBody, Reasoning, TokenLimit, lowest
 from paradraft.text.conversation import ChatPrompt
 from paradraft.text.job import Job, TextPrompts
-from paradraft.text.params import MAX_BIASED_TOKENS, Bias, NumTop, SamplingFields, SamplingParams
+from paradraft.text.params import NumTop
 from paradraft.text.schema import IdleValues, Schema, invalid
 from paradraft.text.structure import JsonSchema, LenientSchema, StructuredOutputsParams
 
 MAX_CHOICES = 256  # prompts times n
-
-TokenName = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
-
-
-def _check_count(biases: Any) -> Any:
-    """pydantic would first describe every bad entry."""
-    if isinstance(biases, dict) and len(biases) > MAX_BIASED_TOKENS:
-        raise ValueError(f"it has more than {MAX_BIASED_TOKENS} tokens")
-    return biases
 
 
 class NamedSchema(Schema):
@@ -50,76 +40,26 @@ class ResponseFormat(Schema):
 
 
 class StreamOptions(Schema):
-    idle_values: ClassVar[IdleValues] = {"include_obfuscation": [False]}
-
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class ModelBody(Schema):
-    model: str | None = Field(None, max_length=4096)
-
-
-class GenerationBody(ModelBody, SamplingFields):
-    idle_values: ClassVar[IdleValues] = SamplingFields.idle_values | {
-        "best_of": [1],
-        "use_beam_search": [False],
-        "bad_words": [[]],
-        "priority": [0],
-        "metadata": [{}],
-        "service_tier": ["auto", "default"],
-    }
-
-    logit_bias: Annotated[dict[TokenName, Bias], BeforeValidator(_check_count)] = Field({})
+class ChoicesBody(GenerationBody):
     response_format: ResponseFormat | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    return_metrics: bool = False
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    learn: bool = True
-    store: bool | None = None  # only false, which asks as `"learn": false` does
-    cache_salt: str = Field("", max_length=256)
-    user: str | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None  # only a label
 
     def _make_job(self, prompt: ChatPrompt | TextPrompts, num_top: int | None, key: str) -> Job:
         by_format = self.response_format.as_structured_outputs() if self.response_format else None
-        if by_format and self.structured_outputs:
-            raise invalid("structured_outputs", "it cannot go with a 'response_format'")
-        if self.store:
-            raise invalid("store", "completions cannot be stored for later retrieval")
-        if not self.stream and self.stream_options.model_fields_set:
-            raise invalid("stream_options", "it needs 'stream': true")
         if self.stream and self.prompt_logprobs is not None:
             raise invalid("prompt_logprobs", "a stream has no place for them")
-        given = self.model_fields_set & SamplingFields.model_fields.keys()
-        fields: dict[str, Any] = {name: getattr(self, name) for name in given} | {
-            "logprobs": num_top,
-            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
-            "structured_outputs": by_format or self.structured_outputs,
-        }
-        # A cache hit shows that someone has sent that text before, so only one party may share it.
-        party = self.cache_salt or [self.user or "", self.safety_identifier or ""]
-        return Job(
-            prompt,
-            SamplingParams.model_construct(**fields),
-            is_stream=self.stream,
-            cache_owner=sha256(json.dumps([key, party]).encode()).hexdigest(),
-            party="salt" if self.cache_salt else "user" if self.user else None,
-            may_record=self.learn and self.store is None,
-            counts_drafts=self.return_metrics,
-        )
+        return self.make_job(prompt, key, by_format, logprobs=num_top)
 
 
-class ChatBody(ChatPrompt, GenerationBody):
-    idle_values: ClassVar[IdleValues] = GenerationBody.idle_values | {
-        "echo": [False],
-        "modalities": [["text"]],
-    }
-
-    max_completion_tokens: int | None = Field(None, ge=1)
+class ChatBody(ChatPrompt, ChoicesBody):
+    max_completion_tokens: TokenLimit | None = None
+    reasoning: Reasoning = Reasoning()
     logprobs: bool = False
     top_logprobs: NumTop = 0
 
@@ -134,17 +74,14 @@ class ChatBody(ChatPrompt, GenerationBody):
         return count
 
     @model_validator(mode="after")
-    def _merge_limits(self) -> Self:
-        limits = filter(None, [self.max_tokens, self.max_completion_tokens])
-        self.max_tokens = min(limits, default=None)
+    def _merge_spellings(self) -> Self:
+        self.max_tokens = lowest(self.max_tokens, self.max_completion_tokens)
+        self.reasoning_effort = self.reasoning_effort or self.reasoning.effort
         return self
 
 
-class CompletionBody(GenerationBody):
-    idle_values: ClassVar[IdleValues] = GenerationBody.idle_values | {
-        "logprobs": [False],
-        "top_logprobs": [0],
-        "suffix": [""],
+class CompletionBody(ChoicesBody):
+    idle_values: ClassVar[IdleValues] = {
         "tools": [[]],
         "tool_choice": ["none", "auto"],
         "parallel_tool_calls": [True, False],

@@ -1,13 +1,12 @@
 """A job's deltas as OpenAI's response objects and chunks."""
 
 import time
-import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
 
 from paradraft.core.files import Json
 from paradraft.gateway.api_errors import ApiError
-from paradraft.gateway.dialects.base import Event
+from paradraft.gateway.dialects.base import COMMENT, Event, make_id
 from paradraft.gateway.dialects.openai.bodies import ChatBody, CompletionBody
 from paradraft.gateway.dialects.openai.logprobs import LogprobWriter
 from paradraft.text.completion import ChoiceDelta, Scored, join_deltas
@@ -74,6 +73,9 @@ class OpenAiReply:
             chunk["usage"] = None
         return [Event(chunk)]
 
+    def heartbeat(self) -> Event:
+        return COMMENT
+
     def closing(self, error: ApiError | None) -> list[Event]:
         if error:
             return [Event(describe_error(error)), Event("[DONE]")]
@@ -95,16 +97,18 @@ class OpenAiReply:
     def _count_tokens(self) -> Json:
         prompts = self._plan.prompts
         num_prompt_tokens = sum(len(prompt.request.prompt) for prompt in prompts)
-        of_prediction = {
-            "accepted_prediction_tokens": self._predicted.num_accepted,
-            "rejected_prediction_tokens": self._predicted.num_rejected,
-        }
+        details = Json()
+        if self._body.prediction:
+            details["accepted_prediction_tokens"] = self._predicted.num_accepted
+            details["rejected_prediction_tokens"] = self._predicted.num_rejected
+        if self._usage.num_reasoning_tokens:
+            details["reasoning_tokens"] = self._usage.num_reasoning_tokens
         return {
             "prompt_tokens": num_prompt_tokens,
             "completion_tokens": self._usage.num_tokens,
             "total_tokens": num_prompt_tokens + self._usage.num_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(p.num_cached_tokens for p in prompts)},
-            **({"completion_tokens_details": of_prediction} if self._body.prediction else {}),
+            **({"completion_tokens_details": details} if details else {}),
         }
 
     def _choice(self, piece: ChoiceDelta, *, is_opening: bool) -> Json:
@@ -123,7 +127,7 @@ class OpenAiReply:
         message: Json = {"role": "assistant"} if is_opening else {}
         message["content"] = delta.content or (None if delta.calls else "")
         if delta.reasoning:
-            message["reasoning"] = delta.reasoning
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
         if delta.calls:
             message["tool_calls"] = [self._call(*numbered) for numbered in delta.calls.items()]
         return message
@@ -132,7 +136,7 @@ class OpenAiReply:
         function = {"arguments": call.arguments}
         described: Json = {"index": number} if self._body.stream else {}
         if call.name:
-            described |= {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+            described |= {"id": make_id("call"), "type": "function"}
             function = {"name": call.name, **function}
         return {**described, "function": function}
 

@@ -8,10 +8,12 @@ from pydantic_core import from_json
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json
 from paradraft.core.generation import check_tokens
-from paradraft.gateway.dialects.openai.bodies import ModelBody
+from paradraft.gateway.dialects.base import Query
+from paradraft.gateway.dialects.fields import ModelBody
 from paradraft.text.conversation import Conversation
 from paradraft.text.planning import Limits
 from paradraft.text.served_model import ServedModel
+from paradraft.text.tokenizer import Tokenizer
 
 MAX_TOKENIZED = 2**18
 
@@ -35,9 +37,7 @@ def tokenize(data: bytes, model: ServedModel, limits: Limits) -> Json:
     model.check_name(body.model)
     text = model.render(body) if isinstance(body, TokenizeChatBody) else body.prompt
     tokenizer = model.tokenizer
-    tokens = tokenizer.encode(text, MAX_TOKENIZED, add_special_tokens=body.add_special_tokens)
-    if len(tokens) > MAX_TOKENIZED:
-        raise UserError(f"The text has more than {MAX_TOKENIZED} tokens.")
+    tokens = encode_within_limit(text, tokenizer, add_special_tokens=body.add_special_tokens)
     names = list(map(tokenizer.codec.id_to_token, tokens)) if body.return_token_strs else None
     return {
         "count": len(tokens),
@@ -45,6 +45,13 @@ def tokenize(data: bytes, model: ServedModel, limits: Limits) -> Json:
         "tokens": tokens,
         "token_strs": names,
     }
+
+
+def encode_within_limit(text: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -> list[int]:
+    tokens = tokenizer.encode(text, MAX_TOKENIZED, add_special_tokens=add_special_tokens)
+    if len(tokens) > MAX_TOKENIZED:
+        raise UserError(f"The text has more than {MAX_TOKENIZED} tokens.")
+    return tokens
 
 
 def detokenize(data: bytes, model: ServedModel, limits: Limits) -> Json:
@@ -65,3 +72,9 @@ def _has_messages(data: bytes) -> bool:
     with suppress(ValueError, TypeError):
         return "messages" in from_json(data)
     return False
+
+
+QUERIES = {
+    "/tokenize": Query([TokenizeTextBody, TokenizeChatBody], tokenize),
+    "/detokenize": Query([DetokenizeBody], detokenize),
+}

@@ -7,7 +7,6 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import meta
 from jinja2.ext import Extension
 from jinja2.nodes import Node
 from jinja2.parser import Parser
@@ -32,7 +31,6 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateError as error:
             raise UserError(f"Cannot read the chat template: {error}") from error
-        self.shows_tools = "tools" in meta.find_undeclared_variables(environment.parse(source))
 
     def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         try:
@@ -44,7 +42,11 @@ class ChatTemplate:
         """Up to the end of the last message's content, so that the model goes on with it."""
         *earlier, last = messages
         mark = secrets.token_hex(16)
-        marked = [*earlier, {**last, "content": last["content"] + mark}]
+        if isinstance(content := last["content"], str):
+            content += mark
+        else:
+            content = [*content, {"type": "text", "text": mark}]
+        marked = [*earlier, {**last, "content": content}]
         text, found, _ = self.render(marked, variables).partition(mark)
         if not found:
             raise UserError("The chat template leaves out the message that is to be continued.")
