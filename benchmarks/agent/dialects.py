@@ -71,7 +71,8 @@ def check_dialects(client: httpx.Client) -> None:
         first = ask(client, [QUESTION])
         second = ask(client, first.history)
         print(f"{name}: {first[:3]}\n  then {second[:3]}", flush=True)
-        if not (first.reasoning and first.arguments == [{"city": "Oslo"}] and RIGHT in second.text):
+        is_right = RIGHT in second.text and not {*"<{"} & {*second.text}  # and not an echo
+        if not (first.reasoning and first.arguments == [{"city": "Oslo"}] and is_right):
             raise SystemExit(f"{name} did not think, call the tool and give its result.")
         seen.add(repr([first[:3], second[:3]]))
     if len(seen) > 1:

@@ -56,18 +56,20 @@ def show(path):
 """,
 }
 TASKS = [
-    "Read cart.py.",
-    "Cart.total ignores the quantity. Fix it with edit_file.",
-    "Read report.py.",
-    "Rename the variable d to totals everywhere, and save the whole file with write_file.",
-    "Give each method of Cart a one-line docstring, and save cart.py with write_file.",
+    "Call read_file on cart.py.",
+    "Cart.total ignores the quantity. Call edit_file to fix it.",
+    "Call write_file to save cart.py again, with the method remove renamed to discard.",
+    "Call read_file on report.py.",
+    "Call edit_file so that load opens its file with newline set to the empty string.",
+    "Call write_file to save report.py again, with the variable d renamed to totals everywhere.",
 ]
 
 
 def _describe(name: str, description: str, *keys: str) -> Json:
     properties = {key: {"type": "string"} for key in keys}
     parameters = {"type": "object", "properties": properties, "required": list(keys)}
-    function = {"name": name, "description": description, "parameters": parameters}
+    parameters["additionalProperties"] = False
+    function = {"name": name, "description": description, "parameters": parameters, "strict": True}
     return {"type": "function", "function": function}
 
 
@@ -79,15 +81,15 @@ TOOLS = [
 
 
 def use_tool(files: dict[str, str], name: str, arguments: Json) -> str:
-    path = arguments.get("path", "")
+    path = arguments["path"]
     if name == "write_file":
-        files[path] = arguments.get("content", "")
+        files[path] = arguments["content"]
     elif path not in files:
         return "Error: there is no such file."
     elif name == "read_file":
         return files[path]
-    elif arguments.get("old_text", "\0") not in files[path]:
+    elif arguments["old_text"] not in files[path]:
         return "Error: old_text is not in the file."
     else:
-        files[path] = files[path].replace(arguments["old_text"], arguments.get("new_text", ""), 1)
+        files[path] = files[path].replace(arguments["old_text"], arguments["new_text"], 1)
     return f"Saved {path}."

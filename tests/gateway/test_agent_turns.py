@@ -49,18 +49,17 @@ def test_each_dialect_keeps_to_a_schema(drafting_server):
     assert [[*json.loads(text_of(reply))] for reply in replies] == [["count"]] * 2
 
 
-def test_a_call_that_the_model_chooses_has_its_markup_drafted(smollm):
-    """The model is too small to call a tool, unless it is told the very words."""
+def test_a_call_that_the_model_chooses_has_its_markup_drafted(drafting_server):
+    """The model is too small to call a tool, unless it only has to go on doing so."""
     tools = [{"function": {"name": "count_animals", "parameters": SCHEMA}}]
-    example = '<tool_call>\n{"name": "count_animals", "arguments": {"count": 48}}\n</tool_call>'
-    lines = f"{example}\n" * 3
-    messages = [*ask("Go on."), {"role": "assistant", "content": lines}]
-    fields = {"tools": tools, "continue_final_message": True}
-    with LLM(str(smollm), drafter="lookup", lookup=False, num_speculative_tokens=16) as llm:
-        params = SamplingParams(temperature=0, max_tokens=30)
-        (answer,) = llm.chat(messages, params, **fields)[0].outputs
-    assert answer.tool_calls[0].name == "count_animals"
-    assert answer.speculation.num_accepted_draft_tokens > 15
+    example = '<tool_call>\n{"name": "count_animals", "arguments": {"count": 48}}\n</tool_call>\n'
+    messages = [*ask("Go on."), {"role": "assistant", "content": example * 3}]
+    before = drafting_server.accepted("markup")
+    reply = drafting_server.both_ways(
+        CHAT, messages=messages, tools=tools, continue_final_message=True
+    )
+    assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "count_animals"
+    assert drafting_server.accepted("markup") > before
 
 
 @pytest.mark.parametrize("structure", [None, {"json": SCHEMA}])

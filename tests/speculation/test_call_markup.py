@@ -5,7 +5,7 @@ import pytest
 from paradraft.core.sampling import Sampling
 from paradraft.speculation.interface import Brief, DraftInput
 from paradraft.speculation.sources.markup import CallMarkup
-from paradraft.text.call_outlines import outline_calls
+from paradraft.text.call_drafts import outline_calls
 from paradraft.text.formats.catalogue import TOOL_FORMATS
 from paradraft.text.message_parser import OutputFormat
 from paradraft.text.tokenizer import Tokenizer

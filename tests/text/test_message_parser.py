@@ -35,6 +35,7 @@ def parse(parts, expected, is_cut=False):
     [
         (TAGGED, " Hi <b> <tool ", "", " Hi <b> <tool ", []),
         (TAGGED, "<think>\nHm.\n</think>\n\n  Yes <think>", "Hm.", "  Yes <think>", []),
+        (TAGGED, "</think>\nYes", "", "Yes", []),
         (TAGGED, "<think>cut </thi", "cut </thi", "", []),
         (TAGGED._replace(is_thinking=True), "Hm.</think>Yes", "Hm.", "Yes", []),
         (OutputFormat(), f"<think>a</think>{tagged()}", "", f"<think>a</think>{tagged()}", []),
@@ -71,6 +72,7 @@ def parse(parts, expected, is_cut=False):
         (BARE, '{"type": "function", "name": "get", "parameters": {}}', "", "", [("get", "{}")]),
         (BARE, ' {"name": "Ada", "age": 36}', "", ' {"name": "Ada", "age": 36}', []),
         (TAGGED, tagged("get", '{"a": "b\nc"}'), "", "", [("get", '{"a": "b\\nc"}')]),
+        (TAGGED, tagged("get", '{"a": "f"x<1"."}'), "", "", [("get", '{"a": "f"x<1"."}')]),
         (BARE, 'Use {"name": "get"}', "", 'Use {"name": "get"}', []),
     ],
 )

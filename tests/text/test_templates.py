@@ -80,9 +80,22 @@ def test_what_a_template_can_show_is_rendered_as_transformers_does(tmp_path, nam
     assert prompt_of(model, messages, tools=TOOLS) == expected
 
 
-def test_a_result_is_explained_to_a_model_that_knows_no_tools(tmp_path):
-    prompt = prompt_of(make_model(tmp_path, template=PLAIN), SESSION[3:6], tools=TOOLS)
-    assert "[user]The function look returned:\nT7" in prompt
+@pytest.mark.parametrize("template", [PLAIN, "{{ tools }}" + PLAIN.replace("m.role", "'user'")])
+def test_a_result_is_explained_where_the_model_could_not_tell_it(tmp_path, template):
+    prompt = prompt_of(make_model(tmp_path, "hermes", template=template), SESSION[3:6], tools=TOOLS)
+    assert "look" in (result := prompt.rpartition("[user]")[2])
+    assert "T7" in result
+    assert ("<tool_response>" in result) == ("tools" in template)
+
+
+def test_a_call_that_is_spelled_out_keeps_its_reasoning(tmp_path):
+    model = make_model(
+        tmp_path, template=PLAIN + "{{ '<think></think>' if enable_thinking is false }}"
+    )
+    prompt = prompt_of(
+        model, [SESSION[3], SESSION[4] | {"reasoning": "Hm."}, SESSION[5]], tools=TOOLS
+    )
+    assert "[assistant]<think>Hm.</think>\nT5\n<tool_call>" in prompt
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "gemma4", "hermes"])

@@ -22,6 +22,9 @@ from paradraft.speculation.sources import LOCAL_SOURCES
 from paradraft.speculation.sources.grammar import cut_to_grammar, with_forced_tokens
 from paradraft.speculation.sources.model import NO_ROUND, ModelDrafts, Round, RoundCost
 
+# An agent's turns are mostly short or copied, and too few tokens are left to repay reading them.
+STEPS_BEFORE_READING_AN_AGENT = 64
+
 _NO_GUESS = Guess(NO_DRAFT, (), ())
 
 
@@ -43,6 +46,7 @@ class _Progress:
     position: int = 0  # that the guesses start at
     by_model: Guess = _NO_GUESS
     by_source: Sequence[Guess] = ()
+    num_unsure_steps: int = 0
 
 
 def _choose(by_model: Draft, local: Sequence[Guess]) -> tuple[Draft, Survival, Survival]:
@@ -121,6 +125,8 @@ class Speculator:
             return [NO_DRAFT] * len(targets)
         pairs = list(zip(targets, self._draft_locally(targets, plan), strict=True))
         unsure = [target for target, local in pairs if not self._is_sure(target, local, plan)]
+        if self._spec and not self._spec.tap_layers:
+            unsure = list(filter(self._is_worth_reading, unsure))
         round_ = self._run_round(
             unsure,
             plan._replace(reading_per_token=0) if has_prompts else plan,
@@ -178,6 +184,13 @@ class Speculator:
             self._calibrator.is_discredited(draft, is_greedy=target.sampling.is_greedy)
             for draft in sure
         )
+
+    def _is_worth_reading(self, unsure: DraftInput) -> bool:
+        """For a language model, which must go through the prompt before it can draft."""
+        progress = self._progress[unsure.sequence_id]
+        progress.num_unsure_steps += 1
+        is_long = progress.num_unsure_steps > STEPS_BEFORE_READING_AN_AGENT
+        return is_long or not unsure.brief.call_outlines
 
     def _run_round(self, targets: Sequence[DraftInput], plan: Plan, *, is_alone: bool) -> Round:
         if not (targets and plan.round_length and self._rounds and self._spec):

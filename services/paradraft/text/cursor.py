@@ -87,7 +87,9 @@ class Cursor:
     def copy_object(self, sink: Sink, depth: int = 0) -> Reading[bool]:
         """Up to the brace that closes a JSON object. False if a tag or the end comes first."""
         is_in_string = is_escaped = False
-        while (character := (yield from self.peek())) and (is_in_string or character != "<"):
+        while character := (yield from self.peek()):
+            if character == "<" and not is_in_string and (yield from self._sees_closing_tag()):
+                break
             is_raw = is_in_string and character < " " and not is_escaped  # models forget to escape
             sink(json.dumps(character)[1:-1] if is_raw else character)
             self.position += 1
@@ -102,3 +104,10 @@ class Cursor:
                 if not depth:
                     return True
         return False
+
+    def _sees_closing_tag(self) -> Reading[bool]:
+        """After a quote that lacks its backslash, any other `<` may be part of a string."""
+        self.position += 1
+        after = yield from self.peek()
+        self.position -= 1
+        return after in "/|｜"

@@ -1,14 +1,41 @@
 """What a chat's answer may hold, given its tools and where its prompt ends."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from paradraft.text.conversation import ChatPrompt
+from paradraft.text.job import TextPrompts
 from paradraft.text.message_parser import MessageParser, OutputFormat
+from paradraft.text.params import SamplingParams
 from paradraft.text.reasoning import TOKENS_BY_EFFORT
 from paradraft.text.schema import invalid
 from paradraft.text.served_model import ServedModel
-from paradraft.text.structure import StructuredOutputsParams
+from paradraft.text.structure import Function, StructuredOutputsParams
 
 
-def expect(chat: ChatPrompt, prompt: str, model: ServedModel, *, has_format: bool) -> OutputFormat:
+class Answer(NamedTuple):
+    expected: OutputFormat = OutputFormat()
+    functions: Sequence[Function] = ()
+    begun: str = ""  # by the client, of the text that must fit a format
+    most_reasoning: int | None = None  # in tokens
+
+
+def expect_chat(
+    chat: ChatPrompt, params: SamplingParams, model: ServedModel
+) -> tuple[TextPrompts, Answer]:
+    structure = params.structured_outputs
+    chat.check_tools(has_structure=bool(structure))
+    text = model.render(chat)
+    expected = _expect(chat, text, model, has_format=bool(structure))
+    begun = _find_begun_answer(chat, structure, expected)
+    most_reasoning = _choose_budget(chat, params.thinking_token_budget, model)
+    if expected.is_thinking and most_reasoning == 0:
+        text, expected = text + expected.layout.forced_end, expected.after_reasoning
+    answer = Answer(expected, chat.callable_functions, begun, most_reasoning)
+    return TextPrompts([text], chat.add_special_tokens), answer
+
+
+def _expect(chat: ChatPrompt, prompt: str, model: ServedModel, *, has_format: bool) -> OutputFormat:
     habits, end, begun = model.habits(chat), prompt.rstrip(), chat.begun_text
     layout = habits.layout
     if begun.strip():
@@ -32,8 +59,7 @@ def expect(chat: ChatPrompt, prompt: str, model: ServedModel, *, has_format: boo
     )
 
 
-def choose_budget(chat: ChatPrompt, given: int | None, model: ServedModel) -> int | None:
-    """Of reasoning tokens."""
+def _choose_budget(chat: ChatPrompt, given: int | None, model: ServedModel) -> int | None:
     if chat.reasoning_effort == "none":
         return 0
     if given is not None or model.habits(chat).reads_effort:
@@ -41,10 +67,9 @@ def choose_budget(chat: ChatPrompt, given: int | None, model: ServedModel) -> in
     return TOKENS_BY_EFFORT.get(chat.reasoning_effort)
 
 
-def find_begun_answer(
+def _find_begun_answer(
     chat: ChatPrompt, structure: StructuredOutputsParams | None, expected: OutputFormat
 ) -> str:
-    """What the client has already written of the text that must fit the format."""
     if expected.is_thinking:
         return ""
     _, thought, answer = chat.begun_text.partition(expected.layout.end_think)

@@ -25,6 +25,10 @@ class OutputFormat(NamedTuple):
     must_call: bool = False
 
     @property
+    def after_reasoning(self) -> "OutputFormat":
+        return self._replace(may_think=False, is_thinking=False)
+
+    @property
     def tags(self) -> list[str]:
         """Of the layout."""
         thinks, layout = self.may_think or self.is_thinking, self.layout
@@ -88,6 +92,8 @@ class MessageParser:
         layout, form = expected.layout, expected.tool_format
         if expected.is_thinking or (expected.may_think and (yield from cursor.skip(layout.think))):
             yield from self._read_reasoning()
+        if expected != expected.after_reasoning and (yield from cursor.skip(layout.end_think)):
+            yield from cursor.skip_any("\n")  # some models close what is not open
         if self._calls and form and not form.trigger:
             yield from self._calls.read()
         starts = [*layout.frames, *(form.starts if form and form.trigger else ())]

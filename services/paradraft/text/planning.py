@@ -10,13 +10,13 @@ from typing import NamedTuple
 from paradraft.core.errors import UserError
 from paradraft.core.generation import MAX_OPTIONAL_PROPERTIES, LogitRules, Logprobs, Request
 from paradraft.core.sampling import Sampling
-from paradraft.text.call_outlines import outline_calls
+from paradraft.text.call_drafts import outline_calls, predict_quotes
 from paradraft.text.conversation import ChatPrompt
-from paradraft.text.expectation import choose_budget, expect, find_begun_answer
+from paradraft.text.expectation import Answer, expect_chat
 from paradraft.text.grammars.answer import write_grammar
-from paradraft.text.job import Job, TextPrompts
+from paradraft.text.job import Job
 from paradraft.text.message_parser import OutputFormat
-from paradraft.text.params import DrawFields
+from paradraft.text.params import DrawFields, SamplingParams
 from paradraft.text.reasoning import Budget
 from paradraft.text.schema import invalid
 from paradraft.text.served_model import ServedModel
@@ -69,56 +69,65 @@ class JobPlan(NamedTuple):
 
 def plan_job(job: Job, model: ServedModel, limits: Limits) -> JobPlan:
     """Refuses all that can be refused without the verifier. It may take a while."""
-    prompt, params, tokenizer = job.prompt, job.params, model.tokenizer
-    structure, expected, functions, begun = params.structured_outputs, OutputFormat(), [], ""
-    most_reasoning = params.thinking_token_budget
-    if isinstance(chat := prompt, ChatPrompt):
-        chat.check_tools(has_structure=bool(structure))
-        text, functions = model.render(chat), chat.callable_functions
-        expected = expect(chat, text, model, has_format=bool(structure))
-        most_reasoning = choose_budget(chat, most_reasoning, model)
-        if expected.is_thinking and most_reasoning == 0:
-            text += expected.layout.forced_end
-            expected = expected._replace(may_think=False, is_thinking=False)
-        else:
-            begun = find_begun_answer(chat, structure, expected)
-        prompt = TextPrompts([text], chat.add_special_tokens)
-    elif most_reasoning is not None:
+    params, tokenizer = job.params, model.tokenizer
+    if isinstance(job.prompt, ChatPrompt):
+        prompt, answer = expect_chat(job.prompt, params, model)
+    elif params.thinking_token_budget is None:
+        prompt, answer = job.prompt, Answer()
+    else:
         raise invalid("thinking_token_budget", "only a chat has reasoning")
-    assert isinstance(prompt, TextPrompts)
-    grammar_for = partial(
-        write_grammar,
-        structure,
-        functions=functions,
-        tags=tokenizer.find_tags(expected.markup),
-        max_width=limits.max_optional_properties,
-        is_begun=bool(begun),
-    )
-    grammar, budget = grammar_for(expected), None
-    if most_reasoning is not None and (expected.may_think or expected.is_thinking):
-        ending = tokenizer.encode(expected.layout.forced_end, add_special_tokens=False)
-        answer = grammar_for(expected._replace(may_think=False, is_thinking=False))
-        budget = Budget(most_reasoning, ending, answer)
-    outlines = outline_calls(expected, tokenizer) if params.speculation else []
+    grammar, budget = _write_rules(answer, params, tokenizer, limits)
     counts = [params.prompt_logprobs, params.logprobs if prompt.echo else None]
     num_prompt_logprobs = max((count for count in counts if count is not None), default=None)
+    outlines = outline_calls(answer.expected, tokenizer) if params.speculation else []
+    prediction = _predict(job, answer, tokenizer, limits.max_model_len)
     prompts, special = [], prompt.add_special_tokens
-    predicted = params.prediction.text if params.prediction else ""
-    prediction = tokenizer.encode(predicted, limits.max_model_len, add_special_tokens=False)
     for given in prompt.texts:
         tokens = given
         if isinstance(tokens, str):
             tokens = tokenizer.encode(tokens, limits.max_model_len, add_special_tokens=special)
-        request = _make_request(job, tokens, grammar, begun, model, limits.max_model_len)
-        request = replace(request, prediction=prediction, call_outlines=outlines)
-        request = replace(request, num_prompt_logprobs=num_prompt_logprobs)
+        request = replace(
+            _make_request(job, tokens, grammar, answer.begun, model, limits.max_model_len),
+            num_prompt_logprobs=num_prompt_logprobs,
+            prediction=prediction,
+            call_outlines=outlines,
+        )
         request.check(limits.vocab_size, limits.max_model_len)
         prompts.append(Prompt(request, _echo(given, special, tokenizer) if prompt.echo else Echo()))
     num_held = params.n * sum(_count_held_logprobs(one.request, job) for one in prompts)
     if num_held > MAX_HELD_LOGPROBS:
         raise UserError(f"A reply has at most {MAX_HELD_LOGPROBS} logprobs. Ask for fewer.")
-    opens_turn = isinstance(chat, ChatPrompt) and not chat.continue_final_message
-    return JobPlan(job, prompts, expected, opens_turn and not structure, budget)
+    opens_turn = isinstance(job.prompt, ChatPrompt) and not job.prompt.continue_final_message
+    begins_text = opens_turn and not params.structured_outputs
+    return JobPlan(job, prompts, answer.expected, begins_text, budget)
+
+
+def _write_rules(
+    answer: Answer, params: SamplingParams, tokenizer: Tokenizer, limits: Limits
+) -> tuple[str, Budget | None]:
+    expected = answer.expected
+    grammar_for = partial(
+        write_grammar,
+        params.structured_outputs,
+        functions=answer.functions,
+        tags=tokenizer.find_tags(expected.markup),
+        max_width=limits.max_optional_properties,
+        is_begun=bool(answer.begun),
+    )
+    if answer.most_reasoning is None or expected == expected.after_reasoning:
+        return grammar_for(expected), None
+    ending = tokenizer.encode(expected.layout.forced_end, add_special_tokens=False)
+    rest = grammar_for(expected.after_reasoning)
+    return grammar_for(expected), Budget(answer.most_reasoning, ending, rest)
+
+
+def _predict(job: Job, answer: Answer, tokenizer: Tokenizer, limit: int) -> list[int]:
+    if job.params.prediction:
+        return tokenizer.encode(job.params.prediction.text, limit, add_special_tokens=False)
+    if not (isinstance(job.prompt, ChatPrompt) and job.params.speculation):
+        return []
+    quotes = predict_quotes(job.prompt, answer.expected)
+    return tokenizer.encode(quotes, add_special_tokens=False)[-limit:]
 
 
 def _count_held_logprobs(request: Request, job: Job) -> int:

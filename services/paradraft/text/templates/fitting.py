@@ -47,8 +47,9 @@ def _fit_calls(messages: list[Json], form: ToolFormat, habits: Habits) -> list[J
     if habits.calls and not habits.calls.takes_several:
         messages = roles.one_call_each(messages)
     if not habits.shows_results:
-        messages = spelling.spell_out_results(messages)
-    return messages if habits.calls else spelling.spell_out_calls(messages, form)
+        messages = spelling.spell_out_results(messages, knows_tools=habits.lists_tools)
+    layout = habits.layout if habits.knows_reasoning else None
+    return messages if habits.calls else spelling.spell_out_calls(messages, form, layout)
 
 
 def _with_named_arguments(message: Json) -> Json:

@@ -71,10 +71,13 @@ class Habits:
 
     @cached_property
     def shows_results(self) -> bool:
-        """A template that knows no tools may print their role, but its model has never seen it."""
+        """As such. One that knows no tools may print their role, but its model never saw that."""
         user, calling, result = with_calls(CALLS[:1])
-        chat = self._shape([user, calling if self.calls else ANSWER, result])
-        return bool(self.calls or self.lists_tools) and self._shows(chat)
+        if self.calls:
+            return self._shows(self._shape([user, calling, result]))
+        chat, as_users = [user, ANSWER, result], [user, ANSWER, result | {"role": "user"}]
+        is_marked = self._render(chat) != self._render(as_users)
+        return self.lists_tools and is_marked and self._shows(chat)
 
     @cached_property
     def keeps_text_before_calls(self) -> bool:

@@ -1,4 +1,4 @@
-"""The markup, names and keys of the calls that a model may make, as tokens to draft from."""
+"""What the calls that a model may make are drafted from: their markup, and what they may quote."""
 
 import re
 from itertools import islice
@@ -6,13 +6,16 @@ from typing import Any
 
 from paradraft.core.files import Json
 from paradraft.core.generation import MAX_OUTLINE_TOKENS, Outline
+from paradraft.text.conversation import ChatPrompt
+from paradraft.text.formats.arguments import JsonObject
 from paradraft.text.formats.tool_format import ToolFormat
-from paradraft.text.formats.values import find_types
+from paradraft.text.formats.values import find_types, write_json
 from paradraft.text.message_parser import OutputFormat
 from paradraft.text.tokenizer import Tokenizer
 
 MAX_KEYS = 16  # of one tool
 MAX_PHRASE_LENGTH = 512  # in characters
+MAX_QUOTED_LENGTH = 2**14  # likewise
 
 _TEXT, _NUMBER = "ValueGoesHere", 9081726354
 
@@ -28,6 +31,15 @@ def outline_calls(expected: OutputFormat, tokenizer: Tokenizer) -> list[Outline]
             break
         outlines.append(outline)
     return outlines
+
+
+def predict_quotes(chat: ChatPrompt, expected: OutputFormat) -> str:
+    """The latest results as JSON spells them. Lookup would lose such a copy at every line."""
+    if not (expected.tool_format and isinstance(expected.tool_format.arguments, JsonObject)):
+        return ""
+    results = (part.text for one in chat.messages if one.role == "tool" for part in one.content)
+    quotable = "\n".join(text for text in results if "\n" in text)[-MAX_QUOTED_LENGTH:]
+    return write_json(quotable)[1:-1]
 
 
 def _write_phrases(form: ToolFormat, name: str, parameters: Json) -> list[str]:
