@@ -13,6 +13,8 @@ PROTOC_BIN := .venv/protoc/bin
 STUBS ?= services
 ORACLES := .venv/oracles
 CLIENTS := .venv/clients
+SDKS := .venv/sdks
+AGENTS := .venv/agents
 TOOLS := .venv/tools
 # Another supported release than the newest, such as 0.35.0, gets an environment of its own.
 VLLM_RELEASE ?=
@@ -33,8 +35,13 @@ endef
 define INSTALL_APART
 $(BIN)/python -m venv --clear --without-pip $(@D)
 $(BIN)/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/borrowed.pth"
-$(@D)/bin/python -m pip install --quiet --requirement $<
+$(@D)/bin/python -m pip install --quiet --no-compile --requirement $<
 endef
+
+# Clients that we did not write get a network with only loopback, so the model is fetched first.
+WITHOUT_NETWORK := $(BIN)/python -c 'from paradraft.models import open_model; \
+	open_model("HuggingFaceTB/SmolLM2-135M-Instruct").tensors()' && HF_HUB_OFFLINE=1 \
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
 
 # vLLM's CUDA build on a CPU, with the stand-ins in tests/with_vllm. It talks only to loopback.
 ON_A_CPU := VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= \
@@ -44,7 +51,7 @@ ON_A_CPU := VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= \
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 ON_A_GPU := PYTHONPATH=$(CURDIR)/services $(GPU_PYTHON)
 
-.PHONY: install install-dev serve test test-clients test-vllm serve-vllm-cpu test-gpu bench-gpu
+.PHONY: install install-dev serve test test-sdks test-clients test-vllm serve-vllm-cpu test-gpu bench-gpu
 .PHONY: counts test-arm test-deploy loadtest chaos lint protos check-protos
 
 install: .venv/installed
@@ -58,8 +65,11 @@ serve: install
 test: install-dev $(ORACLES)/installed
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-clients: install-dev $(CLIENTS)/installed
-	$(BIN)/pytest tests/clients/check_clients.py $(ARGS)
+test-sdks: install-dev $(SDKS)/installed
+	$(WITHOUT_NETWORK) $(BIN)/pytest tests/clients/check_sdks.py $(ARGS)
+
+test-clients: install-dev $(CLIENTS)/installed $(AGENTS)/installed
+	$(WITHOUT_NETWORK) $(BIN)/pytest tests/clients/check_clients.py tests/clients/check_agents.py $(ARGS)
 
 # Needs qemu-user and an aarch64 gcc. Only tiny models, since emulated arithmetic is slow.
 test-arm: install-dev
@@ -153,4 +163,13 @@ $(ORACLES)/installed: tests/oracles/requirements.txt | .venv/dev-installed
 
 $(CLIENTS)/installed: tests/clients/requirements.txt | .venv/dev-installed
 	$(INSTALL_APART)
+	touch $@
+
+$(SDKS)/installed: tests/clients/sdks.txt | .venv/dev-installed
+	$(INSTALL_APART)
+	touch $@
+
+$(AGENTS)/installed: tests/clients/agents.txt | $(BIN)/python
+	mkdir -p $(@D) && echo '{"allowScripts": {"opencode-ai": true, "@anthropic-ai/claude-code": true}}' > $(@D)/package.json
+	npm install --prefix $(@D) --no-audit --no-fund --no-package-lock $$(cat $<)
 	touch $@

@@ -28,7 +28,7 @@ TOOL = {"name": "open_file", "description": "Opens a file", "parameters": PARAME
 TOOLS = [{"type": "function", "function": TOOL}]
 ROLES = {"s": "system", "u": "user", "a": "assistant"}
 # By role. `c` is a call with its result, `C` two at once, and `t` one that follows some text.
-CHATS = ["u", "su", "suau", "uu", "ssuasu", "au", "suc", "uC", "ut", "uccau", "ucu", "sucsu"]
+CHATS = ["u", "su", "suau", "uu", "ssuasu", "au", "suc", "uC", "ut", "utt", "uccau", "ucu", "sucsu"]
 
 
 def make_chat(letters: str) -> tuple[list[Json], list[str]]:

@@ -242,6 +242,40 @@ def test_what_clients_add_changes_nothing(server, path):
     assert plain["max_tokens"] == 4096 - len("[user]Hi<[assistant]")
 
 
+def test_malformed_arguments_do_not_pass_for_shorter_ones(server):
+    written = '{"input": "print("hi")"}'
+    server.script.set(("", f'<tool_call>{{"name": "weather", "arguments": {written}}}</tool_call>'))
+    (block,) = server.post(MESSAGES, **HI[MESSAGES], tools=TOOLS[MESSAGES])["content"]
+    (item,) = server.post(RESPONSES, input="Hi", tools=[{"type": "custom", "name": "weather"}])[
+        "output"
+    ]
+    assert (block["input"], item["input"]) == ({"invalid_json": written}, written)
+
+
+@each_dialect
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"thinking": {"type": "disabled"}},
+        {"reasoning": {"effort": "none"}},
+        {"enable_thinking": False},
+    ],
+)
+def test_thinking_is_turned_off_in_any_spelling(server, path, fields):
+    server.post(path, **HI[path], **fields)
+    assert server.script.requests[0]["prompt"].endswith("<think></think>")
+
+
+def test_the_model_is_told_of_an_image_in_a_result(server):
+    result = {
+        "type": "tool_result",
+        "tool_use_id": "1",
+        "content": [{"type": "image", "source": {}}],
+    }
+    server.post(MESSAGES, messages=ask([result]))
+    assert "you cannot see it" in server.script.requests[0]["prompt"]
+
+
 def test_a_result_may_be_null(server):
     said = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "weather"}}]}
     result = {"role": "tool", "tool_call_id": "1", "content": None}
@@ -294,7 +328,9 @@ def test_a_stream_stays_alive_while_its_prompt_is_read(server, path, sign):
         (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, 400, "item_reference"),
         (RESPONSES, {"input": []}, 400, "empty"),
         (RESPONSES, {"background": True}, 400, "background"),
-        (RESPONSES, {"truncation": "auto"}, 400, "truncation"),
+        (RESPONSES, {"tools": [{"type": "functoin", "name": "f"}]}, 400, "tools.0"),
+        (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, 400, "schema"),
+        (CHAT, {"tools": [{"function": FUNCTION, "strict": True}]}, 400, "strict"),
         (RESPONSES, {"n": 2}, 400, "'n'"),
         (RESPONSES, {"response_format": {"type": "json_object"}}, 400, "response_format"),
     ],

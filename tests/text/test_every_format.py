@@ -42,7 +42,12 @@ STRICT = {
         "additionalProperties": False,
         "$defs": {"tree": TREE | {"type": "object", "additionalProperties": False}},
     },
-    "get_all": {"properties": {"n": {"enum": [1, 12]}}, "additionalProperties": False},
+    "get_all": {
+        "properties": {"m": {"type": "boolean"}, "n": {"enum": [1, 12]}, "o": {"const": "3"}},
+        "required": ["m"],
+        "anyOf": [{"required": ["n"]}, {"required": ["o"]}],
+        "additionalProperties": False,
+    },
 }
 
 
@@ -169,7 +174,7 @@ def test_a_format_that_only_resembles_a_known_one_is_refused(tmp_path, unknown):
 
 def test_a_strict_keyword_that_bare_values_cannot_keep_is_refused(tmp_path):
     model = make_model(tmp_path, template=TEMPLATES["qwen3_coder"])
-    schemas = {"get": {"properties": {"at": {"type": "string", "format": "date"}}}}
+    schemas = {"get": {"properties": {"at": {"type": "string", "format": "ipv6"}}}}
     assert plan(
         model, ChatBody, messages=ask("Hi"), tools=as_tools(schemas), tool_choice="required"
     )
@@ -192,6 +197,7 @@ def test_a_strict_keyword_that_bare_values_cannot_keep_is_refused(tmp_path):
             "<tool_call>\n<function=get>\n<parameter=text>\n1\n</function>\n</tool_call>",
             None,
         ),
+        ("qwen3_coder", "<tool_call><function=get><parameter=text>1</parameter></tool_call>", None),
         ("mistral_small", 'So[TOOL_CALLS]get[ARGS]{"text": "1"}', "So"),
         ("functionary_v32", 'all\n>>> all(x)>>>get\n{"text": "1"}', ">>> all(x)"),
     ],
@@ -200,3 +206,12 @@ def test_what_models_write_beside_their_templates_spelling(model, name, text, co
     job = plan(model, ChatBody, messages=ask("Hi"), tools=as_tools({"get": ANYTHING}))
     choice = read_reply(model, job, [*model.tokenizer.encode(text), 0], random.Random(0))
     assert (choice["message"]["content"], calls_of(choice)) == (content, [("get", {"text": "1"})])
+
+
+def test_a_forgotten_end_tag_swallows_neither_the_next_value_nor_the_next_call(tmp_path):
+    model = make_model(tmp_path, template=TEMPLATES["qwen3_coder"])
+    job = plan(model, ChatBody, messages=ask("Hi"), tools=as_tools({"get": ANYTHING}))
+    text = "<tool_call>\n<function=get>\n<parameter=text>\na\n"
+    text += "<parameter=count>\n2\n</function>\n</tool_call>\n"
+    choice = read_reply(model, job, [*model.tokenizer.encode(text * 2), 0], random.Random(0))
+    assert calls_of(choice) == [("get", {"text": "a", "count": 2})] * 2

@@ -73,6 +73,7 @@ def parse(parts, expected, is_cut=False):
         (BARE, ' {"name": "Ada", "age": 36}', "", ' {"name": "Ada", "age": 36}', []),
         (TAGGED, tagged("get", '{"a": "b\nc"}'), "", "", [("get", '{"a": "b\\nc"}')]),
         (TAGGED, tagged("get", '{"a": "f"x<1"."}'), "", "", [("get", '{"a": "f"x<1"."}')]),
+        (BARE, '{"name": "get", "age": 36}', "", '{"name": "get", "age": 36}', []),
         (BARE, 'Use {"name": "get"}', "", 'Use {"name": "get"}', []),
     ],
 )

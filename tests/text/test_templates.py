@@ -26,6 +26,8 @@ AWKWARD = {
     "drops later systems": TEMPLATES["hermes"].replace(
         "in messages", "in messages if m.role != 'system' or m == messages[0]"
     ),
+    "refuses empty answers": "{% for m in messages if m.role == 'assistant' and not "
+    "(m.content or m.tool_calls) %}{{ 1 / 0 }}{% endfor %}" + TEMPLATES["hermes"],
     "lists no tools": TEMPLATES["deepseek_v31"].replace("{{ tools | tojson }}", ""),
     "needs whole tools": "{% for t in tools %}{{ t.function.parameters.type + '' }}{% endfor %}"
     + TEMPLATES["hermes"],
@@ -66,6 +68,33 @@ def test_no_text_is_lost_or_reordered_and_each_turn_extends_the_last(tmp_path, n
     assert "T0" in prompt
     assert prompt.startswith(prompt_of(model, SESSION[:6], tools=TOOLS).partition("T7")[0])
     assert "T6" in prompt_of(model, SESSION, tools=TOOLS, tool_choice="none")
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [SESSION[3], SESSION[4], SESSION[7], SESSION[5]],
+        [SESSION[3], SESSION[4], SESSION[7]],
+        [SESSION[3], SESSION[5]],
+        [SESSION[3], say("assistant", ""), SESSION[7]],
+    ],
+    ids=["a late result", "no result", "no call", "no answer"],
+)
+def test_a_broken_turn_does_not_end_the_conversation(tmp_path, name, messages):
+    prompt = prompt_of(make_model(tmp_path, template=AWKWARD[name]), messages, tools=TOOLS)
+    assert all(message["content"] in prompt for message in messages)
+
+
+@pytest.mark.parametrize("fault", ["t.function.parameters.properties.at.type + ''", "t.a.b"])
+def test_a_schema_that_the_template_cannot_print_is_still_shown(tmp_path, fault):
+    walk = (
+        f"{{% for t in tools or [] if t.function.name == 'look' %}}{{{{ {fault} }}}}{{% endfor %}}"
+    )
+    model = make_model(tmp_path, template=walk + TEMPLATES["hermes"])
+    function = {"name": "look", "parameters": {"properties": {"at": {"type": ["integer", "null"]}}}}
+    prompt = prompt_of(model, SESSION[2:3], tools=[{"function": function}])
+    assert ("integer" in prompt, "You can call" in prompt) == (True, fault == "t.a.b")
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4", "glm45", "deepseek_v32"])

@@ -96,7 +96,11 @@ class Message(Schema):
 class Conversation(Schema):
     """What goes to the chat template."""
 
-    idle_values: ClassVar[IdleValues] = refusing("chat_template", "documents", "functions")
+    idle_values: ClassVar[IdleValues] = {
+        "documents": [[]],
+        "functions": [[]],
+        **refusing("chat_template"),
+    }
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)

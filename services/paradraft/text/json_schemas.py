@@ -15,9 +15,10 @@ from paradraft.core.files import Json
 
 MAX_REFERENCE_DEPTH = 64  # to which widths are added up
 MAX_PASSED_OVER = 256  # different keywords in a request. The verifier refuses any further ones
-MAX_EXPANSIONS = 256  # of one value's references and alternatives
+MAX_EXPANSIONS = 1024  # of one value's references and alternatives
 
 _ALTERNATIVES = ("anyOf", "oneOf", "allOf")
+_REFERENCE = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*")')
 _WITH_SCHEMAS = (*_ALTERNATIVES, "items", "prefixItems", "additionalItems", "additionalProperties")
 _WITH_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 # Even when it is lenient, llguidance refuses values of these that it cannot follow.
@@ -71,41 +72,67 @@ def pass_over_unenforceable(schemas: Sequence[Json]) -> list[Json]:
     return schemas
 
 
-def list_alternatives(node: Any, schema: Json) -> list[Json]:
+def list_alternatives(node: Any, schema: Json, limit: int = MAX_EXPANSIONS) -> list[Json]:
     """Plain schemas, of which a value must fit one. What cannot be unfolded keeps its keyword."""
     found, waiting = list[Json](), [node if isinstance(node, dict) else {}]
-    for _ in range(MAX_EXPANSIONS):
-        if not waiting:
+    for _ in range(limit):
+        if not waiting or len(waiting) > limit:
             break
         if parts := _unfold(one := waiting.pop(), schema):
-            waiting += reversed(parts[:MAX_EXPANSIONS])
+            waiting += reversed(parts)
         else:
             found.append(one)
-    return [*found, *waiting[:1]]
+    return [*found, {"anyOf": [{}]}] if waiting else found
 
 
 def detach(node: Json, schema: Json) -> Json:
-    """A part of a schema as one of its own, with all that its references may point to."""
-    if '"$ref"' not in json.dumps(node):
-        return node
-    text = json.dumps(node | {"$defs": {"whole": schema}})
-    return json.loads(re.sub(r'"\$ref": "#(?=[/"])', '"$ref": "#/$defs/whole', text))
+    """A part of a schema as one of its own, with what its references point to."""
+    numbers, targets = dict[str, int](), [node]
+
+    def renumber(found: re.Match[str]) -> str:
+        if (target := _resolve(json.loads(found[1]), schema)) is None:
+            return found[0]
+        if found[1] not in numbers:
+            numbers[found[1]] = len(targets)
+            targets.append(target)
+        return f'"$ref": "#/$defs/{numbers[found[1]]}"'
+
+    # The list grows while it is read.
+    own, *others = (json.loads(_REFERENCE.sub(renumber, json.dumps(one))) for one in targets)
+    return own | {"$defs": {str(number): one for number, one in enumerate(others, 1)}}
 
 
 def _unfold(node: Json, schema: Json) -> list[Json]:
-    target, listed = _resolve(node.get("$ref"), schema), node.get("type")
+    listed, together = node.get("type"), node.get("allOf")
     ways = {
-        "$ref": [target],
+        "$ref": [_resolve(node.get("$ref"), schema)],
         "anyOf": node.get("anyOf"),
         "oneOf": node.get("oneOf"),
-        "allOf": node.get("allOf") if len(_alternatives(node)) == 1 else None,
+        "allOf": together[:1] if isinstance(together, list) else None,
         "type": [{"type": one} for one in listed] if isinstance(listed, list) else None,
     }
     for keyword, parts in ways.items():
         if isinstance(parts, list) and parts and all(isinstance(one, dict) for one in parts):
             rest = {key: value for key, value in node.items() if key != keyword}
-            return [rest | part for part in parts]
+            rest |= {"allOf": node["allOf"][1:]} if keyword == "allOf" else {}
+            return [_merge(rest, part) for part in parts]
     return []
+
+
+def _merge(outer: Json, inner: Json) -> Json:
+    merged = outer | inner
+    for keyword in outer.keys() & inner.keys():
+        first, second = outer[keyword], inner[keyword]
+        if (
+            keyword in ("required", "allOf")
+            and isinstance(first, list)
+            and isinstance(second, list)
+        ):
+            merged[keyword] = first + second
+        elif keyword == "properties" and isinstance(first, dict) and isinstance(second, dict):
+            both = {key: {"allOf": [first[key], second[key]]} for key in first if key in second}
+            merged[keyword] = first | second | both
+    return merged
 
 
 def _reach(schema: Json) -> list[Json]:

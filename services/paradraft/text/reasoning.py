@@ -14,17 +14,12 @@ TOKENS_BY_EFFORT: dict[Effort | None, int] = {"minimal": 256, "low": 1024, "medi
 _KNOWN_LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
-def switch_thinking(*, is_on: bool) -> Json:
-    """Under both names that templates have for it."""
-    return {"enable_thinking": is_on, "thinking": is_on}
-
-
 def describe_effort(effort: Effort | None) -> Json:
     """A template's variables."""
     if not effort:
         return {}
     level = _KNOWN_LEVELS.get(effort, effort)
-    return switch_thinking(is_on=effort != "none") | {"reasoning_effort": level}
+    return {"enable_thinking": effort != "none", "reasoning_effort": level}
 
 
 class Budget(NamedTuple):

@@ -1,7 +1,7 @@
 """All that turning a job into tokens needs of a model."""
 
 import json
-from functools import cache, partial
+from functools import cache
 
 import pydantic
 
@@ -16,7 +16,7 @@ from paradraft.text.params import DrawFields
 from paradraft.text.prompt_files import Chat
 from paradraft.text.reasoning import describe_effort
 from paradraft.text.schema import invalid
-from paradraft.text.templates.fitting import fit_tools, render_whole
+from paradraft.text.templates.fitting import render_whole
 from paradraft.text.templates.habits import Habits
 from paradraft.text.tokenizer import Tokenizer
 
@@ -72,17 +72,19 @@ class ServedModel:
         if chat.continue_final_message and chat.add_generation_prompt:
             raise invalid("continue_final_message", "it cannot go with 'add_generation_prompt'")
         habits = self.habits(chat)
-        tools = fit_tools([tool.for_template() for tool in chat.shown_tools], habits)
+        tools = [tool.for_template() for tool in chat.shown_tools]
         messages = [message.for_template() for message in chat.messages]
         opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
         variables = describe_effort(chat.reasoning_effort) | chat.chat_template_kwargs
-        variables |= {"tools": tools, "add_generation_prompt": opens_turn}
+        variables["add_generation_prompt"] = opens_turn
+        if "enable_thinking" in variables and habits.switches_by_thinking:
+            variables.setdefault("thinking", variables["enable_thinking"])
         template = habits.template
         render = template.render_unfinished if chat.continue_final_message else template.render
         # Only reading calls needs a known format, so prompts for training need none.
         form = self._tool_format or habits.tool_format or HERMES
         return render_whole(
-            messages, tools or (), form, habits, partial(render, variables=variables)
+            messages, tools, form, habits, lambda m, own: render(m, variables | own)
         )
 
     def encode_chat(self, chat: Chat) -> list[int]:

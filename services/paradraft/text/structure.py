@@ -80,6 +80,8 @@ class Function(FunctionName):
 
 
 class Tool(Schema):
+    idle_values: ClassVar[IdleValues] = refusing("strict", "parameters")  # those of its function
+
     type: Literal["function"] = "function"
     function: Function
 

@@ -15,6 +15,7 @@ LABELS = {
     *("prompt_cache_retention", "provider_specific_fields", "thinking_blocks", "signature"),
     *("id", "status", "annotations", "citations", "logprobs", "encrypted_content", "summary"),
     *("include_obfuscation", "display", "parsed", "parsed_arguments", "parsed_output", "index"),
+    *("defer_loading", "external_web_access", "eager_input_streaming"),
 }
 
 log = logging.getLogger(__name__)

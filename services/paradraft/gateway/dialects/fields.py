@@ -21,13 +21,16 @@ _KNOWN_ELSEWHERE: IdleValues = {
     **refusing("allowed_token_ids", "truncate_prompt_tokens", "logits_processors", "prompt_embeds"),
     **refusing("guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar"),
     **refusing("json_schema", "regex", "ebnf", "format", "output_format", "response_format"),
-    **refusing("max_new_tokens", "min_new_tokens", "n_predict", "num_predict", "options"),
+    **refusing("max_new_tokens", "min_new_tokens", "n_predict", "num_predict"),
     **refusing("max_completion_tokens", "max_output_tokens", "stop_sequences", "stop_regex"),
-    **refusing("reasoning", "reasoning_effort", "thinking", "think", "enable_thinking"),
+    **refusing("reasoning_effort", "think"),
     **refusing("thinking_budget", "reasoning_budget", "output_config", "audio", "moderation"),
     **refusing("system", "instructions", "input", "messages", "previous_response_id"),
-    **refusing("function_call", "web_search_options", "lora", "lora_path", "samplers"),
-    **refusing("continue_final_message", "add_generation_prompt", "chat_template", "functions"),
+    **refusing("web_search_options", "lora", "lora_path", "samplers"),
+    **refusing("continue_final_message", "add_generation_prompt", "chat_template"),
+    **refusing("structural_tag", "custom_logit_processor", "extra_body", "stop_words", "text"),
+    **refusing("thinking_budget_tokens", "max_thinking_tokens", "repeat_last_n"),
+    **{"top_n_sigma": [-1], "functions": [[]], "function_call": ["none"], "options": [{}]},
     **{name: [0] for name in ("priority", "top_a", "mirostat", "dry_multiplier", "top_logprobs")},
     **{name: [0] for name in ("xtc_probability", "dynatemp_range", "no_repeat_ngram_size")},
     **{name: [1] for name in ("best_of", "typical_p", "tfs_z", "repeat_penalty", "length_penalty")},
@@ -45,12 +48,20 @@ def _check_count(biases: Any) -> Any:
 
 
 class Reasoning(Schema):
-    idle_values: ClassVar[IdleValues] = {
-        **{"mode": ["standard"], "exclude": [False], "enabled": [True]},
-        **refusing("max_tokens"),
-    }
+    """OpenAI's spelling, with OpenRouter's additions."""
+
+    idle_values: ClassVar[IdleValues] = {"mode": ["standard"], "exclude": [False]}
 
     effort: Effort | None = None
+    enabled: bool | None = Field(default=None, exclude=True)
+    max_tokens: int | None = Field(default=None, ge=0, exclude=True)
+
+
+class Thinking(Schema):
+    """Anthropic's spelling."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
 
 
 class ModelBody(Schema):
@@ -69,6 +80,9 @@ class GenerationBody(ModelBody, SamplingFields):
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None  # only a label
+    reasoning: Reasoning = Reasoning()
+    thinking: Thinking | None = None
+    enable_thinking: bool | None = None
 
     def make_job(
         self,
@@ -80,6 +94,10 @@ class GenerationBody(ModelBody, SamplingFields):
         """`own` are the sampling fields that the dialect spells differently."""
         if by_format and self.structured_outputs:
             raise invalid("structured_outputs", "it cannot go with another format")
+        if isinstance(prompt, ChatPrompt):
+            self.add_reasoning_to(prompt)
+        budgets = self.reasoning.max_tokens, self.thinking.budget_tokens if self.thinking else None
+        own["thinking_token_budget"] = lowest(self.thinking_token_budget, *budgets)
         given = self.model_fields_set & SamplingFields.model_fields.keys()
         fields: dict[str, Any] = {name: getattr(self, name) for name in given} | {
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
@@ -97,6 +115,16 @@ class GenerationBody(ModelBody, SamplingFields):
             may_record=self.learn and self.store,
             counts_drafts=self.return_metrics,
         )
+
+    def add_reasoning_to(self, prompt: ChatPrompt) -> None:
+        """Every dialect takes every spelling."""
+        by_type = self.thinking.type != "disabled" if self.thinking else None
+        switches = {by_type, self.reasoning.enabled, self.enable_thinking}
+        prompt.reasoning_effort = prompt.reasoning_effort or self.reasoning.effort
+        if False in switches:
+            prompt.reasoning_effort = "none"
+        elif True in switches:
+            prompt.chat_template_kwargs = {"enable_thinking": True} | prompt.chat_template_kwargs
 
 
 class OneAnswerBody(GenerationBody):

@@ -7,6 +7,8 @@ from pydantic_core import to_json
 from paradraft.core.files import Json
 from paradraft.text.conversation import ChatPrompt
 
+_NOTICE = {"type": "text", "text": "[A part of this result is not text, so you cannot see it.]"}
+
 
 class Transcript:
     def __init__(self, earlier: list[Json] | None = None) -> None:
@@ -42,3 +44,10 @@ class Transcript:
     def _last_of_assistant(self) -> Json | None:
         is_there = self.messages and self.messages[-1]["role"] == "assistant"
         return self.messages[-1] if is_there else None
+
+
+def with_text_only(result: Any) -> Any:
+    """A refusal would end an agent's session, since the result stays in its history."""
+    if not isinstance(result, list):
+        return result
+    return [_NOTICE if isinstance(part, dict) and "text" not in part else part for part in result]

@@ -19,7 +19,8 @@ from paradraft.text.prompt_files.rows import BadRowError, Row
 ID_PREFIX = "batch_req_v1_"
 _ID_KEYS = ("custom_id", "custom id", "custom-id", "customid", "id")
 _PATHS = [path for dialect in DIALECTS for path in dialect.routes]
-_OTHER_FIELDS = {"messages", "tools", "model", "user", "stream", "reasoning"}  # the last is data
+_OTHER_FIELDS = {"messages", "tools", "model", "user", "stream"}
+_OTHER_FIELDS |= {"reasoning", "thinking"}  # in a data set, these hold text
 _ANSWER_FIELDS = ChatBody.model_fields.keys() - _OTHER_FIELDS
 
 

@@ -1,7 +1,8 @@
 """The three ways to write a call's arguments. Each is read as JSON, while it arrives."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from paradraft.core.files import Json
@@ -60,12 +61,15 @@ class TaggedPairs:
         )
 
     def begins(self, cursor: Cursor, tail: str) -> Reading[bool]:
-        has_pair = yield from markup.sees(cursor, self.before_key)
-        return has_pair or (yield from markup.sees(cursor, tail))
+        for start in (self.before_key, tail, tail.split()[-1]):
+            if (yield from markup.sees(cursor, start)):
+                return True
+        return False
 
     def read(self, cursor: Cursor, tail: str, parameters: Json, sink: Sink) -> Reading[bool]:
         sink("{")
         separator, after_key = "", self.after_key(is_text=True)
+        unused = {*named} if isinstance(named := parameters.get("properties"), dict) else set()
         while (yield from markup.skip(cursor, self.before_key)):
             key = list[str]()
             yield from cursor.copy_until(markup.split_words(after_key)[0], key.append)
@@ -76,20 +80,24 @@ class TaggedPairs:
             else:
                 return False
             sink(f"{separator}{write_json(''.join(key))}: ")
-            if not (yield from self._read_value(cursor, tail, types, sink)):
+            unused.discard("".join(key))
+            has_ended = partial(self._skip_end, cursor, tail, unused)
+            if not (yield from self._read_value(cursor, has_ended, types, sink)):
                 return False
             separator = ", "
         if is_whole := (yield from markup.sees(cursor, tail)) or not cursor.is_cut:
             sink("}")
         return is_whole
 
-    def _read_value(self, cursor: Cursor, tail: str, types: set[str], sink: Sink) -> Reading[bool]:
+    def _read_value(
+        self, cursor: Cursor, has_ended: Callable[[], Reading[bool]], types: set[str], sink: Sink
+    ) -> Reading[bool]:
         """Only what must be a string can be passed on before its end."""
         is_text, held = types == {"string"}, list[str]()
         yield from cursor.skip_exactly(self.padding)
         sink('"' * is_text)
         while character := (yield from cursor.peek()):
-            if character in "\n<" and (yield from self._skip_end(cursor, tail)):
+            if character in "\n<" and (yield from has_ended()):
                 sink('"' if is_text else write_json(read_bare("".join(held), types)))
                 return True
             cursor.position += 1
@@ -99,19 +107,39 @@ class TaggedPairs:
                 held.append(character)
         return False
 
-    def _skip_end(self, cursor: Cursor, tail: str) -> Reading[bool]:
-        """The tag is part of the value unless more markup follows. A last one may be forgotten."""
+    def _skip_end(self, cursor: Cursor, tail: str, unused: set[str]) -> Reading[bool]:
+        """The tag is part of the value unless more markup follows."""
         start = cursor.position
         yield from cursor.skip_exactly(self.padding)
         if (yield from cursor.skip_exactly(self.end_tag)):
             if (yield from self.begins(cursor, tail)) or cursor.has_run_out:
                 return True
-        elif (yield from cursor.peek()) == "<" and (yield from markup.skip(cursor, tail)):
-            yield from cursor.skip_any(SPACES)
-            if not (yield from cursor.peek()):
-                return True
+        elif (
+            yield from self._lacks_end_tag(cursor, tail, unused if start < cursor.position else ())
+        ):
+            return True
         cursor.position = start
         return False
+
+    def _lacks_end_tag(self, cursor: Cursor, tail: str, keys: Iterable[str]) -> Reading[bool]:
+        """If the model has forgotten it, and goes on with one of those keys or ends the call."""
+        start = cursor.position
+        if (yield from cursor.peek()) != "<":
+            return False
+        for key in keys:
+            if (yield from cursor.sees(self.before_key + key + self.after_key(is_text=True))):
+                return True
+        if is_there := (yield from markup.skip(cursor, tail)):
+            yield from cursor.skip_any(SPACES)
+            is_there = not (yield from cursor.peek()) or (
+                yield from self._sees_a_start(cursor, tail)
+            )
+        cursor.position = start
+        return is_there
+
+    def _sees_a_start(self, cursor: Cursor, tail: str) -> Reading[bool]:
+        """Of the tag that the tail ends with."""
+        return (yield from cursor.sees(tail.split()[-1].replace("</", "<").rstrip(">")))
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,15 @@ from paradraft.text.formats.tool_format import ToolFormat, spell_name
 from paradraft.text.formats.values import read_json, write_json
 from paradraft.text.message import MessageWriter
 
+_USUAL_KEYS = {"name", "arguments", "parameters", "type", "id"}
+
 
 class CallReader:
     def __init__(self, form: ToolFormat, cursor: Cursor, message: MessageWriter) -> None:
         self._form, self._cursor, self._message = form, cursor, message
         # The longest first, since nothing may stand between a name and its arguments.
         self._names = sorted(message.parameters, key=len, reverse=True)
+        self._has_met_endless_object = False  # a model that loops must not have each read again
 
     def read(self) -> Reading[bool]:
         """Those that follow each other. If there is none, the cursor stays where it is."""
@@ -69,13 +72,16 @@ class CallReader:
         """Its members are in another order, so it cannot be passed on before its end."""
         cursor, message, text = self._cursor, self._message, list[str]()
         start, wrapper = cursor.position, self._form.head.partition("{")[0]
-        if (yield from markup.skip(cursor, wrapper)) and (yield from cursor.sees("{")):
-            yield from cursor.copy_object(text.append)
+        is_due = (yield from markup.skip(cursor, wrapper)) and (yield from cursor.sees("{"))
+        if is_due and not self._has_met_endless_object:
+            is_whole = yield from cursor.copy_object(text.append)
+            self._has_met_endless_object = not (is_whole or (yield from cursor.peek()))
         with suppress(ValueError):
             call = read_json("".join(text))
             name, arguments = call.get("name"), call.get("arguments") or call.get("parameters")
             arguments = read_json(arguments) if isinstance(arguments, str) else arguments or {}
-            if name in self._names and isinstance(arguments, dict):
+            is_all_read = arguments or call.keys() <= _USUAL_KEYS
+            if name in self._names and isinstance(arguments, dict) and is_all_read:
                 message.open_call(name)
                 message.add_arguments(write_json(arguments))
                 message.has_made_calls = True

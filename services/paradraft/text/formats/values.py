@@ -12,6 +12,7 @@ from paradraft.core.files import Json
 from paradraft.text.json_schemas import list_alternatives
 
 MAX_PYTHON_LENGTH = 2**16
+MAX_WAYS = 64
 
 _TYPES: dict[type, str] = {
     str: "string",
@@ -39,17 +40,24 @@ def list_choices(schema: Json) -> list[Any]:
     return listed if isinstance(listed, list) else []
 
 
+def list_ways(parameters: Json) -> list[Json]:
+    """In which a call's arguments may go together."""
+    return list_alternatives(parameters, parameters, MAX_WAYS)
+
+
 def find_types(parameters: Json, key: str) -> set[str]:
     """Of one argument. "any" if its schema names none."""
-    whole = list_alternatives(parameters, parameters)
-    named = (one.get("properties") for one in whole)
-    schemas = [one[key] for one in named if isinstance(one, dict) and key in one]
-    types = set()
-    for schema in schemas[:1] or [whole[0].get("additionalProperties")]:
+    schemas = {}
+    for way in list_ways(parameters):
+        named = given if isinstance(given := way.get("properties"), dict) else {}
+        if schema := named.get(key, way.get("additionalProperties")):
+            schemas[id(schema)] = schema
+    types: set[str] = set()
+    for schema in schemas.values():
         for one in list_alternatives(schema, parameters):
             chosen = {_TYPES[type(value)] for value in list_choices(one)}
             types |= chosen or {str(one.get("type", "any"))}
-    return types | {"integer"} if "number" in types else types
+    return types | {"integer"} if "number" in types else types or {"any"}
 
 
 def read_bare(text: str, types: Collection[str]) -> Any:

@@ -9,13 +9,19 @@ from llguidance import regex_to_lark
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json
 from paradraft.text.formats.arguments import Arguments, QuotedValues, TaggedPairs
-from paradraft.text.formats.values import list_choices, write_json
+from paradraft.text.formats.values import list_choices, list_ways, write_json
 from paradraft.text.grammars.lark import Lark, json_rule
 from paradraft.text.json_schemas import detach, list_alternatives
 from paradraft.text.structure import MAX_SCHEMA_DEPTH
 
-_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
+_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]*/"
 _ANY_TYPE = ("string", "number", "boolean", "null", "array", "object")
+_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_FORMATS = {
+    **{"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"},
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
 _UNENFORCEABLE = (
     *("$ref", "allOf", "anyOf", "oneOf", "not", "if", "format", "contains", "prefixItems"),
     *("uniqueItems", "patternProperties", "propertyNames", "minProperties", "maxProperties"),
@@ -58,17 +64,19 @@ class _Rules:
         schemas = schemas | {key: others for key in required if key not in schemas}
         if members := [
             _Member(self.pair(self.lark.literal(key), schemas[key]), key in required)
-            for key in self.order(list(schemas))
+            for key in self.order([key for key in schemas if schemas[key] is not False])
         ]:
             return self._some_of(members) + "?" * (not required)
-        if others is False or (named is not None and others is None):
+        if others is False:
             return ""
         pair = self.pair(_ANY_KEY, others)
         return f"({pair} ({self.separator} {pair})*)?"
 
     def text(self, schema: Json) -> str:
-        self.check(schema)
-        limits, least, most = ["ANY"], schema.get("minLength"), schema.get("maxLength")
+        known = _FORMATS.get(str(schema.get("format")))
+        self.check(schema | {"format": None} if known else schema)
+        limits = ["ANY", f"/{known}/"] if known else ["ANY"]
+        least, most = schema.get("minLength"), schema.get("maxLength")
         if isinstance(least, int) or isinstance(most, int):
             limits.append(f"/(?s:.{_repeat(least, most)})/")
         if isinstance(pattern := schema.get("pattern"), str):
@@ -103,12 +111,18 @@ class _Tagged(_Rules):
     def __init__(self, lark: Lark, parameters: Json, is_strict: bool, style: TaggedPairs) -> None:
         super().__init__(lark, parameters, is_strict)
         self._style = style
+        self._pairs: dict[str, str] = {}  # which each of the arguments' ways may repeat
 
     def arguments(self) -> str:
-        ways = list_alternatives(self.parameters, self.parameters)
+        ways = list_ways(self.parameters)
         return self.lark.either(self.members(one) or '""' for one in ways)
 
     def pair(self, key: str, schema: Any) -> str:
+        if (known := json.dumps([key, schema])) not in self._pairs:
+            self._pairs[known] = self._write_pair(key, schema)
+        return self._pairs[known]
+
+    def _write_pair(self, key: str, schema: Any) -> str:
         literal, style = self.lark.literal, self._style
         values = []
         for one in list_alternatives(schema, self.parameters):

@@ -2,34 +2,43 @@
 
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 
+from paradraft.core.errors import UserError
 from paradraft.core.files import Json
 from paradraft.text.formats.arguments import JsonObject
+from paradraft.text.formats.markup import split_words
 from paradraft.text.formats.tool_format import ToolFormat
 from paradraft.text.templates import roles, spelling
 from paradraft.text.templates.habits import Habits
-
-_WHOLE_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
+from paradraft.text.templates.plain_tools import simplify_tool
 
 Render = Callable[[list[Json]], str]
 
 
-def fit_tools(tools: list[Json], habits: Habits) -> list[Json] | None:
-    if not tools:
-        return [] if habits.needs_list_of_tools else None
-    if not habits.needs_whole_tools:
-        return tools
-    functions = (tool["function"] for tool in tools)
-    whole = ({"name": one["name"]} | _WHOLE_FUNCTION | one for one in functions)
-    return [{"type": "function", "function": function} for function in whole]
-
-
 def render_whole(
-    messages: list[Json], tools: Sequence[Json], form: ToolFormat, habits: Habits, render: Render
+    messages: list[Json],
+    tools: list[Json],
+    form: ToolFormat,
+    habits: Habits,
+    render: Callable[[list[Json], Json], str],
 ) -> str:
-    if tools and not habits.lists_tools:
-        messages = spelling.spell_out_tools(messages, tools, form)
+    """Templates walk a tool's schema, and many fail on shapes that their authors did not meet."""
+
+    def attempt(messages: list[Json], tools: list[Json] | None) -> str:
+        return _fit(messages, form, habits, lambda fitted: render(fitted, {"tools": tools}))
+
+    if tools and habits.lists_tools:
+        with suppress(UserError):
+            return attempt(messages, tools)
+        with suppress(UserError):
+            return attempt(messages, list(map(simplify_tool, tools)))
+    spelled = spelling.spell_out_tools(messages, tools, form) if tools else messages
+    return attempt(spelled, [] if habits.needs_list_of_tools else None)
+
+
+def _fit(messages: list[Json], form: ToolFormat, habits: Habits, render: Render) -> str:
     has_calls = any("tool_calls" in one or one["role"] == "tool" for one in messages)
     messages = _fit_roles(_fit_calls(messages, form, habits) if has_calls else messages, habits)
     messages = [_fit_reasoning(one, habits) if "reasoning" in one else one for one in messages]
@@ -44,6 +53,8 @@ def render_whole(
 def _fit_calls(messages: list[Json], form: ToolFormat, habits: Habits) -> list[Json]:
     if not isinstance(form.arguments, JsonObject):
         messages = [_with_named_arguments(message) for message in messages]
+    if not habits.takes_stray_results:
+        messages = roles.pair_results(messages)
     if habits.calls and not habits.calls.takes_several:
         messages = roles.one_call_each(messages)
     if not habits.shows_results:
@@ -63,6 +74,8 @@ def _with_named_arguments(message: Json) -> Json:
 
 
 def _fit_roles(messages: list[Json], habits: Habits) -> list[Json]:
+    if not habits.takes_empty_answers:
+        messages = [one for one in messages[:-1] if one != roles.EMPTY_ANSWER] + messages[-1:]
     if not habits.takes_later_systems:
         messages = roles.keep_one_system(messages)
     if not habits.takes_system:
@@ -94,6 +107,8 @@ def _render_text_before_calls(messages: list[Json], form: ToolFormat, render: Re
             texts[str(index)] = message["content"] + "\n" * bool(form.separator)
     pieces = re.split(rf"{mark}(\d+)_", render(marked))
     for place in range(1, len(pieces), 2):
-        before, start, rest = pieces[place - 1].rpartition(form.trigger or "{")
+        has_trigger = form.trigger and form.trigger in pieces[place - 1]
+        lead = form.trigger if has_trigger else split_words(form.head)[0]
+        before, start, rest = pieces[place - 1].rpartition(lead)
         pieces[place - 1 : place + 1] = before + texts.pop(pieces[place], "") + start + rest, ""
     return "".join(pieces)

@@ -41,10 +41,6 @@ class Habits:
         return True
 
     @cached_property
-    def needs_whole_tools(self) -> bool:
-        return not self._render([USER], tools=[{"type": "function", "function": {"name": "f"}}])
-
-    @cached_property
     def calls(self) -> ShownCalls | None:
         """None if the template drops them."""
         unknown = None
@@ -108,6 +104,18 @@ class Habits:
         return self._allows("assistant", "user", "user", "assistant", "assistant", "user")
 
     @cached_property
+    def takes_stray_results(self) -> bool:
+        """One that comes late, one that never comes, and one whose call is gone."""
+        user, calling, result = with_calls(CALLS[:1])
+        (later,) = samples.chat_of("user")
+        chats = [user, calling, later, result], [user, calling, later], [user, result]
+        return not self.shows_results or all(self._shows(self._shape(chat)) for chat in chats)
+
+    @cached_property
+    def takes_empty_answers(self) -> bool:
+        return bool(self._render([USER, ANSWER | {"content": ""}, USER]))
+
+    @cached_property
     def layout(self) -> Layout:
         shown = squeeze(self._thoughts + self._render([USER, samples.THINKING_PARTS]))
         for layout in LAYOUTS.values():
@@ -133,6 +141,12 @@ class Habits:
             or any(layout.think in text for text in [self._thoughts, *prompts])
             or (ANSWER["content"] in earlier and THOUGHT not in earlier)
         )
+
+    @cached_property
+    def switches_by_thinking(self) -> bool:
+        """DeepSeek's name for `enable_thinking`. To Granite's template it means more."""
+        prompts = (self._render([USER], thinking=choice) for choice in (False, True))
+        return len({prompt.partition(USER["content"])[2] for prompt in prompts}) > 1
 
     @cached_property
     def reads_effort(self) -> bool:

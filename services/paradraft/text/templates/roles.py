@@ -4,6 +4,10 @@ from itertools import takewhile
 
 from paradraft.core.files import Json
 
+EMPTY_ANSWER = {"role": "assistant", "content": ""}
+
+_NO_RESULT = {"role": "tool", "content": "The call was interrupted."}
+
 
 def keep_one_system(messages: list[Json]) -> list[Json]:
     """A later one stays in its place, as the user's. At the top it would spoil the prefix cache."""
@@ -38,6 +42,25 @@ def alternate(messages: list[Json]) -> list[Json]:
             ordered.append({"role": "assistant", "content": "OK."})
         ordered.append(message)
     return ordered
+
+
+def pair_results(messages: list[Json]) -> list[Json]:
+    """Each result follows its call. One without a call becomes the user's text."""
+    groups, results = list[list[Json]](), list[Json]()
+    for message in messages:
+        if message["role"] != "tool":
+            groups.append([message])
+            if message["role"] == "assistant":
+                results = groups[-1] if "tool_calls" in message else []
+        elif results:
+            results.append(message)
+        else:
+            groups.append([{"role": "user", "content": f"A tool returned:\n{message['content']}"}])
+    for group in groups[:-1]:
+        if len(group) == 1:
+            calls = group[0].get("tool_calls", ())
+            group += [_NO_RESULT | {"tool_call_id": call["id"]} for call in calls]
+    return [message for group in groups for message in group]
 
 
 def one_call_each(messages: list[Json]) -> list[Json]:

@@ -15,7 +15,8 @@ from paradraft.text.served_model import ServedModel
 def count_tokens(data: bytes, model: ServedModel, limits: Limits) -> Json:
     body = MessagesBody.parse(data)
     model.check_name(body.model)
-    text = model.render(body.as_prompt())
+    body.add_reasoning_to(prompt := body.as_prompt())
+    text = model.render(prompt)
     tokens = encode_within_limit(text, model.tokenizer, add_special_tokens=False)
     return {"input_tokens": len(tokens)}
 

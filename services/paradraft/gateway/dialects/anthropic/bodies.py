@@ -6,12 +6,12 @@ from pydantic import Field
 
 from paradraft.core.files import Json
 from paradraft.gateway.dialects.anthropic.content import Text, Turn, read_system
-from paradraft.gateway.dialects.fields import OneAnswerBody, lowest
+from paradraft.gateway.dialects.fields import OneAnswerBody
 from paradraft.gateway.dialects.transcript import Transcript
 from paradraft.text.conversation import MAX_MESSAGES, ChatPrompt
 from paradraft.text.job import Job
 from paradraft.text.params import Stops
-from paradraft.text.reasoning import Effort, switch_thinking
+from paradraft.text.reasoning import Effort
 from paradraft.text.schema import IdleValues, Schema, refusing
 from paradraft.text.structure import MAX_TOOLS, FunctionName, JsonSchema, StructuredOutputsParams
 
@@ -38,11 +38,6 @@ class ToolUseChoice(Schema):
         return "required" if self.type == "any" else self.type
 
 
-class Thinking(Schema):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(None, ge=0)
-
-
 class SchemaFormat(Schema):
     type: Literal["json_schema"]
     definition: JsonSchema = Field(alias="schema")
@@ -64,7 +59,6 @@ class MessagesBody(OneAnswerBody):
     system: Text = Field([])
     tools: list[ClientTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolUseChoice = ToolUseChoice()
-    thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: SchemaFormat | None = None
     stop_sequences: Stops = Field([])
@@ -78,25 +72,21 @@ class MessagesBody(OneAnswerBody):
         for turn in self.messages:
             turn.add_to(transcript)
         last = transcript.messages[-1] if transcript.messages else {}
-        is_off = self.thinking and self.thinking.type == "disabled"
-        switch = switch_thinking(is_on=not is_off) if self.thinking else {}
         return transcript.as_prompt(
             tools=[tool.for_chat() for tool in self.tools],
             tool_choice=self.tool_choice.for_chat(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
-            reasoning_effort="none" if is_off else self.output_config.effort,
-            chat_template_kwargs=switch | self.chat_template_kwargs,
+            reasoning_effort=self.output_config.effort,
+            chat_template_kwargs=self.chat_template_kwargs,
             continue_final_message=last.get("role") == "assistant" and "tool_calls" not in last,
         )
 
     def as_job(self, api_key: str = "") -> Job:
         self.user = self.metadata.user_id or self.user
         wanted = self.output_config.format or self.output_format
-        budget = self.thinking.budget_tokens if self.thinking else None
         return self.make_job(
             self.as_prompt(),
             api_key,
             StructuredOutputsParams(json=wanted.definition) if wanted else None,
             stop=[*self.stop_sequences, *self.stop],
-            thinking_token_budget=lowest(budget, self.thinking_token_budget),
         )

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from paradraft.core.files import Json
-from paradraft.gateway.dialects.transcript import Transcript
+from paradraft.gateway.dialects.transcript import Transcript, with_text_only
 from paradraft.text.conversation import MAX_PARTS, TextPart, as_parts
 from paradraft.text.formats.values import write_json
 from paradraft.text.schema import Schema, invalid
@@ -36,7 +36,7 @@ class ToolUseBlock(FunctionName):
 class ToolResultBlock(Schema):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Text = Field([])
+    content: Annotated[Text, BeforeValidator(with_text_only)] = Field([])
     is_error: bool = False
 
 

@@ -90,15 +90,15 @@ def _describe_block(block: Block) -> Json:
         return {"type": "thinking", "thinking": block.text, "signature": block.key}
     if block.kind == "text":
         return {"type": "text", "text": block.text}
-    arguments = _read_arguments(block.text)
+    arguments = _read_arguments(block)
     return {"type": "tool_use", "id": f"toolu_{block.key}", "name": block.name, "input": arguments}
 
 
-def _read_arguments(text: str) -> Json:
-    """They must be an object. Of a call that was cut short, it has the values that are whole."""
+def _read_arguments(block: Block) -> Json:
+    """They must be an object. Read in part, a whole call would pass for a shorter one."""
     with suppress(ValueError):
-        return read_json(write_json(from_json(text, allow_partial=True)))
-    return {"invalid_json": text} if text else {}
+        return read_json(write_json(from_json(block.text, allow_partial=not block.is_whole)))
+    return {"invalid_json": block.text} if block.text else {}
 
 
 def _event(kind: str, **fields: Any) -> Event:

@@ -5,11 +5,11 @@ from typing import Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field, model_validator
 
-from paradraft.gateway.dialects.fields import GenerationBody, Reasoning, TokenLimit, lowest
+from paradraft.gateway.dialects.fields import GenerationBody, TokenLimit, lowest
 from paradraft.text.conversation import ChatPrompt
 from paradraft.text.job import Job, TextPrompts
 from paradraft.text.params import NumTop
-from paradraft.text.schema import IdleValues, Schema, invalid
+from paradraft.text.schema import IdleValues, Schema, invalid, refusing
 from paradraft.text.structure import JsonSchema, LenientSchema, StructuredOutputsParams
 
 MAX_CHOICES = 256  # prompts times n
@@ -23,6 +23,8 @@ class NamedSchema(Schema):
 
 
 class ResponseFormat(Schema):
+    idle_values: ClassVar[IdleValues] = refusing("schema", "regex", "grammar")
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -59,7 +61,6 @@ class ChoicesBody(GenerationBody):
 
 class ChatBody(ChatPrompt, ChoicesBody):
     max_completion_tokens: TokenLimit | None = None
-    reasoning: Reasoning = Reasoning()
     logprobs: bool = False
     top_logprobs: NumTop = 0
 
@@ -74,9 +75,8 @@ class ChatBody(ChatPrompt, ChoicesBody):
         return count
 
     @model_validator(mode="after")
-    def _merge_spellings(self) -> Self:
+    def _merge_limits(self) -> Self:
         self.max_tokens = lowest(self.max_tokens, self.max_completion_tokens)
-        self.reasoning_effort = self.reasoning_effort or self.reasoning.effort
         return self
 
 

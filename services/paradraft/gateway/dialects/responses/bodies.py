@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from paradraft.core.files import Json
-from paradraft.gateway.dialects.fields import OneAnswerBody, Reasoning, TokenLimit, lowest
+from paradraft.gateway.dialects.fields import OneAnswerBody, TokenLimit, lowest
 from paradraft.gateway.dialects.responses.items import Item
 from paradraft.gateway.dialects.responses.tools import ResponseTool, list_offered
 from paradraft.gateway.dialects.transcript import Transcript
@@ -55,7 +55,7 @@ class ChosenTool(FunctionName):
 class ResponseBody(OneAnswerBody):
     idle_values: ClassVar[IdleValues] = {
         **refusing("conversation", "prompt"),
-        **{"background": [False], "truncation": ["disabled"], "context_management": [[]]},
+        **{"background": [False], "context_management": [[]]},
     }
 
     input: Annotated[
@@ -68,10 +68,10 @@ class ResponseBody(OneAnswerBody):
     tools: list[ResponseTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Reasoning = Reasoning()
     text: TextConfig = TextConfig()
     max_output_tokens: TokenLimit | None = None
     include: list[str] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    truncation: Literal["auto", "disabled"] = "disabled"  # with either, an overflow is refused
     metadata: Json = Field({})
 
     def go_on(self, earlier: list[Json]) -> Transcript:
@@ -92,7 +92,6 @@ class ResponseBody(OneAnswerBody):
             tools=[one.for_chat() for one in list_offered(self.tools)],
             tool_choice=choice if isinstance(choice, str) else {"function": {"name": choice.name}},
             parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=self.reasoning.effort,
             chat_template_kwargs=self.chat_template_kwargs,
         )
         limit = lowest(self.max_tokens, self.max_output_tokens)

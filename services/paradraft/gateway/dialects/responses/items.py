@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from paradraft.gateway.dialects.responses.tools import INPUT, qualify
-from paradraft.gateway.dialects.transcript import Transcript
+from paradraft.gateway.dialects.transcript import Transcript, with_text_only
 from paradraft.text.conversation import MAX_PARTS, as_parts
 from paradraft.text.formats.values import write_json
 from paradraft.text.schema import Schema
@@ -58,13 +58,17 @@ class CallItem(FunctionName):
 class OutputItem(Schema):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Parts = Field([])
+    output: Annotated[Parts, BeforeValidator(with_text_only)] = Field([])
 
     def add_to(self, transcript: Transcript) -> None:
         transcript.add_result(self.call_id, _join(self.output))
 
 
 def _with_type(item: Any) -> Any:
+    if isinstance(item, dict) and item.get("type") == "item_reference":
+        raise ValueError(
+            "an 'item_reference' cannot be followed. Set 'store' to false in the client"
+        )
     return item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
 
 

@@ -175,7 +175,7 @@ def _item_id(block: Block) -> str:
 def _read_input(arguments: str) -> str:
     """If the model has not kept to the one argument, the tool gets all that it wrote."""
     with suppress(ValueError):
-        given = from_json(arguments, allow_partial="trailing-strings")
+        given = from_json(arguments)
         if len(given) == 1 and isinstance(text := next(iter(given.values())), str):
             return text
     return arguments

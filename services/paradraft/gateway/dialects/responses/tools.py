@@ -1,12 +1,12 @@
 """The Responses API's tools, each of which the model sees as a function."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Discriminator, Field, Tag
 
 from paradraft.core.files import Json
-from paradraft.text.schema import Schema
+from paradraft.text.schema import IdleValues, Schema, refusing
 from paradraft.text.structure import MAX_TOOLS, Function, FunctionName, GrammarText
 
 INPUT = "input"  # the one argument of a custom tool
@@ -53,6 +53,8 @@ class Namespace(FunctionName):
 
 class HostedTool(Schema):
     """Such as web search. Codex always lists some, so the model is simply not offered them."""
+
+    idle_values: ClassVar[IdleValues] = refusing("name")  # a function whose type has a slip
 
     type: str
 
