@@ -132,8 +132,10 @@ def test_lookup_alone_drafts_and_flags_are_honoured(server, smollm):
         assert beside.answer(question) == server.answer(question)
         assert beside.accepted("lookup") > beside.accepted("model") == 0
         assert beside.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total", position="5")
+        lowered = beside.chat(question, max_tokens=32000, extra={"ignore_eos": True})
+        assert (lowered.usage.total_tokens, lowered.choices[0].finish_reason) == (200, "length")
         with pytest.raises(openai.BadRequestError, match="200 tokens"):
-            beside.chat(question, max_tokens=190)
+            beside.chat(question * 30)
         assert beside.http.get("/v1/models").status_code == 401
         with pytest.raises(openai.AuthenticationError):
             beside.client.with_options(api_key="wrong").models.list()

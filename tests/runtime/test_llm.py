@@ -134,7 +134,7 @@ def test_threads_and_a_running_event_loop_can_share_it(llm):
     ("call", "named"),
     [
         (lambda llm: llm.generate(["a", ""]), "Prompt 1: The prompt is empty"),
-        (lambda llm: llm.generate("a", SamplingParams(max_tokens=9000)), "context length"),
+        (lambda llm: llm.generate("a " * 9000), "context length"),
         (lambda llm: llm.generate(["a"], [GREEDY, GREEDY]), "1 prompts, but 2"),
         (lambda llm: llm.generate({"prompt": "a", "multi_modal_data": {}}), "A prompt is a text"),
         (lambda llm: llm.generate("\ud800"), "surrogate"),
