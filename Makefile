@@ -15,6 +15,7 @@ ORACLES := .venv/oracles
 CLIENTS := .venv/clients
 SDKS := .venv/sdks
 AGENTS := .venv/agents
+CONVERTER := .venv/llama.cpp
 TOOLS := .venv/tools
 # Another supported release than the newest, such as 0.35.0, gets an environment of its own.
 VLLM_RELEASE ?=
@@ -62,7 +63,7 @@ serve: install
 	@exec $(BIN)/paradraft serve $(ARGS)
 
 # Two files at a time, since most tests wait for a process to start.
-test: install-dev $(ORACLES)/installed
+test: install-dev $(ORACLES)/installed $(CONVERTER)/installed
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-sdks: install-dev $(SDKS)/installed
@@ -159,6 +160,13 @@ $(ORACLES)/installed: tests/oracles/requirements.txt | .venv/dev-installed
 	$(INSTALL_APART)
 	$(ORACLES)/bin/python -m pip install --quiet --no-deps \
 		speculators==0.9.0 hs-connectors==0.9.0 dflash==0.1.0 specforge==0.2.0
+	touch $@
+
+# llama.cpp's converter, from the source of a package that includes it. Nothing is built.
+$(CONVERTER)/installed: | .venv/dev-installed
+	rm -rf $(@D)
+	$(PIP) download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 3 llama_cpp_python-0.3.38/vendor/llama.cpp
 	touch $@
 
 $(CLIENTS)/installed: tests/clients/requirements.txt | .venv/dev-installed

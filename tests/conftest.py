@@ -1,10 +1,12 @@
 import gc
+from functools import cache
 
 import pytest
 
 from paradraft.core.settings.engine import DEFAULT_MODEL
 from paradraft.models import open_model
 from support.drafters import save_random_drafter
+from support.families import save_family
 from support.gguf_files import save_gguf
 from support.models import save_tiny_model
 from support.processes import serving
@@ -47,6 +49,13 @@ def smollm_gguf(tmp_path_factory, smollm):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny_model"), "qwen3")
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """From a name in FAMILIES to its folder."""
+    root = tmp_path_factory.mktemp("families")
+    return cache(lambda name: save_family(root / name, name))
 
 
 @pytest.fixture(scope="session")

@@ -38,7 +38,9 @@ def test_the_default_server_is_closed_and_within_3_gb_and_ends_with_its_gateway(
         family = [server.process, *server.process.children(recursive=True)]
         drafter = LocalDrafter(BUNDLED, open_model(DEFAULT_MODEL), backend := make_backend())
         caches_when_full = 1.1 * MIN_DEFAULT_CACHE_BYTES  # a tenth for tapped states
-        caches_when_full += drafter.cache.num_free * backend.bytes_per_block(drafter.config.decoder)
+        caches_when_full += (
+            drafter.cache.num_free * backend.unit_bytes(drafter.config.decoder).blocks
+        )
         assert sum(process.memory_full_info().pss for process in family) + caches_when_full < 3e9
         assert not any("libtorch" in region.path for region in server.process.memory_maps())
         (folder,) = {*re.findall(r"/tmp/paradraft-\w+", str([one.cmdline() for one in family]))}

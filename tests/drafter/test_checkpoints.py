@@ -17,8 +17,8 @@ from paradraft.drafter.checkpoint import read_checkpoint, read_config, write_che
 from paradraft.drafter.formats import parse_config
 from paradraft.drafter.formats.speculators import describe
 from paradraft.drafter.local import LocalDrafter
+from paradraft.models.configs import read_dimensions
 from paradraft.models.hub import BUNDLED_FOLDER
-from paradraft.models.spec import read_dimensions
 from paradraft.speculation.interface import Context, DraftRequest
 from paradraft.speculation.states import StateRows
 from support.drafters import save_random_drafter

@@ -12,7 +12,7 @@ from paradraft.core.errors import UserError
 from paradraft.drafter.engines import ENGINES
 from paradraft.drafter.export import export
 from paradraft.drafter.formats import parse_config
-from paradraft.models.spec import read_dimensions
+from paradraft.models.configs import read_dimensions
 from support.models import TINY
 from support.processes import run_cli
 

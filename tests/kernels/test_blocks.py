@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from paradraft.models.blocks import Blocks, round_to_blocks
+from paradraft.models.layers import Projection
 from paradraft.models.tensors import BLOCK_TYPES as SIZES
-from paradraft.models.weights import Projection
 from support.gguf_files import BLOCK_TYPES, dequantize, random_blocks
 from support.models import INSTRUCTION_SETS, make_backend
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from paradraft.kernels.backend import Span
-from paradraft.models.spec import LayerSpec, layer_shapes
-from paradraft.models.weights import Projection, assemble_layer
+from paradraft.models.layers import Projection, assemble_layer
+from paradraft.models.shapes import layer_shapes
+from paradraft.models.spec import LayerSpec
 from support.models import (
     INSTRUCTION_SETS,
     make_backend,

@@ -7,7 +7,7 @@ import torch
 
 from paradraft.core.sampling import Sampling
 from paradraft.kernels.cpu.quantization import bound_errors, quantize_rows
-from paradraft.models.weights import Projection
+from paradraft.models.layers import Projection
 from support.models import INSTRUCTION_SETS, make_backend, make_engine, prefill
 
 SETTINGS = [

@@ -10,8 +10,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from paradraft.models.layers import DTYPES
 from paradraft.models.tensors import EMBEDDING, take_fingerprint
-from paradraft.models.weights import DTYPES, Weights
+from paradraft.models.weights import Weights
 from support.hub import COMMIT, serving_hub
 from support.models import source_of
 

@@ -214,9 +214,10 @@ def test_a_gpus_cache_takes_what_is_spare_as_a_dry_run_shows(
     assert Layout.for_this_machine(args).starts_drafter_first
     for free in (total - held, total):  # the drafter may be restarting
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free, total))
-        num_blocks = fit_to_device(
-            verifier, model, backend
-        ).kv_cache_memory_bytes / backend.bytes_per_block(model.spec)
+        num_blocks = (
+            fit_to_device(verifier, model, backend).kv_cache_memory_bytes
+            / backend.unit_bytes(model.spec).blocks
+        )
         assert 32 * num_blocks == pytest.approx(num_tokens, rel=0.01)
 
 
@@ -265,7 +266,7 @@ def test_blocks_stay_about_as_small_as_in_their_file(tmp_path, monkeypatch, kind
     held, allocate = [model.tensors()["model.embed_tokens.weight"].data.nbytes], Arena.allocate
     monkeypatch.setattr(Arena, "allocate", lambda self, n: held.append(n) or allocate(self, n))
     backend = make_engine(path, num_blocks=1).model.backend
-    total = sum(held) - backend.bytes_per_block(model.served_spec(None))
+    total = sum(held) - backend.unit_bytes(model.served_spec(None)).blocks
     assert count_weight_bytes(model, backend) == pytest.approx(total, rel=0.06)
     assert total == pytest.approx(path.stat().st_size, rel=0.08)
 

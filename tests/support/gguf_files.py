@@ -124,7 +124,8 @@ def round_gguf(source, path, kind):
     for key, field in reader.fields.items():
         if not key.startswith(("GGUF.", "general.architecture")):
             writer.add_key_value(key, field.contents(), *field.types)
-    rounded = {t.name for t in reader.tensors if len(t.shape) == 2 and t.shape[0] % 32 == 0}
+    rounded = {t.name for t in reader.tensors if len(t.shape) > 1 and t.shape[0] % 32 == 0}
+    rounded = {name for name in rounded if "ffn_gate_inp" not in name}
     for tensor in reader.tensors:
         if tensor.name in rounded:
             rows = gguf.quantize(gguf.dequantize(tensor.data, tensor.tensor_type), kind)

@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from paradraft.core.settings.engine import EngineSettings, Hardware
-from paradraft.kernels.backend import Span, blocks_for
 from paradraft.kernels.cpu.library import available_instruction_sets
 from paradraft.kernels.hardware import open_backend
 from paradraft.models import open_model
@@ -80,9 +79,11 @@ def save_fine_tune(folder, model_folder):
 
 def randomize_gains_and_biases(module):
     """They start as ones and zeros, which would hide a swapped or missing one."""
-    for parameter in module.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    for name, tensor in module.state_dict().items():
+        if name.endswith("A_log"):  # or a recurrent layer would forget everything at once
+            tensor -= 4
+        if tensor.ndim == 1:
+            tensor += 0.2 * torch.randn_like(tensor)
 
 
 def save_byte_tokenizer(folder, template=None, added=(), special=()):
@@ -100,7 +101,8 @@ def save_byte_tokenizer(folder, template=None, added=(), special=()):
 
 
 def load_reference(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    options = {"dtype": torch.float32, "experts_implementation": "eager"}  # which takes any size
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
     return model.requires_grad_(False)
 
 
@@ -114,17 +116,18 @@ def make_backend(kernels="auto", threads=2):
 
 
 def make_engine(path, kernels="auto", threads=2, num_blocks=64, quantization=None, **settings):
+    """With a recurrent state for every four blocks."""
     backend, model = make_backend(kernels, threads), open_model(str(path))
-    cache_bytes = num_blocks * backend.bytes_per_block(model.served_spec(quantization))
+    units = backend.unit_bytes(model.served_spec(quantization))
+    cache_bytes = num_blocks * (units.blocks + units.window_blocks + units.states // 4)
     settings = EngineSettings(kv_cache_memory_bytes=cache_bytes, **settings)
     return load_engine(model, settings, backend, quantization)
 
 
 def prefill(model, tokens, tap_layers=()):
-    """Every position's logits and taps, from one pass."""
-    span = Span(list(range(blocks_for(len(tokens)))), 0, 0, len(tokens))
+    """Every position's logits and taps."""
     with model.backend.working():
-        states, taps = model.forward(tokens, [span], tap_layers)
+        states, taps = model.read_alone(tokens, tap_layers)
         return model.logits(states), taps
 
 

@@ -9,10 +9,10 @@ from paradraft.drafter.checkpoint import Checkpoint, tensor_shapes
 from paradraft.drafter.config import EAGLE_FAMILY, Algorithm, DrafterConfig, Origin
 from paradraft.drafter.local import LocalDrafter
 from paradraft.inference.model import LanguageModel
-from paradraft.kernels.backend import Backend
+from paradraft.kernels.backend import Backend, Capacity
 from paradraft.models.families import describe_model
 from paradraft.models.huggingface import HuggingFaceModel
-from paradraft.models.tensors import Fingerprint, Stored
+from paradraft.models.tensors import Fingerprint, PlacedTensors
 from paradraft.models.weights import ModelWeights
 
 QWEN3_8B = {
@@ -40,8 +40,8 @@ class RandomModel(HuggingFaceModel):
     def __init__(self, shape: dict[str, Any]) -> None:
         self.name, self.config = "random", shape
 
-    def tensors(self, *, may_download: bool = True) -> dict[str, Stored]:
-        return {}
+    def tensors(self, *, may_download: bool = True) -> PlacedTensors:
+        return PlacedTensors({})
 
 
 class _RandomWeights(ModelWeights):
@@ -56,7 +56,7 @@ class _RandomWeights(ModelWeights):
 
 def verifier(shape: dict[str, Any], backend: Backend, num_blocks: int) -> LanguageModel:
     weights = _RandomWeights(shape, backend.device)
-    return LanguageModel(weights, describe_model(shape), backend, num_blocks)
+    return LanguageModel(weights, describe_model(shape), backend, Capacity(num_blocks))
 
 
 def drafter_config(shape: dict[str, Any], algorithm: Algorithm) -> DrafterConfig:

@@ -28,9 +28,11 @@ from paradraft.models.hub import (
     find_drafter,
     weight_paths,
 )
+from paradraft.models.layers import LayerWeights, assemble_layer
 from paradraft.models.safetensors import Safetensors
+from paradraft.models.shapes import Shapes, layer_shapes
 from paradraft.models.source import ModelSource
-from paradraft.models.spec import Dimensions, Shapes, layer_shapes
+from paradraft.models.spec import Dimensions
 from paradraft.models.tensors import Fingerprint, Stored
 from paradraft.models.weights import ModelWeights, Weights, save_tensors
 
@@ -48,6 +50,12 @@ class Checkpoint:
     borrowed: frozenset[str]  # those of them that are the verifier's
     token_ids: Tensor  # the verifier's id of each output
     model_fingerprint: Fingerprint
+
+    def layer(self, depth: int) -> LayerWeights:
+        spec = self.config.decoder
+        return assemble_layer(
+            spec, spec.layers[depth], lambda n: self.tensors[f"layers.{depth}.{n}"]
+        )
 
 
 def read_config(source: str, model: ModelSource) -> DrafterConfig:
@@ -256,7 +264,7 @@ def tensor_shapes(config: DrafterConfig) -> Shapes:
         "norm.weight": (hidden,),
     }
     for layer in range(decoder.num_layers):
-        within = layer_shapes(decoder, config.attention_width(layer))
+        within = layer_shapes(decoder, decoder.layers[layer], config.attention_width(layer))
         shapes |= {f"layers.{layer}.{name}": shape for name, shape in within.items()}
     if config.norm_before_fc:
         shapes["input_norm.weight"] = (config.feature_width,)

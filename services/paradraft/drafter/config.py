@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from paradraft.core.errors import UserError
+from paradraft.models.configs import explaining_config
 from paradraft.models.families import qwen3
+from paradraft.models.rope import Rope
 from paradraft.models.source import ModelSource
-from paradraft.models.spec import ModelSpec, explaining_config
+from paradraft.models.spec import ModelSpec
 
 Algorithm = Literal["eagle3", "peagle", "dflash", "dspark"]
 
@@ -154,7 +156,7 @@ class DrafterConfig:
     @property
     def is_causal(self) -> bool:
         """In every layer, so that no slot depends on a later one."""
-        return all(mask.causal for mask in self.decoder.layers)
+        return all(mask.causal for mask in self.decoder.attentions)
 
     def require_trainable(self) -> None:
         """Only the served networks compute these."""
@@ -175,9 +177,13 @@ class DrafterConfig:
             decoder = qwen3.describe(config)
         if self.is_eagle:
             return replace(decoder, has_qk_norms=not is_llama)
-        windows = (layer.window for layer in decoder.layers)
+        windows = (one.window for one in decoder.attentions)
         causal = [window is not None if self.causal is None else self.causal for window in windows]
-        return decoder.with_layers(causal=causal)  # with their norms even when labelled llama
+        return decoder.with_attentions(causal=causal)  # with their norms even when labelled llama
+
+    @property
+    def rope(self) -> Rope:
+        return self.decoder.ropes[0]
 
     @property
     def state_width(self) -> int:
@@ -195,8 +201,8 @@ class DrafterConfig:
     @property
     def max_context(self) -> int:
         """Older states change no draft, or lie further back than the drafter was made to see."""
-        limit = self.decoder.rope.max_positions
-        windows = [mask.window or limit for mask in self.decoder.layers]
+        limit = self.decoder.max_length
+        windows = [mask.window or limit for mask in self.decoder.attentions]
         # EAGLE's context passes through the layers, so each adds its reach.
         return min(limit, sum(windows)) if self.is_eagle else max(windows)
 

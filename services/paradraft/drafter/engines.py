@@ -49,7 +49,7 @@ class Engine(ABC):
 
     @property
     def _mixes_causality(self) -> bool:
-        return len({layer.causal for layer in self.config.decoder.layers}) > 1
+        return len({layer.causal for layer in self.config.decoder.attentions}) > 1
 
     @property
     def _taps_last_layer(self) -> bool:
@@ -124,7 +124,7 @@ class Sglang(Engine):
         }
         if config.is_eagle:
             options |= {"num-steps": config.num_drafts, "eagle-topk": 1}
-            if window := config.decoder.layers[0].window:
+            if window := config.decoder.attentions[0].window:
                 options["draft-window-size"] = window
         flags = (f"--speculative-{name}={value}" for name, value in options.items())
         is_short = config.layers["max_position_embeddings"] < self.verifier.max_positions
@@ -173,7 +173,7 @@ class LlamaCpp(Engine):
         convert = ["convert_hf_to_gguf.py", str(folder.resolve()), "--outfile", file]
         flags = ["--model-draft", file, "--spec-type", f"draft-{config.kind}"]
         flags += ["--spec-draft-n-max", str(config.num_drafts)]
-        loses_window = config.is_eagle and config.decoder.layers[0].window
+        loses_window = config.is_eagle and config.decoder.attentions[0].window
         first = f"{shlex.join(convert)} --target-model-dir MODEL_FOLDER\n  and then "
         return (
             f"For llama.cpp{', which ignores its window' if loses_window else ''}: "
@@ -195,7 +195,7 @@ class LlamaCpp(Engine):
             **self._beyond_usual_blocks(),
             "both causal and bidirectional layers": self._mixes_causality,
             "biases": bool(config.decoder.biased_projections),
-            "Llama 3's RoPE scaling": config.decoder.rope.scaling == "llama3",
+            "Llama 3's RoPE scaling": config.rope.scaling == "llama3",
             "too large a selector_top_k for its width": top_k * (top_k + 1) > config.state_width,
             "a confidence head that does not read the Markov state": (
                 has_markov and config.enable_confidence_head != config.confidence_head_with_markov

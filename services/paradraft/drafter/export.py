@@ -13,8 +13,9 @@ from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.engines import ENGINES, Engine, LlamaCpp
 from paradraft.drafter.formats import describe_config
 from paradraft.models import open_model
+from paradraft.models.layers import format_of
 from paradraft.models.source import ModelSource
-from paradraft.models.weights import ModelWeights, format_of, is_copy
+from paradraft.models.weights import ModelWeights, is_copy
 
 if TYPE_CHECKING:
     from paradraft.models.gguf.model import GgufModel
@@ -41,7 +42,7 @@ def export(source: str, verifier: str | None, out: Path, engine: str | None = No
     if isinstance(chosen, LlamaCpp) and model.is_converted:
         _write_gguf(out, read, copies, cast("GgufModel", model))
         return Exported(config, "GGUF", {"llama.cpp": chosen.usage(out, is_converted=True)})
-    if config.decoder.rope.divisors:
+    if config.rope.divisors:
         raise UserError(
             "Only a GGUF can hold its RoPE. Give --engine llama.cpp, and a GGUF --model."
         )

@@ -17,9 +17,9 @@ from paradraft.drafter.formats import flat
 from paradraft.drafter.formats.keys import EAGLE_TAPS
 from paradraft.kernels.rope import inverse_frequencies
 from paradraft.models.gguf.config import ROPE_DIVISORS, describe_layers, read_layers
-from paradraft.models.gguf.file import Place, read_gguf
+from paradraft.models.gguf.file import read_gguf
 from paradraft.models.gguf.finding import find_parts
-from paradraft.models.tensors import Stored
+from paradraft.models.tensors import Place, Stored
 
 _MASK_TOKEN = "tokenizer.ggml.mask_token_id"
 # By llama.cpp's architecture: its keys, with their names in a flat config.
@@ -101,7 +101,7 @@ def write_drafter(
     described["target_hidden_size"] = config.state_width
     described["taps"] = list(config.tap_layers)
     if described["sliding_window"]:
-        described["slides"] = [bool(layer.window) for layer in config.decoder.layers]
+        described["slides"] = [bool(layer.window) for layer in config.decoder.attentions]
     keys = {
         f"{family}.{key}": one for key, one in describe_layers(described, _KEYS[family]).items()
     }
@@ -119,7 +119,7 @@ def write_drafter(
         _add_tensor(writer, names.get(name, name), tensor)
     if len(token_ids) < config.decoder.vocab_size:
         writer.add_tensor("d2t", token_ids.numpy())
-    if (rope := config.decoder.rope).scaling == "llama3" or rope.divisors:
+    if (rope := config.rope).scaling == "llama3" or rope.divisors:
         plain, cpu = replace(rope, scaling="linear", factor=1, divisors=()), torch.device("cpu")
         divisors = inverse_frequencies(plain, cpu) / inverse_frequencies(rope, cpu)
         writer.add_tensor(ROPE_DIVISORS, divisors.numpy())

@@ -52,7 +52,7 @@ class GraphedRounds:
         self, requests: Sequence[DraftRequest], spans: Sequence[Span], length: int
     ) -> list[Draft]:
         table, tokens, draws, blocks = list[int](), list[int](), list[Draw](), array("q")
-        for request, (own_blocks, start, position, num_rows, _) in zip(
+        for request, (own_blocks, start, position, num_rows, _, _, _) in zip(
             requests, spans, strict=True
         ):
             tokens += request.context.next_tokens

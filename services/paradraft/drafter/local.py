@@ -40,7 +40,7 @@ SPARE_BLOCKS = 3  # a sequence's, for rows that have left the window and for scr
 def count_cache_blocks(config: DrafterConfig, backend: Backend) -> int:
     return min(
         CACHED_SEQUENCES * (blocks_for(config.max_context) + SPARE_BLOCKS),
-        MAX_CACHE_BYTES[backend.device.type] // backend.bytes_per_block(config.decoder),
+        MAX_CACHE_BYTES[backend.device.type] // backend.unit_bytes(config.decoder).blocks,
     )
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from paradraft.core.errors import UserError
+from paradraft.models.layers import DTYPES
 from paradraft.models.tensors import Stored
-from paradraft.models.weights import DTYPES
 
 _FORMATS = {dtype: name for name, dtype in DTYPES.items()}
 

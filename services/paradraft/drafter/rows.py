@@ -33,7 +33,7 @@ class ListedRows:
         """Rows at `offset` from each sequence's anchor. The next round writes over them."""
         return [
             Span(blocks, start + length + offset, position + length + offset, num_rows)
-            for blocks, start, position, length, _ in self.spans
+            for blocks, start, position, length, *_ in self.spans
         ]
 
     def with_masks(self, states: Tensor, mask_state: Tensor, mask_token: int, count: int) -> Self:

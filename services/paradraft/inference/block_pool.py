@@ -1,103 +1,107 @@
-"""Who holds which KV block, and which released blocks still hold a reusable prefix."""
+"""Who holds what of a model's cache, and which prefixes can be found in it. No tensors."""
 
 from array import array
-from collections import OrderedDict
-from dataclasses import dataclass, field
-from hashlib import sha256
 
-from paradraft.kernels.backend import BLOCK_SIZE, blocks_for
+from paradraft.inference.cached_text import CachedText
+from paradraft.inference.slots import Slots
+from paradraft.inference.states import States
+from paradraft.inference.windows import Windows
+from paradraft.kernels.backend import BLOCK_SIZE, Capacity, Span, StateUse, blocks_for
 
-
-@dataclass(eq=False, kw_only=True)
-class CachedText:
-    tokens: list[int]
-    cache_salt: str = ""  # only texts with the same salt share blocks
-    num_computed: int = 0  # leading tokens whose keys and values are in `blocks`
-    blocks: "array[int]" = field(default_factory=lambda: array("q"))  # which is quick to upload
-    block_hashes: list[bytes] = field(default_factory=list)
-
-    @property
-    def num_uncomputed(self) -> int:
-        return len(self.tokens) - self.num_computed
-
-    @property
-    def num_skippable(self) -> int:
-        """Leading tokens whose logits are not needed."""
-        return len(self.tokens) - 1
+PROMPT_TAIL = 8  # tokens that open an answer, and that a chat's next turn may spell otherwise
+_NO_STATE = StateUse()
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
-        self._num_holders = [0] * num_blocks
-        self._free = OrderedDict.fromkeys(range(num_blocks))  # the next to be taken comes first
-        self._block_by_hash: dict[bytes, int] = {}
-        self._hash_by_block: dict[int, bytes] = {}
+    def __init__(
+        self, capacity: Capacity, *, window: int = 0, max_rows: int = 0, is_shared: bool = True
+    ) -> None:
+        """`max_rows` are those of a pass. Unless it `is_shared`, no text uses another's work."""
+        self._blocks, self._is_shared = Slots(capacity.blocks), is_shared
+        self._windows = Windows(capacity.window_blocks, window, max_rows) if window else None
+        self._states = (
+            States(capacity.states, takes_snapshots=is_shared) if capacity.states else None
+        )
+        self._others = [kind for kind in (self._windows, self._states) if kind]
 
     @property
     def num_free(self) -> int:
-        return len(self._free)
+        """Blocks, of the kind that is scarcer."""
+        num_free = self._blocks.num_free
+        return min(num_free, self._windows.slots.num_free) if self._windows else num_free
 
-    def admit(self, sequence: CachedText) -> bool:
-        """Gives a sequence its cached prefix and blocks for the rest, or nothing."""
-        cached = self.find_prefix(sequence)
-        num_revived = sum(block in self._free for block in cached)
-        if blocks_for(len(sequence.tokens)) - len(cached) > self.num_free - num_revived:
+    @property
+    def usage(self) -> float:
+        """Of the fullest kind of room."""
+        kinds = self._blocks, *(kind.slots for kind in self._others)
+        return max(1 - slots.num_free / slots.count for slots in kinds)
+
+    def admit(self, text: CachedText) -> bool:
+        """Gives a text its cached prefix and room for the rest, or nothing."""
+        matched = self._match_blocks(text)
+        count = self._count_resumable(text, len(matched))
+        fits = self._blocks.has_room(matched[:count], blocks_for(len(text.tokens)) - count)
+        if not (fits and all(kind.can_admit(text, count) for kind in self._others)):
             return False
-        for block in cached:
-            self._hold(sequence, block)
-        sequence.num_computed = len(cached) * BLOCK_SIZE
-        return self.grow(sequence, len(sequence.tokens))
+        text.blocks.extend(map(self._blocks.hold, matched[:count]))
+        for kind in self._others:
+            kind.admit(text, count)
+        text.num_computed = count * BLOCK_SIZE
+        forks = {count, len(matched), (len(text.tokens) - PROMPT_TAIL) // BLOCK_SIZE}
+        text.forks = tuple(n * BLOCK_SIZE for n in sorted(forks) if n > 0 and self._is_shared)
+        return self.grow(text, len(text.tokens))
 
-    def grow(self, sequence: CachedText, num_tokens: int) -> bool:
+    def grow(self, text: CachedText, num_tokens: int) -> bool:
         """Makes room for `num_tokens` in all, or changes nothing."""
-        num_needed = blocks_for(num_tokens) - len(sequence.blocks)
-        if num_needed > self.num_free:
+        num_needed = blocks_for(num_tokens) - len(text.blocks)
+        if num_needed > self._blocks.num_free:
+            return False
+        if self._windows and not self._windows.grow(text, num_tokens):
             return False
         for _ in range(num_needed):
-            block = next(iter(self._free))
-            if evicted := self._hash_by_block.pop(block, None):
-                del self._block_by_hash[evicted]
-            self._hold(sequence, block)
+            text.blocks.append(self._blocks.take())
         return True
 
-    def publish(self, sequence: CachedText, previously_computed: int) -> None:
-        """Offers the blocks that committed tokens have just filled to later requests."""
-        for index in range(previously_computed // BLOCK_SIZE, sequence.num_computed // BLOCK_SIZE):
-            block, block_hash = sequence.blocks[index], _hash_of(sequence, index)
-            if self._block_by_hash.setdefault(block_hash, block) == block:
-                self._hash_by_block[block] = block_hash
+    def limit(self, text: CachedText, end: int) -> int:
+        """Where a pass should end, if it could go as far as that."""
+        return self._states.limit(text, end) if self._states else end
 
-    def release(self, sequence: CachedText) -> None:
-        for block in reversed(sequence.blocks):  # so that a prefix is evicted from its end
-            self._num_holders[block] -= 1
-            if self._num_holders[block] == 0:
-                self._free[block] = None
-                self._free.move_to_end(block, last=block in self._hash_by_block)
-        sequence.blocks = array("q")
-        sequence.num_computed = 0
+    def begin_pass(self, text: CachedText, start: int, num_rows: int, num_unread: int) -> Span:
+        """`advance` or `release` must follow the pass."""
+        state = self._states.use(text, start, start + num_rows) if self._states else _NO_STATE
+        return Span(text.blocks, start, start, num_rows, num_unread, text.window_blocks, state)
 
-    def find_prefix(self, sequence: CachedText) -> list[int]:
-        cached = []
-        for index in range(sequence.num_skippable // BLOCK_SIZE):
-            block = self._block_by_hash.get(_hash_of(sequence, index))
-            if block is None:
+    def advance(self, text: CachedText, num_computed: int) -> None:
+        """Offers what committed tokens have just filled to later texts."""
+        filled = range(
+            text.num_computed // BLOCK_SIZE, num_computed // BLOCK_SIZE * self._is_shared
+        )
+        text.num_computed = num_computed
+        for index in filled:
+            self._blocks.publish(text.blocks[index], text.hash_of(index))
+        for kind in self._others:
+            kind.advance(text, filled)
+
+    def release(self, text: CachedText) -> None:
+        for block in reversed(text.blocks):  # so that a prefix is evicted from its end
+            self._blocks.release(block)
+        for kind in self._others:
+            kind.release(text)
+        text.blocks, text.num_computed = array("q"), 0
+
+    def count_cached(self, text: CachedText) -> int:
+        """Leading tokens that it would not have to compute."""
+        return BLOCK_SIZE * self._count_resumable(text, len(self._match_blocks(text)))
+
+    def _match_blocks(self, text: CachedText) -> list[int]:
+        matched = []
+        for index in range(text.num_skippable // BLOCK_SIZE):
+            if (block := self._blocks.find(text.hash_of(index))) is None:
                 break
-            cached.append(block)
-        return cached
+            matched.append(block)
+        return matched
 
-    def _hold(self, sequence: CachedText, block: int) -> None:
-        self._free.pop(block, None)
-        self._num_holders[block] += 1
-        sequence.blocks.append(block)
-
-
-def _hash_of(sequence: CachedText, index: int) -> bytes:
-    """Stands for the salt and every token up to the end of the block."""
-    hashes = sequence.block_hashes
-    while len(hashes) <= index:
-        parent = hashes[-1] if hashes else sha256(sequence.cache_salt.encode()).digest()
-        start = len(hashes) * BLOCK_SIZE
-        tokens = array("i", sequence.tokens[start : start + BLOCK_SIZE])
-        hashes.append(sha256(parent + tokens.tobytes()).digest())
-    return hashes[index]
+    def _count_resumable(self, text: CachedText, num_blocks: int) -> int:
+        while num_blocks and not all(kind.can_resume(text, num_blocks) for kind in self._others):
+            num_blocks -= 1
+        return num_blocks

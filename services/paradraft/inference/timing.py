@@ -4,15 +4,13 @@ import time
 
 from paradraft.core.sampling import GREEDY
 from paradraft.inference.model import LanguageModel
-from paradraft.kernels.backend import Span, blocks_for
 
 
 def time_step(model: LanguageModel, num_rows: int) -> float:
     """Writes to the first blocks of the KV cache."""
-    span = Span(range(blocks_for(num_rows)), 0, 0, num_rows)
     tokens = [row % model.config.vocab_size for row in range(num_rows)]
     began = time.perf_counter()
     with model.backend.working():
-        states, _ = model.forward(tokens, [span])
+        states, _ = model.read_alone(tokens)
         model.draw(states, [GREEDY] * num_rows).tolist()
     return time.perf_counter() - began

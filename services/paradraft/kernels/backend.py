@@ -9,16 +9,37 @@ import torch
 from torch import Tensor
 
 from paradraft.core.sampling import Draw
-from paradraft.models.spec import ModelSpec
-from paradraft.models.weights import LayerWeights, Projection, Weight
+from paradraft.models.layers import LayerWeights, Projection
+from paradraft.models.spec import ModelSpec, Recurrent
 
 BLOCK_SIZE = 32  # tokens in a KV block; csrc/kernels.h has the same
+MAX_UNSETTLED = 40  # rows that a state's log holds: a block and a prompt's end, or a draft
 
 RowFunction = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
 
 
 def blocks_for(num_tokens: int) -> int:
     return -(-num_tokens // BLOCK_SIZE)
+
+
+class Capacity(NamedTuple):
+    """Of a decoder's cache, by the kinds of room that it has."""
+
+    blocks: int
+    window_blocks: int = 0  # for the layers that slide
+    states: int = 0  # each for all the recurrent layers of a sequence
+
+
+class StateUse(NamedTuple):
+    """A recurrent state cannot be cut short, so rows enter it only once they are settled.
+
+    The inputs of later rows wait in a log beside it, and the next pass replays those that held.
+    """
+
+    source: int | None = None  # None at the start of a text
+    target: int = 0  # which may be the same state
+    num_replayed: int = 0  # of the source's log, before the span's own rows
+    num_unsettled: int = 0  # of all those, the last ones, which go to the target's log
 
 
 class Span(NamedTuple):
@@ -29,6 +50,11 @@ class Span(NamedTuple):
     position: int  # its RoPE position; beyond `start` when earlier context is missing
     num_rows: int
     num_unread: int = 0  # leading rows whose final states may be left unfinished
+    window_blocks: Sequence[int] = ()  # if not the same. Those behind the window are never read
+    state: StateUse = StateUse()
+
+    def in_window_blocks(self) -> "Span":
+        return self._replace(blocks=self.window_blocks or self.blocks)
 
 
 @dataclass(frozen=True)
@@ -53,6 +79,25 @@ class PaddedSpans:
 Spans = Sequence[Span] | PaddedSpans
 
 
+def log_shape(recurrent: Recurrent) -> tuple[int, int]:
+    """It begins with the settled rows that the convolution still reads."""
+    width = recurrent.num_channels + 2 * recurrent.num_value_heads
+    return recurrent.kernel_size - 1 + MAX_UNSETTLED, width
+
+
+def describe_state(span: Span, num_states: int) -> tuple[int, int, int, int]:
+    """For kernels, which trust it."""
+    source, target, num_replayed, num_unsettled = span.state
+    if not (
+        (source in range(num_states) if span.start else not num_replayed and source is None)
+        and target in range(num_states)
+        and 0 <= num_replayed <= MAX_UNSETTLED
+        and 0 <= num_unsettled <= min(MAX_UNSETTLED, num_replayed + span.num_rows)
+    ):
+        raise ValueError(f"{span.state} does not fit its rows, or the {num_states} states")
+    return -1 if source is None else source, target, num_replayed, num_unsettled
+
+
 def slots_of(blocks: Sequence[int], start: int, end: int) -> list[int]:
     """Where a sequence's places lie among all the cache's tokens."""
     slots = list[int]()
@@ -73,12 +118,14 @@ class Decoder(Protocol):
         spans: Spans,
         tap_layers: Sequence[int] = (),
         first_input: Tensor | None = None,
+        layer_inputs: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Runs and caches the spans' rows. May overwrite `hidden` [rows, hidden_size].
 
         Returns the residual stream after the last layer, and [rows, taps, hidden_size] of it after
         each of `tap_layers` layers, which ascend. The first layer's attention reads `first_input`
-        in place of the normed `hidden`, as EAGLE's does.
+        in place of the normed `hidden`, as EAGLE's does. `layer_inputs` has each layer's own
+        embedding end to end, if the model has those.
         """
 
     def store_context(self, context: Tensor, spans: Spans) -> None:
@@ -147,18 +194,19 @@ class Backend(Protocol):
 
     def linear(self, projection: Projection) -> RowFunction: ...
 
-    def head(self, weight: Weight) -> Head: ...
+    def head(self, projection: Projection) -> Head: ...
 
     def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction: ...
 
     def decoder(
-        self, config: ModelSpec, layers: Iterable[LayerWeights], num_blocks: int
+        self, config: ModelSpec, layers: Iterable[LayerWeights], capacity: Capacity
     ) -> Decoder: ...
 
     def fuse_chain(self, parts: ChainParts) -> FusedChain | None:
         """A quicker way than to call the parts in turn, if it has one."""
 
-    def bytes_per_block(self, config: ModelSpec) -> int: ...
+    def unit_bytes(self, config: ModelSpec) -> Capacity:
+        """Of one block of each kind, and of one state."""
 
     def bytes_per_weight(self, stored: str) -> float:
         """The most that it holds for a matrix of that format, such as BF16."""

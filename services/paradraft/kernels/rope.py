@@ -12,8 +12,8 @@ from paradraft.models.rope import Rope
 
 @cache
 def inverse_frequencies(rope: Rope, device: torch.device) -> Tensor:
-    """[head_dim / 2]"""
-    usual = 1.0 / rope.theta ** (torch.arange(0, rope.head_dim, 2).float() / rope.head_dim)
+    """[width / 2]"""
+    usual = 1.0 / rope.theta ** (torch.arange(0, rope.width, 2).float() / rope.width)
     usual /= torch.tensor(rope.divisors or 1)
     scaled, (low, high) = usual / rope.factor, rope.ramp
     if rope.scaling == "llama3":
@@ -26,13 +26,15 @@ def inverse_frequencies(rope: Rope, device: torch.device) -> Tensor:
 
 
 class Rotation(NamedTuple):
-    """Turns heads [..., rows, heads, head_dim]. Its tables are [..., rows, 1, head_dim]."""
+    """Turns heads [..., rows, heads, head_dim]. Its tables are [..., rows, 1, width]."""
 
     cos: Tensor
-    sin: Tensor  # negated in a head's first half
+    sin: Tensor  # negated in the first half
 
     def __call__(self, heads: Tensor) -> Tensor:
-        return heads * self.cos + heads.roll(heads.shape[-1] // 2, dims=-1) * self.sin
+        if (width := self.cos.shape[-1]) < heads.shape[-1]:
+            return torch.cat([self(heads[..., :width]), heads[..., width:]], dim=-1)
+        return heads * self.cos + heads.roll(width // 2, dims=-1) * self.sin
 
 
 def rotation(rope: Rope, positions: Tensor, dtype: torch.dtype) -> Rotation:

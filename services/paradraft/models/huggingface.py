@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Self
 
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json, read_json
+from paradraft.models.bundles import transformers_bundles, unbundle
 from paradraft.models.hub import find_folder
 from paradraft.models.safetensors import Safetensors
 from paradraft.models.source import ModelSource
-from paradraft.models.tensors import Stored
+from paradraft.models.tensors import PlacedTensors, Stored
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -86,10 +87,19 @@ class HuggingFaceModel(ModelSource):
             tokens.add(token)
         return frozenset(tokens)
 
-    def tensors(self, *, may_download: bool = True) -> Mapping[str, Stored]:
+    def tensors(self, *, may_download: bool = True) -> PlacedTensors:
         if may_download and not Path(self.name).is_dir():
             self.folder = find_folder(self.name, _FILES, _OPTIONAL_FILES, weights=True)
         return Safetensors(self.folder, rename=lambda name: name.replace("language_model.", ""))
+
+    def usual_tensors(self, *, may_download: bool = True) -> Mapping[str, Stored]:
+        stored = self.tensors(may_download=may_download)
+        try:
+            spec = self.spec
+        except UserError:
+            return stored
+        parts = unbundle(stored.places, transformers_bundles(spec), spec, self.name)
+        return PlacedTensors(parts | stored.places)
 
     @cached_property
     def _tokenizer_config(self) -> Json:

@@ -1,103 +1,120 @@
-"""A verifier's weights and KV cache, for dense and mixture-of-experts models with attention."""
+"""How many weights a model has and reads, and what vLLM would hold for it."""
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 
 from paradraft.core.errors import UserError
+from paradraft.core.files import Json
+from paradraft.models.configs import FULL, SLIDING, explaining_config, read_windows
+from paradraft.models.families import find_family
+from paradraft.models.shapes import LAYER_PROJECTION, layer_shapes, model_shapes
 from paradraft.models.source import ModelSource
-from paradraft.models.spec import Dimensions, ModelSpec, explaining_config
-from paradraft.models.tensors import BLOCK_TYPES
+from paradraft.models.spec import Attention, Experts, LayerSpec, ModelSpec
+from paradraft.models.tensors import BLOCK_TYPES, EMBEDDING, HEAD
 
 VALUE_BYTES = 2  # bf16
 
 
+def share_in_use(name: str, layer: LayerSpec) -> float:
+    """The chance that a row reads that tensor."""
+    experts = layer.experts
+    return experts.num_chosen / experts.count if experts and "mlp.experts." in name else 1
+
+
 def count_weights(spec: ModelSpec) -> int:
-    """Those that a step of the native engine multiplies by."""
-    attention = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
-    per_layer = attention + 3 * spec.intermediate_size
-    return spec.hidden_size * (spec.num_layers * per_layer + spec.vocab_size)
+    """Those that a row is multiplied by."""
+    return round(sum(share * count for _, count, share in _list_matrices(spec)))
+
+
+def count_all_weights(spec: ModelSpec) -> int:
+    return sum(map(math.prod, model_shapes(spec).values()))
 
 
 def count_step_bytes(model: ModelSource, quantization: str | None = None) -> int:
-    """About what such a step reads. Only a GGUF's weights need to have been downloaded."""
+    """About what a step of one row reads. Only a GGUF's weights need to have been downloaded."""
+    if not model.is_quantized:
+        return int(count_weights(model.spec) * _bytes_per_weight(quantization))
+    tensors, matrices = model.usual_tensors(), _list_matrices(model.spec)
+    return int(sum(share * tensors[name].data.nbytes for name, _, share in matrices))
+
+
+def count_held_bytes(model: ModelSource, quantization: str | None = None) -> int:
+    """The same for all the weights."""
     if model.is_quantized:
         return sum(stored.data.nbytes for stored in model.tensors().values())
-    if not quantization:
-        return VALUE_BYTES * count_weights(model.spec)
-    block = BLOCK_TYPES[quantization.upper()]
-    return count_weights(model.spec) * block.num_bytes // block.num_weights
+    return int(count_all_weights(model.spec) * _bytes_per_weight(quantization))
 
 
-class _Attention(NamedTuple):
-    num_kv_heads: int
-    head_dim: int
-    window: int | None
-    has_values: bool  # otherwise its keys' projection serves for both
+def _bytes_per_weight(quantization: str | None) -> float:
+    block = BLOCK_TYPES.get((quantization or "").upper())
+    return block.num_bytes / block.num_weights if block else VALUE_BYTES
+
+
+def _list_matrices(spec: ModelSpec) -> Iterator[tuple[str, int, float]]:
+    """With their weights, and their shares in use."""
+    yield EMBEDDING if spec.tied_embeddings else HEAD, spec.vocab_size * spec.hidden_size, 1
+    if spec.layer_input_width:
+        yield LAYER_PROJECTION, spec.num_layers * spec.layer_input_width * spec.hidden_size, 1
+    for depth, layer in enumerate(spec.layers):
+        for name, shape in layer_shapes(spec, layer).items():
+            if len(shape) == 2:
+                yield f"model.layers.{depth}.{name}", math.prod(shape), share_in_use(name, layer)
 
 
 class ModelSize:
+    """Also of a model that only vLLM runs."""
+
     def __init__(self, model: ModelSource) -> None:
-        sizes, config, hidden = model.dimensions, model.config, model.dimensions.hidden_size
+        self._config = model.config
         with explaining_config():
-            self._layers = _read_attention(config, sizes)
-            table = sizes.vocab_size * hidden * (1 if sizes.tied_embeddings else 2)
-            in_layers = sum(
-                hidden
-                * layer.head_dim
-                * (2 * sizes.num_heads + (1 + layer.has_values) * layer.num_kv_heads)
-                + _count_mlp_weights(config, depth)
-                for depth, layer in enumerate(self._layers)
+            self._spec = spec = _sketch(model)
+        self.num_weights = count_all_weights(spec)
+
+    @property
+    def bytes_on_vllm(self) -> int:
+        spec = self._spec
+        tables = spec.vocab_size * spec.hidden_size * (1 if spec.tied_embeddings else 2)
+        with explaining_config():
+            return (
+                VALUE_BYTES * tables + (self.num_weights - tables) * _read_bits(self._config) // 8
             )
-            self.num_weights = table + in_layers
-            self.bytes_on_vllm = VALUE_BYTES * table + in_layers * _read_bits(config) // 8
 
     def kv_bytes(self, num_tokens: int, num_gpus: int = 1) -> int:
         """Of one sequence, on each GPU. Heads that are too few to share out are repeated."""
-        return sum(
-            2
-            * VALUE_BYTES
-            * head_dim
-            * max(1, heads // num_gpus)
-            * min(num_tokens, window or num_tokens)
-            for heads, head_dim, window, _ in self._layers
+        of_keys = sum(
+            one.head_dim
+            * max(1, one.num_kv_heads // num_gpus)
+            * min(num_tokens, one.window or num_tokens)
+            for one in self._spec.list_caches()
         )
+        of_states = sum(one.key_dim * one.value_width for one in self._spec.recurrents)
+        return 2 * VALUE_BYTES * of_keys + 4 * of_states // num_gpus
 
 
-def _read_attention(config: dict[str, Any], sizes: Dimensions) -> list[_Attention]:
-    kinds = config.get("layer_types") or ["full_attention"] * sizes.num_layers
-    if config.get("kv_lora_rank") or set(kinds) - {"full_attention", "sliding_attention"}:
-        raise UserError("--dry-run cannot size latent or linear attention. vLLM checks at start.")
-    usual = _Attention(sizes.num_kv_heads, sizes.head_dim, None, True)
-    by_kind = {
-        "sliding_attention": usual._replace(window=config.get("sliding_window")),
-        "full_attention": _Attention(  # Gemma 4's have a shape of their own
-            config.get("num_global_key_value_heads") or usual.num_kv_heads,
-            config.get("global_head_dim") or usual.head_dim,
-            None,
-            not config.get("attention_k_eq_v"),
-        ),
-    }
-    layers = [by_kind[kind] for kind in kinds]
-    for depth, own in (config.get("per_layer_config") or {}).items():
-        layer = layers[int(depth)]
-        layers[int(depth)] = layer._replace(
-            num_kv_heads=own.get("num_key_value_heads", layer.num_kv_heads),
-            head_dim=own.get("head_dim", layer.head_dim),
-        )
-    return layers
-
-
-def _count_mlp_weights(config: dict[str, Any], depth: int) -> int:
+def _sketch(model: ModelSource) -> ModelSpec:
+    """A family that is unknown here is taken to have Llama's layers, perhaps with experts."""
+    config, sizes = model.config, model.dimensions
+    with suppress(UserError):
+        if family := find_family(config):
+            return family.describe(family.defaults | config)
+    kinds = config.get("layer_types") or [FULL] * sizes.num_layers
+    if config.get("kv_lora_rank") or {*kinds} - {FULL, SLIDING}:
+        raise UserError("--dry-run cannot size this model's attention. vLLM checks at start.")
+    heads = {name: getattr(sizes, name) for name in ("num_heads", "num_kv_heads", "head_dim")}
+    layer = LayerSpec(Attention(**heads, rope=None, scale=1), config["intermediate_size"])
     names = ("num_experts", "num_local_experts", "n_routed_experts")
-    num_experts = next((config[name] for name in names if config.get(name)), 0)
-    width = config["intermediate_size"]
-    if num_experts and depth not in (config.get("mlp_only_layers") or ()):
-        shared = width if config.get("enable_moe_block") else 0
-        shared += config.get("shared_expert_intermediate_size") or 0
-        width = shared + num_experts * (config.get("moe_intermediate_size") or width)
-    return 3 * config["hidden_size"] * width
+    if count := next((config[name] for name in names if config.get(name)), 0):
+        width = config.get("moe_intermediate_size") or layer.mlp_width
+        experts = Experts(count=count, num_chosen=1, width=width)
+        shared = config.get("shared_expert_intermediate_size") or 0
+        layer = replace(layer, mlp_width=shared, experts=experts)
+    spec = ModelSpec(**vars(sizes), layers=(layer,) * len(kinds), biased_projections=frozenset())
+    return spec.with_attentions(window=read_windows(kinds, config.get("sliding_window")))
 
 
-def _read_bits(config: dict[str, Any]) -> int:
+def _read_bits(config: Json) -> int:
     match config.get("quantization_config"):
         case None:
             return 8 * VALUE_BYTES

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json
-from paradraft.models.families import describe_model
-from paradraft.models.spec import Dimensions, ModelSpec, read_dimensions
+from paradraft.models.configs import explaining_config, read_dimensions, whole_number
+from paradraft.models.families import describe_model, with_defaults
+from paradraft.models.spec import Dimensions, ModelSpec
 from paradraft.models.tensors import Fingerprint, Stored, fingerprint_norms, take_fingerprint
 
 if TYPE_CHECKING:
@@ -29,15 +30,21 @@ class ModelSource(ABC):
         """Also of a family that only vLLM runs, whose defaults are then the usual ones."""
         with suppress(UserError):
             return self.spec
-        return read_dimensions(self.config)
+        return read_dimensions(with_defaults(self.config))
 
     @cached_property
     def spec(self) -> ModelSpec:
         """Refuses a model that the native engine cannot run."""
         return describe_model(self.config)
 
-    def served_spec(self, quantization: str | None) -> ModelSpec:
-        return replace(self.spec, may_round_cache=self.is_quantized or bool(quantization))
+    def served_spec(self, quantization: str | None, max_model_len: int | None = None) -> ModelSpec:
+        with explaining_config():
+            suppressed = map(whole_number, self.generation_config.get("suppress_tokens") or ())
+            return replace(
+                self.spec.for_length(max_model_len or self.spec.max_length),
+                may_round_cache=self.is_quantized or bool(quantization),
+                suppressed_tokens=tuple(n for n in suppressed if n < self.spec.vocab_size),
+            )
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -45,7 +52,7 @@ class ModelSource(ABC):
 
     @cached_property
     def norms_fingerprint(self) -> str:
-        return fingerprint_norms(self.tensors())
+        return fingerprint_norms(self.tensors(), self.dimensions.gain_offset)
 
     @property
     @abstractmethod
@@ -76,3 +83,7 @@ class ModelSource(ABC):
 
     @abstractmethod
     def tensors(self, *, may_download: bool = True) -> Mapping[str, Stored]: ...
+
+    def usual_tensors(self, *, may_download: bool = True) -> Mapping[str, Stored]:
+        """With the names and shapes of `model_shapes`, if the native engine runs the model."""
+        return self.tensors(may_download=may_download)

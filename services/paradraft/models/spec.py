@@ -1,19 +1,9 @@
-"""A model as plain data, and the parts of a Transformers config that all families spell alike."""
+"""A model as plain data: all that the kernels need to run it. No kernel knows a family."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from paradraft.core.errors import UserError
-from paradraft.core.files import Json
 from paradraft.models.rope import Rope
-from paradraft.models.tensors import EMBEDDING, HEAD
-
-Shapes = dict[str, tuple[int, ...]]
-
-# Their norms multiply by one plus the stored gain.
-_CENTRED_GAINS = ("gemma", "gemma2", "gemma3", "qwen3_next", "qwen3_5", "qwen3_5_moe")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,113 +19,131 @@ class Dimensions:
     max_positions: int
     tied_embeddings: bool
     norm_epsilon: float
-    gain_offset: float
+    gain_offset: float  # that a norm adds to its stored gain
     embedding_scale: float  # of the table's rows, on their way into the first layer
     logit_cap: float | None  # logits approach it smoothly
 
 
-@dataclass(frozen=True)
-class LayerSpec:
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: Rope | None
+    scale: float  # of the scores
     window: int | None = None  # a row sees keys fewer than this many places back
     causal: bool = True  # otherwise a row also sees the rest of its span
-    has_rope: bool = True
+    has_values: bool = True  # otherwise the keys' projection serves for both
+    source: int | None = None  # an earlier layer, whose keys and values it reads
+    norms_values: bool = False  # without a gain
+    has_gate: bool = False  # on its output
+
+    @property
+    def group_size(self) -> int:
+        return self.num_heads // self.num_kv_heads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrent:
+    """A gated DeltaNet: a short convolution, and then a matrix of memory for each value head."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    kernel_size: int
+    cycles_key_heads: bool = False  # as a GGUF's value heads do. Otherwise neighbours share one
+
+    @property
+    def value_width(self) -> int:
+        return self.num_value_heads * self.value_dim
+
+    @property
+    def num_channels(self) -> int:
+        """Of the convolution: queries, keys and values."""
+        return 2 * self.num_key_heads * self.key_dim + self.value_width
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    count: int
+    num_chosen: int  # for a row
+    width: int
+    renormalises: bool = True  # so that the shares of those chosen add up to 1
+    gates_mlp: bool = False  # the one beside them
+    has_own_norms: bool = False  # before the router, around the experts, and after that MLP
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: Attention | Recurrent
+    mlp_width: int  # 0 if experts take its place
+    experts: Experts | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(Dimensions):
-    """All that the kernels need to run a stack of layers. No kernel knows a family."""
-
-    intermediate_size: int
-    rope: Rope
     layers: tuple[LayerSpec, ...]
     biased_projections: frozenset[str]
+    activation: Literal["silu", "gelu"] = "silu"  # that GELU is the one with tanh
     has_qk_norms: bool = False
-    may_round_cache: bool = False  # to 16 bits, which is nothing beside quantised weights
+    has_post_norms: bool = False  # on what a mixer or an MLP adds to the stream
+    scales_layers: bool = False  # each multiplies the stream by a number of its own
+    layer_input_width: int = 0  # of an embedding that each layer has for itself
+    mtp_layer: LayerSpec | None = None  # of a drafter that may be among its weights
 
-    def with_layers(self, **values: list[Any]) -> Self:
-        """Fields of LayerSpec, each with a value for every layer."""
+    # How it is served
+    may_round_cache: bool = False  # to 16 bits, which is nothing beside quantised weights
+    cached_window: int = 0  # layers with a window keep only so many tokens, in blocks of their own
+    suppressed_tokens: tuple[int, ...] = ()
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
+    def recurrents(self) -> list[Recurrent]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Recurrent)]
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return [*dict.fromkeys(one.rope for one in self.attentions if one.rope)]
+
+    @property
+    def max_length(self) -> int:
+        """Of a text. YaRN may stretch it beyond `max_positions`."""
+        return max([self.max_positions, *(rope.max_positions for rope in self.ropes)])
+
+    def slides(self, attention: Attention) -> bool:
+        return bool(self.cached_window and attention.window)
+
+    def list_caches(self, *, sliding: bool = False) -> list[Attention]:
+        """The layers that keep keys and values in one kind of block."""
+        own = (one for one in self.attentions if one.source is None)
+        return [one for one in own if self.slides(one) == sliding]
+
+    def with_attentions(self, **values: list[Any]) -> Self:
+        """Fields of Attention, each with a value for every layer."""
         for name, each in values.items():
             if len(each) != self.num_layers:
                 raise ValueError(f"it has {self.num_layers} layers, but a {name} for {len(each)}")
-        layers = (
-            replace(layer, **{name: each[depth] for name, each in values.items()})
-            for depth, layer in enumerate(self.layers)
-        )
+        layers = [*self.layers]
+        for depth, layer in enumerate(layers):
+            if isinstance(layer.mixer, Attention):
+                own = {name: each[depth] for name, each in values.items()}
+                layers[depth] = replace(layer, mixer=replace(layer.mixer, **own))
         return replace(self, layers=tuple(layers))
 
+    def for_length(self, length: int) -> Self:
+        """For texts of up to that length, which alone chooses LongRoPE's factors."""
 
-def layer_shapes(config: ModelSpec, attention_width: int) -> Shapes:
-    """The tensors of one layer, whose attention reads rows of `attention_width`."""
-    hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
-    projections = {
-        "self_attn.q_proj": (config.num_heads * head_dim, attention_width),
-        "self_attn.k_proj": (config.num_kv_heads * head_dim, attention_width),
-        "self_attn.v_proj": (config.num_kv_heads * head_dim, attention_width),
-        "self_attn.o_proj": (hidden, config.num_heads * head_dim),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
-    gains = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    if config.has_qk_norms:
-        gains |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
-    shapes: Shapes = {f"{name}.weight": (width,) for name, width in gains.items()}
-    for name, shape in projections.items():
-        shapes[f"{name}.weight"] = shape
-        if name.partition(".")[2] in config.biased_projections:
-            shapes[f"{name}.bias"] = shape[:1]
-    return shapes
+        def fit(layer: LayerSpec) -> LayerSpec:
+            if not isinstance(mixer := layer.mixer, Attention):
+                return layer
+            window = mixer.window if (mixer.window or length) < length else None
+            rope = mixer.rope and mixer.rope.for_length(length)
+            return replace(layer, mixer=replace(mixer, window=window, rope=rope))
 
-
-def model_shapes(spec: ModelSpec) -> Shapes:
-    tables = [EMBEDDING] if spec.tied_embeddings else [EMBEDDING, HEAD]
-    shapes: Shapes = dict.fromkeys(tables, (spec.vocab_size, spec.hidden_size))
-    for name, shape in layer_shapes(spec, spec.hidden_size).items():
-        shapes |= {f"model.layers.{layer}.{name}": shape for layer in range(spec.num_layers)}
-    return shapes | {"model.norm.weight": (spec.hidden_size,)}
-
-
-def read_dimensions(config: Json) -> Dimensions:
-    family = str(config.get("model_type")).removesuffix("_text")
-    with explaining_config():
-        hidden_size = whole_number(config["hidden_size"])
-        num_heads = whole_number(config["num_attention_heads"])
-        if not (norm_epsilon := float(config.get("rms_norm_eps", 1e-6))) >= 0:
-            raise ValueError(f"rms_norm_eps is {norm_epsilon}")
-        return Dimensions(
-            vocab_size=whole_number(config["vocab_size"]),
-            hidden_size=hidden_size,
-            num_layers=whole_number(config["num_hidden_layers"]),
-            num_heads=num_heads,
-            num_kv_heads=whole_number(config.get("num_key_value_heads") or num_heads),
-            head_dim=whole_number(config.get("head_dim") or hidden_size // num_heads),
-            max_positions=whole_number(config["max_position_embeddings"]),
-            tied_embeddings=config.get("tie_word_embeddings", family.startswith("gemma")),
-            norm_epsilon=norm_epsilon,
-            gain_offset=float(family in _CENTRED_GAINS),
-            embedding_scale=hidden_size**0.5 if family.startswith("gemma") else 1.0,
-            logit_cap=config.get("final_logit_softcapping"),
-        )
-
-
-def read_windows(layer_types: list[str], window: int | None) -> list[int | None]:
-    windows = {"full_attention": None, "sliding_attention": window and whole_number(window)}
-    if unknown := {*layer_types} - windows.keys():
-        raise UserError(f"The layer type {min(unknown)!r} is not supported.")
-    return [windows[layer_type] for layer_type in layer_types]
-
-
-@contextmanager
-def explaining_config() -> Iterator[None]:
-    try:
-        yield
-    except KeyError as error:
-        raise UserError(f"config.json lacks {error}.") from error
-    except (TypeError, ValueError, ZeroDivisionError) as error:
-        raise UserError(f"config.json holds a wrong value: {error}.") from error
-
-
-def whole_number(value: Any) -> int:
-    if type(value) is not int or value < 0:
-        raise ValueError(f"{value!r} is not a whole number")
-    return value
+        fitted = replace(self, layers=tuple(map(fit, self.layers)))
+        windows = [one.window or 0 for one in fitted.attentions]
+        return replace(fitted, cached_window=max(windows, default=0))

@@ -1,7 +1,8 @@
 """Tensors as files hold them, and a fingerprint of a model's. Neither needs torch."""
 
 import mmap
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from itertools import product
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from paradraft.core.errors import UserError
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_STREAM_NORMS = re.compile(r"model\.(layers\.\d+\.\w+_layer)?norm\.weight")
 # How numpy reads each format. For the first three, which it lacks, that gives only their bits.
 _NUMPY_TYPES = {
     **{"BF16": "u2", "F8_E4M3": "u1", "F8_E5M2": "u1", "F16": "f2", "F32": "f4", "F64": "f8"},
@@ -45,6 +47,40 @@ class Stored(NamedTuple):
     data: memoryview
 
 
+class Place(NamedTuple):
+    """Of a tensor in a file."""
+
+    format: str
+    shape: tuple[int, ...]
+    path: Path
+    start: int
+    end: int
+
+    def read(self) -> Stored:
+        """It is mapped by itself, so that it leaves memory as soon as it is dropped."""
+        page = self.start - self.start % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb") as file:
+            pages = mmap.mmap(file.fileno(), self.end - page, access=mmap.ACCESS_COPY, offset=page)
+        return Stored(self.format, self.shape, memoryview(pages)[self.start - page :])
+
+
+class PlacedTensors(Mapping[str, Stored]):
+    def __init__(self, places: dict[str, Place]) -> None:
+        self.places = places
+
+    def __getitem__(self, name: str) -> Stored:
+        return self.places[name].read()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+
 class Fingerprint(NamedTuple):
     """Hashes of samples of a model's weights. Stored files hold them, so neither may change."""
 
@@ -54,14 +90,6 @@ class Fingerprint(NamedTuple):
     def fits(self, embedding: str | None, layers: str | None) -> bool:
         """A part that was not recorded fits any."""
         return (embedding or self.embedding, layers or self.layers) == self
-
-
-def map_bytes(path: Path, start: int, end: int) -> memoryview:
-    """Mapped by themselves, so that they leave memory as soon as they are dropped."""
-    page = start - start % mmap.ALLOCATIONGRANULARITY
-    with path.open("rb") as file:
-        pages = mmap.mmap(file.fileno(), end - page, access=mmap.ACCESS_COPY, offset=page)
-    return memoryview(pages)[start - page :]
 
 
 def take_fingerprint(tensors: Mapping[str, Stored], num_layers: int) -> Fingerprint:
@@ -75,12 +103,14 @@ def take_fingerprint(tensors: Mapping[str, Stored], num_layers: int) -> Fingerpr
     return Fingerprint(of_table.hexdigest()[:16], of_layers.hexdigest()[:16])
 
 
-def fingerprint_norms(tensors: Mapping[str, Stored]) -> str:
+def fingerprint_norms(tensors: Mapping[str, Stored], gain_offset: float) -> str:
     """No quantisation rounds their gains, so a model shares this with its rounded copies."""
+    import numpy as np
+
     of_gains = sha256()
-    for name in sorted(tensors):
-        if name.startswith("model.") and name.endswith("norm.weight"):
-            of_gains.update(_sample(tensors[name], slice(None)))
+    for name in sorted(filter(_STREAM_NORMS.fullmatch, tensors)):
+        gains = np.frombuffer(_sample(tensors[name], slice(None)), "f4")
+        of_gains.update((gains + gain_offset if gain_offset else gains).tobytes())
     return of_gains.hexdigest()[:16]
 
 

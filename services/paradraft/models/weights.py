@@ -1,9 +1,7 @@
 """Weights as torch's tensors, with their shapes checked on reading."""
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import cast
 
@@ -14,49 +12,21 @@ from torch import Tensor
 
 from paradraft.core.errors import UserError
 from paradraft.models.blocks import Blocks, round_to_blocks
+from paradraft.models.layers import DTYPES, LayerWeights, Weight, assemble_layer, format_of
+from paradraft.models.shapes import FINAL_NORM, layer_shapes
+from paradraft.models.sizes import share_in_use
 from paradraft.models.source import ModelSource
-from paradraft.models.spec import ModelSpec, layer_shapes
+from paradraft.models.spec import LayerSpec, ModelSpec
 from paradraft.models.tensors import BLOCK_TYPES, EMBEDDING, HEAD, Stored
 
-Weight = Tensor | Blocks
-
-DTYPES = {
-    **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64},
-    **{"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64},
-    **{"U8": torch.uint8, "U32": torch.uint32, "BOOL": torch.bool},
-    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
-}
 # Half as much again as is usual, over a matrix's norm. With F16, only tiny weights differ.
 ROUNDING_ERRORS = {
     **{"F16": 1e-5, "Q8_0": 0.012, "Q6_K": 0.03},
     **dict.fromkeys(("Q5_K", "Q5_1", "Q5_0"), 0.07),
     **dict.fromkeys(("Q4_K", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS"), 0.14),
 }
-_FORMATS = {dtype: name for name, dtype in DTYPES.items()}
-
-
-@dataclass(frozen=True)
-class Projection:
-    weight: Weight  # [outputs, inputs]
-    bias: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class LayerWeights:
-    attention_norm: Tensor
-    qkv: tuple[Projection, ...]  # queries, then keys, then values, joined where their formats allow
-    query_norm: Tensor | None
-    key_norm: Tensor | None
-    output: Projection
-    mlp_norm: Tensor
-    gate: Projection
-    up: Projection
-    down: Projection
-
-    @property
-    def matrix_bytes(self) -> int:
-        projections = *self.qkv, self.output, self.gate, self.up, self.down
-        return sum(projection.weight.nbytes for projection in projections)
+# llama.cpp rounds neither, and a rounded router would choose other experts.
+_ROUTERS = ("mlp.gate.weight", "mlp.shared_expert_gate.weight")
 
 
 class Weights:
@@ -89,8 +59,9 @@ class Weights:
 
 class ModelWeights(Weights):
     def __init__(self, model: ModelSource, quantization: str | None = None) -> None:
-        super().__init__(model.tensors(), model.name)
+        super().__init__(model.usual_tensors(), model.name)
         self._sizes, self._quantization = model.dimensions, quantization
+        self.layer_bytes = 0.0  # that one row reads, of the layers given so far
 
     def embedding(self) -> Tensor:
         return _for_drafting(self.packed_embedding())
@@ -104,7 +75,7 @@ class ModelWeights(Weights):
 
     def packed_head(self) -> Weight:
         """A stored head counts even where the config ties it, as in Transformers."""
-        return self._round(self._read_table(HEAD, EMBEDDING), is_head=True)
+        return self._round(HEAD, self._read_table(HEAD, EMBEDDING))
 
     def head_format(self) -> str:
         return format_of(self._read_table(HEAD, EMBEDDING))
@@ -116,25 +87,37 @@ class ModelWeights(Weights):
         )
 
     def final_norm(self) -> Tensor:
-        return self.read("model.norm.weight", self._sizes.hidden_size)
+        return cast(Tensor, self.prepare(FINAL_NORM, self._sizes.hidden_size))
+
+    def prepare(self, name: str, *shape: int) -> Weight:
+        """As the kernels take it: a norm's whole gain, or a matrix after any rounding."""
+        weight = self._round(name, self.read_packed(name, *shape))
+        is_gain = "norm" in name and "linear_attn" not in name
+        offset = self._sizes.gain_offset
+        return weight.to(torch.float32) + offset if is_gain and offset else weight
 
     def layers(self, spec: ModelSpec) -> Iterator[LayerWeights]:
-        shapes = layer_shapes(spec, spec.hidden_size)
-        for layer in range(spec.num_layers):
-            yield assemble_layer(
-                {
-                    name: self._round(self.read_packed(f"model.layers.{layer}.{name}", *shape))
-                    for name, shape in shapes.items()
-                }
-            )
+        for depth, layer in enumerate(spec.layers):
+            yield self.layer(spec, layer, f"model.layers.{depth}.")
+
+    def layer(self, spec: ModelSpec, layer: LayerSpec, prefix: str) -> LayerWeights:
+        shapes = layer_shapes(spec, layer)
+
+        def read(name: str) -> Weight:
+            weight = self.prepare(f"{prefix}{name}", *shapes[name])
+            if len(weight.shape) == 2:
+                self.layer_bytes += share_in_use(name, layer) * weight.nbytes
+            return weight
+
+        return assemble_layer(spec, layer, read)
 
     def _read_table(self, name: str, twin: str) -> Weight:
         name = twin if self._sizes.tied_embeddings and name not in self.stored else name
         return self.read_packed(name, self._sizes.vocab_size, self._sizes.hidden_size)
 
-    def _round(self, weight: Weight, *, is_head: bool = False) -> Weight:
+    def _round(self, name: str, weight: Weight) -> Weight:
         stored = format_of(weight)
-        held = choose_format(stored, weight.shape, self._quantization, is_head=is_head)
+        held = choose_format(name, stored, weight.shape, self._quantization)
         return weight if held == stored else round_to_blocks(cast(Tensor, weight), held)
 
 
@@ -145,19 +128,13 @@ def is_copy(copy: Tensor, rows: Tensor, rounded_to: str = "") -> bool:
     return bool(rows.to(copy.dtype).dist(copy) <= ROUNDING_ERRORS[rounded_to] * rows.norm())
 
 
-def format_of(weight: Weight) -> str:
-    return weight.format if isinstance(weight, Blocks) else _FORMATS[weight.dtype]
-
-
-def choose_format(
-    stored: str, shape: tuple[int, ...], quantization: str | None, *, is_head: bool = False
-) -> str:
+def choose_format(name: str, stored: str, shape: tuple[int, ...], quantization: str | None) -> str:
     """What --quantization makes of a tensor. The head keeps 8 bits, since it suffers most."""
     if quantization and stored in BLOCK_TYPES:
         raise UserError(f"--quantization would round weights again that are {stored}. Drop it.")
     if not quantization or len(shape) != 2 or shape[1] % BLOCK_TYPES["Q8_0"].num_weights:
         return stored
-    return "Q8_0" if is_head else quantization.upper()
+    return stored if name.endswith(_ROUTERS) else "Q8_0" if name == HEAD else quantization.upper()
 
 
 def _for_drafting(weight: Weight) -> Tensor:
@@ -181,37 +158,3 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str
 def is_finite(tensor: Tensor) -> bool:
     """Without a copy of it."""
     return bool(torch.stack(tensor.aminmax()).isfinite().all())
-
-
-def assemble_layer(tensors: Mapping[str, Weight], prefix: str = "") -> LayerWeights:
-    """From tensors that `layer_shapes` names, after `prefix`."""
-
-    def vector(name: str) -> Tensor:
-        return cast(Tensor, tensors.get(f"{prefix}{name}"))
-
-    def projection(name: str) -> Projection:
-        return Projection(tensors[f"{prefix}{name}.weight"], vector(f"{name}.bias"))
-
-    qkv = (projection(f"self_attn.{part}_proj") for part in "qkv")
-    return LayerWeights(
-        attention_norm=vector("input_layernorm.weight"),
-        qkv=tuple(join([*run]) for _, run in groupby(qkv, lambda part: format_of(part.weight))),
-        query_norm=vector("self_attn.q_norm.weight"),
-        key_norm=vector("self_attn.k_norm.weight"),
-        output=projection("self_attn.o_proj"),
-        mlp_norm=vector("post_attention_layernorm.weight"),
-        gate=projection("mlp.gate_proj"),
-        up=projection("mlp.up_proj"),
-        down=projection("mlp.down_proj"),
-    )
-
-
-def join(parts: Sequence[Projection]) -> Projection:
-    """Their outputs end to end. Unless all are blocks of one format, the weights are widened."""
-    weights = [part.weight for part in parts]
-    biases = [part.bias for part in parts if part.bias is not None]
-    bias, formats = torch.cat(biases) if biases else None, {*map(format_of, weights)}
-    if len(formats) > 1:
-        return Projection(torch.cat([weight.to(torch.float32) for weight in weights]), bias)
-    rows = torch.cat([one.rows if isinstance(one, Blocks) else one for one in weights])
-    return Projection(Blocks(formats.pop(), rows) if isinstance(weights[0], Blocks) else rows, bias)

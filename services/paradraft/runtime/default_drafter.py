@@ -22,7 +22,7 @@ from paradraft.models.draft_models import choose_rounding, open_draft_model
 from paradraft.models.gguf.finding import is_gguf
 from paradraft.models.hub import BUNDLED, BUNDLED_FOLDER, is_downloaded
 from paradraft.models.relatives import list_siblings
-from paradraft.models.sizes import ModelSize, count_step_bytes, count_weights
+from paradraft.models.sizes import ModelSize, count_held_bytes, count_step_bytes, count_weights
 from paradraft.models.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -101,8 +101,8 @@ def _list_free_drafters(
 
 def _why_no_room(settings: Settings, model: ModelSource, small: ModelSource) -> str:
     config = settings.narrow(EngineConfig)
-    weights = count_step_bytes(model, config.quantization)
-    weights += count_step_bytes(small, choose_rounding(small, model))
+    weights = count_held_bytes(model, config.quantization)
+    weights += count_held_bytes(small, choose_rounding(small, model))
     sequence = ModelSize(model).kv_bytes(config.max_model_len or model.dimensions.max_positions)
     sequence *= 1 if model.served_spec(config.quantization).may_round_cache else 2
     cache = settings.narrow(EngineSettings).choose_cache_bytes(sequence)

@@ -20,16 +20,18 @@ from paradraft.drafter.config import Algorithm, DrafterConfig
 from paradraft.drafter.design import Shape, design_config
 from paradraft.drafter.language_model import drafter as language_model
 from paradraft.drafter.local import count_cache_blocks
-from paradraft.kernels.backend import BLOCK_SIZE, Backend, blocks_for
+from paradraft.inference.cache_plan import CachePlan
+from paradraft.kernels.backend import BLOCK_SIZE, Backend
 from paradraft.kernels.hardware import open_backend
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.models.draft_models import is_draft_model
-from paradraft.models.sizes import VALUE_BYTES, ModelSize
+from paradraft.models.layers import DTYPES
+from paradraft.models.shapes import LAYER_TABLE, model_shapes
+from paradraft.models.sizes import VALUE_BYTES, ModelSize, count_all_weights
 from paradraft.models.source import ModelSource
-from paradraft.models.spec import model_shapes
 from paradraft.models.tensors import BLOCK_TYPES, EMBEDDING, HEAD
-from paradraft.models.weights import DTYPES, choose_format
-from paradraft.verifier.native.loading import USUAL_SEQUENCES, size_cache
+from paradraft.models.weights import choose_format
+from paradraft.verifier.native.loading import USUAL_SEQUENCES, plan_cache, size_cache
 from paradraft.verifier.vllm.options import STATE_CACHE_BYTES, check_model
 
 GIB = 2**30
@@ -125,34 +127,39 @@ def plan_native(
     cache_share: float = 0,
 ) -> None:
     """After the drafter, which starts first."""
-    config, device = model.served_spec(quantization), hardware.device
+    config, device = model.served_spec(quantization, settings.max_model_len), hardware.device
     backend = _like_backend(hardware)
-    block_bytes = backend.bytes_per_block(config)
     if device != "cpu":
         settings = fit_cache(settings, model, backend, plan.left_on(device), cache_share)
-    num_blocks, length = size_cache(settings, config.rope.max_positions, block_bytes)
+    cache = plan_cache(settings, config, backend)
+    capacity, length = size_cache(settings, cache)
+    num_tokens, num_in_windows = capacity.blocks * BLOCK_SIZE, capacity.window_blocks * BLOCK_SIZE
     plan.hold(device, "The model's weights", count_weight_bytes(model, backend, quantization))
-    plan.hold(device, "The model's KV cache", num_blocks * block_bytes)
+    plan.hold(device, "The model's KV cache", cache.count_bytes(capacity))
     if drafter and drafter.feature_width:
-        row_bytes = VALUE_BYTES * drafter.feature_width
-        plan.hold(device, "Hidden states", num_blocks * BLOCK_SIZE * row_bytes)
+        plan.hold(device, "Hidden states", num_tokens * VALUE_BYTES * drafter.feature_width)
     plan.hold(device, "The model's working memory", WORKING_BYTES[backend.device.type])
-    plan.notes.append(
-        f"The KV cache holds {num_blocks * BLOCK_SIZE:,} tokens, {length:,} a sequence."
-    )
+    plan.notes.append(f"The model has {count_all_weights(config):,} weights.")
+    plan.notes.append(f"The KV cache holds {num_tokens:,} tokens, {length:,} a sequence.")
+    if num_in_windows:
+        window = config.cached_window
+        plan.notes.append(f"Its sliding layers hold {num_in_windows:,}, and look back {window:,}.")
+    if capacity.states:
+        plan.notes.append(f"It has {capacity.states} recurrent states, and a sequence needs one.")
 
 
 def fit_cache(
     settings: EngineSettings, model: ModelSource, backend: Backend, free_bytes: int, share: float
 ) -> EngineSettings:
     """Gives the KV cache and its states a share of what a GPU has to spare, if that is more."""
-    spec, block_bytes = model.spec, backend.bytes_per_block(model.spec)
+    spec = model.served_spec(None, settings.max_model_len)
+    cache, units = plan_cache(settings, spec, backend), backend.unit_bytes(spec)
     spare = free_bytes - count_weight_bytes(model, backend) - gpus.WORKING_BYTES
+    block_bytes = units.blocks or units.window_blocks or units.states
     state_bytes = BLOCK_SIZE * MOST_TAPS * spec.hidden_size * VALUE_BYTES
     fitting = int(share * spare) // (block_bytes + state_bytes) * block_bytes
-    sequence = blocks_for(settings.max_model_len or spec.rope.max_positions) * block_bytes
-    num_sequences = settings.max_num_seqs or USUAL_SEQUENCES["cuda"]
-    chosen = max(min(fitting, num_sequences * sequence), settings.choose_cache_bytes(sequence))
+    most = (settings.max_num_seqs or USUAL_SEQUENCES["cuda"]) * cache.wanted_bytes
+    chosen = max(min(fitting, most), settings.choose_cache_bytes(cache.wanted_bytes))
     return replace(settings, kv_cache_memory_bytes=settings.kv_cache_memory_bytes or chosen)
 
 
@@ -189,6 +196,7 @@ def plan_vllm(
         plan.hold(device, "The model's KV cache", cache_bytes)
         plan.hold(device, "The model's working memory", VLLM_WORKING_BYTES)
     needed = size.kv_bytes(length, count)
+    plan.notes.append(f"The model has {size.num_weights:,} weights.")
     plan.notes.append(
         f"vLLM takes {share:.0%} of each of its GPUs. "
         f"Its KV cache holds {cache_bytes / needed:.1f} sequences of {length:,} tokens."
@@ -206,11 +214,13 @@ def count_weight_bytes(
 ) -> int:
     sizes, formats, total = model.dimensions, _read_formats(model), 0.0
     for name, shape in model_shapes(model.spec).items():
-        if name.startswith("model.layers.") and len(shape) == 2:
-            held = choose_format(formats(name), shape, quantization)
+        if name == LAYER_TABLE:
+            total += math.prod(shape) * _stored_bytes(formats(name))
+        elif name not in (EMBEDDING, HEAD) and len(shape) == 2:
+            held = choose_format(name, formats(name), shape, quantization)
             total += math.prod(shape) * backend.bytes_per_weight(held)
     table = sizes.vocab_size, sizes.hidden_size
-    head = choose_format(formats(HEAD), table, quantization, is_head=True)
+    head = choose_format(HEAD, formats(HEAD), table, quantization)
     for_head = backend.bytes_per_head_weight(head, table[1], is_tied=sizes.tied_embeddings)
     return int(total + math.prod(table) * (_stored_bytes(formats(EMBEDDING)) + for_head))
 
@@ -220,7 +230,7 @@ def _read_formats(model: ModelSource) -> Callable[[str], str]:
     name = model.config.get("dtype") or model.config.get("torch_dtype")
     usual, formats = {"bfloat16": "BF16", "float16": "F16"}.get(str(name), "F32"), {}
     with suppress(UserError):
-        tensors = model.tensors(may_download=False)
+        tensors = model.usual_tensors(may_download=False)
         formats = {name: tensors[name].format for name in tensors if name.endswith(".weight")}
     return lambda name: formats.get(name) or formats.get(EMBEDDING, usual)
 
@@ -239,15 +249,15 @@ def size_network(config: DrafterConfig, model: ModelSource, hardware: Hardware) 
     in_table = _stored_bytes(stored) * math.prod(counts.pop(checkpoint.EMBEDDING))
     num_others = sum(map(math.prod, counts.values()))
     weights = int(in_table + backend.bytes_per_weight(stored) * num_others)
-    cache = count_cache_blocks(config, backend) * backend.bytes_per_block(config.decoder)
+    cache = count_cache_blocks(config, backend) * backend.unit_bytes(config.decoder).blocks
     return Drafter(hardware.device, weights, cache, config.feature_width)
 
 
 def _size_draft_model(source: str, model: ModelSource, hardware: Hardware) -> Drafter:
     backend = _like_backend(hardware)
     small, rounding = language_model.prepare(source, model, backend)
-    spec = small.served_spec(rounding)
-    cache = language_model.count_cache_blocks(spec, backend) * backend.bytes_per_block(spec)
+    spec = language_model.describe(small, rounding)
+    cache = CachePlan(spec, backend, 1).count_bytes(language_model.size_cache(spec, backend))
     return Drafter(hardware.device, count_weight_bytes(small, backend, rounding), cache, 0)
 
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from paradraft.kernels.rope import rotation
-from paradraft.models.spec import LayerSpec, ModelSpec
+from paradraft.models import spec
+from paradraft.models.spec import ModelSpec
 from paradraft.training.data.batches import Rows
 from paradraft.training.modules import Linear, RMSNorm
 
@@ -54,7 +55,7 @@ class Memory:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelSpec, mask: LayerSpec, width: int) -> None:
+    def __init__(self, config: ModelSpec, mask: spec.Attention, width: int) -> None:
         super().__init__()
         self._config = config
         self._mask = mask
@@ -151,7 +152,7 @@ class Attention(nn.Module):
         return _heads_first(keys), _heads_first(self._heads(self.v_proj(inputs)))
 
     def _rotate(self, heads: Tensor, rows: Rows) -> Tensor:
-        return rotation(self._config.rope, rows.positions, heads.dtype)(heads)
+        return rotation(self._config.ropes[0], rows.positions, heads.dtype)(heads)
 
     def _heads(self, rows: Tensor) -> Tensor:
         return rows.unflatten(1, (-1, self._config.head_dim))

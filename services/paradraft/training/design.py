@@ -45,7 +45,7 @@ def build_network(
         token_ids=token_ids.to(device),
         feature_scales=_measure_feature_scales(config, answers, read_states).to(device),
         teacher=Teacher(
-            weights.final_norm().to(device, torch.float32) + verifier.gain_offset,
+            weights.final_norm().to(device, torch.float32),
             verifier.norm_epsilon,
             weights.output_head(token_ids).to(device, dtype),
             verifier.logit_cap,

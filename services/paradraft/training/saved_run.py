@@ -14,7 +14,8 @@ from paradraft.core.files import Json
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.design import Shape, design_config
 from paradraft.models.hub import BUNDLED
-from paradraft.models.spec import Dimensions, Shapes
+from paradraft.models.shapes import Shapes
+from paradraft.models.spec import Dimensions
 from paradraft.models.weights import save_tensors
 from paradraft.training import version_1
 

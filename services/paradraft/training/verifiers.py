@@ -10,7 +10,6 @@ from paradraft.core.errors import UserError
 from paradraft.core.generation import Request
 from paradraft.core.settings.engine import EngineSettings, Hardware
 from paradraft.inference.timing import time_step
-from paradraft.kernels.backend import Span, blocks_for
 from paradraft.kernels.cpu.backend import CBackend
 from paradraft.kernels.hardware import open_backend
 from paradraft.models.source import ModelSource
@@ -84,10 +83,8 @@ class NativeVerifier:
         """Writes over the KV cache, so the engine is of no further use."""
         model = self._engine.model
         for answer in answers:
-            tokens = answer.tokens[:-1].tolist()
-            span = Span(range(blocks_for(len(tokens))), 0, 0, len(tokens))
             with model.backend.working():
-                _, states = model.forward(tokens, [span], layers)
+                _, states = model.read_alone(answer.tokens[:-1].tolist(), layers)
             yield states.to("cpu", STATE_DTYPE)
 
     def make_way(self) -> None:

@@ -35,7 +35,7 @@ def time_steps(shape: Shape, context: int, backend: Backend, table: Table) -> No
     with backend.working():
         for own in blocks:
             model.forward([1] * context, [Span(own, 0, 0, context)])
-    cache_bytes = blocks_for(context) * backend.bytes_per_block(model.config)
+    cache_bytes = blocks_for(context) * backend.unit_bytes(model.config).blocks
 
     def case(num_rows: int, sampling: Sampling, batch: int) -> Case:
         spans = [Span(own, context, context, num_rows) for own in blocks[:batch]]
@@ -107,5 +107,5 @@ def _count_round_bytes(config: DrafterConfig, backend: Backend, num_tokens: int)
     outside = sizes.pop("fc.weight") + NUM_DRAFTS * sizes.pop("markov_head.markov_w2.weight", 0)
     num_passes = NUM_DRAFTS if config.algorithm == "eagle3" else 1
     num_weights = outside + num_passes * sum(sizes.values())
-    cache_bytes = num_passes * blocks_for(num_tokens) * backend.bytes_per_block(config.decoder)
+    cache_bytes = num_passes * blocks_for(num_tokens) * backend.unit_bytes(config.decoder).blocks
     return int(num_weights * backend.quantized().bytes_per_weight("BF16")) + cache_bytes

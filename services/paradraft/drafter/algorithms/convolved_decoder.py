@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.kernels.backend import Backend, Decoder, Spans
+from paradraft.kernels.backend import Backend, Capacity, Decoder, Spans
+from paradraft.models.layers import LayerWeights, Mlp, Projection
 from paradraft.models.spec import ModelSpec
-from paradraft.models.weights import LayerWeights, Projection, assemble_layer
 
 
 class ConvolvedDecoder:
@@ -29,6 +29,7 @@ class ConvolvedDecoder:
         spans: Spans,
         tap_layers: Sequence[int] = (),
         first_input: Tensor | None = None,
+        layer_inputs: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         assert not tap_layers
         assert first_input is None
@@ -46,12 +47,12 @@ class _Layer:
         self, checkpoint: Checkpoint, depth: int, backend: Backend, num_blocks: int
     ) -> None:
         spec, prefix = checkpoint.config.decoder, f"layers.{depth}."
-        weights = assemble_layer(checkpoint.tensors, prefix)
+        weights = checkpoint.layer(depth)
+        assert weights.mlp
         self.attention = _load_attention(spec, depth, weights, backend, num_blocks)
-        self._attention_norm = backend.rms_norm(weights.attention_norm, spec.norm_epsilon)
+        self._attention_norm = backend.rms_norm(weights.mixer_norm, spec.norm_epsilon)
         self._mlp_norm = backend.rms_norm(weights.mlp_norm, spec.norm_epsilon)
-        self._gate, self._up = backend.linear(weights.gate), backend.linear(weights.up)
-        self._down = backend.linear(weights.down)
+        self._gate, self._up, self._down = map(backend.linear, weights.mlp)
         self._around_attention = _Convolutions(checkpoint, f"{prefix}attention_conv", backend)
         self._around_mlp = _Convolutions(checkpoint, f"{prefix}mlp_conv", backend)
 
@@ -71,9 +72,9 @@ def _load_attention(
 ) -> Decoder:
     """A layer whose MLP is one unit of zeros, so that it adds only its attention."""
     zeros = weights.mlp_norm.new_zeros(1, spec.hidden_size)
-    bare = replace(weights, gate=Projection(zeros), up=Projection(zeros), down=Projection(zeros.T))
-    alone = replace(spec, num_layers=1, layers=(spec.layers[depth],), intermediate_size=1)
-    return backend.decoder(alone, [bare], num_blocks)
+    bare = replace(weights, mlp=Mlp(Projection(zeros), Projection(zeros), Projection(zeros.T)))
+    alone = replace(spec, num_layers=1, layers=(replace(spec.layers[depth], mlp_width=1),))
+    return backend.decoder(alone, [bare], Capacity(num_blocks))
 
 
 class _Convolutions:

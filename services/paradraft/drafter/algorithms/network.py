@@ -8,8 +8,8 @@ from torch import Tensor
 from paradraft.drafter.checkpoint import EMBEDDING, Checkpoint
 from paradraft.drafter.rows import Indices, ListedRows, NewRows
 from paradraft.drafter.sampler import DraftSampler, Sampler
-from paradraft.kernels.backend import Backend, Decoder, RowFunction
-from paradraft.models.weights import Projection, assemble_layer
+from paradraft.kernels.backend import Backend, Capacity, Decoder, RowFunction
+from paradraft.models.layers import Projection
 from paradraft.speculation.interface import Draft
 
 ROWS_AT_ONCE = 256  # of a softmax, whose copies in fp32 a graph would hold on to
@@ -55,11 +55,8 @@ class Network(ABC):
 
     def _load_decoder(self, checkpoint: Checkpoint, num_blocks: int) -> Decoder:
         decoder = self.config.decoder
-        layers = (
-            assemble_layer(checkpoint.tensors, f"layers.{layer}.")
-            for layer in range(decoder.num_layers)
-        )
-        return self.backend.decoder(decoder, layers, num_blocks)
+        layers = map(checkpoint.layer, range(decoder.num_layers))
+        return self.backend.decoder(decoder, layers, Capacity(num_blocks))
 
     def _load_linear(self, checkpoint: Checkpoint, name: str) -> RowFunction:
         tensors = checkpoint.tensors

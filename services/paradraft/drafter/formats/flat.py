@@ -6,7 +6,8 @@ from paradraft.core.errors import UserError
 from paradraft.drafter.config import NO_SCALES, DFlash2Sizes, DrafterConfig, Origin, Scales
 from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
-from paradraft.models.spec import Dimensions, whole_number
+from paradraft.models.configs import whole_number
+from paradraft.models.spec import Dimensions
 
 # By DrafterConfig.kind. vLLM, SGLang and llama.cpp all know these.
 ARCHITECTURES = {
@@ -126,7 +127,7 @@ def _describe_block(config: DrafterConfig) -> Config:
         **config.scales.in_use,
         **keys.describe_block(config),
     }
-    causal, *others = {mask.causal for mask in config.decoder.layers}
+    causal, *others = {mask.causal for mask in config.decoder.attentions}
     # llama.cpp does not take sliding layers to be causal.
     stated = {} if others else {"is_causal": causal}
     return {"model_type": "qwen3", "dflash_config": own, **own, **stated}

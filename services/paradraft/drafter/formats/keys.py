@@ -5,7 +5,8 @@ from typing import Any
 
 from paradraft.core.errors import UserError
 from paradraft.drafter.config import DFlash2Sizes, DrafterConfig
-from paradraft.models.spec import Dimensions, whole_number
+from paradraft.models.configs import whole_number
+from paradraft.models.spec import Dimensions
 
 Config = dict[str, Any]
 
@@ -91,15 +92,15 @@ def describe_block(config: DrafterConfig) -> Config:
 def describe_layers(config: DrafterConfig) -> Config:
     """As a Transformers config."""
     decoder = config.decoder
-    window = max(mask.window or 0 for mask in decoder.layers)
+    window = max(mask.window or 0 for mask in decoder.attentions)
     rope = {key: config.layers[key] for key in _ROPE_KEYS if config.layers.get(key)}
     if "rope_theta" not in rope.get("rope_parameters", {}):  # readers differ on the usual one
-        rope["rope_theta"] = decoder.rope.theta
+        rope["rope_theta"] = config.rope.theta
     return {
         "model_type": config.layers["model_type"],
         "vocab_size": decoder.vocab_size,
         "hidden_size": decoder.hidden_size,
-        "intermediate_size": decoder.intermediate_size,
+        "intermediate_size": decoder.layers[0].mlp_width,
         "num_hidden_layers": decoder.num_layers,
         "num_attention_heads": decoder.num_heads,
         "num_key_value_heads": decoder.num_kv_heads,
@@ -108,7 +109,9 @@ def describe_layers(config: DrafterConfig) -> Config:
         "attention_bias": "q_proj" in decoder.biased_projections,
         "rms_norm_eps": decoder.norm_epsilon,
         "max_position_embeddings": config.layers["max_position_embeddings"],
-        "layer_types": [f"{'sliding' if m.window else 'full'}_attention" for m in decoder.layers],
+        "layer_types": [
+            f"{'sliding' if m.window else 'full'}_attention" for m in decoder.attentions
+        ],
         "sliding_window": window or None,
         "use_sliding_window": window > 0,
         **({"mlp_bias": True} if config.layers.get("mlp_bias") else {}),

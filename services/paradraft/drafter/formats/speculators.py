@@ -6,7 +6,8 @@ import math
 from paradraft.drafter.config import EAGLE_FAMILY, Calibration, DrafterConfig, Origin
 from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
-from paradraft.models.spec import Dimensions, whole_number
+from paradraft.models.configs import whole_number
+from paradraft.models.spec import Dimensions
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def describe(config: DrafterConfig, dtype: str) -> Config:
 
 def can_hold(config: DrafterConfig) -> bool:
     """It has no keys for scales, nor for causal block layers without a window."""
-    masks = () if config.is_eagle else config.decoder.layers
+    masks = () if config.is_eagle else config.decoder.attentions
     return not (config.scales.in_use or any(mask.causal and not mask.window for mask in masks))
 
 
@@ -134,7 +135,7 @@ def _describe_eagle(config: DrafterConfig) -> Config:
 
 
 def _describe_block(config: DrafterConfig) -> Config:
-    masks = config.decoder.layers
+    masks = config.decoder.attentions
     described = {
         "aux_hidden_state_layer_ids": list(config.tap_layers),
         **keys.describe_block(config),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from paradraft.core.sampling import Draw
 from paradraft.drafter.language_model.readings import Reading
 from paradraft.drafter.sampler import sampling_of
+from paradraft.inference.block_pool import BlockPool
 from paradraft.kernels.backend import Span
 from paradraft.speculation.interface import Distribution, Draft, DraftRequest
 
@@ -33,12 +34,14 @@ class Chain:
         found = self.reading.index.draft(text + self._tokens, room, len(self._tokens))
         return found.tokens[: sum(chance > min_survival for chance in found.survival)]
 
-    def next_rows(self, guess: Sequence[int]) -> tuple[list[int], Span, list[Draw]]:
+    def next_rows(
+        self, guess: Sequence[int], pool: BlockPool
+    ) -> tuple[list[int], Span, list[Draw]]:
         """A token is drawn after the newest one, and after each of the guess."""
         reading, num_drafted = self.reading, len(self._tokens)
         known = self._tokens[-1:] or reading.tokens[reading.num_computed :]
         start = len(reading.tokens) + num_drafted - len(known)
-        span = Span(reading.blocks, start, start, len(known) + len(guess), len(known) - 1)
+        span = pool.begin_pass(reading, start, len(known) + len(guess), len(known) - 1)
         first = reading.anchor + 1 + num_drafted
         draws = [self._sampling.draw_at(first + offset) for offset in range(1 + len(guess))]
         return [*known, *guess], span, draws

@@ -18,9 +18,10 @@ from paradraft.drafter.language_model.chain import Chain
 from paradraft.drafter.language_model.readings import Reading, Readings
 from paradraft.drafter.language_model.speed import TURNS_IN_A_DEADLINE, Speed
 from paradraft.drafter.sampler import describe_distribution
+from paradraft.inference.cache_plan import CachePlan
 from paradraft.inference.model import LanguageModel
 from paradraft.inference.timing import time_step
-from paradraft.kernels.backend import BLOCK_SIZE, Backend, Span, blocks_for
+from paradraft.kernels.backend import BLOCK_SIZE, Backend, Capacity, Span
 from paradraft.kernels.cpu.backend import CBackend
 from paradraft.models.draft_models import choose_rounding, open_draft_model
 from paradraft.models.source import ModelSource
@@ -46,11 +47,15 @@ def prepare(source: str, model: ModelSource, backend: Backend) -> tuple[ModelSou
     return small, None
 
 
-def count_cache_blocks(spec: ModelSpec, backend: Backend) -> int:
-    return min(
-        CACHED_SEQUENCES * blocks_for(spec.rope.max_positions),
-        MAX_CACHE_BYTES[backend.device.type] // backend.bytes_per_block(spec),
-    )
+def describe(small: ModelSource, rounding: str | None) -> ModelSpec:
+    """Its passes have no bound on their rows, so sliding layers keep all their blocks."""
+    return replace(small.served_spec(rounding), cached_window=0)
+
+
+def size_cache(spec: ModelSpec, backend: Backend) -> Capacity:
+    plan = CachePlan(spec, backend, spec.max_length)
+    budget = min(CACHED_SEQUENCES * plan.min_bytes, MAX_CACHE_BYTES[backend.device.type])
+    return plan.divide(budget, may_shorten=True)
 
 
 class ModelDrafter:
@@ -59,11 +64,11 @@ class ModelDrafter:
 
     def __init__(self, source: str, model: ModelSource, backend: Backend) -> None:
         small, rounding = prepare(source, model, backend)
-        spec, weights = small.served_spec(rounding), ModelWeights(small, rounding)
+        spec, weights = describe(small, rounding), ModelWeights(small, rounding)
         self.source, self.model, self.device = source, model, backend.device
         self.model_fingerprint = model.fingerprint
-        self._small = LanguageModel(weights, spec, backend, count_cache_blocks(spec, backend))
-        self.readings = Readings(self._small.num_blocks, spec.rope.max_positions)
+        self._small = LanguageModel(weights, spec, backend, size_cache(spec, backend))
+        self.readings = Readings(self._small.capacity, spec.max_length)
         is_copy = small.norms_fingerprint == model.norms_fingerprint
         self._sharpness = (
             confidence.SHARPNESS_OF_A_COPY if is_copy else confidence.SHARPNESS_OF_A_SIBLING
@@ -126,7 +131,7 @@ class ModelDrafter:
 
     def _read(self, reading: Reading, num_rows: int) -> None:
         start, began = reading.num_computed, time.perf_counter()
-        span = Span(reading.blocks, start, start, num_rows, num_unread=num_rows - 1)
+        span = self.readings.pool.begin_pass(reading, start, num_rows, num_unread=num_rows - 1)
         states = self._forward(reading.tokens[start : start + num_rows], [span])
         states[-1, 0].item()  # awaits a GPU
         self.reading_seconds += (seconds := time.perf_counter() - began)
@@ -138,7 +143,7 @@ class ModelDrafter:
         guesses = [one.look_up(self._speed.row_price) if len(chains) == 1 else () for one in chains]
         tokens, spans, draws, drawing_rows = list[int](), [], list[Draw](), list[int]()
         for chain, guess in zip(chains, guesses, strict=True):
-            own_tokens, span, own_draws = chain.next_rows(guess)
+            own_tokens, span, own_draws = chain.next_rows(guess, self.readings.pool)
             tokens += own_tokens
             spans.append(span)
             draws += own_draws

@@ -8,8 +8,9 @@ from operator import eq
 
 from paradraft.core.errors import UserError
 from paradraft.core.generation import MAX_DRAFT_TOKENS
-from paradraft.inference.block_pool import BlockPool, CachedText
-from paradraft.kernels.backend import BLOCK_SIZE
+from paradraft.inference.block_pool import BlockPool
+from paradraft.inference.cached_text import CachedText
+from paradraft.kernels.backend import BLOCK_SIZE, Capacity
 from paradraft.speculation.interface import Context
 from paradraft.speculation.sources.lookup import TextIndex
 
@@ -26,9 +27,9 @@ class Reading(CachedText):
 
 
 class Readings:
-    def __init__(self, num_blocks: int, max_length: int) -> None:
-        self.pool = BlockPool(num_blocks)
-        self._max_length = min(max_length, num_blocks * BLOCK_SIZE) - MAX_DRAFT_TOKENS
+    def __init__(self, capacity: Capacity, max_length: int) -> None:
+        self.pool = BlockPool(capacity)
+        self._max_length = min(max_length, capacity.blocks * BLOCK_SIZE) - MAX_DRAFT_TOKENS
         self._by_id: OrderedDict[int, Reading] = OrderedDict()  # least recently used first
 
     def append(self, context: Context) -> Reading:
@@ -49,12 +50,11 @@ class Readings:
         return reading
 
     def advance(self, reading: Reading, num_rows: int) -> None:
-        reading.num_computed += num_rows
-        self.pool.publish(reading, reading.num_computed - num_rows)
+        self.pool.advance(reading, reading.num_computed + num_rows)
 
     def make_room(self, reading: Reading, max_unread: float, busy: Collection[int]) -> bool:
         """For its tokens and a draft. False if it is not worth reading, or the cache is full."""
-        num_known = reading.num_computed or len(self.pool.find_prefix(reading)) * BLOCK_SIZE
+        num_known = reading.num_computed or self.pool.count_cached(reading)
         if len(reading.tokens) - num_known > max_unread or len(reading.tokens) > self._max_length:
             if max_unread < MIN_ROWS_OF_A_PART:
                 return False

@@ -10,6 +10,7 @@ from torch import Tensor
 from paradraft.core.sampling import Draw
 from paradraft.kernels.backend import (
     Backend,
+    Capacity,
     ChainParts,
     Decoder,
     FusedChain,
@@ -17,12 +18,12 @@ from paradraft.kernels.backend import (
     KernelSeconds,
     RowFunction,
 )
-from paradraft.kernels.cpu import decoder, layers
+from paradraft.kernels.cpu import decoder, described, layers
 from paradraft.kernels.cpu.chain import CChain
 from paradraft.kernels.cpu.layouts import LAYOUTS
 from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
+from paradraft.models.layers import LayerWeights, Projection
 from paradraft.models.spec import ModelSpec
-from paradraft.models.weights import LayerWeights, Projection, Weight
 
 
 class CBackend:
@@ -45,8 +46,8 @@ class CBackend:
         matrix = self.machine.arena.matrix(projection, quantize=self._quantizes)
         return layers.CLinear(self.machine, matrix)
 
-    def head(self, weight: Weight) -> Head:
-        return layers.CHead(self.machine, weight)
+    def head(self, projection: Projection) -> Head:
+        return layers.CHead(self.machine, projection)
 
     def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction:
         return layers.CNorm(self.machine, gain, epsilon)
@@ -55,12 +56,12 @@ class CBackend:
         return CChain(self.machine, parts) if self._quantizes else None  # it rounds the embedding
 
     def decoder(
-        self, config: ModelSpec, layers: Iterable[LayerWeights], num_blocks: int
+        self, config: ModelSpec, layers: Iterable[LayerWeights], capacity: Capacity
     ) -> Decoder:
-        return decoder.CDecoder(self.machine, config, layers, num_blocks, quantize=self._quantizes)
+        return decoder.CDecoder(self.machine, config, layers, capacity, quantize=self._quantizes)
 
-    def bytes_per_block(self, config: ModelSpec) -> int:
-        return decoder.bytes_per_block(config)
+    def unit_bytes(self, config: ModelSpec) -> Capacity:
+        return described.unit_bytes(config)
 
     def bytes_per_weight(self, stored: str) -> float:
         if stored in LAYOUTS:

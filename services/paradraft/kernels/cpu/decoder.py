@@ -2,20 +2,18 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from paradraft.kernels.backend import BLOCK_SIZE, Spans
+from paradraft.kernels.backend import BLOCK_SIZE, Capacity, Span, Spans, describe_state
 from paradraft.kernels.cpu import library
+from paradraft.kernels.cpu.described import Describer
 from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
-from paradraft.kernels.cpu.packing import Arena
-from paradraft.kernels.rope import inverse_frequencies
-from paradraft.models.spec import LayerSpec, ModelSpec
-from paradraft.models.weights import LayerWeights
+from paradraft.models.layers import LayerWeights
+from paradraft.models.spec import ModelSpec
 
-_WIDEST_PANEL = 32
+_NO_STATE = 0, 0, 0, 0
 
 
 class CDecoder:
@@ -24,40 +22,18 @@ class CDecoder:
         machine: Machine,
         config: ModelSpec,
         layers: Iterable[LayerWeights],
-        num_blocks: int,
+        capacity: Capacity,
         *,
         quantize: bool,
     ) -> None:
-        self._machine = machine
-        self._hidden_size = config.hidden_size
-        self._num_blocks = num_blocks
-        stack = [
-            _describe_layer(machine.arena, weights, layer_spec, quantize=quantize)
-            for weights, layer_spec in zip(layers, config.layers, strict=True)
-        ]
-        self._first_width = stack[0].qkv[0].num_inputs
-        # Allocated last, so that the weights lie in one run of memory.
-        cache = machine.arena.allocate(num_blocks * bytes_per_block(config))
-        for layer, share in zip(
-            stack, cache[: bytes_per_block(config)].chunk(config.num_layers), strict=True
-        ):
-            layer.cache = share.data_ptr()
-        self.described = library.Decoder(
-            layers=(library.Layer * config.num_layers)(*stack),
-            inverse_frequencies=machine.arena.floats(
-                inverse_frequencies(config.rope, cache.device)
-            ),
-            num_layers=config.num_layers,
-            hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
-            num_heads=config.num_heads,
-            num_kv_heads=config.num_kv_heads,
-            head_dim=config.head_dim,
-            padded_head_dim=_padded_head_dim(config),
-            cache_format=library.FP16 if config.may_round_cache else library.FP32,
-            norm_epsilon=config.norm_epsilon,
-            rope_magnitude=config.rope.magnitude,
-        )
+        self._machine, self._capacity = machine, capacity
+        self._hidden_size, self._has_states = config.hidden_size, bool(config.recurrents)
+        self._slides = bool(config.cached_window)
+        self._layer_inputs_width = config.num_layers * config.layer_input_width
+        describer = Describer(machine.arena, config, quantize=quantize)
+        stack = [describer.layer(*pair) for pair in zip(config.layers, layers, strict=True)]
+        self._first_width = stack[0].inputs[0].num_inputs
+        self.described = describer.decoder(stack, capacity)
 
     def forward(
         self,
@@ -65,8 +41,12 @@ class CDecoder:
         spans: Spans,
         tap_layers: Sequence[int] = (),
         first_input: Tensor | None = None,
+        layer_inputs: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         batch, num_taps = self.describe_batch(spans), len(tap_layers)
+        if self._layer_inputs_width:
+            assert layer_inputs is not None
+            batch.layer_inputs = address_of(layer_inputs, batch.num_rows, self._layer_inputs_width)
         taps = torch.empty(batch.num_rows, num_taps, self._hidden_size)
         source = hidden if first_input is None else first_input
         source_address = address_of(source, batch.num_rows, self._first_width)
@@ -91,42 +71,24 @@ class CDecoder:
     def describe_batch(self, spans: Spans, num_later_rows: int = 0) -> library.Batch:
         assert isinstance(spans, Sequence)
         fields, blocks, num_rows = array("i"), array("i"), 0
+        num_blocks, num_window_blocks, num_states = self._capacity
         for span in spans:
-            room = len(span.blocks) * BLOCK_SIZE - num_later_rows
-            if not 0 <= span.start < span.start + span.num_rows <= room:
-                raise ValueError(f"{span} does not fit its blocks")
-            fields.extend((span.num_rows, span.start, span.position, len(blocks), span.num_unread))
-            blocks.fromlist([*span.blocks])
+            table = window_table = _add_table(blocks, span, num_later_rows, num_blocks)
+            if self._slides:
+                window_table = _add_table(blocks, span.in_window_blocks(), 0, num_window_blocks)
+            fields.extend((span.num_rows, span.start, span.position, table, window_table))
+            fields.append(span.num_unread)
+            fields.extend(describe_state(span, num_states) if self._has_states else _NO_STATE)
             num_rows += span.num_rows
-        if min(blocks) < 0 or max(blocks) >= self._num_blocks:
-            raise ValueError(f"a block lies outside the cache of {self._num_blocks}")
-        return library.Batch(fields.tobytes(), blocks.tobytes(), len(spans), num_rows)
+        return library.Batch(fields.tobytes(), blocks.tobytes(), None, len(spans), num_rows)
 
 
-def _describe_layer(
-    arena: Arena, weights: LayerWeights, layer_spec: LayerSpec, *, quantize: bool
-) -> library.Layer:
-    pack = partial(arena.matrix, quantize=quantize)
-    return library.Layer(
-        attention_norm=arena.floats(weights.attention_norm),
-        query_norm=arena.floats(weights.query_norm),
-        key_norm=arena.floats(weights.key_norm),
-        mlp_norm=arena.floats(weights.mlp_norm),
-        qkv=tuple(map(pack, weights.qkv)),
-        output=pack(weights.output),
-        gate=pack(weights.gate),
-        up=pack(weights.up),
-        down=pack(weights.down),
-        window=layer_spec.window or 0,
-        causal=layer_spec.causal,
-        has_rope=layer_spec.has_rope,
-    )
-
-
-def bytes_per_block(config: ModelSpec) -> int:
-    values_per_token = 2 * config.num_layers * config.num_kv_heads * _padded_head_dim(config)
-    return BLOCK_SIZE * values_per_token * (2 if config.may_round_cache else 4)
-
-
-def _padded_head_dim(config: ModelSpec) -> int:
-    return config.head_dim + -config.head_dim % _WIDEST_PANEL
+def _add_table(blocks: "array[int]", span: Span, num_later_rows: int, num_blocks: int) -> int:
+    """Returns where it begins."""
+    own = [*span.blocks]
+    if not 0 <= span.start < span.start + span.num_rows <= len(own) * BLOCK_SIZE - num_later_rows:
+        raise ValueError(f"{span} does not fit its blocks")
+    if min(own) < 0 or max(own) >= num_blocks:
+        raise ValueError(f"a block lies outside the cache of {num_blocks}")
+    blocks.fromlist(own)
+    return len(blocks) - len(own)

@@ -9,7 +9,7 @@ from torch import Tensor
 from paradraft.core.sampling import Draw
 from paradraft.kernels.cpu import library
 from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
-from paradraft.models.weights import Projection, Weight
+from paradraft.models.layers import Projection
 
 MAX_SCREENED_WIDTH = 4096  # beyond it, the error bounds are too loose to rule out enough tokens
 
@@ -43,8 +43,8 @@ class CNorm:
 class CHead:
     """csrc/head.h says how it draws."""
 
-    def __init__(self, machine: Machine, weight: Weight) -> None:
-        exact = machine.arena.matrix(Projection(weight))
+    def __init__(self, machine: Machine, projection: Projection) -> None:
+        exact, weight = machine.arena.matrix(projection), projection.weight
         self._machine, self._exact = machine, CLinear(machine, exact)
         self._head = None  # blocks are as small as a rough copy
         if isinstance(weight, Tensor) and exact.num_inputs <= MAX_SCREENED_WIDTH:

@@ -15,10 +15,11 @@ from ctypes import (
 )
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 from paradraft.core.settings.engine import INSTRUCTION_SETS
 
-NUM_STREAMS = 4
+NUM_STREAMS, MAX_ROPES = 4, 2
 GROUP_SIZE, GROUPS_PER_SUPER = 32, 8
 FP32, BF16, FP16, INT8, CODES_4, CODES_5, CODES_6, CODES_8, CODES_TABLE = range(9)
 
@@ -33,6 +34,7 @@ class Matrix(ctypes.Structure):
         *((name, Factors) for name in ("scales", "offsets")),
         ("stream_bytes", c_size_t),
         *((name, c_int32) for name in ("num_inputs", "num_outputs", "zero_point", "format")),
+        ("cap", c_float),
     )
 
 
@@ -40,34 +42,75 @@ class Head(ctypes.Structure):
     _fields_ = (("exact", Matrix), ("rough", Matrix), ("error_bounds", c_void_p))
 
 
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Rope(ctypes.Structure):
+    _fields_ = (
+        ("inverse_frequencies", c_void_p),
+        *_fields(c_int32, "width trained_positions"),
+        *_fields(c_float, "magnitude query_growth"),
+    )
+
+
+class Attention(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "query_norm key_norm cache"),
+        ("block_bytes", c_size_t),
+        *_fields(c_int32, "num_heads num_kv_heads head_dim padded_head_dim window causal"),
+        *_fields(c_int32, "has_values norms_values has_gate rope slides owns_cache"),
+        ("scale", c_float),
+    )
+
+
+class Recurrent(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "kernel decay_rates step_biases norm memory"),
+        ("state_floats", c_size_t),
+        *_fields(c_int32, "num_key_heads num_value_heads key_dim value_dim kernel_size"),
+        ("cycles_key_heads", c_int32),
+    )
+
+
+class Mlp(ctypes.Structure):
+    _fields_ = _fields(Matrix, "gate up down")
+
+
+class Experts(ctypes.Structure):
+    _fields_ = (
+        ("each", c_void_p),
+        *_fields(Matrix, "router mlp_gate"),
+        *_fields(c_void_p, "scales router_norm input_norm output_norm mlp_output_norm"),
+        *_fields(c_int32, "num_chosen renormalises"),
+    )
+
+
 class Layer(ctypes.Structure):
     _fields_ = (
-        ("qkv", Matrix * 3),
-        *((name, Matrix) for name in ("output", "gate", "up", "down")),
-        *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
-        ("cache", c_void_p),
-        *((name, c_int32) for name in ("window", "causal", "has_rope")),
+        *(("inputs", Matrix * 4), ("output", Matrix)),
+        *(("attention", Attention), ("recurrent", Recurrent), ("mlp", Mlp), ("experts", Experts)),
+        *_fields(Matrix, "own_gate own_down"),
+        *_fields(c_void_p, "mixer_norm after_mixer_norm mlp_norm after_mlp_norm after_own_norm"),
+        ("scale", c_float),
     )
 
 
 class Decoder(ctypes.Structure):
     _fields_ = (
         ("layers", POINTER(Layer)),
-        ("inverse_frequencies", c_void_p),
-        *((name, c_int32) for name in ("num_layers", "hidden_size", "intermediate_size")),
-        *((name, c_int32) for name in ("num_heads", "num_kv_heads", "head_dim", "padded_head_dim")),
+        ("ropes", Rope * MAX_ROPES),
+        *_fields(c_int32, "num_layers hidden_size has_gelu last_writer max_width max_heads"),
         ("cache_format", c_int32),
         ("norm_epsilon", c_float),
-        ("rope_magnitude", c_float),
     )
 
 
 class Batch(ctypes.Structure):
     _fields_ = (
-        ("spans", c_char_p),
-        ("blocks", c_char_p),
-        ("num_spans", c_int32),
-        ("num_rows", c_int32),
+        *_fields(c_char_p, "spans blocks"),
+        ("layer_inputs", c_void_p),
+        *_fields(c_int32, "num_spans num_rows"),
     )
 
 

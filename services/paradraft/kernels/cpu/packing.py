@@ -15,7 +15,7 @@ from paradraft.kernels.cpu.quantization import (
 )
 from paradraft.kernels.cpu.resources import map_huge_pages
 from paradraft.models.blocks import Blocks
-from paradraft.models.weights import Projection
+from paradraft.models.layers import Projection
 
 _SLAB_BYTES = 64 * 2**20
 _CACHE_LINE = 64
@@ -24,6 +24,8 @@ _STREAM_GAP = 9 * _CACHE_LINE  # or streams a power of two apart would fight ove
 
 class Arena:
     """Owns what C points to, in huge pages: a step reads every weight, and would thrash the TLB."""
+
+    device = torch.device("cpu")
 
     def __init__(self, lanes: int) -> None:
         self._lanes = lanes
@@ -43,9 +45,12 @@ class Arena:
     def floats(self, tensor: Tensor | None) -> int | None:
         return None if tensor is None else self._keep(tensor.float())
 
+    def keep_bytes(self, data: bytes) -> int:
+        return self._keep(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
     def matrix(self, projection: Projection, *, quantize: bool = False) -> library.Matrix:
         weight, (num_outputs, num_inputs) = projection.weight, projection.weight.shape
-        matrix = library.Matrix(num_inputs=num_inputs, num_outputs=num_outputs)
+        matrix = library.Matrix(num_inputs=num_inputs, num_outputs=num_outputs, cap=projection.cap)
         if projection.bias is not None:
             matrix.bias = self.floats(self._in_halves(projection.bias))
         if isinstance(weight, Blocks):
@@ -66,6 +71,7 @@ class Arena:
     def head(self, exact: library.Matrix, weight: Tensor) -> library.Head:
         padded = self._in_halves(weight).flatten(0, 2)
         rough = library.Matrix(num_inputs=exact.num_inputs, num_outputs=exact.num_outputs)
+        rough.bias, rough.cap = exact.bias, exact.cap
         self._keep_quantized(rough, quantized := quantize_rows(padded))
         return library.Head(exact, rough, self.floats(bound_errors(padded, quantized)))
 

@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paradraft.kernels.backend import BLOCK_SIZE, Span, blocks_for
-from paradraft.models.spec import LayerSpec
+from paradraft.models.spec import Attention
 
 TILE_FIELDS = 5
 MIN_LANES = 32  # queries in a program
@@ -51,7 +51,7 @@ def attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    mask: LayerSpec,
+    spec: Attention,
 ) -> Tensor:
     """`queries` is [rows, heads, head_dim]. The caches are [blocks, places, KV heads, head_dim].
 
@@ -69,9 +69,9 @@ def attend(
     ]
     _attend_tile[len(tiles) // TILE_FIELDS, num_kv_heads, NUM_PARTS if is_split else 1](
         *(tiles, blocks, queries, keys, values, attended, *parts),
-        SCALE=head_dim**-0.5,
-        WINDOW=mask.window or NO_WINDOW,
-        CAUSAL=mask.causal,
+        SCALE=spec.scale,
+        WINDOW=spec.window or NO_WINDOW,
+        CAUSAL=spec.causal,
         NUM_KV_HEADS=num_kv_heads,
         GROUP=group,
         LANES=_count_lanes(group),

@@ -6,27 +6,32 @@ import torch
 from torch import Tensor
 
 from paradraft.core.sampling import Draw
-from paradraft.kernels.backend import Decoder
-from paradraft.kernels.cuda import sampling
+from paradraft.kernels.backend import Capacity, Decoder
+from paradraft.kernels.cuda import rowwise, sampling
 from paradraft.kernels.cuda.decoder import GraphedDecoder
+from paradraft.kernels.cuda.experts import multiply_experts
+from paradraft.kernels.layers import Operations
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.kernels.uploads import upload_into
+from paradraft.models.layers import LayerWeights
 from paradraft.models.spec import ModelSpec
-from paradraft.models.weights import LayerWeights
 
 
 class CudaBackend(TorchBackend):
     name = "Triton"
     has_graphs = True
+    operations = Operations(
+        rowwise.add_and_norm, rowwise.place_heads, rowwise.activate, multiply_experts
+    )
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.runs_ahead = True  # so that under Triton's interpreter it takes a GPU's paths
 
     def decoder(
-        self, config: ModelSpec, layers: Iterable[LayerWeights], num_blocks: int
+        self, config: ModelSpec, layers: Iterable[LayerWeights], capacity: Capacity
     ) -> Decoder:
-        return GraphedDecoder(self, config, layers, num_blocks)
+        return GraphedDecoder(self, config, layers, capacity)
 
     def sample(
         self, logits: Tensor, draws: Sequence[Draw], token_ids: Tensor | None = None

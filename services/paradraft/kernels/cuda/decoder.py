@@ -1,13 +1,15 @@
 """Decoder layers of fused kernels, whose passes run as CUDA graphs of a few sizes."""
 
+from array import array
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from paradraft.kernels.backend import BLOCK_SIZE, Backend, PaddedSpans, Spans
+from paradraft.kernels.backend import BLOCK_SIZE, Capacity, PaddedSpans, Span, Spans
+from paradraft.kernels.cuda import recurrent
 from paradraft.kernels.cuda.attention import attend
 from paradraft.kernels.cuda.graphs import Replay, open_recorder
 from paradraft.kernels.cuda.layout import (
@@ -17,112 +19,77 @@ from paradraft.kernels.cuda.layout import (
     pack_layout,
     unpack_layout,
 )
-from paradraft.kernels.cuda.rowwise import activate, add_and_norm, place_heads
-from paradraft.kernels.passes import Batch, Pass, PassDecoder
-from paradraft.kernels.rope import rotation
+from paradraft.kernels.layers import Batch, Paging, Placer
+from paradraft.kernels.passes import Pass, PassDecoder, in_blocks_of
 from paradraft.kernels.uploads import upload_into
-from paradraft.models.spec import LayerSpec, ModelSpec
-from paradraft.models.weights import LayerWeights, join
+from paradraft.models.layers import LayerWeights
+from paradraft.models.spec import ModelSpec
 
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1024)
 MAX_GRAPH_BLOCKS = 2**16
 
 
-class FusedLayer:
-    def __init__(
-        self,
-        backend: Backend,
-        config: ModelSpec,
-        weights: LayerWeights,
-        layer_spec: LayerSpec,
-        num_blocks: int,
-    ) -> None:
-        def place(gain: Tensor) -> Tensor:
-            return gain.to(backend.device, backend.dtype)
-
-        self._spec, self._epsilon = layer_spec, config.norm_epsilon
-        self.attention_gain, self._mlp_gain = place(weights.attention_norm), place(weights.mlp_norm)
-        head_gains = [gain for gain in (weights.query_norm, weights.key_norm) if gain is not None]
-        self._head_gains = place(torch.stack(head_gains)) if head_gains else None
-        self._qkv, self._output = backend.linear(join(weights.qkv)), backend.linear(weights.output)
-        self._gate_and_up = backend.linear(join([weights.gate, weights.up]))
-        self._down = backend.linear(weights.down)
-        shape = (2, num_blocks, BLOCK_SIZE, config.num_kv_heads, config.head_dim)
-        self._keys, self._values = torch.empty(shape, device=backend.device, dtype=backend.dtype)
-
-    def forward(self, hidden: Tensor, source: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The stream after attention, and the MLP's output, which the next norm adds to it."""
-        queries = self.project_and_cache(source, batch)
-        attended = self._output(batch.attend(queries, self._keys, self._values, self._spec))
-        hidden, normed = add_and_norm(hidden, attended, self._mlp_gain, self._epsilon)
-        return hidden, self._down(activate(self._gate_and_up(normed)))
-
-    def project_and_cache(self, rows: Tensor, batch: Batch) -> Tensor:
-        return place_heads(
-            self._qkv(rows),
-            (self._keys, self._values),
-            batch.slots,
-            batch.rotate if self._spec.has_rope else None,
-            self._head_gains,
-            self._epsilon,
-        )
-
-
 class GraphedDecoder(PassDecoder):
+    """Its graphs read a table for each kind of block, and then one for any recurrent states."""
+
     def __init__(
-        self,
-        backend: Backend,
-        config: ModelSpec,
-        layers: Iterable[LayerWeights],
-        num_blocks: int,
+        self, backend: Placer, config: ModelSpec, layers: Iterable[LayerWeights], capacity: Capacity
     ) -> None:
-        self._backend, self._rope, self._epsilon = backend, config.rope, config.norm_epsilon
-        self._layers: list[FusedLayer] = [
-            FusedLayer(backend, config, weights, layer_spec, num_blocks + 1)
-            for weights, layer_spec in zip(layers, config.layers, strict=True)
-        ]
-        self._spare_slot = num_blocks * BLOCK_SIZE  # padding writes there
-        self._group = config.num_heads // config.num_kv_heads
+        blocks, window_blocks, num_states = capacity
+        super().__init__(
+            backend, config, layers, Capacity(blocks + 1, window_blocks + 1, num_states)
+        )
+        self._spare_slots = blocks * BLOCK_SIZE, window_blocks * BLOCK_SIZE  # padding writes there
+        self._groups = {  # a tile must suit the layer with the most heads to a key
+            kind: max([1, *(a.group_size for a in config.attentions if config.slides(a) == kind)])
+            for kind in self._kinds
+        }
         length = FIELDS_PER_ROW * GRAPH_ROWS[-1] + MAX_GRAPH_BLOCKS
-        self._layout = torch.zeros(length, dtype=torch.long, device=backend.device)
+        shape = len(self._kinds) + bool(num_states), length
+        self._tables = torch.zeros(shape, dtype=torch.long, device=backend.device).unbind()
         self._graphs: dict[tuple[str, int], tuple[list[Tensor], dict[int, Replay]]] = {}
 
-    def _run_layers(
-        self, batch: Batch, hidden: Tensor, first_input: Tensor | None = None
-    ) -> list[Tensor]:
-        streams, change = list[Tensor](), None
-        for layer in self._layers:
-            if first_input is None or streams:
-                hidden, source = add_and_norm(hidden, change, layer.attention_gain, self._epsilon)
-            else:
-                source = first_input
-            streams.append(hidden)
-            hidden, change = layer.forward(hidden, source, batch)
-        return [*streams, hidden if change is None else hidden + change]
-
     def _execute(self, run: Pass, spans: Spans, inputs: list[Tensor]) -> list[Tensor]:
-        if isinstance(spans, PaddedSpans):  # within the caller's graph
-            return self._run(run, lay_out_on_device(spans, self._group, self._spare_slot), inputs)
+        if isinstance(spans, PaddedSpans):  # within a drafter's graph
+            layout = lay_out_on_device(spans, self._groups[False], self._spare_slots[False])
+            return run(self._make_batch([layout], spans.table), *inputs)
         key, num_rows = (run.__name__, len(inputs)), len(inputs[0])
         if key not in self._graphs:  # all sizes at once, so that only a warm-up waits
             self._graphs[key] = self._capture_all(run, inputs)
-        fits = num_rows <= GRAPH_ROWS[-1] and sum(len(s.blocks) for s in spans) <= MAX_GRAPH_BLOCKS
-        size = GRAPH_ROWS[bisect_left(GRAPH_ROWS, num_rows)] if fits else num_rows
-        packed = pack_layout(spans, size, self._group, self._spare_slot)
-        upload_into(layout := self._layout if fits else self._layout.new_empty(len(packed)), packed)
-        if not fits:
-            return self._run(run, unpack_layout(layout, size), inputs)
+        if num_rows > GRAPH_ROWS[-1] or sum(len(s.blocks) for s in spans) > MAX_GRAPH_BLOCKS:
+            packed = self._pack(spans, num_rows)
+            tables = [self._tables[0].new_empty(len(one)) for one in packed]
+            _upload(tables, packed)
+            return run(self._unpack(tables, num_rows), *inputs)
 
+        size = GRAPH_ROWS[bisect_left(GRAPH_ROWS, num_rows)]
+        _upload(self._tables, self._pack(spans, size))
         buffers, replays = self._graphs[key]
         for buffer, rows in zip(buffers, inputs, strict=True):
             buffer[:num_rows] = rows
         return replays[size]()
 
-    def _run(self, run: Pass, layout: Layout, inputs: list[Tensor]) -> list[Tensor]:
-        rotate = rotation(self._rope, layout.positions, self._backend.dtype)
-        return run(
-            Batch(rotate, layout.slots, partial(attend, layout.tiles, layout.blocks)), *inputs
-        )
+    def _pack(self, spans: Sequence[Span], size: int) -> list["array[int]"]:
+        packed = [
+            pack_layout(in_blocks_of(spans, kind), size, group, self._spare_slots[kind])
+            for kind, group in self._groups.items()
+        ]
+        if self._num_states:
+            packed.append(recurrent.pack_spans(spans, size, self._num_states))
+        return packed
+
+    def _unpack(self, tables: Sequence[Tensor], size: int) -> Batch:
+        layouts = [unpack_layout(table, size) for table in tables[: len(self._kinds)]]
+        return self._make_batch(layouts, tables[-1][: size * recurrent.SPAN_FIELDS])
+
+    def _make_batch(self, layouts: list[Layout], of_states: Tensor) -> Batch:
+        positions = layouts[0].positions
+        pagings = {
+            kind: Paging(layout.slots, partial(attend, layout.tiles, layout.blocks))
+            for kind, layout in zip(self._kinds, layouts, strict=True)
+        }
+        recur = partial(recurrent.recur, of_states)
+        return Batch(positions, self._rotate_to(positions), pagings, recur)
 
     def _capture_all(
         self, run: Pass, inputs: list[Tensor]
@@ -131,15 +98,19 @@ class GraphedDecoder(PassDecoder):
         shared = buffers[0].new_empty(0)  # or each graph would hold on to results of its own
 
         def work(size: int) -> list[Tensor]:
-            layout, own_inputs = unpack_layout(self._layout, size), [b[:size] for b in buffers]
-            if not (streams := self._run(run, layout, own_inputs)):
+            if not (streams := run(self._unpack(self._tables, size), *(b[:size] for b in buffers))):
                 return []
             results = shared.resize_(len(streams), *streams[0].shape)  # which never shrinks it
             return list(torch.stack(streams, out=results))
 
-        capture = open_recorder(self._layout.device)
+        capture = open_recorder(self._backend.device)
         replays: dict[int, Replay] = {}
         for size in reversed(GRAPH_ROWS):  # the smaller ones then find room
-            upload_into(self._layout, pack_layout([], size, self._group, self._spare_slot))
+            _upload(self._tables, self._pack([], size))
             replays[size] = capture(partial(work, size))
         return buffers, replays
+
+
+def _upload(tables: Sequence[Tensor], packed: list["array[int]"]) -> None:
+    for table, values in zip(tables, packed, strict=True):
+        upload_into(table, values)

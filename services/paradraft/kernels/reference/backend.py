@@ -1,5 +1,6 @@
 """The backend in plain torch: the kernels' reference, their fallback, and the base for CUDA."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -10,18 +11,29 @@ from torch.nn import functional
 
 from paradraft.core.errors import UserError
 from paradraft.core.sampling import Draw
-from paradraft.kernels.backend import BLOCK_SIZE, Backend, ChainParts, Decoder, Head, RowFunction
+from paradraft.kernels.backend import (
+    BLOCK_SIZE,
+    Backend,
+    Capacity,
+    ChainParts,
+    Decoder,
+    Head,
+    RowFunction,
+    log_shape,
+)
 from paradraft.kernels.reference.decoder import TorchDecoder
+from paradraft.kernels.reference.operations import OPERATIONS
 from paradraft.kernels.reference.sampling import row_probabilities, sample_rows
 from paradraft.kernels.uploads import upload
+from paradraft.models.layers import DTYPES, LayerWeights, Projection, Weight, format_of
 from paradraft.models.spec import ModelSpec
 from paradraft.models.tensors import BLOCK_TYPES
-from paradraft.models.weights import DTYPES, LayerWeights, Projection, Weight, format_of
 
 
 class TorchBackend:
     name = "torch"
     is_bit_exact = has_graphs = False
+    operations = OPERATIONS
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -31,28 +43,38 @@ class TorchBackend:
     def quantized(self) -> Backend:
         return self
 
-    def head(self, weight: Weight) -> Head:
-        return _TorchHead(self.linear(Projection(weight)), self)
+    def head(self, projection: Projection) -> Head:
+        return _TorchHead(self.linear(projection), self)
 
     def linear(self, projection: Projection) -> RowFunction:
-        bias = None if projection.bias is None else self._place(projection.bias)
-        return partial(functional.linear, weight=self._place(projection.weight), bias=bias)
+        bias = None if projection.bias is None else self.place(projection.bias)
+        product = partial(functional.linear, weight=self.place(projection.weight), bias=bias)
+        if cap := projection.cap:
+            return lambda rows: product(rows).div_(cap).tanh_().mul_(cap)
+        return product
 
     def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction:
-        gain = self._place(gain)
+        gain = self.place(gain)
         return partial(functional.rms_norm, normalized_shape=[len(gain)], weight=gain, eps=epsilon)
 
     def decoder(
-        self, config: ModelSpec, layers: Iterable[LayerWeights], num_blocks: int
+        self, config: ModelSpec, layers: Iterable[LayerWeights], capacity: Capacity
     ) -> Decoder:
-        return TorchDecoder(self, config, layers, num_blocks)
+        return TorchDecoder(self, config, layers, capacity)
 
     def fuse_chain(self, parts: ChainParts) -> None:
         return None
 
-    def bytes_per_block(self, config: ModelSpec) -> int:
-        values_per_token = 2 * config.num_layers * config.num_kv_heads * config.head_dim
-        return BLOCK_SIZE * values_per_token * self.dtype.itemsize
+    def unit_bytes(self, config: ModelSpec) -> Capacity:
+        full, sliding = (
+            sum(2 * one.num_kv_heads * one.head_dim for one in config.list_caches(sliding=kind))
+            for kind in (False, True)
+        )
+        state = sum(
+            one.key_dim * one.value_width + math.prod(log_shape(one)) for one in config.recurrents
+        )
+        per_value = BLOCK_SIZE * self.dtype.itemsize
+        return Capacity(full * per_value, sliding * per_value, state * torch.float32.itemsize)
 
     def bytes_per_weight(self, stored: str) -> float:
         self._check_format(stored)
@@ -79,7 +101,7 @@ class TorchBackend:
     def seconds(self) -> None:
         return None
 
-    def _place(self, weight: Weight) -> Tensor:
+    def place(self, weight: Weight) -> Tensor:
         self._check_format(format_of(weight))
         return weight.to(self.dtype).to(self.device)
 

@@ -3,8 +3,14 @@
 from dataclasses import replace
 
 from paradraft.core.files import Json
+from paradraft.models.configs import FULL, SLIDING, read_windows
 from paradraft.models.families import llama
-from paradraft.models.spec import ModelSpec, read_windows
+from paradraft.models.spec import ModelSpec
+
+DEFAULTS = {
+    **{"use_sliding_window": False, "sliding_window": 4096},
+    **{"max_window_layers": 28, "layer_types": None},
+}
 
 
 def describe(config: Json) -> ModelSpec:
@@ -14,8 +20,8 @@ def describe(config: Json) -> ModelSpec:
 
 def with_windows(spec: ModelSpec, config: Json) -> ModelSpec:
     layer_types = config.get("layer_types") or [
-        "full_attention" if depth < config.get("max_window_layers", 28) else "sliding_attention"
+        FULL if depth < config.get("max_window_layers", 28) else SLIDING
         for depth in range(spec.num_layers)
     ]
     window = config.get("sliding_window") if config.get("use_sliding_window") else None
-    return spec.with_layers(window=read_windows(layer_types, window))
+    return spec.with_attentions(window=read_windows(layer_types, window))

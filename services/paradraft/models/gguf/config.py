@@ -1,26 +1,36 @@
 """A GGUF's keys as the config that Transformers would have."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json
+from paradraft.models.configs import explaining_config
 from paradraft.models.families import FAMILIES
-from paradraft.models.gguf.file import Place
+from paradraft.models.gguf.architectures import ARCHITECTURES
+from paradraft.models.tensors import Place
 
 ROPE_DIVISORS = "rope_freqs.weight"
+ROPE_TENSORS = {
+    ROPE_DIVISORS: "divisors",
+    **{f"rope_factors_{kind}.weight": f"{kind}_factor" for kind in ("short", "long")},
+}
 
 # After the architecture's name, with Transformers' names for them.
 _REQUIRED = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
     "attention.head_count": "num_attention_heads",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
 }
-_OPTIONAL = {"attention.key_length": "head_dim", "attention.head_count_kv": "num_key_value_heads"}
+_OPTIONAL = {
+    "feed_forward_length": "intermediate_size",
+    "attention.key_length": "head_dim",
+    "attention.head_count_kv": "num_key_value_heads",
+}
 _OF_ROPE = {
     "rope.freq_base": "rope_theta",
     "rope.dimension_count": "rope_dim",
@@ -36,6 +46,7 @@ _WRITTEN_SCALING = [f"rope.scaling.{key}" for key in ("type", "factor", "origina
 # They change nothing in llama.cpp, or a tensor's shape says the same.
 _IGNORED = {
     *("vocab_size", "pooling_type", "attention.layer_norm_epsilon", "attention.value_length"),
+    "attention.value_length_swa",
     *("use_parallel_residual", "tensor_data_layout"),
     *("rope.scaling.finetuned", "rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor"),
 }
@@ -44,7 +55,7 @@ _NEUTRAL = {
     **{"attention.causal": True, "rope.scaling.attn_factor": 1},
 }
 # Outside the architecture's keys, and they would change the answer.
-_UNSUPPORTED = ("adapter.", "prism.hadamard.", "tokenizer.ggml.suppress_tokens")
+_UNSUPPORTED = ("adapter.", "prism.hadamard.")
 _OF_SAMPLING = {
     **{"temp": "temperature", "penalty_repeat": "repetition_penalty"},
     **{name: name for name in ("top_k", "top_p", "min_p")},
@@ -52,22 +63,31 @@ _OF_SAMPLING = {
 
 
 def read_config(keys: Json, places: Mapping[str, Place], owner: str) -> Json:
-    family = str(keys.get("general.architecture"))
-    if family not in FAMILIES:
+    name = str(keys.get("general.architecture"))
+    if not (architecture := ARCHITECTURES.get(name)):
         raise UserError(
-            f"{owner} has the architecture {family}, which is not supported. "
-            f"These are: {', '.join(FAMILIES)}."
+            f"{owner} has the architecture {name}, which is not supported. "
+            f"These are: {', '.join(ARCHITECTURES)}."
         )
-    more = {"attention.rope_pattern": "no_rope_layers"} if family == "smollm3" else {}
-    layers = read_layers(keys, places, owner, more)
+    config = read_layers(keys, places, owner, architecture.keys)
     if "token_embd.weight" not in places:
         raise UserError(f"{owner} lacks the tensor token_embd.weight.")
-    return layers | {
-        "model_type": family,
-        "architectures": [FAMILIES[family][0]],
-        "vocab_size": places["token_embd.weight"].shape[0],
-        "tie_word_embeddings": "output.weight" not in places,
-    }
+    config["model_type"] = architecture.model_type
+    config["vocab_size"] = places["token_embd.weight"].shape[0]
+    config["tie_word_embeddings"] = "output.weight" not in places
+    with naming(owner), explaining_config():
+        architecture.finish(config, places.keys())
+    return config | {"architectures": FAMILIES[config["model_type"]].architectures[:1]}
+
+
+@contextmanager
+def naming(owner: str) -> Iterator[None]:
+    """Rewords what is said of a config.json. vLLM is no way out for a GGUF."""
+    try:
+        yield
+    except UserError as error:
+        reason = str(error).replace("config.json", "its config").removesuffix(" Try --engine vllm.")
+        raise UserError(f"{owner}: {reason}") from error
 
 
 def read_layers(
@@ -89,7 +109,7 @@ def read_layers(
         **_rename(own, names),
         "attention_bias": "blk.0.attn_output.bias" in places,
         "mlp_bias": "blk.0.ffn_up.bias" in places,
-        "rope_parameters": _read_rope(own, places.get(ROPE_DIVISORS)),
+        "rope_parameters": _read_rope(own, places),
     }
 
 
@@ -110,6 +130,7 @@ def describe_layers(config: Json, more: Mapping[str, str]) -> Json:
 def read_sampling_defaults(keys: Json) -> Json:
     """A file holds 0.6 as 0.60000002."""
     found = _rename(within(keys, "general.sampling."), _OF_SAMPLING)
+    found |= _rename(keys, {"tokenizer.ggml.suppress_tokens": "suppress_tokens"})
     return {name: round(one, 6) if isinstance(one, float) else one for name, one in found.items()}
 
 
@@ -117,12 +138,13 @@ def within(keys: Json, prefix: str) -> Json:
     return {key.removeprefix(prefix): one for key, one in keys.items() if key.startswith(prefix)}
 
 
-def _read_rope(own: Json, divisors: Place | None) -> Json:
+def _read_rope(own: Json, places: Mapping[str, Place]) -> Json:
     rope = {"rope_theta": 10_000.0, "rope_type": "linear", **_rename(own, _OF_ROPE)}
     if rope["rope_type"] == "none" or (rope["rope_type"] == "linear" and not rope.get("factor")):
         rope["rope_type"] = "default"
-    if divisors and divisors.format == "F32":
-        rope["divisors"] = np.frombuffer(divisors.read().data, "f4").tolist()
+    for name, key in ROPE_TENSORS.items():
+        if place := places.get(name):
+            rope[key] = np.frombuffer(place.read().data, "f4").tolist() * (place.format == "F32")
     return rope
 
 

@@ -2,29 +2,16 @@
 
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gguf import GGUFReader, GGUFValueType, ReaderField
 
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json
-from paradraft.models.tensors import BLOCK_TYPES, Stored, map_bytes
+from paradraft.models.tensors import BLOCK_TYPES, Place
 
 TYPES = ("F32", "F16", "BF16", *BLOCK_TYPES)
-
-
-class Place(NamedTuple):
-    """Of a tensor."""
-
-    format: str
-    shape: tuple[int, ...]
-    path: Path
-    start: int
-    end: int
-
-    def read(self) -> Stored:
-        return Stored(self.format, self.shape, map_bytes(self.path, self.start, self.end))
 
 
 def read_gguf(parts: list[Path]) -> tuple[Json, dict[str, Place]]:

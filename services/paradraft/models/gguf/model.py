@@ -1,6 +1,7 @@
 """A model in a GGUF, which holds its config, its tokenizer and its weights."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -8,11 +9,13 @@ from tokenizers import Tokenizer
 
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json
-from paradraft.models.gguf.config import read_config, read_sampling_defaults, within
+from paradraft.models.families import describe_model
+from paradraft.models.gguf.config import naming, read_config, read_sampling_defaults, within
 from paradraft.models.gguf.file import read_gguf
 from paradraft.models.gguf.tensors import GgufTensors
 from paradraft.models.gguf.vocabulary import Vocabulary
 from paradraft.models.source import ModelSource
+from paradraft.models.spec import ModelSpec
 from paradraft.models.tensors import BLOCK_TYPES, Stored
 
 
@@ -24,15 +27,17 @@ class GgufModel(ModelSource):
         self.name = name
         self._keys, places = read_gguf(parts)
         self._config = read_config(self._keys, places, name)
-        try:
+        with naming(name):
             spec = self.spec
-        except UserError as error:
-            raise UserError(f"{name}: {error}".replace("config.json", "its config")) from error
-        self._tensors = GgufTensors(places, spec, self._config["model_type"], name)
+        self._tensors = GgufTensors(places, spec, self._keys["general.architecture"], name)
         self.is_quantized = any(place.format in BLOCK_TYPES for place in places.values())
         self._vocabulary = Vocabulary(self._keys, name)
         if (count := len(self._vocabulary.tokens)) > spec.vocab_size:
             raise UserError(f"{name} has {count} tokens, but embeds only {spec.vocab_size}.")
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return replace(describe_model(self._config), gain_offset=0)  # the file's gains have it
 
     @property
     def config(self) -> Json:

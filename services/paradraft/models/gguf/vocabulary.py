@@ -24,6 +24,7 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT_2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
 _GPT_4 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _QWEN = _GPT_4.replace("{1,3}", "")
+_QWEN_3_5 = _QWEN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _TEKKEN = rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 _GPT_4O = rf"(?:{_WORDS}){_SUFFIX}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
@@ -37,6 +38,7 @@ _SPLITTINGS = {
         "smaug-bpe": _Splitting((_GPT_4,), True),  # as SmolLM3's own does, though not llama.cpp
         "dbrx": _Splitting((_GPT_4,)),
         "qwen2 deepseek-r1-qwen megrez": _Splitting((_QWEN,)),
+        "qwen35": _Splitting((_QWEN_3_5,)),
         "tekken pixtral": _Splitting((_TEKKEN,), True, True),
         "gpt-4o llama4": _Splitting((_GPT_4O,)),
         "deepseek-coder": _Splitting(_DEEPSEEK_CODER),
@@ -47,6 +49,7 @@ _SPLITTINGS = {
 _END_TEXTS = {
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<EOT>"),
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+    *("<eos>", "<turn|>", "<|tool_response>"),
 }
 _NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -58,8 +61,8 @@ class Vocabulary:
         self._keys, self._owner = within(keys, "tokenizer.ggml."), owner
         self.tokens: list[str] = self._require("tokens")
         self._types = self._keys.get("token_type") or [TokenType.NORMAL] * len(self.tokens)
-        self._is_sentencepiece = self._keys.get("model") == "llama"
-        usual = {"unknown": 0, "bos": 1, "eos": 2} if self._is_sentencepiece else {}
+        self._is_sentencepiece = self._keys.get("model") in ("llama", "gemma4")
+        usual = {"unknown": 0, "bos": 1, "eos": 2} if self._keys.get("model") == "llama" else {}
         named = {name: self._keys.get(f"{name}_token_id", -1) for name in (*_NAMES, "eot", "eom")}
         ids = range(len(self.tokens))
         self._ids: dict[str, int] = usual | {name: n for name, n in named.items() if n in ids}
@@ -82,8 +85,8 @@ class Vocabulary:
         return frozenset(named + [id_ for id_ in by_text if self._types[id_] != TokenType.NORMAL])
 
     def build_tokenizer(self) -> Tokenizer:
-        if self._keys.get("model") not in ("gpt2", "llama"):
-            raise self._refusal("model", "gpt2 and llama")
+        if self._keys.get("model") not in ("gpt2", "llama", "gemma4"):
+            raise self._refusal("model", "gpt2, llama and gemma4")
         if self._keys.get("normalizer.lowercase"):
             raise self._refusal("normalizer.lowercase", "tokenizers that keep the case")
         typed = [*zip(self.tokens, self._types, strict=True)]
@@ -109,8 +112,7 @@ class Vocabulary:
             )
         if not (splitting := _SPLITTINGS.get(str(self._keys["pre"]))):
             raise self._refusal("pre", ", ".join(sorted(_SPLITTINGS)))
-        merges = [tuple(merge.split(" ")) for merge in self._require("merges")]
-        codec = Tokenizer(BPE(ids, merges, ignore_merges=splitting.keeps_known_words))
+        codec = Tokenizer(BPE(ids, self._read_merges(), ignore_merges=splitting.keeps_known_words))
         splits = [pre_tokenizers.Split(Regex(one), "isolated") for one in splitting.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         codec.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
@@ -120,16 +122,9 @@ class Vocabulary:
         return codec, splitting.adds_bos
 
     def _of_pieces(self, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
-        """SentencePiece joins the two neighbours that make the piece with the best score."""
-        scores = self._require("scores")
-        pieces = [text for text, id_ in ids.items() if self._types[id_] == TokenType.NORMAL]
-        merges = [
-            (piece[:cut], piece[cut:])
-            for piece in sorted(pieces, key=lambda piece: -scores[ids[piece]])
-            for cut in range(1, len(piece))
-            if piece[:cut] in ids and piece[cut:] in ids
-        ]
-        unknown = self.named_tokens["unk_token"]
+        is_listed = self._keys["model"] == "gemma4"
+        merges = self._read_merges() if is_listed else self._derive_merges(ids)
+        unknown = self.named_tokens.get("unk_token")
         codec = Tokenizer(BPE(ids, merges, unk_token=unknown, byte_fallback=True))
         adds_space = bool(self._keys.get("add_space_prefix", True))
         codec.normalizer = normalizers.Sequence(
@@ -138,6 +133,20 @@ class Vocabulary:
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         codec.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * adds_space)
         return codec, True
+
+    def _read_merges(self) -> list[tuple[str, str]]:
+        return [tuple(merge.split(" ")) for merge in self._require("merges")]
+
+    def _derive_merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
+        """SentencePiece joins the two neighbours that make the piece with the best score."""
+        scores = self._require("scores")
+        pieces = [text for text, id_ in ids.items() if self._types[id_] == TokenType.NORMAL]
+        return [
+            (piece[:cut], piece[cut:])
+            for piece in sorted(pieces, key=lambda piece: -scores[ids[piece]])
+            for cut in range(1, len(piece))
+            if piece[:cut] in ids and piece[cut:] in ids
+        ]
 
     def _require(self, name: str) -> list[Any]:
         if not isinstance(found := self._keys.get(name), list):

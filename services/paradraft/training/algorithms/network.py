@@ -49,8 +49,8 @@ class TrainableNetwork(nn.Module, ABC):
         decoder = config.decoder
         self.fc = Linear(config.feature_width, decoder.hidden_size, bias=False)
         layers = (
-            Layer(decoder, mask, config.attention_width(depth), branch_scale)
-            for depth, mask in enumerate(decoder.layers)
+            Layer(decoder, layer, config.attention_width(depth), branch_scale)
+            for depth, layer in enumerate(decoder.layers)
         )
         self.layers = cast(Sequence[Layer], nn.ModuleList(layers))
         self.norm = RMSNorm(decoder.hidden_size, decoder.norm_epsilon)

@@ -48,14 +48,19 @@ class NativeEngine:
         self.max_model_len = max_model_len
         self.vocab_size, self.is_bit_exact = model.config.vocab_size, model.backend.is_bit_exact
         self.stats = EngineStats(weight_bytes=model.weight_bytes)
-        self.pool = BlockPool(model.num_blocks)
+        self.pool = BlockPool(
+            model.capacity,
+            window=model.config.cached_window,
+            max_rows=max_rows,
+            is_shared=caches_prefixes,
+        )
         self.scheduler = Scheduler(
             self.pool, self.stats, max_sequences=max_sequences, max_rows=max_rows
         )
         self.eos_tokens = eos_tokens
         step_costs = cache(partial(profile_steps, model))
         self.driver = Driver(self.vocab_size, lambda: LengthController(step_costs()))
-        self._runner = ModelRunner(model)
+        self._runner = ModelRunner(model, self.pool)
         self._sequences: dict[int, SequenceState] = {}
         self._caches_prefixes = caches_prefixes
         self._pace = Pace(model.num_weights) if keeps_steps_short else None
@@ -68,8 +73,9 @@ class NativeEngine:
         self.driver.switch(choice, between_steps)
 
     def status(self) -> Status:
-        usage = 1 - self.pool.num_free / self.pool.num_blocks
-        return Status(len(self.scheduler.running), usage, self.stats, self.driver.status())
+        return Status(
+            len(self.scheduler.running), self.pool.usage, self.stats, self.driver.status()
+        )
 
     def validate(self, request: Request) -> None:
         request.check(self.vocab_size, self.max_model_len)
@@ -116,7 +122,7 @@ class NativeEngine:
             clock.record(self.stats, round_cost)
 
     def _commit(self, chunk: Chunk, verdict: Verdict) -> Output:
-        sequence, start, end, draft = chunk
+        sequence, _, end, draft = chunk
         if verdict.is_broken:
             return self._break_off(chunk)
         num_known, error = len(sequence.tokens), None
@@ -128,12 +134,10 @@ class NativeEngine:
         except UserError as breakdown:
             error = breakdown
         committed = sequence.tokens[num_known:]
-        sequence.num_computed = len(sequence.tokens) - 1 if committed else end
+        self.pool.advance(sequence, len(sequence.tokens) - 1 if committed else end)
         sequence.num_scored += len(verdict.prompt_logprobs)
         if not sequence.num_uncomputed and not error:  # only the prompt was wanted
             sequence.finish_reason = "length"
-        if self._caches_prefixes:
-            self.pool.publish(sequence, start)
 
         self.stats.generation_tokens += len(committed)
         if draft.tokens and committed:
@@ -156,6 +160,7 @@ class NativeEngine:
         sequence = chunk.sequence
         if chunk.draft.tokens:
             sequence.request = replace(sequence.request, speculation=False)
+            self.scheduler.preempt(sequence)  # a recurrent state has already taken in its anchor
             return Output(sequence.id, [], None)
         self._end(sequence, may_record=False)
         return Output(sequence.id, [], None, error=BrokenModelError())
@@ -174,7 +179,7 @@ class NativeEngine:
 
     def _draft(self, stepped: list[SequenceState], layers: tuple[int, ...]) -> bool:
         """False if no sequence wants a draft."""
-        decoding = [s for s in stepped if s.id in self._sequences and s.num_uncomputed == 1]
+        decoding = [s for s in stepped if s.blocks and s.num_uncomputed == 1]
         drafting = [s for s in decoding if s.request.speculation and s.num_remaining > 1]
         inputs = [
             DraftInput(

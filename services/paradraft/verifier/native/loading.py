@@ -3,12 +3,12 @@
 import logging
 
 from paradraft.core.errors import UserError
-from paradraft.core.settings.engine import (
-    EngineSettings,
-)
+from paradraft.core.settings.engine import EngineSettings
+from paradraft.inference.cache_plan import CachePlan
 from paradraft.inference.model import LanguageModel
-from paradraft.kernels.backend import BLOCK_SIZE, Backend, blocks_for
+from paradraft.kernels.backend import BLOCK_SIZE, Backend, Capacity
 from paradraft.models.source import ModelSource
+from paradraft.models.spec import ModelSpec
 from paradraft.models.weights import ModelWeights
 from paradraft.verifier.native.engine import NativeEngine
 
@@ -21,38 +21,42 @@ USUAL_ROWS = {"cpu": 384, "cuda": 1024}
 def load_engine(
     model: ModelSource, settings: EngineSettings, backend: Backend, quantization: str | None = None
 ) -> NativeEngine:
-    config = model.served_spec(quantization)  # refuses a model before its weights download
-    num_blocks, max_model_len = size_cache(
-        settings, config.rope.max_positions, backend.bytes_per_block(config)
-    )
+    # It refuses a model before its weights download.
+    config = model.served_spec(quantization, settings.max_model_len)
+    capacity, max_model_len = size_cache(settings, plan_cache(settings, config, backend))
     return NativeEngine(
-        LanguageModel(ModelWeights(model, quantization), config, backend, num_blocks),
+        LanguageModel(ModelWeights(model, quantization), config, backend, capacity),
         eos_tokens=model.eos_tokens,
         max_model_len=max_model_len,
         max_sequences=settings.max_num_seqs or USUAL_SEQUENCES[backend.device.type],
-        max_rows=settings.max_num_batched_tokens or USUAL_ROWS[backend.device.type],
+        max_rows=_choose_max_rows(settings, backend),
         caches_prefixes=settings.enable_prefix_caching,
         keeps_steps_short=not settings.max_num_batched_tokens,
     )
 
 
-def size_cache(
-    settings: EngineSettings, max_positions: int, bytes_per_block: int
-) -> tuple[int, int]:
-    """The number of blocks, and the longest sequence, which always fits them."""
-    length = settings.max_model_len or max_positions
-    if length > max_positions:
-        raise UserError(f"--max-model-len {length} exceeds the model's limit of {max_positions}.")
-    needed = blocks_for(length) * bytes_per_block
-    budget = settings.choose_cache_bytes(needed)
-    num_blocks = budget // bytes_per_block
-    if needed <= budget:
-        return num_blocks, length
-    if settings.max_model_len or not num_blocks:
+def plan_cache(settings: EngineSettings, config: ModelSpec, backend: Backend) -> CachePlan:
+    if (length := settings.max_model_len or config.max_length) > config.max_length:
         raise UserError(
-            f"A sequence of {length} tokens needs a KV cache of {needed} bytes, not {budget}. "
-            "Raise --kv-cache-memory-bytes or lower --max-model-len."
+            f"--max-model-len {length} exceeds the model's limit of {config.max_length}."
         )
-    length = num_blocks * BLOCK_SIZE
+    return CachePlan(config, backend, length, _choose_max_rows(settings, backend))
+
+
+def size_cache(settings: EngineSettings, plan: CachePlan) -> tuple[Capacity, int]:
+    """With the longest sequence, which always fits it."""
+    budget = settings.choose_cache_bytes(plan.wanted_bytes)
+    capacity = plan.divide(budget, may_shorten=not settings.max_model_len)
+    if (length := capacity.blocks * BLOCK_SIZE) >= plan.length:
+        return capacity, plan.length
+    if settings.max_model_len or not length:
+        raise UserError(
+            f"A sequence of {plan.length} tokens needs a KV cache of {plan.min_bytes} bytes, "
+            f"not {budget}. Raise --kv-cache-memory-bytes or lower --max-model-len."
+        )
     log.warning("The KV cache limits the context to %d tokens; see --max-model-len.", length)
-    return num_blocks, length
+    return capacity, length
+
+
+def _choose_max_rows(settings: EngineSettings, backend: Backend) -> int:
+    return settings.max_num_batched_tokens or USUAL_ROWS[backend.device.type]

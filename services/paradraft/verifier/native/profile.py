@@ -15,7 +15,7 @@ MAX_PASSES, ENOUGH_SECONDS = 5, 0.3
 
 def profile_steps(model: LanguageModel) -> StepCosts:
     """Writes to the KV cache, which must not hold a sequence yet."""
-    sizes = [size for size in SIZES if size <= model.num_blocks * BLOCK_SIZE]
+    sizes = [size for size in SIZES if size <= model.capacity.blocks * BLOCK_SIZE]
     fastest: dict[int, float] = {}
     began = time.perf_counter()
     for num_passes in range(MAX_PASSES):
@@ -35,8 +35,9 @@ def profile_steps(model: LanguageModel) -> StepCosts:
 
     # Contexts long enough to time would take seconds to fill, so attention starts as a proportion.
     config, num_weights = model.config, model.num_weights
-    bytes_per_key = model.backend.bytes_per_block(config) / BLOCK_SIZE
-    products_per_key = 2 * config.num_layers * config.num_heads * config.head_dim
+    bytes_per_key = model.backend.unit_bytes(config).blocks / BLOCK_SIZE
+    growing = (one for one in config.attentions if not config.slides(one))
+    products_per_key = sum(2 * one.num_heads * one.head_dim for one in growing)
     return StepCosts(
         by_rows,
         per_key=measured[1] * bytes_per_key / (2 * num_weights),

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from paradraft.core.generation import Logprobs
 from paradraft.core.sampling import GREEDY, Draw
+from paradraft.inference.block_pool import BlockPool
 from paradraft.inference.model import LanguageModel
-from paradraft.kernels.backend import Backend, Span
+from paradraft.kernels.backend import Backend
 from paradraft.speculation.states import StateRows
 from paradraft.verifier.native.scheduler import Chunk
 from paradraft.verifier.native.scoring import score_prompt
@@ -30,8 +31,8 @@ class Verdict(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, model: LanguageModel) -> None:
-        self.model = model
+    def __init__(self, model: LanguageModel, pool: BlockPool) -> None:
+        self.model, self._pool = model, pool
         self._taps = self._make_tap_cache(())
 
     @property
@@ -54,7 +55,7 @@ class ModelRunner:
             tokens += draft.tokens
             num_rows, num_draws = chunk.num_rows, chunk.num_draws
             num_unread = 0 if sequence.is_scoring_prompt else num_rows - num_draws
-            spans.append(Span(sequence.blocks, start, start, num_rows, num_unread))
+            spans.append(self._pool.begin_pass(sequence, start, num_rows, num_unread))
             drawing_rows += range(len(tokens) - num_draws, len(tokens))
 
         backend = self.model.backend
@@ -103,7 +104,7 @@ class ModelRunner:
 
     def _make_tap_cache(self, layers: tuple[int, ...]) -> TapCache:
         model = self.model
-        return TapCache(layers, model.num_blocks, model.config.hidden_size, model.backend)
+        return TapCache(layers, model.capacity.blocks, model.config.hidden_size, model.backend)
 
 
 def _plan_draws(

@@ -62,17 +62,25 @@ class Scheduler:
         budget = min(self._max_rows, len(self.running) + (max_prompt_rows or self._max_rows))
         while budget and (len(chunks) < len(self.running) or self._admit_next()):
             sequence = self.running[len(chunks)]
-            end = min(len(sequence.tokens), sequence.num_computed + budget)
+            end = self._pool.limit(
+                sequence, min(len(sequence.tokens), sequence.num_computed + budget)
+            )
             if self._pool.grow(sequence, end):
                 chunks.append(Chunk(sequence, sequence.num_computed, end))
                 budget -= chunks[-1].num_rows
             else:
-                self._preempt_newest()
+                self.preempt(self.running[-1])
         return self._add_drafts(chunks, self._max_rows - sum(chunk.num_rows for chunk in chunks))
 
     def remove(self, sequence: SequenceState) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self._pool.release(sequence)
+
+    def preempt(self, sequence: SequenceState) -> None:
+        self.remove(sequence)
+        sequence.draft = NO_DRAFT
+        self.waiting.appendleft(sequence)
+        self._stats.preemptions += 1
 
     def _add_drafts(self, chunks: list[Chunk], budget: int) -> list[Chunk]:
         """Drafts take only the rows and blocks that are left over, so they never delay anyone.
@@ -107,10 +115,3 @@ class Scheduler:
         self._stats.prefix_cache_queries += len(sequence.tokens)
         self._stats.prefix_cache_hits += sequence.num_computed
         return True
-
-    def _preempt_newest(self) -> None:
-        sequence = self.running.pop()
-        sequence.draft = NO_DRAFT
-        self._pool.release(sequence)
-        self.waiting.appendleft(sequence)
-        self._stats.preemptions += 1

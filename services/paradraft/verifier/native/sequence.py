@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from paradraft.core.generation import FinishReason, Request
-from paradraft.inference.block_pool import CachedText
+from paradraft.inference.cached_text import CachedText
 from paradraft.speculation.interface import NO_DRAFT, Brief, Draft
 from paradraft.verifier.native.logits_processor import LogitsProcessor
 

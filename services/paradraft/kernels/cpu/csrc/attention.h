@@ -16,11 +16,9 @@ typedef struct {
 typedef struct {
     const Pass *pass;
     QueryTile *tiles;
-    int num_tiles;
     int score_stride;
     float *scores; /* [thread][query][score_stride] */
-    float *output; /* [row][head][head_dim] */
-} Attention;
+} Attending;
 
 typedef struct {
     int first, end;
@@ -58,31 +56,47 @@ KERNEL void accumulate(Tile tile, const float *input, size_t input_stride, const
 #undef ACCUMULATE
 }
 
-KERNEL void plan_tiles(Attention *attention, const Batch *batch) {
-    const Decoder *decoder = attention->pass->decoder;
-    int first = 0;
+INLINE int group_size(const Pass *pass) {
+    return pass->layer->attention.num_heads / pass->layer->attention.num_kv_heads;
+}
+
+/* Gives their number. */
+INLINE int plan_tiles(const Attending *job) {
+    const Pass *pass = job->pass;
+    const Batch *batch = pass->batch;
+    int first = 0, num_tiles = 0;
     for (const Span *span = batch->spans; span < batch->spans + batch->num_spans; span++) {
-        int end = first + span->num_rows * group_size(decoder);
-        for (int kv_head = 0; kv_head < decoder->num_kv_heads; kv_head++)
+        int end = first + span->num_rows * group_size(pass);
+        for (int kv_head = 0; kv_head < pass->layer->attention.num_kv_heads; kv_head++)
             for (int query = first, count; query < end; query += count) {
                 count = next_tile_rows(end - query);
-                attention->tiles[attention->num_tiles++] = (QueryTile){kv_head, query, count};
+                if (is_needed(pass, (query + count - 1) / group_size(pass)))
+                    job->tiles[num_tiles++] = (QueryTile){kv_head, query, count};
             }
         first = end;
     }
+    return num_tiles;
 }
 
 INLINE KeyRange visible_keys(const Pass *pass, int query) {
-    const Row *row = &pass->rows[query / group_size(pass->decoder)];
-    const Layer *layer = pass->layer;
-    return (KeyRange){layer->window ? max(0, row->place + 1 - layer->window) : 0,
-                      layer->causal ? row->place + 1 : row->span_end};
+    const Row *row = &pass->rows[query / group_size(pass)];
+    const Attention *attention = &pass->layer->attention;
+    return (KeyRange){attention->window ? max(0, row->place + 1 - attention->window) : 0,
+                      attention->causal ? row->place + 1 : row->span->start + row->span->num_rows};
 }
 
-INLINE void score_keys(const Attention *attention, QueryTile tile, const int32_t *blocks,
+INLINE float scale_of_scores(const Pass *pass, const Row *row) {
+    const Attention *attention = &pass->layer->attention;
+    const Rope *rope = &pass->decoder->ropes[max(0, attention->rope)];
+    if (attention->rope < 0 || !rope->query_growth) return attention->scale;
+    int position = row->span->position + row->place - row->span->start;
+    return attention->scale * (1 + rope->query_growth * log1pf(position / rope->trained_positions));
+}
+
+INLINE void score_keys(const Attending *job, QueryTile tile, const int32_t *blocks,
                        KeyRange keys, const float *queries, float *scores) {
-    const Pass *pass = attention->pass;
-    int head_dim = pass->decoder->head_dim, first_block = keys.first / BLOCK_SIZE;
+    const Pass *pass = job->pass;
+    int head_dim = pass->layer->attention.head_dim, first_block = keys.first / BLOCK_SIZE;
     int last_block = (keys.end - 1) / BLOCK_SIZE;
     Slice slice = {pass->decoder->cache_format, .stride = BLOCK_SIZE, .depth = head_dim};
     size_t size = bytes_of(slice.format);
@@ -96,7 +110,7 @@ INLINE void score_keys(const Attention *attention, QueryTile tile, const int32_t
         clear(sums);
         accumulate(sums, queries, head_dim, &slice, tile.num_queries);
         for (int i = 0; i < tile.num_queries; i++)
-            memcpy(scores + i * attention->score_stride + key, sums[i], sizeof sums[i]);
+            memcpy(scores + i * job->score_stride + key, sums[i], sizeof sums[i]);
     }
 }
 
@@ -117,10 +131,10 @@ INLINE float weigh_keys(float *scores, KeyRange covered, KeyRange visible, float
     return sum_of_lanes(total);
 }
 
-INLINE void mix_values(const Attention *attention, QueryTile tile, const int32_t *blocks,
+INLINE void mix_values(const Attending *job, QueryTile tile, const int32_t *blocks,
                        KeyRange keys, const float *weights, Tile *sums) {
-    const Pass *pass = attention->pass;
-    int width = pass->decoder->padded_head_dim, last_block = (keys.end - 1) / BLOCK_SIZE;
+    const Pass *pass = job->pass;
+    int width = pass->layer->attention.padded_head_dim, last_block = (keys.end - 1) / BLOCK_SIZE;
     Slice slice = {pass->decoder->cache_format, .stride = width};
     size_t size = bytes_of(slice.format);
     for (int key = keys.first; key < keys.end; key += slice.depth) {
@@ -131,44 +145,50 @@ INLINE void mix_values(const Attention *attention, QueryTile tile, const int32_t
         for (int column = 0; column < width; column += PANEL_WIDTH) {
             slice.data = values + column * size;
             slice.upcoming[0] = slice.upcoming[1] = next + column * BLOCK_SIZE * size;
-            accumulate(sums[column / PANEL_WIDTH], weights + key, attention->score_stride, &slice,
+            accumulate(sums[column / PANEL_WIDTH], weights + key, job->score_stride, &slice,
                        tile.num_queries);
         }
     }
 }
 
-KERNEL void attend_tile(const void *job, int task, int thread) {
-    const Attention *attention = job;
-    const Pass *pass = attention->pass;
-    const Decoder *decoder = pass->decoder;
-    QueryTile tile = attention->tiles[task];
-    int group = group_size(decoder), head_dim = decoder->head_dim;
-    if (!is_needed(pass, (tile.first_query + tile.num_queries - 1) / group)) return;
-    const int32_t *blocks = pass->rows[tile.first_query / group].blocks;
+KERNEL void attend_tile(const void *argument, int task, int thread) {
+    const Attending *job = argument;
+    const Pass *pass = job->pass;
+    const Attention *attention = &pass->layer->attention;
+    QueryTile tile = job->tiles[task];
+    int group = group_size(pass), head_dim = attention->head_dim;
+    const int32_t *blocks = blocks_of(pass, tile.first_query / group);
     KeyRange keys = {visible_keys(pass, tile.first_query).first,
                      visible_keys(pass, tile.first_query + tile.num_queries - 1).end};
 
-    float queries[TILE_ROWS * head_dim], totals[TILE_ROWS], *outputs[TILE_ROWS];
+    float queries[TILE_ROWS * head_dim], totals[TILE_ROWS], *outputs[TILE_ROWS], *gates[TILE_ROWS];
     for (int i = 0; i < tile.num_queries; i++) {
         size_t row = (tile.first_query + i) / group;
         int head = tile.kv_head * group + (tile.first_query + i) % group;
-        position_head(pass, row, head_of(pass, row, head), pass->layer->query_norm,
-                      queries + i * head_dim);
-        outputs[i] = attention->output + (row * decoder->num_heads + head) * head_dim;
+        position_head(pass, row, head_of(pass, row, head), attention->query_norm, queries + i * head_dim);
+        outputs[i] = pass->mixed + (row * attention->num_heads + head) * head_dim;
+        gates[i] = head_of(pass, row + 1, head - attention->num_heads); /* they end the row */
     }
 
-    float *scores = attention->scores + (size_t)thread * TILE_ROWS * attention->score_stride;
-    score_keys(attention, tile, blocks, keys, queries, scores);
-    for (int i = 0; i < tile.num_queries; i++)
-        totals[i] = weigh_keys(scores + i * attention->score_stride, keys,
-                               visible_keys(pass, tile.first_query + i), 1 / sqrtf(head_dim));
+    float *scores = job->scores + (size_t)thread * TILE_ROWS * job->score_stride;
+    score_keys(job, tile, blocks, keys, queries, scores);
+    for (int i = 0, query = tile.first_query; i < tile.num_queries; i++, query++)
+        totals[i] = weigh_keys(scores + i * job->score_stride, keys, visible_keys(pass, query),
+                               scale_of_scores(pass, &pass->rows[query / group]));
 
-    int num_panels = decoder->padded_head_dim / PANEL_WIDTH;
+    int num_panels = attention->padded_head_dim / PANEL_WIDTH;
     Tile sums[num_panels];
     for (int panel = 0; panel < num_panels; panel++) clear(sums[panel]);
-    mix_values(attention, tile, blocks, keys, scores, sums);
+    mix_values(job, tile, blocks, keys, scores, sums);
     for (int i = 0; i < tile.num_queries; i++)
-        for (int d = 0; d < head_dim; d += LANES)
-            store_some(outputs[i] + d, sums[d / PANEL_WIDTH][i][d / LANES % 2] / totals[i],
-                       head_dim - d);
+        for (int d = 0; d < head_dim; d += LANES) {
+            Vector mixed = sums[d / PANEL_WIDTH][i][d / LANES % 2] / totals[i];
+            if (attention->has_gate) mixed = times_sigmoid(mixed, load_some(gates[i] + d, head_dim - d, 0));
+            store_some(outputs[i] + d, mixed, head_dim - d);
+        }
+}
+
+KERNEL void attend(Pool *pool, const Attending *job) {
+    if (job->pass->layer->attention.owns_cache) cache_keys_and_values(pool, job->pass);
+    parallel_for(pool, plan_tiles(job), attend_tile, job);
 }

@@ -44,7 +44,7 @@ INLINE void advance(const Chain *chain, Span *spans, int num_spans, float *state
         normalize(last, chain->final_norm, normed + i * width, width, chain->decoder->norm_epsilon);
         memmove(states + i * width, chain->norm_output ? normed + i * width : last,
                 width * sizeof(float));
-        spans[i] = (Span){1, span.start + span.num_rows, span.position + span.num_rows, span.table};
+        spans[i] = (Span){1, span.start + span.num_rows, span.position + span.num_rows, {span.tables[0]}};
     }
 }
 
@@ -68,7 +68,7 @@ KERNEL int draft_chain(Pool *pool, const Chain *chain, const Batch *context, flo
     float *inputs = allocate_floats(context->num_rows * 2 * width);
     float *logits = allocate_floats(count * vocabulary);
     int failed = !(spans && drawn && inputs && logits);
-    Batch batch = {spans, context->blocks, count, context->num_rows};
+    Batch batch = {spans, context->blocks, NULL, count, context->num_rows};
     if (!failed) memcpy(spans, context->spans, count * sizeof(Span));
 
     int step = 0;

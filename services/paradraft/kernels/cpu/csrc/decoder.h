@@ -2,95 +2,107 @@
 #pragma once
 
 #include "attention.h"
-#include "linear.h"
+#include "mlp.h"
+#include "recurrent.h"
 
-INLINE int begin_pass(Pass *pass, const Decoder *decoder, const Batch *batch) {
-    size_t num_rows = batch->num_rows;
-    *pass = (Pass){
-        .decoder = decoder,
-        .num_rows = batch->num_rows,
-        .rows = malloc(num_rows * sizeof(Row)),
-        .rotations = allocate_floats(num_rows * decoder->head_dim),
-        .qkv = allocate_floats(num_rows * qkv_width(decoder)),
-    };
-    if (!pass->rows || !pass->rotations || !pass->qkv) return 0;
-    locate_rows(pass, batch);
-    return 1;
+/* The jobs of a pass, whose memory is one allocation. What a model leaves unused is never touched. */
+typedef struct {
+    Pass pass;
+    Attending attending;
+    Recurring recurring;
+    Workbench bench;
+    char *memory;
+    size_t num_bytes;
+} Work;
+
+INLINE void *take(Work *work, size_t count, size_t size) {
+    size_t first = work->num_bytes;
+    work->num_bytes += (count * size / CACHE_LINE + 1) * CACHE_LINE;
+    return work->memory ? work->memory + first : NULL;
 }
 
-INLINE void end_pass(Pass *pass) {
-    free(pass->rows);
-    free(pass->rotations);
-    free(pass->qkv);
-}
-
-INLINE int begin_attention(Attention *attention, const Pass *pass, const Batch *batch,
-                           int num_threads) {
-    int longest = 0;
-    for (int i = 0; i < batch->num_spans; i++)
-        longest = max(longest, batch->spans[i].start + batch->spans[i].num_rows);
-    size_t num_queries = (size_t)batch->num_rows * pass->decoder->num_heads;
-    int score_stride = round_up(longest, BLOCK_SIZE) + 16; /* spreads rows over the cache sets */
-    *attention = (Attention){
-        .pass = pass,
-        .tiles = malloc(num_queries * sizeof(QueryTile)),
-        .score_stride = score_stride,
-        .scores = allocate_floats((size_t)num_threads * TILE_ROWS * score_stride),
-        .output = allocate_floats(num_queries * pass->decoder->head_dim),
-    };
-    if (!attention->tiles || !attention->scores || !attention->output) return 0;
-    plan_tiles(attention, batch);
-    return 1;
-}
-
-INLINE void end_attention(Attention *attention) {
-    free(attention->tiles);
-    free(attention->scores);
-    free(attention->output);
-}
-
-/* It may leave out the heads before first_head. */
-INLINE void project_heads(Pool *pool, const Pass *pass, const float *input, int first_head) {
-    const Matrix *parts = pass->layer->qkv;
-    for (int part = 0, column = 0; part < 3; column += parts[part++].num_outputs) {
-        int first_panel = max(0, first_head * pass->decoder->head_dim - column) / PANEL_WIDTH;
-        run_product(pool, (Product){&parts[part], input, pass->qkv + column,
-                                    qkv_width(pass->decoder), pass->num_rows, OVERWRITE, first_panel});
+/* Without memory, it only counts the bytes. */
+KERNEL void lay_out(Work *work, Pool *pool, const Decoder *decoder, const Batch *batch) {
+    size_t num_rows = batch->num_rows, num_steps = num_rows, longest = 0;
+    for (const Span *span = batch->spans; span < batch->spans + batch->num_spans; span++) {
+        longest = max(longest, span->start + span->num_rows);
+        num_steps += span->num_replayed;
     }
+    int score_stride = round_up(longest, BLOCK_SIZE) + 16; /* spreads rows over the cache sets */
+    size_t narrow = decoder->hidden_size * sizeof(float), wide = decoder->max_width * sizeof(float);
+    work->num_bytes = 0;
+    work->pass = (Pass){decoder, batch, .rows = take(work, num_rows, sizeof(Row))};
+    work->pass.rotations = take(work, num_rows, offset_of_rope(decoder, MAX_ROPES) * sizeof(float));
+    work->pass.projected = take(work, num_rows, wide), work->pass.mixed = take(work, num_rows, wide);
+    work->attending = (Attending){&work->pass, .score_stride = score_stride};
+    work->attending.tiles = take(work, num_rows * decoder->max_heads, sizeof(QueryTile));
+    work->attending.scores = take(work, pool_size(pool) * TILE_ROWS, score_stride * sizeof(float));
+    work->recurring = (Recurring){&work->pass, take(work, batch->num_spans, sizeof(Stretch))};
+    work->recurring.steps = take(work, num_steps, wide);
+
+    Workbench *bench = &work->bench;
+    *bench = (Workbench){pool, decoder};
+    float **as_stream[] = {&bench->normed, &bench->change, &bench->mixture, &bench->inputs, &bench->outputs};
+    for (size_t i = 0; i < sizeof as_stream / sizeof *as_stream; i++) *as_stream[i] = take(work, num_rows, narrow);
+    bench->gated = take(work, num_rows, wide), bench->shares = take(work, num_rows, wide);
 }
 
-/* All that follows attention, for consecutive rows. */
-INLINE void finish_layer(Pool *pool, const Pass *pass, const float *attended, float *hidden,
-                         float *normed, float *gated, int num_rows) {
+INLINE int begin_work(Work *work, Pool *pool, const Decoder *decoder, const Batch *batch) {
+    work->memory = NULL;
+    lay_out(work, pool, decoder, batch);
+    if (!(work->memory = aligned_alloc(CACHE_LINE, work->num_bytes))) return 0;
+    lay_out(work, pool, decoder, batch);
+    locate_rows(&work->pass);
+    Stretch next = {0, 0};
+    for (int i = 0; i < batch->num_spans; i++) {
+        work->recurring.stretches[i] = next;
+        next.first_row += batch->spans[i].num_rows;
+        next.first_step += batch->spans[i].num_replayed + batch->spans[i].num_rows;
+    }
+    return 1;
+}
+
+/* It may leave out the columns before first_column. */
+INLINE void project(Pool *pool, Pass *pass, const float *input, int first_column) {
+    const Matrix *parts = pass->layer->inputs;
+    pass->projected_width = 0;
+    for (int part = 0; part < 4; part++) pass->projected_width += parts[part].num_outputs;
+    for (int part = 0, column = 0; part < 4; column += parts[part++].num_outputs)
+        run_product(pool, (Product){&parts[part], input, pass->projected + column, pass->projected_width,
+                                    pass->batch->num_rows, OVERWRITE,
+                                    max(0, first_column - column) / PANEL_WIDTH});
+}
+
+/* All that follows the mixer, for consecutive rows. */
+INLINE void finish_layer(Work *work, float *hidden, size_t first_row, int num_rows) {
+    const Pass *pass = &work->pass;
     const Layer *layer = pass->layer;
-    multiply(pool, &layer->output, attended, hidden, num_rows, ADD_TO_OUTPUT);
-    rms_norm(pool, hidden, layer->mlp_norm, normed, num_rows, pass->decoder->hidden_size,
-             pass->decoder->norm_epsilon);
-    multiply(pool, &layer->gate, normed, gated, num_rows, OVERWRITE);
-    multiply(pool, &layer->up, normed, gated, num_rows, GATE_BY_OUTPUT);
-    multiply(pool, &layer->down, gated, hidden, num_rows, ADD_TO_OUTPUT);
+    size_t width = pass->decoder->hidden_size, own_width = layer->own_down.num_inputs;
+    size_t stride = own_width * pass->decoder->num_layers, depth = layer - pass->decoder->layers;
+    float *stream = hidden + first_row * width;
+    work->bench.num_rows = num_rows;
+    add_product(&work->bench, &layer->output, pass->mixed + first_row * layer->output.num_inputs,
+                layer->after_mixer_norm, stream);
+    feed_forward(&work->bench, layer, stream);
+    if (own_width)
+        add_own_input(&work->bench, layer, pass->batch->layer_inputs + first_row * stride + depth * own_width,
+                      stride, stream);
+    if (layer->scale != 1) rescale(stream, layer->scale, stream, num_rows * width);
 }
 
-INLINE void run_layer(Pool *pool, const Attention *attention, float *hidden, const float *input,
-                      float *normed, float *gated) {
-    const Pass *pass = attention->pass;
-    const Decoder *decoder = pass->decoder;
-    size_t num_rows = pass->num_rows, width = decoder->hidden_size;
-
-    if (!input)
-        rms_norm(pool, hidden, pass->layer->attention_norm, normed, num_rows, width,
-                 decoder->norm_epsilon);
-    project_heads(pool, pass, input ? input : normed, 0);
+INLINE void run_layer(Pool *pool, Work *work, float *hidden, const float *input) {
+    Pass *pass = &work->pass;
+    int num_rows = work->bench.num_rows = pass->batch->num_rows;
+    if (!input) norm_rows(&work->bench, hidden, pass->layer->mixer_norm, work->bench.normed);
+    project(pool, pass, input ? input : work->bench.normed, 0);
     double began = now();
-    cache_keys_and_values(pool, pass);
-    parallel_for(pool, attention->num_tiles, attend_tile, attention);
+    if (pass->layer->recurrent.memory) recur(pool, &work->recurring);
+    else attend(pool, &work->attending);
     pool_seconds(pool)->attention += now() - began;
 
-    for (size_t first = 0, end = 0; first < num_rows; first = ++end) {
+    for (int first = 0, end = 0; first < num_rows; first = ++end) {
         while (end < num_rows && is_needed(pass, end)) end++;
-        if (end > first)
-            finish_layer(pool, pass, attention->output + first * decoder->num_heads * decoder->head_dim,
-                         hidden + first * width, normed, gated, end - first);
+        if (end > first) finish_layer(work, hidden, first, end - first);
     }
 }
 
@@ -98,14 +110,9 @@ KERNEL int forward(Pool *pool, const Decoder *decoder, const Batch *batch, float
                    const float *first_input, const int32_t *tap_layers, int num_taps, float *taps) {
     size_t num_rows = batch->num_rows, width = decoder->hidden_size;
     double began = now();
-    Pass pass;
-    Attention attention = {0};
-    float *normed = allocate_floats(num_rows * width);
-    float *gated = allocate_floats(num_rows * decoder->intermediate_size);
-    int allocated = begin_pass(&pass, decoder, batch) &&
-                    begin_attention(&attention, &pass, batch, pool_size(pool)) && normed && gated;
-
-    for (int depth = 0, tap = 0; allocated; depth++) {
+    Work work;
+    if (!begin_work(&work, pool, decoder, batch)) return -1;
+    for (int depth = 0, tap = 0;; depth++) {
         if (tap < num_taps && tap_layers[tap] == depth) {
             for (size_t row = 0; row < num_rows; row++)
                 memcpy(taps + (row * num_taps + tap) * width, hidden + row * width,
@@ -113,28 +120,24 @@ KERNEL int forward(Pool *pool, const Decoder *decoder, const Batch *batch, float
             tap++;
         }
         if (depth == decoder->num_layers) break;
-        pass.layer = &decoder->layers[depth];
-        pass.is_final = depth == decoder->num_layers - 1 && tap == num_taps;
-        run_layer(pool, &attention, hidden, depth ? NULL : first_input, normed, gated);
+        work.pass.layer = &decoder->layers[depth];
+        work.pass.is_final = depth >= decoder->last_writer && tap == num_taps;
+        run_layer(pool, &work, hidden, depth ? NULL : first_input);
     }
-
-    end_attention(&attention);
-    end_pass(&pass);
-    free(normed);
-    free(gated);
+    free(work.memory);
     pool_seconds(pool)->decoder += now() - began;
-    return allocated ? 0 : -1;
+    return 0;
 }
 
 KERNEL int store_context(Pool *pool, const Decoder *decoder, const Batch *batch,
                          const float *context) {
-    Pass pass;
-    int allocated = begin_pass(&pass, decoder, batch);
-    for (int depth = 0; allocated && depth < decoder->num_layers; depth++) {
-        pass.layer = &decoder->layers[depth];
-        project_heads(pool, &pass, context, decoder->num_heads);
-        cache_keys_and_values(pool, &pass);
+    Work work;
+    if (!begin_work(&work, pool, decoder, batch)) return -1;
+    for (int depth = 0; depth < decoder->num_layers; depth++) {
+        const Attention *attention = &(work.pass.layer = &decoder->layers[depth])->attention;
+        project(pool, &work.pass, context, attention->num_heads * attention->head_dim);
+        cache_keys_and_values(pool, &work.pass);
     }
-    end_pass(&pass);
-    return allocated ? 0 : -1;
+    free(work.memory);
+    return 0;
 }

@@ -11,6 +11,7 @@
 #include "pool.h"
 
 #define BLOCK_SIZE 32 /* tokens in a KV block */
+#define MAX_ROPES 2
 
 #define NUM_STREAMS 4
 #define GROUP_SIZE 32      /* inputs that are rounded together */
@@ -41,6 +42,7 @@ typedef struct {
     size_t stream_bytes;
     int32_t num_inputs, num_outputs, zero_point;
     Format format;
+    float cap; /* that the outputs approach smoothly, unless it is 0 */
 } Matrix;
 
 /* An output head, with a rough copy that can rule out nearly every token. */
@@ -50,40 +52,83 @@ typedef struct {
     const float *error_bounds;
 } Head;
 
+/* From here to Layer, ../../../models/spec.py and layers.py say what the fields mean. A part that
+ * a layer lacks is NULL, or all zeros. */
 typedef struct {
-    Matrix qkv[3]; /* neighbours of one format are joined, which leaves the last ones empty */
-    Matrix output, gate, up, down;
-    const float *attention_norm, *mlp_norm;
-    const float *query_norm, *key_norm; /* or NULL */
-    /* Its part of the first block. A block has all layers, so short texts touch few pages:
-     * [block][layer][kv head]: keys [padded dim][token], values [token][padded dim] */
+    const float *inverse_frequencies;
+    int32_t width, trained_positions;
+    float magnitude, query_growth;
+} Rope;
+
+typedef struct {
+    const float *query_norm, *key_norm;
+    /* Its part of the first block. A block has all layers of its kind, so short texts touch few
+     * pages: [block][layer][kv head]: keys [padded dim][token], values [token][padded dim] */
     char *cache;
-    int32_t window; /* a row sees keys fewer than this many places back; 0 for all */
-    int32_t causal; /* otherwise a row also sees the rest of its span */
-    int32_t has_rope;
+    size_t block_bytes;
+    int32_t num_heads, num_kv_heads, head_dim, padded_head_dim, window, causal;
+    int32_t has_values, norms_values, has_gate;
+    int32_t rope; /* among the decoder's, or -1 */
+    int32_t slides, owns_cache;
+    float scale;
+} Attention;
+
+typedef struct {
+    const float *kernel, *decay_rates, *step_biases, *norm;
+    /* Its part of the first state: matrices [value head][panel][key dim][column], and then its log */
+    float *memory;
+    size_t state_floats;
+    int32_t num_key_heads, num_value_heads, key_dim, value_dim, kernel_size, cycles_key_heads;
+} Recurrent;
+
+typedef struct {
+    Matrix gate, up, down;
+} Mlp;
+
+typedef struct {
+    const Mlp *each;
+    Matrix router, mlp_gate;
+    const float *scales, *router_norm, *input_norm, *output_norm, *mlp_output_norm;
+    int32_t num_chosen, renormalises;
+} Experts;
+
+typedef struct {
+    Matrix inputs[4]; /* neighbours of one format are joined, which leaves the last ones empty */
+    Matrix output;
+    Attention attention;
+    Recurrent recurrent;
+    Mlp mlp;
+    Experts experts;
+    Matrix own_gate, own_down;
+    const float *mixer_norm, *after_mixer_norm, *mlp_norm, *after_mlp_norm, *after_own_norm;
+    float scale;
 } Layer;
 
 typedef struct {
     const Layer *layers;
-    const float *inverse_frequencies;
-    int32_t num_layers, hidden_size, intermediate_size;
-    int32_t num_heads, num_kv_heads, head_dim, padded_head_dim;
+    Rope ropes[MAX_ROPES];
+    int32_t num_layers, hidden_size, has_gelu;
+    int32_t last_writer; /* the last layer that puts anything in the cache */
+    int32_t max_width;   /* of any matrix's inputs or outputs, joined as a mixer's are */
+    int32_t max_heads;
     Format cache_format; /* FP32 or FP16 */
-    float norm_epsilon, rope_magnitude;
+    float norm_epsilon;
 } Decoder;
 
 /* Consecutive rows of one sequence. */
 typedef struct {
     int32_t num_rows;
-    int32_t start;    /* the first row's place in the sequence's cache */
-    int32_t position; /* the first row's RoPE position */
-    int32_t table;    /* where the sequence's blocks begin in Batch.blocks */
-    int32_t num_unread; /* leading rows of which the last layer need only cache keys and values */
+    int32_t start;      /* the first row's place in the sequence's cache */
+    int32_t position;   /* the first row's RoPE position */
+    int32_t tables[2];  /* where its blocks, and its window's, begin in Batch.blocks */
+    int32_t num_unread; /* leading rows that need only leave their mark in the cache */
+    int32_t source, target, num_replayed, num_unsettled; /* StateUse in ../../backend.py */
 } Span;
 
 typedef struct {
     const Span *spans;
     const int32_t *blocks;
+    const float *layer_inputs; /* [row][layer][own_down's inputs], or NULL */
     int32_t num_spans, num_rows;
 } Batch;
 

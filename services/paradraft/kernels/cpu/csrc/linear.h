@@ -13,7 +13,8 @@
 typedef enum {
     OVERWRITE,
     ADD_TO_OUTPUT,
-    GATE_BY_OUTPUT, /* gives silu(output) * product */
+    TIMES_SILU, /* of what the output held */
+    TIMES_GELU,
 } Finish;
 
 typedef struct {
@@ -41,7 +42,9 @@ INLINE void finish_row(const Product *product, size_t row, int panel, const Vect
         if (product->steps) sum *= load(matrix->output_scales + column) * product->steps[row];
         if (matrix->bias) sum += load(matrix->bias + column);
         if (product->finish == ADD_TO_OUTPUT) sum += load_some(output, count, 0);
-        if (product->finish == GATE_BY_OUTPUT) sum *= silu(load_some(output, count, 0));
+        if (product->finish == TIMES_SILU) sum *= silu(load_some(output, count, 0));
+        if (product->finish == TIMES_GELU) sum *= gelu(load_some(output, count, 0));
+        if (matrix->cap) sum = soft_cap(sum, matrix->cap);
         store_some(output, sum, count);
     }
 }

@@ -16,6 +16,7 @@ typedef struct {
 INLINE Vector ceilings(const Logits *logits, int first) {
     Vector values = load_some(logits->values + first, logits->width - first, -INFINITY);
     if (!logits->head) return values;
+    values += logits->head->exact.cap * 0x1p-20f; /* a cap only narrows a gap, but it rounds */
     return values + load(logits->head->error_bounds + first) * logits->input_length;
 }
 

@@ -140,8 +140,8 @@ void pool_wake(Pool *pool) {
 void pool_rest(Pool *pool) { atomic_fetch_sub(&pool->wake_depth, 1); }
 
 void parallel_for(Pool *pool, int num_tasks, Task task, const void *job) {
-    if (num_tasks == 1) {
-        task(job, 0, 0);
+    if (num_tasks <= 1) {
+        if (num_tasks) task(job, 0, 0);
         return;
     }
     pool->task = task;

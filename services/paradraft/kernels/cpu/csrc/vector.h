@@ -125,8 +125,19 @@ INLINE Vector logarithm(Vector x) {
                         series * ratio);
 }
 
-INLINE Vector silu(Vector x) {
-    Integers negative = x < 0.f;
-    Vector decay = exponential(choose(negative, x, -x));
+INLINE Vector times_sigmoid(Vector x, Vector opening) {
+    Integers negative = opening < 0.f;
+    Vector decay = exponential(choose(negative, opening, -opening));
     return choose(negative, x * decay, x) / (decay + 1);
+}
+
+INLINE float sigmoid(float x) { return times_sigmoid(broadcast(1.f), broadcast(x))[0]; }
+
+INLINE Vector silu(Vector x) { return times_sigmoid(x, x); }
+
+/* For these two, 1 + tanh(x) is twice the sigmoid of 2x. */
+INLINE Vector gelu(Vector x) { return times_sigmoid(x, (x + x * x * x * 0.044715f) * 1.59576912f); }
+
+INLINE Vector soft_cap(Vector x, float cap) {
+    return times_sigmoid(broadcast(2 * cap), x * (2 / cap)) - cap;
 }

@@ -1,0 +1,1 @@
+"""Times the engine against llama.cpp on models with published shapes and random weights."""
