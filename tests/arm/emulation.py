@@ -78,14 +78,14 @@ class EmulatedMachine(nullcontext):
             "forward",
             *self._send_pass(decoder, batch),
             self._send(hidden, size, is_result=True),
-            self._send(first_input, batch.num_rows * decoder.layers[0].qkv[0].num_inputs),
+            self._send(first_input, batch.num_rows * decoder.layers[0].inputs[0].num_inputs),
             self._send_bytes(tap_layers),
             num_taps,
             self._send(taps, size * num_taps, is_result=True),
         )
 
     def store_context(self, _, decoder, batch, context):
-        context = self._send(context, batch.num_rows * decoder.layers[0].qkv[0].num_inputs)
+        context = self._send(context, batch.num_rows * decoder.layers[0].inputs[0].num_inputs)
         return self._call("store_context", *self._send_pass(decoder, batch), context)
 
     def sample(self, _, logits, rows, width, token_ids, draws, columns):
@@ -124,9 +124,11 @@ class EmulatedMachine(nullcontext):
 
     def _send_pass(self, decoder, batch):
         layers = b"".join(map(bytes, decoder.layers[: decoder.num_layers]))
+        width = decoder.num_layers * decoder.layers[0].own_down.num_inputs
+        layer_inputs = self._send(batch.layer_inputs, batch.num_rows * width)
         decoder = struct.pack("q", self._send_bytes(layers)) + bytes(decoder)[8:]
         spans, blocks = (self._send_bytes(batch._objects[field]) for field in "01")
-        batch = struct.pack("qq", spans, blocks) + bytes(batch)[16:]
+        batch = struct.pack("qqq", spans, blocks, layer_inputs) + bytes(batch)[24:]
         return self._send_bytes(decoder), self._send_bytes(batch)
 
     def _send(self, address, num_words, *, is_result=False):

@@ -135,7 +135,7 @@ def test_an_unsupported_checkpoint_is_refused_by_name(
         (ZLAB | {"target_layer_ids": [3, 35]}, "after the final norm"),
         (ZLAB | {"target_layer_ids": [9, 1]}, "ascending"),
         (ZLAB | {"model_type": "gemma3"}, "gemma3"),
-        (DEEPSPEC | {"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSparkModel"),
+        (DEEPSPEC | {"architectures": ["Gemma4Eagle3Model"]}, "Gemma4Eagle3Model"),
         (DEEPSPEC | {"num_hidden_layers": 2}, "num_hidden_layers"),
         (LAYERS | {"architectures": ["Qwen3ForCausalLM"]}, "Qwen3ForCausalLM, is not a drafter"),
     ],

@@ -16,7 +16,7 @@ from paradraft.drafter.language_model import confidence, speed
 from paradraft.drafter.language_model import drafter as language_model
 from paradraft.drafter.loading import load_drafter
 from paradraft.drafter.worker import serving
-from paradraft.kernels.backend import BLOCK_SIZE
+from paradraft.kernels.backend import BLOCK_SIZE, Capacity
 from paradraft.models import open_model
 from paradraft.models.draft_models import is_draft_model
 from paradraft.speculation.interface import Context, DraftRequest
@@ -73,11 +73,24 @@ def assert_is_the_references(draft, text, reference):
     assert draft.confidences == pytest.approx(chances.tolist(), abs=0.01)
 
 
-@pytest.mark.parametrize(("kernels", "num_blocks"), [("auto", 64), ("auto", 9), ("torch", 64)])
+@pytest.mark.parametrize(
+    ("kernels", "name", "capacity"),
+    [
+        *[
+            ("auto", "llama", Capacity(64)),
+            ("auto", "llama", Capacity(9)),
+            ("torch", "llama", Capacity(64)),
+        ],
+        *[("auto", "qwen3.5", Capacity(64, 0, 12)), ("auto", "qwen3.5", Capacity(64, 0, 3))],
+        ("auto", "ministral", Capacity(64)),
+    ],
+)
 def test_its_drafts_are_the_models_whatever_was_accepted_or_evicted(
-    tiny_model, small, monkeypatch, kernels, num_blocks
+    tiny_model, small, family, monkeypatch, kernels, name, capacity
 ):
-    monkeypatch.setattr(language_model, "count_cache_blocks", lambda *_: num_blocks)
+    monkeypatch.setattr(language_model, "size_cache", lambda *_: capacity)
+    monkeypatch.setattr(language_model, "choose_rounding", lambda *_: None)
+    small = small if name == "llama" else family(name)
     rng, drafter, reference = (
         random.Random(0),
         load(small, tiny_model, kernels),
@@ -100,7 +113,7 @@ def test_its_drafts_are_the_models_whatever_was_accepted_or_evicted(
             ]
     assert num_checked > 30
     drafter.begin_epoch()
-    assert drafter.readings.pool.num_free == num_blocks
+    assert drafter.readings.pool.usage == 0
 
 
 def test_accepted_drafts_are_not_read_again(tiny_model, small):

@@ -29,11 +29,19 @@ from paradraft.speculation.interface import Context, DraftRequest
 from paradraft.speculation.states import StateRows
 from paradraft.verifier.native.loading import load_engine
 from support.drafters import ALGORITHMS, save_random_drafter
+from support.families import TRAINED, F, L, S, save_family
 from support.models import TINY, generate, load_reference, random_tokens, save_tiny_model, source_of
+from support.passes import run_in_random_chunks
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")  # of padding rows
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+# The interpreter takes milliseconds for each program.
+SHALLOW = {
+    "gemma4-e": {"num_hidden_layers": 2, "layer_types": [F, F], "num_kv_shared_layers": 1},
+    "gemma4-moe": {"num_hidden_layers": 2, "layer_types": [S, F]},
+    "qwen3.5-moe": {"num_hidden_layers": 2, "layer_types": [L, F], "linear_num_value_heads": 4},
+}
 SETTINGS = EngineSettings(kv_cache_memory_bytes=2**21)
 
 
@@ -87,9 +95,36 @@ def test_ragged_batches_give_the_logits_and_taps_of_transformers(model, device, 
         done = list(map(sum, zip(done, counts, strict=True)))
 
 
-def requests_at(starts, counts, num_drafts=4):
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "name", ["ministral3", "phi4-mini", "gemma4-e", "gemma4-moe", "qwen3.5-moe"]
+)
+def test_each_familys_operations_give_the_logits_of_transformers(tmp_path, device, name):
+    rng, folder = (
+        random.Random(0),
+        save_family(tmp_path, name, **SHALLOW.get(name, {"num_hidden_layers": 1})),
+    )
+    texts = [random_tokens(rng, length) for length in (TRAINED + 6, 5)]
+    ours = load_engine(
+        source_of(folder), EngineSettings(kv_cache_memory_bytes=2**24), fused(device)
+    ).model
+    expected = load_reference(folder)(torch.tensor([texts[0], texts[1] * 14])).logits
+    for found, truth in zip(run_in_random_chunks(ours, texts, rng, (3, 33)), expected, strict=True):
+        torch.testing.assert_close(found.cpu(), truth[: len(found)], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_mtp_heads_round_is_that_of_plain_torch(tmp_path, device):
+    model = source_of(save_family(tmp_path, "qwen3.5", **SHALLOW["qwen3.5-moe"]))
+    backends = TorchBackend(torch.device("cpu"), torch.float32), fused(device)
+    requests = requests_at([0, 0], [9, 2], num_taps=1)
+    plain, ours = (LocalDrafter("mtp", model, backend).draft(requests) for backend in backends)
+    assert [draft.tokens for draft in ours] == [draft.tokens for draft in plain]
+
+
+def requests_at(starts, counts, num_drafts=4, num_taps=2):
     torch.manual_seed(sum(starts))
-    states = torch.randn(sum(counts), 2, TINY["hidden_size"]).bfloat16().split(counts)
+    states = torch.randn(sum(counts), num_taps, TINY["hidden_size"]).bfloat16().split(counts)
     return [
         DraftRequest(
             Context(i, start, StateRows.of(own), list(range(7 + i, 7 + i + len(own)))),

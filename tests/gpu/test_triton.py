@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,15 +12,17 @@ import torch
 from torch.nn import functional
 
 from paradraft.core.sampling import Sampling
-from paradraft.kernels.backend import BLOCK_SIZE, PaddedSpans, Span, blocks_for
+from paradraft.kernels.backend import BLOCK_SIZE, PaddedSpans, Span
 from paradraft.kernels.cuda import attention, layout, rowwise, sampling
-from paradraft.kernels.reference.decoder import _attend
+from paradraft.kernels.cuda.experts import multiply_experts
+from paradraft.kernels.reference import operations
 from paradraft.kernels.reference.sampling import sample_rows
 from paradraft.kernels.rope import rotation
 from paradraft.models.rope import Rope
-from paradraft.models.spec import LayerSpec
+from paradraft.models.spec import Attention
 
 EPSILON, NUM_BLOCKS, HEADS, KV_HEADS, HEAD_DIM = 1e-2, 24, 9, 3, 10
+USUAL = Attention(num_heads=HEADS, num_kv_heads=KV_HEADS, head_dim=HEAD_DIM, rope=None, scale=0.4)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -43,30 +46,35 @@ def test_adding_and_norming(device, has_change):
     )
 
 
-def test_the_activation(device):
-    both = 5 * torch.randn(3, 2 * (rowwise.ACTIVATION_LANES + 7))
-    gate, up = both.chunk(2, dim=1)
-    torch.testing.assert_close(rowwise.activate(both), functional.silu(gate) * up)
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_the_activation(device, activation):
+    both = 3 * torch.randn(3, 2 * (rowwise.ACTIVATION_LANES + 7))
+    torch.testing.assert_close(
+        rowwise.activate(both, activation), operations.activate(both, activation)
+    )
 
 
 @pytest.mark.parametrize("has_gains", [False, True])
-@pytest.mark.parametrize("has_rope", [False, True])
-def test_heads_are_normed_rotated_and_cached(device, has_gains, has_rope):
-    heads, caches = torch.randn(3, HEADS + 2 * KV_HEADS, HEAD_DIM), make_caches()
+@pytest.mark.parametrize("turned", [0, 4, HEAD_DIM])
+@pytest.mark.parametrize("traits", [{}, {"has_values": False, "norms_values": True}, {"source": 0}])
+def test_heads_are_normed_rotated_and_cached(device, has_gains, turned, traits):
+    projected, caches = torch.randn(3, 2 * (HEADS + KV_HEADS) * HEAD_DIM), make_caches()
     slots, gains = torch.tensor([70, 3, 41]), torch.randn(2, HEAD_DIM) if has_gains else None
-    rotate = rotation(Rope(1e4, HEAD_DIM, 4096), slots * 50, torch.float32) if has_rope else None
+    rotate = rotation(Rope(1e4, turned, 4096), slots * 50, torch.float32) if turned else None
 
-    def prepare(own, index):
-        own = functional.rms_norm(own, [HEAD_DIM], gains[index], EPSILON) if has_gains else own
-        return rotate(own) if rotate else own
+    def run(module):
+        own, spec = [cache.clone() for cache in caches], replace(USUAL, **traits)
+        return module.place_heads(projected, spec, own, slots, rotate, gains, EPSILON), *own
 
-    queries, keys, values = heads.split([HEADS, KV_HEADS, KV_HEADS], dim=1)
-    expected = [
-        cache.flatten(0, 1).index_copy(0, slots, rows).view_as(cache)
-        for cache, rows in zip(caches, (prepare(keys, 1), values), strict=True)
-    ]
-    found = rowwise.place_heads(heads.flatten(1), caches, slots, rotate, gains, EPSILON)
-    torch.testing.assert_close([found, *caches], [prepare(queries, 0), *expected])
+    torch.testing.assert_close(run(rowwise), run(operations))
+
+
+@pytest.mark.parametrize("num_inputs", [40, 80])
+def test_each_row_meets_its_own_experts(device, num_inputs):
+    chosen = torch.stack([torch.zeros(40, dtype=torch.long), 2 + torch.randint(3, (40,))], dim=1)
+    arguments = torch.randn(num_inputs, 70), torch.randn(6, 67, 70), chosen
+    expected = operations.multiply_experts(*arguments)
+    torch.testing.assert_close(multiply_experts(*arguments), expected, atol=1e-4, rtol=0)
 
 
 def attend(spans, queries, caches, mask):
@@ -74,18 +82,15 @@ def attend(spans, queries, caches, mask):
     return attention.attend(tiles, blocks, queries, *caches, mask)
 
 
-@pytest.mark.parametrize(
-    "mask", [LayerSpec(), LayerSpec(window=70), LayerSpec(causal=False)], ids=str
-)
+@pytest.mark.parametrize("mask", [USUAL, replace(USUAL, window=70), replace(USUAL, causal=False)])
 def test_attention_is_the_same_whether_or_not_its_keys_are_split(device, monkeypatch, mask):
     blocks = random.Random(0).sample(range(NUM_BLOCKS), NUM_BLOCKS)
     start = (attention.NUM_PARTS + 2) * BLOCK_SIZE - 5  # so that some parts have two blocks
     spans = [Span(blocks[:20], start, start, 12), Span(blocks[20:], 0, 0, 2)]
     queries, caches = 2 * torch.randn(14, HEADS, HEAD_DIM), make_caches()
-    tables = [torch.tensor(s.blocks[: blocks_for(s.start + s.num_rows)]) for s in spans]
 
     split = attend(spans, queries, caches, mask)
-    torch.testing.assert_close(split, _attend(spans, tables, queries, *caches, mask))
+    torch.testing.assert_close(split, operations.attend(spans, queries, *caches, mask))
     monkeypatch.setattr(attention, "MAX_SPLIT_ROWS", 0)
     assert torch.equal(attend(spans, queries, caches, mask), split)
     if mask.causal:  # a tile's first row, since the interpreter's products round by the lane
@@ -147,10 +152,12 @@ def test_every_kernel_compiles_without_spills(tmp_path, architecture):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(architecture)]
     lines = subprocess.check_output(command, env=env, text=True).splitlines()
-    assert len({line.split()[0] for line in lines}) == 9
+    assert len({line.split()[0] for line in lines}) == 12
     for line in lines:
         name, *fields = line.split()
         usage = dict(field.split(":") for field in fields)
         assert usage["STACK"] == usage["LOCAL"] == "0", line
         assert int(usage["DYNAMIC"]) <= 163 * 1024, line  # of an A100's shared memory
-        assert (usage["TENSOR_CORES"] == "True") == (name == "_attend_tile"), line
+        assert (usage["TENSOR_CORES"] == "True") == (
+            name in ("_attend_tile", "_multiply_expert")
+        ), line

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paradraft.kernels.backend import Span
+from paradraft.kernels.backend import Capacity, Span, StateUse
 from paradraft.models.layers import Projection, assemble_layer
 from paradraft.models.shapes import layer_shapes
-from paradraft.models.spec import LayerSpec
+from paradraft.models.spec import Attention, LayerSpec
 from support.models import (
     INSTRUCTION_SETS,
     make_backend,
@@ -20,6 +20,7 @@ from support.models import (
     save_tiny_model,
     source_of,
 )
+from support.passes import run_in_random_chunks
 
 
 def test_the_kernels_were_built():
@@ -30,27 +31,6 @@ def test_the_kernels_were_built():
 def windowed_model(tmp_path_factory):
     window = {"use_sliding_window": True, "sliding_window": 45, "max_window_layers": 2}
     return save_tiny_model(tmp_path_factory.mktemp("windowed"), "qwen3", head_dim=40, **window)
-
-
-def run_in_random_chunks(model, texts, rng):
-    """Each text's logits, from random chunks in random company, in scattered blocks."""
-    blocks = rng.sample(range(model.num_blocks), model.num_blocks)
-    tables = [blocks[index :: len(texts)] for index in range(len(texts))]
-    logits = [[] for _ in texts]
-    while unfinished := [i for i, text in enumerate(texts) if len(logits[i]) < len(text)]:
-        mates = rng.sample(unfinished, rng.randint(1, len(unfinished)))
-        tokens, spans, owners = [], [], []
-        for i in mates:
-            start = len(logits[i])
-            chunk = texts[i][start : start + rng.choice([1, 2, 3, 5, 9, 33, 110])]
-            tokens += chunk
-            owners += [i] * len(chunk)
-            spans.append(Span(tables[i], start, start, len(chunk)))
-        with model.backend.working():
-            rows = model.logits(model.forward(tokens, spans)[0])
-        for owner, row in zip(owners, rows, strict=True):
-            logits[owner].append(row)
-    return [torch.stack(rows) for rows in logits]
 
 
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
@@ -69,6 +49,20 @@ def test_logits_are_the_same_bits_whatever_the_batch_chunk_or_threads(
             assert torch.equal(logits, prefill(alone, text)[0])
 
 
+@pytest.mark.parametrize("kernels", [*INSTRUCTION_SETS, "torch"])
+@pytest.mark.parametrize(
+    "name", ["ministral3", "phi4-mini", "gemma4-e", "gemma4-moe", "qwen3.5-moe"]
+)
+def test_nor_does_any_familys_row_depend_on_its_company_or_on_rejected_drafts(
+    family, name, kernels
+):
+    rng, tolerance = random.Random(name), 1e-3 * (kernels == "torch")
+    alone, together = (make_engine(family(name), kernels, threads).model for threads in (1, 3))
+    texts = [random_tokens(rng, length) for length in (3, 70, 160)]
+    for text, logits in zip(texts, run_in_random_chunks(together, texts, rng), strict=True):
+        torch.testing.assert_close(logits, prefill(alone, text)[0], atol=tolerance, rtol=0)
+
+
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
 def test_a_16_bit_cache_hardly_changes_the_logits(windowed_model, kernels):
     """No matrix of this model has a width that can be quantised."""
@@ -81,11 +75,12 @@ def test_a_16_bit_cache_hardly_changes_the_logits(windowed_model, kernels):
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
 def test_a_16_bit_cache_holds_the_nearest_fp16(tiny_model, kernels):
     """A lone token attends to its own value, which this layer only passes on."""
-    sizes = {"num_layers": 1, "num_heads": 1, "num_kv_heads": 1, "head_dim": 60}
-    spec = replace(source_of(tiny_model).served_spec("q8_0"), layers=(LayerSpec(),), **sizes)
-    tensors = {name: torch.zeros(shape) for name, shape in layer_shapes(spec, 60).items()}
+    layer = LayerSpec(Attention(num_heads=1, num_kv_heads=1, head_dim=60, rope=None, scale=1), 1)
+    spec = replace(source_of(tiny_model).served_spec("q8_0"), num_layers=1, layers=(layer,))
+    tensors = {name: torch.zeros(shape) for name, shape in layer_shapes(spec, layer).items()}
     tensors |= {f"self_attn.{part}_proj.weight": torch.eye(60) for part in "vo"}
-    decoder = make_backend(kernels).decoder(spec, [assemble_layer(tensors)], num_blocks=200)
+    weights = assemble_layer(spec, layer, tensors.get)
+    decoder = make_backend(kernels).decoder(spec, [weights], Capacity(200))
 
     torch.manual_seed(0)
     values = torch.randn(200, 60) * 2.0 ** torch.randint(-28, 18, (200, 60))
@@ -142,3 +137,11 @@ def test_idle_threads_sleep():
 def test_a_span_that_would_write_out_of_bounds_never_reaches_c(tiny_model, span):
     with pytest.raises(ValueError, match=r"does not fit|outside the cache|expected"):
         make_engine(tiny_model, num_blocks=64).model.forward([1, 2, 3], [span])
+
+
+@pytest.mark.parametrize(
+    "state", [StateUse(), StateUse(99), StateUse(0, 99), StateUse(0, 0, 41), StateUse(0, 0, 1, 5)]
+)
+def test_nor_does_a_state_that_is_out_of_bounds(family, state):
+    with pytest.raises(ValueError, match="does not fit its rows"):
+        make_engine(family("qwen3.5")).model.forward([1, 2, 3], [Span([0], 5, 5, 3, state=state)])

@@ -56,7 +56,9 @@ def test_no_input_takes_an_estimate_beyond_its_bound(kernels, num_inputs):
     worst_for_each = weight / input_scales - integers * output_scales[:, None]
     scaled = torch.cat([worst_for_each, torch.ones(1, num_inputs), torch.randn(20, num_inputs)])
     rows = scaled / input_scales
-    errors = (rough_product(backend, weight, rows) - backend.head(weight).logits(rows)).abs()
+    errors = (
+        rough_product(backend, weight, rows) - backend.head(Projection(weight)).logits(rows)
+    ).abs()
     shares = errors / (scaled.norm(dim=1, keepdim=True) * bound_errors(weight, quantized))
     assert 0.1 < shares.max() <= 1
 
@@ -68,7 +70,7 @@ def test_the_head_draws_from_its_exact_logits_where_estimates_would_mislead(kern
     backend, draws = make_backend(kernels), mixed_draws(240)
     near_twins = torch.randn(25, 61).repeat(13, 1) * (1 + 0.01 * torch.randn(325, 61))
     weight, rows = torch.cat([near_twins, near_twins[:40]]).to(dtype), torch.randn(240, 61)
-    head = backend.head(weight)
+    head = backend.head(Projection(weight))
     expected = backend.sample(head.logits(rows), draws)
     assert (backend.sample(rough_product(backend, weight, rows), draws) != expected).sum() > 30
     with backend.working():
@@ -80,7 +82,10 @@ def test_the_head_draws_from_its_exact_logits_where_estimates_would_mislead(kern
 def test_it_does_so_for_states_of_any_size_and_with_cut_offs(kernels, settings):
     torch.manual_seed(0)
     backend = make_backend(kernels)
-    head, sizes = backend.head(torch.randn(99, 20)), [0, 1e-30, 1e-9, 1, 1e30, torch.inf, torch.nan]
+    head, sizes = (
+        backend.head(Projection(torch.randn(99, 20))),
+        [0, 1e-30, 1e-9, 1, 1e30, torch.inf, torch.nan],
+    )
     rows = torch.randn(42, 20) * torch.tensor(sizes).repeat(6)[:, None]
     draws = mixed_draws(len(rows), settings)
     assert torch.equal(head.draw(rows, draws), backend.sample(head.logits(rows), draws))

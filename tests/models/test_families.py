@@ -3,9 +3,6 @@
 import json
 import random
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,9 +12,10 @@ from paradraft.core.errors import UserError
 from paradraft.core.generation import Request
 from paradraft.core.sampling import Sampling
 from paradraft.models import open_model
+from paradraft.models.blocks import round_to_blocks
 from paradraft.models.families import FAMILIES as SUPPORTED
 from paradraft.models.sizes import ModelSize
-from support.families import FAMILIES, TRAINED, WINDOW, F, edit_config, save_family
+from support.families import FAMILIES, TRAINED, WINDOW, F, convert, edit_config, save_family
 from support.gguf_files import WIDE, round_gguf
 from support.models import (
     ALL_KERNELS,
@@ -30,9 +28,9 @@ from support.models import (
     random_tokens,
     randomize_gains_and_biases,
     save_byte_tokenizer,
+    save_changed,
 )
 
-ROOT = Path(__file__).parents[2]
 TOKENS = random_tokens(random.Random(0), 150)
 # The converter lacks two of these classes, and drops Mistral's window.
 NOT_CONVERTED = {"ministral", "mistral", "gemma4-unified"}
@@ -228,34 +226,32 @@ def test_a_capped_head_draws_from_its_own_logits(family, kernels):
     assert model.draw(states, draws).equal(model.backend.sample(model.logits(states), draws))
 
 
-def convert(*folders):
-    command = [
-        sys.executable,
-        ROOT / "tests/oracles/convert.py",
-        ROOT / ".venv/llama.cpp",
-        *folders,
-    ]
-    run = subprocess.run([*command, "--", "--outtype", "f32"], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
-
-
-# Whole blocks in every matrix.
-_WIDE_EXPERTS = WIDE | {"moe_intermediate_size": 64}
+# Whole blocks in every matrix. Every expert is chosen, so that rounding cannot change which.
+_ALL_EXPERTS = WIDE | {"moe_intermediate_size": 64, "num_experts": 3}
 QUANTISED = {
-    "gemma4-moe": _WIDE_EXPERTS | {"global_head_dim": 128},
+    "gemma4-moe": _ALL_EXPERTS | {"global_head_dim": 128},
     "gemma4-e": WIDE | {"global_head_dim": 128, "hidden_size_per_layer_input": 32},
-    "qwen3.5-moe": _WIDE_EXPERTS
+    "qwen3.5-moe": _ALL_EXPERTS
     | {"shared_expert_intermediate_size": 96, "linear_value_head_dim": 32},
 }
 
 
+def make_roundable(tensors):
+    """Gemma 4 does not scale its scores, so gains near 1 would magnify the rounding of inputs."""
+    for name, tensor in tensors.items():
+        if tensor.ndim > 1 and tensor.shape[-1] % 32 == 0:
+            rounded = round_to_blocks(tensor.flatten(0, -2), "Q8_0")
+            tensors[name] = rounded.to(torch.float32).view_as(tensor)
+        tensors[name] *= 0.1 if "q_norm" in name else 1
+
+
 @pytest.fixture(scope="module")
-def converted(family):
+def converted(family, tmp_path_factory):
     """It gives the folders of the wide models."""
-    root = family("phi3").parent
-    wide = {
-        name: save_family(root / f"wide-{name}", name, **own) for name, own in QUANTISED.items()
-    }
+    root, wide = tmp_path_factory.mktemp("wide"), {}
+    for name, sizes in QUANTISED.items():
+        sharp = save_family(root / f"sharp-{name}", name, **sizes)
+        wide[name] = save_changed(root / name, sharp, make_roundable)
     # The converter knows Ministral 3 only as the multimodal model that it is published as.
     edit_config(family("ministral3"), architectures=["Mistral3ForConditionalGeneration"])
     convert(*map(family, FAMILIES.keys() - NOT_CONVERTED), *wide.values())
@@ -271,12 +267,10 @@ def test_a_converted_file_gives_the_same_logits(converted, family, name):
 
 
 @pytest.mark.parametrize("name", QUANTISED)
-def test_a_quantised_file_stays_close(converted, tmp_path, name):
-    path = tmp_path / "a.gguf"
+def test_weights_in_blocks_give_the_same_logits(converted, tmp_path, name):
+    path, expected = tmp_path / "a.gguf", expected_logits(converted[name], TOKENS[:40])
     assert round_gguf(f"{converted[name]}.gguf", path, "Q8_0") > 20
-    expected = expected_logits(converted[name])
     for source, rounding in ((path, None), (converted[name], "q8_0")):
-        for kernels in ("auto", "torch"):
-            logits, _ = prefill(make_engine(source, kernels, quantization=rounding).model, TOKENS)
-            errors = (logits - expected).norm(dim=1) / expected.norm(dim=1)
-            assert 0 < errors.median() < 0.15  # some rows choose other experts
+        assert_logits(source, expected, ["torch"], quantization=rounding)
+        logits, _ = prefill(make_engine(source, quantization=rounding).model, TOKENS[:40])
+        assert 0 < logits.dist(expected) < 0.1 * expected.norm()  # the C kernels round inputs

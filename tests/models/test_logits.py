@@ -120,11 +120,11 @@ def test_the_precision_used_on_cuda_stays_close(tiny_model):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeFor"),
+        ({"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}, "GptOssFor.*vllm"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"hidden_act": "gelu"}, "gelu"),
-        (rope("longrope"), "longrope"),
+        (rope("mystery"), "mystery"),
         (rope("default", partial_rotary_factor=0.5), "partial_rotary_factor"),
         ({"intermediate_size": 80}, "gate_proj.weight .* shape"),
         ({"attention_bias": True}, "lacks the tensor .*q_proj.bias"),

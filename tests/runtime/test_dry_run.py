@@ -166,7 +166,7 @@ def test_the_benchmark_runs_six_servers_with_commands_that_parse(monkeypatch):
         ("Qwen/Qwen3-8B --engine vllm --tensor-parallel-size 3", "cannot share the model's 32"),
         ("Qwen/Qwen3-8B --device cuda --gpu-memory 16GiB", "cuda:0 lacks"),
         ("Qwen/Qwen3-8B --replicas 200", "cpu lacks"),
-        ("Qwen/Qwen3-30B-A3B", "Try --engine vllm"),
+        ("Qwen/Qwen3-30B-A3B --device cuda --gpu-memory 48GiB", "cuda:0 lacks"),
         (
             "Qwen/Qwen3-8B --engine vllm --gpu-memory-utilization 0.95 "
             "--drafter RedHatAI/Qwen3-8B-speculator.peagle",

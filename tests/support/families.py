@@ -1,6 +1,9 @@
 """A tiny model of each family, with every trait that it can have."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import torch
 import transformers
@@ -8,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from support.models import TINY, randomize_gains_and_biases, save_byte_tokenizer, save_tiny_model
 
+ROOT = Path(__file__).parents[2]
 WINDOW, TRAINED = 37, 64  # texts in the tests are longer than both
 S, F, L = "sliding_attention", "full_attention", "linear_attention"
 
@@ -88,7 +92,9 @@ def make_mtp_model(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
     config.num_hidden_layers, config.layer_types = 1, [F]
     torch.manual_seed(1)
-    model = transformers.AutoModel.from_config(config, dtype=torch.float32, experts_implementation="eager")
+    model = transformers.AutoModel.from_config(
+        config, dtype=torch.float32, experts_implementation="eager"
+    )
     model.fc = torch.nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
     for name in ("embedding", "hidden"):
         model.add_module(f"pre_fc_norm_{name}", type(model.norm)(config.hidden_size))
@@ -107,3 +113,15 @@ def edit_config(folder, without=(), **changes):
     kept = {key: value for key, value in config.items() if key not in without}
     (folder / "config.json").write_text(json.dumps(kept))
     return folder
+
+
+def convert(*folders):
+    """Each gets a GGUF beside it, from llama.cpp's own converter."""
+    command = [
+        sys.executable,
+        ROOT / "tests/oracles/convert.py",
+        ROOT / ".venv/llama.cpp",
+        *folders,
+    ]
+    run = subprocess.run([*command, "--", "--outtype", "f32"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]

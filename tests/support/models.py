@@ -5,6 +5,7 @@ import shutil
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -12,11 +13,13 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from paradraft.core.settings.engine import EngineSettings, Hardware
+from paradraft.kernels.backend import BLOCK_SIZE, Capacity
 from paradraft.kernels.cpu.library import available_instruction_sets
 from paradraft.kernels.hardware import open_backend
 from paradraft.models import open_model
 from paradraft.models.huggingface import HuggingFaceModel
 from paradraft.verifier.grammar import GrammarCompiler
+from paradraft.verifier.native import loading
 from paradraft.verifier.native.loading import load_engine
 
 INSTRUCTION_SETS = available_instruction_sets()
@@ -77,6 +80,18 @@ def save_fine_tune(folder, model_folder):
     )
 
 
+def save_adapter(folder, model_folder, **options):
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", **options})
+    adapted = peft.get_peft_model(load_reference(model_folder), config)
+    for parameter in adapted.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
+    adapted.save_pretrained(folder)
+    return folder
+
+
 def randomize_gains_and_biases(module):
     """They start as ones and zeros, which would hide a swapped or missing one."""
     for name, tensor in module.state_dict().items():
@@ -115,13 +130,25 @@ def make_backend(kernels="auto", threads=2):
     return open_backend(Hardware(kernels=kernels, threads=threads))
 
 
-def make_engine(path, kernels="auto", threads=2, num_blocks=64, quantization=None, **settings):
-    """With a recurrent state for every four blocks."""
-    backend, model = make_backend(kernels, threads), open_model(str(path))
-    units = backend.unit_bytes(model.served_spec(quantization))
-    cache_bytes = num_blocks * (units.blocks + units.window_blocks + units.states // 4)
-    settings = EngineSettings(kv_cache_memory_bytes=cache_bytes, **settings)
-    return load_engine(model, settings, backend, quantization)
+def make_engine(
+    path,
+    kernels="auto",
+    threads=2,
+    num_blocks=64,
+    quantization=None,
+    num_states=16,
+    lora=None,
+    **settings,
+):
+    """A family with windows has as many blocks for those."""
+    backend, model = make_backend(kernels, threads), open_model(str(path), lora)
+    config = model.served_spec(quantization, settings.get("max_model_len"))
+    windows, states = num_blocks * bool(config.cached_window), num_states * bool(config.recurrents)
+    length = min(settings.get("max_model_len") or config.max_length, num_blocks * BLOCK_SIZE)
+    with patch.object(
+        loading, "size_cache", return_value=(Capacity(num_blocks, windows, states), length)
+    ):
+        return load_engine(model, EngineSettings(**settings), backend, quantization)
 
 
 def prefill(model, tokens, tap_layers=()):

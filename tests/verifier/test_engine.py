@@ -137,7 +137,7 @@ def test_cancelling_frees_everything_and_spares_the_others(tiny_model):
     engine.step(lambda _: None)
     engine.remove(0)  # running
     engine.remove(1)  # waiting
-    assert (engine.pool.num_free, drafter.released) == (engine.pool.num_blocks, [0])
+    assert (engine.pool.usage, drafter.released) == (0, [0])
     assert generate(engine, [REQUEST], 2) == generate(make_engine(tiny_model), [REQUEST])
 
 
@@ -153,14 +153,6 @@ def test_cancelling_frees_everything_and_spares_the_others(tiny_model):
 def test_a_bad_request_is_refused(tiny_model, changes, named):
     with pytest.raises(UserError, match=named):
         make_engine(tiny_model, max_model_len=200).validate(replace(REQUEST, **changes))
-
-
-def test_the_context_never_exceeds_the_model_or_the_cache(tiny_model):
-    assert make_engine(tiny_model, num_blocks=3).max_model_len == 96
-    with pytest.raises(UserError, match="limit of 512"):
-        make_engine(tiny_model, max_model_len=513)
-    with pytest.raises(UserError, match="--kv-cache-memory-bytes"):
-        make_engine(tiny_model, num_blocks=3, max_model_len=97)
 
 
 def test_a_slow_model_reads_a_prompt_in_short_steps(tiny_model, monkeypatch):

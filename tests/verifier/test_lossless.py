@@ -13,6 +13,7 @@ from paradraft.drafter.local import LocalDrafter
 from paradraft.speculation.control.policy import FixedLength, Plan
 from paradraft.speculation.interface import Distribution, Draft
 from support.drafters import ALGORITHMS, ScriptedDrafter, foresight, save_random_drafter
+from support.families import FAMILIES
 from support.models import (
     INSTRUCTION_SETS,
     VOCAB_SIZE,
@@ -116,27 +117,44 @@ def hostile(texts, rng):
     return guess
 
 
-@pytest.mark.parametrize("kind", ["foresight", "hostile", *ALGORITHMS])
-@pytest.mark.parametrize("seed", range(4))
-def test_tokens_and_logprobs_equal_plain_decodings(tiny_model, tmp_path, kind, seed):
+CASES = [
+    ("qwen3", kind, seed) for kind in ("foresight", "hostile", *ALGORITHMS) for seed in range(3)
+]
+CASES += [(name, "foresight", seed) for seed, name in enumerate(FAMILIES)]
+CASES += [
+    ("qwen3.5", "hostile", 1),
+    ("qwen3.5", "mtp", 0),
+    ("qwen3.5-moe", "mtp", 1),
+    ("gemma4-e", "dspark", 1),
+]
+
+
+@pytest.mark.parametrize(("name", "kind", "seed"), CASES)
+def test_tokens_and_logprobs_equal_plain_decodings(tiny_model, family, tmp_path, name, kind, seed):
+    folder = family(name) if name in FAMILIES else tiny_model
     rng = random.Random(f"{kind} {seed}")
     kernels, requests = rng.choice(INSTRUCTION_SETS), [random_request(rng) for _ in range(16)]
-    plain = [serve(make_engine(tiny_model, kernels, 1), [one], None)[0] for one in requests]
+    alone = make_engine(folder, kernels, 1, enable_prefix_caching=False)
+    plain = [serve(alone, [one], None)[0] for one in requests]
     texts = [
         [*request.prompt, *(token for token, _ in result if token is not None)]
         for request, result in zip(requests, plain, strict=True)
     ]
 
     engine = make_engine(
-        tiny_model,
+        folder,
         kernels,
         threads=rng.randint(1, 4),
         num_blocks=8,
+        num_states=7,
+        max_model_len=256,
         max_num_batched_tokens=rng.choice([11, 37, 200]),
     )
-    if kind in ALGORITHMS:
-        save_random_drafter(tmp_path, tiny_model, kind, range(VOCAB_SIZE))
-        drafter = LocalDrafter(str(tmp_path), source_of(tiny_model), engine.model.backend)
+    if kind == "mtp":
+        drafter = LocalDrafter(kind, source_of(folder), engine.model.backend)
+    elif kind in ALGORITHMS:
+        save_random_drafter(tmp_path, folder, kind, range(VOCAB_SIZE))
+        drafter = LocalDrafter(str(tmp_path), source_of(folder), engine.model.backend)
     else:
         guess = (hostile if kind == "hostile" else foresight)(texts, rng)
         drafter = ScriptedDrafter(guess, block_size=rng.randint(1, 8))
@@ -151,8 +169,9 @@ def test_tokens_and_logprobs_equal_plain_decodings(tiny_model, tmp_path, kind, s
 
     assert serve(engine, requests, arrives=lambda: rng.random() < 0.2) == plain
     assert engine.stats.accepted_by_source["model"] > 5
+    assert engine.stats.accepted_by_position != engine.stats.verified_by_position
     assert engine.stats.preemptions > 0
     assert engine.stats.prefix_cache_hits > 0
-    assert engine.pool.num_free == 8
-    if kind not in ALGORITHMS:
+    assert engine.pool.usage == 0
+    if isinstance(drafter, ScriptedDrafter):
         assert sorted(drafter.released) == sorted(drafter.contexts)

@@ -116,7 +116,7 @@ def test_a_grammar_that_breaks_down_ends_only_its_own_request(tiny_model):
         engine.step(outputs.extend)
     assert "cannot be followed" in str(outputs[0].error)
     assert [output.sequence_id for output in outputs] == [0] + [1] * 9
-    assert engine.pool.num_free == engine.pool.num_blocks
+    assert engine.pool.usage == 0
 
 
 @pytest.mark.parametrize("max_tokens", [0, 3])

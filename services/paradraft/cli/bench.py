@@ -16,6 +16,7 @@ from paradraft.core.settings.engine import (
     DEFAULT_MODEL,
     DrafterLink,
     Hardware,
+    Lora,
     Quantization,
     Speculation,
 )
@@ -40,6 +41,7 @@ _OF_SERVERS = (
     DrafterLink,
     InProcess,
     Quantization,
+    Lora,
     "device",
     "kernels",
     "fixed_lengths",
@@ -62,7 +64,7 @@ class Sweep(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class BenchSettings(
-    PromptFiles, Sweep, Speculation, DrafterLink, InProcess, Hardware, Quantization
+    PromptFiles, Sweep, Speculation, DrafterLink, InProcess, Hardware, Quantization, Lora
 ):
     url: tuple[str, ...] = setting(
         (), f"any OpenAI endpoint; repeatable (default: {DEFAULT_URL})", metavar="URL"
@@ -221,13 +223,14 @@ def _start_servers(settings: BenchSettings, children: ExitStack) -> list["Conten
 
     if not settings.drafter:
         return []
+    what_is_served = {
+        name: getattr(settings.replica, name) for name in ("model", "lora", "quantization")
+    }
     contenders = [
         start(
             "plain",
             "none",
-            settings.narrow(Hardware).narrow(
-                ReplicaSettings, model=settings.replica.model, quantization=settings.quantization
-            ),
+            settings.narrow(Hardware).narrow(ReplicaSettings, **what_is_served),
         )
     ]
     for source in dict.fromkeys(settings.drafter):
@@ -248,7 +251,11 @@ def _time_rounds(settings: BenchSettings, prompts: list[Chat]) -> "RoundTimes":
     from paradraft.bench.round_times import time_rounds
 
     times = time_rounds(
-        open_model(settings.replica.model), sources, prompts, settings, settings.quantization
+        open_model(settings.replica.model, settings.lora),
+        sources,
+        prompts,
+        settings,
+        settings.quantization,
     )
     title = "Milliseconds a round, without the hop"
     _show(settings, {"round_ms_by_number_of_drafts": times}, title, format_round_times(times))

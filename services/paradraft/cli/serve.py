@@ -17,7 +17,7 @@ from paradraft.core.threads import run_together
 from paradraft.gateway.port import Port
 from paradraft.gateway.routing.discovery import supervised
 from paradraft.models import open_model
-from paradraft.models.draft_models import is_draft_model
+from paradraft.models.draft_models import is_untrainable
 from paradraft.runtime.default_drafter import choose_drafter
 
 if TYPE_CHECKING:
@@ -33,9 +33,9 @@ def _choose_drafter(settings: ReplicaSettings) -> str:
         check_model(settings.model)
     source = choose_drafter(settings)
     settings.check_drafter(source)
-    if settings.learn and is_draft_model(source):
+    if settings.learn and is_untrainable(source):
         raise UserError(
-            f"--learn cannot train {source}, which is a language model. "
+            f"--learn cannot train {source}, which is a language model or part of one. "
             "Leave out --drafter, and it trains a drafter of its own."
         )
     return source
@@ -50,7 +50,7 @@ def _serve(settings: ServeSettings) -> None:
     if settings.dry_run:
         from paradraft.runtime.dry_run import dry_run
 
-        dry_run(settings, open_model(settings.model), source)
+        dry_run(settings, open_model(settings.model, settings.lora), source)
         return
     from paradraft.cluster.sites import open_sites
     from paradraft.cluster.supervisor import Supervisor
@@ -64,7 +64,7 @@ def _serve(settings: ServeSettings) -> None:
         print(f"Serving {settings.model} at {url}/v1 (drafter: {supervisor.source})", flush=True)
 
     gateways: list[GatewayServer] = []
-    port, model = Port(settings.host, settings.port), open_model(settings.model)
+    port, model = Port(settings.host, settings.port), open_model(settings.model, settings.lora)
     with ExitStack() as stack:
         if settings.learn:
             from paradraft.learning.folder import holding_folder

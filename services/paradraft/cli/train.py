@@ -95,6 +95,8 @@ def _spell_command(job: TrainSettings) -> str:
         command += ["--device", job.device]
     if job.quantization:
         command += ["--quantization", job.quantization]
+    if job.lora:
+        command += ["--lora", job.lora]
     return shlex.join(command)
 
 

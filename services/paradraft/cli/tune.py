@@ -16,6 +16,7 @@ from paradraft.core.settings.engine import (
     EngineChoice,
     EngineSettings,
     Hardware,
+    Lora,
     ModelChoice,
     Quantization,
 )
@@ -33,7 +34,9 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TuneSettings(ModelChoice, PromptColumn, EngineSettings, EngineChoice, Hardware, Quantization):
+class TuneSettings(
+    ModelChoice, Lora, PromptColumn, EngineSettings, EngineChoice, Hardware, Quantization
+):
     prompts: tuple[Path, ...] = setting(
         (), "like your traffic (default: chat, code and arithmetic)", values.path, "FILE", "words"
     )
@@ -62,7 +65,7 @@ def _tune(settings: TuneSettings) -> None:
     if settings.out.exists() or not settings.out.parent.is_dir():
         problem = "already exists" if settings.out.exists() else "is in no folder"
         raise UserError(f"{settings.out} {problem}. Choose another --out.")
-    prompts, model = _read_prompts(settings), open_model(settings.model)
+    prompts, model = _read_prompts(settings), open_model(settings.model, settings.lora)
     sources = _list_sources(settings, model)
     fields = {"max_tokens": settings.max_tokens, "temperature": settings.temperature}
     tried = try_drafters(sources, settings.replica, prompts, fields, 60 * settings.minutes)

@@ -8,6 +8,7 @@ Role = Literal["verifier", "drafter", "trainer"]
 
 WITHOUT_NETWORK = ("lookup", "none")
 SELF = "self"  # the model drafts for itself, from a 4-bit copy
+MTP = "mtp"  # the head for that purpose among the model's own weights
 MAX_SWAP_SECONDS = 600.0  # with a download
 # The two workers take turns on the same cores. torch reads this when it is imported.
 WORKER_ENVIRONMENT = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}

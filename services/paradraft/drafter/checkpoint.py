@@ -19,7 +19,7 @@ from paradraft.drafter.config import DFlash2Sizes, DrafterConfig
 from paradraft.drafter.formats import describe_config, parse_config, specforge
 from paradraft.drafter.pickled import read_pickled
 from paradraft.models import weights
-from paradraft.models.draft_models import is_draft_model
+from paradraft.models.draft_models import is_untrainable
 from paradraft.models.gguf.finding import is_gguf
 from paradraft.models.hub import (
     BUNDLED,
@@ -60,9 +60,9 @@ class Checkpoint:
 
 def read_config(source: str, model: ModelSource) -> DrafterConfig:
     """Downloads no weights, except a GGUF's."""
-    if is_draft_model(source):
+    if is_untrainable(source):
         raise UserError(
-            f"The drafter {source} is a language model. It is served as it is, "
+            f"The drafter {source} is a language model or part of one. It is served as it is, "
             "and cannot be trained or exported."
         )
     stored, model_config = read_stored_config(source), model.dimensions

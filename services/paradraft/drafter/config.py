@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from paradraft.core.errors import UserError
 from paradraft.models.configs import explaining_config
-from paradraft.models.families import qwen3
+from paradraft.models.families import gemma4, qwen3
 from paradraft.models.rope import Rope
 from paradraft.models.source import ModelSource
 from paradraft.models.spec import ModelSpec
@@ -15,6 +15,7 @@ from paradraft.models.spec import ModelSpec
 Algorithm = Literal["eagle3", "peagle", "dflash", "dspark"]
 
 EAGLE_FAMILY = ("eagle3", "peagle")
+GEMMA_DSPARK = "Gemma4DSparkModel"
 LAYER_TYPES = ("llama", "qwen3")
 MAX_TRAINED_DRAFTS = 64
 _HALVES_KEYS = ("rope_is_neox_style", "is_neox_style")
@@ -108,7 +109,8 @@ class DrafterConfig:
     calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
-        if (model_type := self.layers.get("model_type")) not in LAYER_TYPES:
+        model_type = self.layers.get("model_type")
+        if model_type not in LAYER_TYPES and not self.has_gemmas_layers:
             raise UserError(
                 f"Layers of type {model_type!r} are not supported; llama and qwen3 are."
             )
@@ -158,9 +160,14 @@ class DrafterConfig:
         """In every layer, so that no slot depends on a later one."""
         return all(mask.causal for mask in self.decoder.attentions)
 
+    @property
+    def has_gemmas_layers(self) -> bool:
+        return self.layers.get("architectures") == [GEMMA_DSPARK]
+
     def require_trainable(self) -> None:
         """Only the served networks compute these."""
-        if parts := [*(["DFlash2's convolutions"] if self.dflash2 else []), *self.scales.in_use]:
+        parts = ["DFlash2's convolutions"] * bool(self.dflash2) + [*self.scales.in_use]
+        if parts := ["Gemma 4's layers"] if self.has_gemmas_layers else parts:
             raise UserError(f"A drafter with {' and '.join(parts)} can be served, but not trained.")
 
     @property
@@ -170,6 +177,10 @@ class DrafterConfig:
 
     @cached_property
     def decoder(self) -> ModelSpec:
+        if self.has_gemmas_layers:
+            with explaining_config():
+                decoder = gemma4.describe(gemma4.UNIFIED_DEFAULTS | self.layers)
+            return decoder.with_attentions(causal=[False] * decoder.num_layers)
         # Only Qwen's config class drops the window when use_sliding_window is not set.
         is_llama = self.layers["model_type"] == "llama"
         config = self.layers | ({"use_sliding_window": True} if is_llama else {})

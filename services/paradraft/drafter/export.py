@@ -32,6 +32,8 @@ def export(source: str, verifier: str | None, out: Path, engine: str | None = No
     checkpoint.refuse_to_overwrite(out)
     model = open_model(verifier or _named_verifier(source))
     read = checkpoint.read_checkpoint(source, model)
+    if read.config.has_gemmas_layers:
+        raise UserError("A drafter with Gemma 4's layers has no other format. Use it as it is.")
     config, copies = _naming(model, read.config), _find_copies(read, model)
     facts = config, model.dimensions, EMBEDDING not in copies, HEAD not in copies
     engines = {name: kind(*facts) for name, kind in ENGINES.items()}

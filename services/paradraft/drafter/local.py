@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from paradraft.core.deployment import MTP
 from paradraft.core.generation import LARGEST_USUAL_BATCH, MAX_DRAFT_TOKENS
 from paradraft.core.sampling import Sampling
 from paradraft.drafter.algorithms import NETWORKS
@@ -15,6 +16,7 @@ from paradraft.drafter.calls import check_lengths, list_sequences
 from paradraft.drafter.checkpoint import Checkpoint, read_checkpoint
 from paradraft.drafter.config import DrafterConfig
 from paradraft.drafter.context_cache import ContextCache
+from paradraft.drafter.mtp_head import read_mtp
 from paradraft.drafter.rows import ListedRows
 from paradraft.drafter.sampler import DraftSampler
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, Span, blocks_for
@@ -44,6 +46,10 @@ def count_cache_blocks(config: DrafterConfig, backend: Backend) -> int:
     )
 
 
+def read_network(source: str, model: ModelSource) -> Checkpoint:
+    return read_mtp(model) if source == MTP else read_checkpoint(source, model)
+
+
 class LocalDrafter:
     is_available, num_misses, pass_seconds, reading_seconds = True, 0, 0.0, 0.0
     reads_beside = False
@@ -58,7 +64,7 @@ class LocalDrafter:
     ) -> None:
         """Unless `is_exact`, the backend may quantise it, which changes no text."""
         backend = backend if is_exact else backend.quantized()
-        checkpoint = read_checkpoint(source, model) if isinstance(source, str) else source
+        checkpoint = source if isinstance(source, Checkpoint) else read_network(source, model)
         self.config = config = checkpoint.config
         self.source = source if isinstance(source, str) else ""
         self.model, self.device = model, backend.device

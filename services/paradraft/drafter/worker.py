@@ -116,7 +116,7 @@ class DrafterService(drafter_pb2_grpc.DrafterServicer):
             context.abort(
                 grpc.StatusCode.FAILED_PRECONDITION,
                 f"The drafter was started for {self._drafter.model.name}, "
-                f"but the verifier runs another model, {greeting.model}.",
+                f"but the verifier runs another model, {greeting.model}, or another --lora.",
             )
 
     def _load(self, source: str, layers: Sequence[int]) -> LoadedDrafter:

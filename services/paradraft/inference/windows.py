@@ -9,7 +9,7 @@ from paradraft.kernels.backend import BLOCK_SIZE, blocks_for
 
 def count_window_blocks(window: int, max_rows: int) -> int:
     """The most that a text needs, if no pass has more rows."""
-    return blocks_for(window + max_rows) + 1
+    return blocks_for(window + max_rows) + 2
 
 
 class Windows:
@@ -41,7 +41,7 @@ class Windows:
     def advance(self, text: CachedText, filled: range) -> None:
         for index in filled:
             self.slots.publish(text.window_blocks[index], text.hash_of(index))
-        first_needed = max(0, text.num_computed + 1 - self._window) // BLOCK_SIZE
+        first_needed = self._seen(text.num_computed // BLOCK_SIZE).start  # to resume there
         for index in range(text.num_passed, first_needed):
             is_before_fork = any(index in self._seen(fork // BLOCK_SIZE) for fork in text.forks)
             self.slots.release(text.window_blocks[index], keep=is_before_fork)

@@ -14,8 +14,12 @@ FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention
 _CENTRED_GAINS = ("gemma", "gemma2", "gemma3", "qwen3_next", "qwen3_5", "qwen3_5_moe")
 
 
+def name_family(config: Json) -> str:
+    return str(config.get("model_type")).removesuffix("_text")
+
+
 def read_dimensions(config: Json) -> Dimensions:
-    family = str(config.get("model_type")).removesuffix("_text")
+    family = name_family(config)
     with explaining_config():
         hidden_size = whole_number(config["hidden_size"])
         num_heads = whole_number(config["num_attention_heads"])

@@ -1,11 +1,12 @@
 """Language models as drafters: which sources are one, and whether it fits the user's model."""
 
-from paradraft.core.deployment import SELF
+from paradraft.core.deployment import MTP, SELF
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json, read_json
 from paradraft.models import open_model
 from paradraft.models.gguf.finding import find_parts, is_gguf
 from paradraft.models.hub import NAMED_DRAFTERS, find_folder
+from paradraft.models.shapes import mtp_shapes
 from paradraft.models.sizes import count_step_bytes
 from paradraft.models.source import ModelSource
 
@@ -26,6 +27,24 @@ def is_draft_model(source: str) -> bool:
 
     keys, _ = read_gguf(find_parts(source, of_drafter=True))
     return keys.get("general.architecture") not in _GGUF_DRAFTERS
+
+
+def is_untrainable(source: str) -> bool:
+    return source == MTP or is_draft_model(source)
+
+
+def has_mtp_head(model: ModelSource, *, may_download: bool = True) -> bool:
+    """Fine-tunes and GGUFs often drop it. Without the weights, it goes by the config."""
+    if not model.spec.mtp_layer:
+        return False
+    try:
+        return (
+            mtp_shapes(model.spec).keys() <= model.usual_tensors(may_download=may_download).keys()
+        )
+    except UserError:
+        if may_download:
+            raise
+        return True
 
 
 def open_draft_model(source: str, model: ModelSource) -> ModelSource:

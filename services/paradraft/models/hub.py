@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from paradraft.core.deployment import SELF, WITHOUT_NETWORK
+from paradraft.core.deployment import MTP, SELF, WITHOUT_NETWORK
 from paradraft.core.errors import UserError
 from paradraft.core.files import read_json
 
 log = logging.getLogger(__name__)
 
 BUNDLED = "bundled"
-NAMED_DRAFTERS = (BUNDLED, SELF, *WITHOUT_NETWORK)  # even if a folder has such a name
+NAMED_DRAFTERS = (BUNDLED, SELF, MTP, *WITHOUT_NETWORK)  # even if a folder has such a name
 BUNDLED_FOLDER = Path(__file__).parents[1] / "drafter" / "bundled"
 MASK_EMBEDDING_FILE = "mask_embedding.pt"  # fetched only so that it can be refused
 PICKLED_FILE = "pytorch_model.bin"

@@ -1,5 +1,6 @@
 """Smaller models that share a model's tokenizer, and drafters that were published for its shape."""
 
+from paradraft.models.configs import name_family
 from paradraft.models.sizes import ModelSize
 from paradraft.models.source import ModelSource
 
@@ -17,6 +18,9 @@ _SIBLINGS = {
     ("qwen2", 152): {"Qwen/Qwen2.5-0.5B-Instruct": 494, "Qwen/Qwen2.5-1.5B-Instruct": 1540},
     ("qwen3", 151): {"Qwen/Qwen3-0.6B": 596, "Qwen/Qwen3-1.7B": 1720},
     ("qwen3_moe", 151): {"Qwen/Qwen3-0.6B": 596},
+    ("qwen3_5", 248): {"Qwen/Qwen3.5-0.8B": 752},
+    ("qwen3_5_moe", 248): {"Qwen/Qwen3.5-0.8B": 752},
+    ("gemma3", 262): {"google/gemma-3-270m-it": 268, "google/gemma-3-1b-it": 1000},
 }
 # By `model_type`, width and depth.
 _PUBLISHED = {
@@ -25,13 +29,13 @@ _PUBLISHED = {
         f"RedHatAI/Qwen3-8B-speculator.{kind}" for kind in ("eagle3", "peagle", "dflash")
     ),
     ("qwen3_moe", 2048, 48): ("RedHatAI/Qwen3-30B-A3B-speculator.dflash",),
-    ("gemma4_text", 5376, 60): ("RedHatAI/gemma-4-31B-it-speculator.dspark",),
+    ("gemma4", 5376, 60): ("RedHatAI/gemma-4-31B-it-speculator.dspark",),
 }
 
 
 def list_siblings(model: ModelSource) -> list[str]:
     """Their tokenizers have yet to be compared with the model's."""
-    family = str(model.config.get("model_type")), model.dimensions.vocab_size // 1000
+    family = name_family(model.config), model.dimensions.vocab_size // 1000
     return [
         name
         for name, millions in _SIBLINGS.get(family, {}).items()
@@ -41,5 +45,5 @@ def list_siblings(model: ModelSource) -> list[str]:
 
 def list_published_drafters(model: ModelSource) -> tuple[str, ...]:
     sizes = model.dimensions
-    shape = str(model.config.get("model_type")), sizes.hidden_size, sizes.num_layers
+    shape = name_family(model.config), sizes.hidden_size, sizes.num_layers
     return _PUBLISHED.get(shape, ())

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json
 from paradraft.models.configs import explaining_config, read_dimensions, whole_number
 from paradraft.models.families import describe_model, with_defaults
+from paradraft.models.lora import Adapter
 from paradraft.models.spec import Dimensions, ModelSpec
 from paradraft.models.tensors import Fingerprint, Stored, fingerprint_norms, take_fingerprint
 
@@ -24,6 +26,7 @@ class ModelSource(ABC):
     name: str  # as the user gave it
     is_converted = False  # for llama.cpp, so its weights may be rounded, and vLLM cannot run it
     is_quantized = False
+    adapter: Adapter | None = None
 
     @cached_property
     def dimensions(self) -> Dimensions:
@@ -48,7 +51,12 @@ class ModelSource(ABC):
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        return take_fingerprint(self.tensors(), self.dimensions.num_layers)
+        own = take_fingerprint(self.tensors(), self.dimensions.num_layers)
+        if not self.adapter:
+            return own
+        return own._replace(
+            layers=sha256(f"{own.layers}{self.adapter.digest}".encode()).hexdigest()[:16]
+        )
 
     @cached_property
     def norms_fingerprint(self) -> str:

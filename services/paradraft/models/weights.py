@@ -13,6 +13,7 @@ from torch import Tensor
 from paradraft.core.errors import UserError
 from paradraft.models.blocks import Blocks, round_to_blocks
 from paradraft.models.layers import DTYPES, LayerWeights, Weight, assemble_layer, format_of
+from paradraft.models.merging import merge
 from paradraft.models.shapes import FINAL_NORM, layer_shapes
 from paradraft.models.sizes import share_in_use
 from paradraft.models.source import ModelSource
@@ -61,27 +62,36 @@ class ModelWeights(Weights):
     def __init__(self, model: ModelSource, quantization: str | None = None) -> None:
         super().__init__(model.usual_tensors(), model.name)
         self._sizes, self._quantization = model.dimensions, quantization
+        self._changes = model.adapter.changes if model.adapter else {}
         self.layer_bytes = 0.0  # that one row reads, of the layers given so far
+
+    def read_packed(self, name: str, *shape: int) -> Weight:
+        """Tied tables stand in for each other, but an adapter changes only the one it names."""
+        twin = {EMBEDDING: HEAD, HEAD: EMBEDDING}.get(name, name)
+        is_tied = self._sizes.tied_embeddings and name not in self.stored
+        weight = super().read_packed(twin if is_tied else name, *shape)
+        return merge(weight, self._changes[name]) if name in self._changes else weight
 
     def embedding(self) -> Tensor:
         return _for_drafting(self.packed_embedding())
 
     def output_head(self, token_ids: Tensor | None = None) -> Tensor:
-        head = self._read_table(HEAD, EMBEDDING)
+        head = self._read_table(HEAD)
         return _for_drafting(head if token_ids is None else head.index_select(0, token_ids))
 
     def packed_embedding(self) -> Weight:
-        return self._read_table(EMBEDDING, HEAD)
+        return self._read_table(EMBEDDING)
 
     def packed_head(self) -> Weight:
         """A stored head counts even where the config ties it, as in Transformers."""
-        return self._round(HEAD, self._read_table(HEAD, EMBEDDING))
+        return self._round(HEAD, self._read_table(HEAD))
 
     def head_format(self) -> str:
-        return format_of(self._read_table(HEAD, EMBEDDING))
+        return format_of(self._read_table(HEAD))
 
     def is_tied(self) -> bool:
-        has_both = EMBEDDING in self.stored and HEAD in self.stored
+        tables = {EMBEDDING, HEAD}
+        has_both = tables <= self.stored.keys() or not tables.isdisjoint(self._changes)
         return self._sizes.tied_embeddings and (
             not has_both or self.output_head().equal(self.embedding())
         )
@@ -111,8 +121,7 @@ class ModelWeights(Weights):
 
         return assemble_layer(spec, layer, read)
 
-    def _read_table(self, name: str, twin: str) -> Weight:
-        name = twin if self._sizes.tied_embeddings and name not in self.stored else name
+    def _read_table(self, name: str) -> Weight:
         return self.read_packed(name, self._sizes.vocab_size, self._sizes.hidden_size)
 
     def _round(self, name: str, weight: Weight) -> Weight:

@@ -86,6 +86,7 @@ class DescribeResponse(google.protobuf.message.Message):
     NODE_FIELD_NUMBER: builtins.int
     SHORTCUT_FIELD_NUMBER: builtins.int
     QUANTIZATION_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     model: builtins.str
     """the hub id or folder, as it was given"""
     max_model_len: builtins.int
@@ -98,6 +99,8 @@ class DescribeResponse(google.protobuf.message.Message):
     node: builtins.str
     quantization: builtins.str
     """as --quantization gave it, or empty"""
+    adapter: builtins.str
+    """a digest of that of --lora, or empty"""
     @property
     def shortcut(self) -> global___Shortcut: ...
     def __init__(
@@ -112,9 +115,10 @@ class DescribeResponse(google.protobuf.message.Message):
         node: builtins.str = ...,
         shortcut: global___Shortcut | None = ...,
         quantization: builtins.str = ...,
+        adapter: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shortcut", b"shortcut"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["engine", b"engine", "is_bit_exact", b"is_bit_exact", "max_model_len", b"max_model_len", "model", b"model", "node", b"node", "pid", b"pid", "quantization", b"quantization", "shortcut", b"shortcut", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "engine", b"engine", "is_bit_exact", b"is_bit_exact", "max_model_len", b"max_model_len", "model", b"model", "node", b"node", "pid", b"pid", "quantization", b"quantization", "shortcut", b"shortcut", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 

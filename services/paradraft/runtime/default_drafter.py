@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from paradraft.core.deployment import SELF
+from paradraft.core.deployment import MTP, SELF
 from paradraft.core.errors import UserError
 from paradraft.core.files import read_json
 from paradraft.core.machine import count_free_bytes
@@ -18,7 +18,7 @@ from paradraft.drafter.config import Origin
 from paradraft.kernels.cpu.balance import time_rows_over_one
 from paradraft.kernels.cpu.library import available_instruction_sets
 from paradraft.models import open_model
-from paradraft.models.draft_models import choose_rounding, open_draft_model
+from paradraft.models.draft_models import choose_rounding, has_mtp_head, open_draft_model
 from paradraft.models.gguf.finding import is_gguf
 from paradraft.models.hub import BUNDLED, BUNDLED_FOLDER, is_downloaded
 from paradraft.models.relatives import list_siblings
@@ -58,6 +58,8 @@ def default_drafter(settings: Settings) -> Default:
         return Default("lookup", "--learn will train a drafter")
     if isinstance(settings, BatchSettings):
         return Default("lookup", "a batch leaves no spare compute for a larger one")
+    if config.engine == "native" and _finds_mtp_head(settings):
+        return Default(MTP, "the model has a head for drafting")
     if not _has_small_kernels(settings):
         return Default("lookup", "no other has been timed there. `paradraft tune` compares them")
     reason = "no other would pay without a download. `paradraft tune` suggests some"
@@ -80,6 +82,13 @@ def why_not_self(settings: Settings, model: ModelSource) -> str:
     if not _has_small_kernels(settings):
         return "it needs the native engine's C kernels"
     return _why_no_room(settings, model, model)
+
+
+def _finds_mtp_head(settings: Settings) -> bool:
+    with suppress(UserError):
+        model = open_model(settings.narrow(EngineConfig).model)
+        return has_mtp_head(model, may_download=not settings.narrow(Placement).dry_run)
+    return False
 
 
 def _list_free_drafters(

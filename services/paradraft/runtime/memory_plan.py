@@ -12,7 +12,7 @@ from typing import NamedTuple, get_args
 import torch
 
 from paradraft.core import gpus
-from paradraft.core.deployment import WITHOUT_NETWORK
+from paradraft.core.deployment import MTP, WITHOUT_NETWORK
 from paradraft.core.errors import UserError
 from paradraft.core.settings.engine import EngineSettings, Hardware, VllmSettings
 from paradraft.drafter import checkpoint
@@ -20,13 +20,15 @@ from paradraft.drafter.config import Algorithm, DrafterConfig
 from paradraft.drafter.design import Shape, design_config
 from paradraft.drafter.language_model import drafter as language_model
 from paradraft.drafter.local import count_cache_blocks
+from paradraft.drafter.mtp_head import describe_mtp
 from paradraft.inference.cache_plan import CachePlan
 from paradraft.kernels.backend import BLOCK_SIZE, Backend
 from paradraft.kernels.hardware import open_backend
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.models.draft_models import is_draft_model
 from paradraft.models.layers import DTYPES
-from paradraft.models.shapes import LAYER_TABLE, model_shapes
+from paradraft.models.merging import format_after_merging
+from paradraft.models.shapes import LAYER_TABLE, model_shapes, mtp_shapes
 from paradraft.models.sizes import VALUE_BYTES, ModelSize, count_all_weights
 from paradraft.models.source import ModelSource
 from paradraft.models.tensors import BLOCK_TYPES, EMBEDDING, HEAD
@@ -97,6 +99,8 @@ def expect_drafter(
         shapes = (Shape(algorithm=algorithm) for algorithm in get_args(Algorithm))
         configs = [design_config(shape, model.dimensions) for shape in shapes]
         drafters = [size_network(config, model, hardware) for config in configs]
+    elif source == MTP:
+        drafters = [_size_mtp_head(model, hardware)]
     elif is_draft_model(source):
         drafters = [_size_draft_model(source, model, hardware)]
     else:
@@ -232,6 +236,8 @@ def _read_formats(model: ModelSource) -> Callable[[str], str]:
     with suppress(UserError):
         tensors = model.usual_tensors(may_download=False)
         formats = {name: tensors[name].format for name in tensors if name.endswith(".weight")}
+    for name in model.adapter.changes.keys() & formats.keys() if model.adapter else ():
+        formats[name] = format_after_merging(formats[name])
     return lambda name: formats.get(name) or formats.get(EMBEDDING, usual)
 
 
@@ -251,6 +257,18 @@ def size_network(config: DrafterConfig, model: ModelSource, hardware: Hardware) 
     weights = int(in_table + backend.bytes_per_weight(stored) * num_others)
     cache = count_cache_blocks(config, backend) * backend.unit_bytes(config.decoder).blocks
     return Drafter(hardware.device, weights, cache, config.feature_width)
+
+
+def _size_mtp_head(model: ModelSource, hardware: Hardware) -> Drafter:
+    backend, formats = _like_backend(hardware).quantized(), _read_formats(model)
+    config, table = describe_mtp(model, may_download=False), model_shapes(model.spec)[EMBEDDING]
+    shapes = mtp_shapes(model.spec) | {HEAD: table}
+    weights = sum(
+        math.prod(one) * backend.bytes_per_weight(formats(n)) for n, one in shapes.items()
+    )
+    weights += math.prod(table) * _stored_bytes(formats(EMBEDDING))
+    cache = count_cache_blocks(config, backend) * backend.unit_bytes(config.decoder).blocks
+    return Drafter(hardware.device, int(weights), cache, config.feature_width)
 
 
 def _size_draft_model(source: str, model: ModelSource, hardware: Hardware) -> Drafter:

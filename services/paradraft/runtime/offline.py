@@ -46,7 +46,7 @@ class OfflineModel:
             drafter=None if source in WITHOUT_NETWORK else source,
             lookup=settings.lookup and source != "none",
         )
-        model = open_model(settings.model)
+        model = open_model(settings.model, settings.lora)
         self.served = ServedModel(model, settings, has_one_party=True)
         with ExitStack() as parts:
             engine = parts.enter_context(build_engine(config, model))

@@ -20,7 +20,7 @@ def run_verifier(settings: VerifierSettings, announce: Announce) -> None:
     from paradraft.runtime.engine import build_engine
     from paradraft.verifier.worker import serve
 
-    model = open_model(settings.model)
+    model = open_model(settings.model, settings.lora)
     with ExitStack() as stack:
         if settings.learn and not settings.is_supervised:
             from paradraft.learning.folder import holding_folder
@@ -36,7 +36,7 @@ def run_drafter(settings: DrafterSettings, announce: Announce) -> None:
     from paradraft.drafter.worker import serving
     from paradraft.kernels.hardware import loading_on_all_threads, open_backend
 
-    model, backend = open_model(settings.model), open_backend(settings)
+    model, backend = open_model(settings.model, settings.lora), open_backend(settings)
     with loading_on_all_threads(settings):
         drafter = load_drafter(settings.drafter, model, backend)
     with serving(drafter, settings.host, settings.port, settings.version, settings) as address:

@@ -11,6 +11,7 @@ from paradraft.core.settings.engine import (
     ALGORITHMS,
     EngineChoice,
     Hardware,
+    Lora,
     ModelChoice,
     Quantization,
 )
@@ -57,7 +58,7 @@ class Answers(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(
-    ModelChoice, PromptFiles, NewDrafter, Answers, EngineChoice, Hardware, Quantization
+    ModelChoice, Lora, PromptFiles, NewDrafter, Answers, EngineChoice, Hardware, Quantization
 ):
     out: Path = setting(MISSING, "for the drafter", values.path, "DIR")
     init: str | None = setting(
@@ -80,7 +81,7 @@ class TrainSettings(
 
     @cached_property
     def source(self) -> ModelSource:
-        return open_model(self.model)
+        return open_model(self.model, self.lora)
 
     @property
     def shape(self) -> dict[str, Any]:

@@ -40,9 +40,11 @@ Call = grpc.aio.ServicerContext[Any, Any]
 
 
 class VerifierService(verifier_pb2_grpc.VerifierServicer):
-    def __init__(self, model: str, thread: EngineThread, settings: VerifierSettings) -> None:
+    def __init__(
+        self, model: ModelSource, thread: EngineThread, settings: VerifierSettings
+    ) -> None:
         self.streams = StreamServer(self._generate)
-        self._model = model
+        self._model, self._adapter = model.name, model.adapter.digest if model.adapter else ""
         self._thread = thread
         self._quantization, self._stall_seconds = settings.quantization, settings.stall_seconds
         self._instance = secrets.randbits(64)
@@ -63,6 +65,7 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
         engine = self._thread.engine
         return verifier_pb2.DescribeResponse(
             model=self._model,
+            adapter=self._adapter,
             quantization=self._quantization or "",
             max_model_len=engine.max_model_len,
             vocab_size=engine.vocab_size,
@@ -146,7 +149,7 @@ async def serve(
     address = listen(server, settings.host, settings.port)
     compiler = GrammarCompiler(model, engine.vocab_size)
     thread = EngineThread(engine, compiler, asyncio.get_running_loop())
-    service = VerifierService(model.name, thread, settings)
+    service = VerifierService(model, thread, settings)
     verifier_pb2_grpc.add_VerifierServicer_to_server(service, server)
     await service.streams.start()
     await server.start()

@@ -42,10 +42,15 @@ class Quantization(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Lora(Settings):
+    lora: str | None = setting(None, "a PEFT adapter, merged on loading", values.folder, "DIR")
+
+
+@dataclass(frozen=True, kw_only=True)
 class DrafterSource(Settings):
     drafter: str | None = setting(
         None,
-        "a folder, hub id or GGUF, self, bundled, lookup or none (default: the best at hand)",
+        "a folder, hub id or GGUF, self, mtp, bundled, lookup or none (default: the best here)",
         metavar="SOURCE",
     )
 
@@ -125,6 +130,8 @@ class EngineChoice(VllmOptions):
         super().check()
         if self.engine != "vllm":
             self.refuse("needs --engine vllm", VllmOptions)
+        elif self.narrow(Lora).lora:
+            raise UserError("--lora needs --engine native. For vLLM, merge the adapter with PEFT.")
 
     def refuse_on_vllm(self, *settings: str | type[Settings]) -> None:
         if self.engine == "vllm":
@@ -221,6 +228,7 @@ class TextSettings(Template):
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(
     ModelChoice,
+    Lora,
     Speculation,
     DrafterLink,
     EngineSettings,
@@ -232,7 +240,7 @@ class EngineConfig(
     """All that `build_engine` needs."""
 
     drafter: str | None = setting(
-        None, "a folder, a hub id, self or bundled, run in this process", metavar="SOURCE"
+        None, "a folder, a hub id, self, mtp or bundled, run in this process", metavar="SOURCE"
     )
     drafter_address: str | None = setting(
         None, "of a drafter worker (default: lookup alone)", metavar="HOST:PORT"
@@ -245,6 +253,7 @@ class EngineConfig(
 @dataclass(frozen=True, kw_only=True)
 class OfflineSettings(
     ModelChoice,
+    Lora,
     DrafterSource,
     Speculation,
     EngineSettings,

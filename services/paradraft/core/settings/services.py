@@ -19,6 +19,7 @@ from paradraft.core.settings.engine import (
     EngineSettings,
     Hardware,
     LearningFolder,
+    Lora,
     ModelChoice,
     Quantization,
     RecordingLimits,
@@ -134,16 +135,16 @@ class VerifierSettings(Service, EngineConfig, Stalling):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DrafterSettings(Service, Hardware):
+class DrafterSettings(Service, Lora, Hardware):
     role: ClassVar[Role] = "drafter"
 
-    drafter: str = setting("bundled", "a folder, a hub id, self or bundled", metavar="SOURCE")
+    drafter: str = setting("bundled", "a folder, a hub id, self, mtp or bundled", metavar="SOURCE")
     port: int = _port(DRAFTER_PORT)
     version: int = 0  # each swap raises it
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainerSettings(Service, Verifiers, LearningFolder, Training, Template):
+class TrainerSettings(Service, Lora, Verifiers, LearningFolder, Training, Template):
     role: ClassVar[Role] = "trainer"
 
     port: int = _port(TRAINER_PORT)
@@ -173,6 +174,7 @@ class InProcess(Settings):
 @dataclass(frozen=True, kw_only=True)
 class ReplicaSettings(
     Service,
+    Lora,
     DrafterSource,
     Speculation,
     DrafterLink,

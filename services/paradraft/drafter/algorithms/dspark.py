@@ -36,7 +36,7 @@ class DSpark(DFlash):
 
     def draft(self, rows: NewRows, sampler: Sampler, num_drafts: int) -> Tensor:
         slots = self._run_blocks(rows, num_drafts)
-        logits = self._head(slots).unflatten(0, (-1, num_drafts))
+        logits = self._logits(slots).unflatten(0, (-1, num_drafts))
 
         tokens: Indices = rows.anchors
         markov_states = []

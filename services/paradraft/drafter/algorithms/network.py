@@ -1,6 +1,7 @@
-"""What the four algorithms share: an embedding, decoder layers with a cache, and a head."""
+"""What the algorithms share: an embedding, decoder layers with a cache, and a head."""
 
 from abc import ABC, abstractmethod
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from paradraft.drafter.checkpoint import EMBEDDING, Checkpoint
 from paradraft.drafter.rows import Indices, ListedRows, NewRows
 from paradraft.drafter.sampler import DraftSampler, Sampler
+from paradraft.inference.model import place_table
 from paradraft.kernels.backend import Backend, Capacity, Decoder, RowFunction
 from paradraft.models.layers import Projection
 from paradraft.speculation.interface import Draft
@@ -19,7 +21,7 @@ class Network(ABC):
     def __init__(self, checkpoint: Checkpoint, backend: Backend, num_blocks: int) -> None:
         self.config = checkpoint.config
         self.backend = backend
-        self._embedding = checkpoint.tensors[EMBEDDING].to(backend.device)
+        self._embedding = cast(Tensor, place_table(checkpoint.tensors[EMBEDDING], backend))
         self._fc = self._load_linear(checkpoint, "fc")
         self._norm = self._load_norm(checkpoint, "norm")
         self._head = self._load_linear(checkpoint, "lm_head")

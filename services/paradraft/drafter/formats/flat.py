@@ -3,10 +3,17 @@
 from dataclasses import replace
 
 from paradraft.core.errors import UserError
-from paradraft.drafter.config import NO_SCALES, DFlash2Sizes, DrafterConfig, Origin, Scales
+from paradraft.drafter.config import (
+    GEMMA_DSPARK,
+    NO_SCALES,
+    DFlash2Sizes,
+    DrafterConfig,
+    Origin,
+    Scales,
+)
 from paradraft.drafter.formats import keys
 from paradraft.drafter.formats.keys import Config
-from paradraft.models.configs import whole_number
+from paradraft.models.configs import FULL, whole_number
 from paradraft.models.spec import Dimensions
 
 # By DrafterConfig.kind. vLLM, SGLang and llama.cpp all know these.
@@ -56,10 +63,11 @@ def parse_zlab(config: Config, model: Dimensions) -> DrafterConfig:
 
 
 def parse_deepspec(config: Config) -> DrafterConfig:
-    if config.get("architectures") == ["Gemma4DSparkModel"]:
-        raise UserError("It has Gemma 4's layers (Gemma4DSparkModel), which Paradraft cannot run.")
-    keys.require(config, "architectures", [["Qwen3DSparkModel"], ["Qwen3Eagle3Model"]])
+    supported = [["Qwen3DSparkModel"], [GEMMA_DSPARK], ["Qwen3Eagle3Model"]]
+    keys.require(config, "architectures", supported)
     _refuse_other_layers(config)
+    if config["architectures"] == [GEMMA_DSPARK]:
+        return _parse_gemma_dspark(config)
     if config["architectures"] == ["Qwen3DSparkModel"]:
         return _parse_block(config, usually_from_anchor=True)
     keys.require(config, "num_hidden_layers", [1])  # each of several would read the embedding
@@ -147,6 +155,17 @@ def _parse_block(config: Config, *, usually_from_anchor: bool) -> DrafterConfig:
         **keys.read_block_fields(config, usually_from_anchor=usually_from_anchor),
         **_read_shared_fields(config),
     )
+
+
+def _parse_gemma_dspark(config: Config) -> DrafterConfig:
+    """Its config is a copy of the model's, but every layer is a full one with its own keys."""
+    for key in ("enable_moe_block", "hidden_size_per_layer_input", "num_kv_shared_layers"):
+        keys.require(config, key, [0, None])
+    scales = Scales(config["hidden_size"] ** 0.5, 1, config.get("final_logit_softcapping") or 0)
+    own = {"layer_types": [FULL] * config["num_hidden_layers"], "final_logit_softcapping": None}
+    if "global_head_dim" in config:
+        own["per_layer_config"] = None
+    return replace(_parse_block(config | own, usually_from_anchor=True), scales=scales)
 
 
 def _take_scales(config: Config, model: Dimensions) -> Scales:

@@ -15,7 +15,7 @@ from paradraft.gateway.routing.swaps import Swaps
 from paradraft.learning.folder import Folder
 from paradraft.learning.ledger import Choice, Ledger
 from paradraft.learning.presence import Activity, read_activity
-from paradraft.models.draft_models import is_draft_model
+from paradraft.models.draft_models import is_untrainable
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Promoter:
 
         is_trainable = DrafterChoice(source).is_neural
         with suppress(UserError):  # its files may be on another machine
-            is_trainable &= not await asyncio.to_thread(is_draft_model, source)
+            is_trainable &= not await asyncio.to_thread(is_untrainable, source)
         try:
             await self._edit(change)
         except (UserError, OSError) as error:

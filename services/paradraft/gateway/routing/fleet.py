@@ -109,11 +109,16 @@ class Fleet:
             await asyncio.sleep(CHECK_SECONDS)
 
     def _find_mismatch(self, found: DescribeResponse) -> str:
-        """Another rounding takes over only once no stream can be waiting to resume."""
+        """Another rounding or adapter takes over only once no stream can be waiting to resume."""
         is_over = time.monotonic() > self._last_ready + self._failover_seconds + CHECK_SECONDS
-        if is_over or found.quantization == (self._description or found).quantization:
-            return ""
-        return "its --quantization is not that of the replicas in service"
+        usual = found if is_over else self._description or found
+        if found.quantization != usual.quantization:
+            return "its --quantization is not that of the replicas in service"
+        return (
+            ""
+            if found.adapter == usual.adapter
+            else "its --lora is not that of the replicas in service"
+        )
 
     def _keep(self, watcher: asyncio.Task[None]) -> None:
         self._watchers.add(watcher)

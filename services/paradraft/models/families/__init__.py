@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from paradraft.core.errors import UserError
 from paradraft.core.files import Json
-from paradraft.models.configs import explaining_config
+from paradraft.models.configs import explaining_config, name_family
 from paradraft.models.families import (
     gemma3,
     gemma4,
@@ -57,7 +57,7 @@ FAMILIES = {
 
 
 def find_family(config: Json) -> Family | None:
-    return FAMILIES.get(str(config.get("model_type")).removesuffix("_text"))
+    return FAMILIES.get(name_family(config))
 
 
 def with_defaults(config: Json) -> Json:

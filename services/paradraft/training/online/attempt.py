@@ -8,6 +8,7 @@ from paradraft.learning.ledger import Evidence
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
     model: str
+    lora: str | None = None
     folder: str
     algorithm: str  # for a new drafter
     device: str

@@ -48,7 +48,7 @@ def make_candidate(attempt: Attempt) -> Outcome:
         Folder(attempt.folder),
         Hardware(device=attempt.device, threads=attempt.threads),
     )
-    model = open_model(attempt.model)
+    model = open_model(attempt.model, attempt.lora)
     has_drafter = DrafterChoice(attempt.source).is_neural
     current = read_checkpoint(attempt.source, model) if has_drafter else None
     config = current.config if current else _design_anew(attempt, model, folder)

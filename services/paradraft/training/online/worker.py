@@ -36,6 +36,7 @@ async def serve(settings: TrainerSettings, announce: Callable[[str], None]) -> N
     folder = Folder.prepare(str(settings.learn))
     template = Attempt(
         model=settings.model,
+        lora=settings.lora,
         folder=str(folder.path),
         algorithm=settings.learn_algorithm,
         device=device,
