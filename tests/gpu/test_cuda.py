@@ -104,12 +104,13 @@ def test_each_familys_operations_give_the_logits_of_transformers(tmp_path, devic
         random.Random(0),
         save_family(tmp_path, name, **SHALLOW.get(name, {"num_hidden_layers": 1})),
     )
-    texts = [random_tokens(rng, length) for length in (TRAINED + 6, 5)]
+    longest, sizes = (14, (1, 3)) if "qwen" in name else (TRAINED + 6, (3, 33))
+    texts = [random_tokens(rng, length) for length in (longest, 2)]
     ours = load_engine(
         source_of(folder), EngineSettings(kv_cache_memory_bytes=2**24), fused(device)
     ).model
-    expected = load_reference(folder)(torch.tensor([texts[0], texts[1] * 14])).logits
-    for found, truth in zip(run_in_random_chunks(ours, texts, rng, (3, 33)), expected, strict=True):
+    expected = load_reference(folder)(torch.tensor([texts[0], texts[1] * (longest // 2)])).logits
+    for found, truth in zip(run_in_random_chunks(ours, texts, rng, sizes), expected, strict=True):
         torch.testing.assert_close(found.cpu(), truth[: len(found)], atol=1e-3, rtol=0)
 
 

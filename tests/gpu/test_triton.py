@@ -78,7 +78,9 @@ def test_each_row_meets_its_own_experts(device, num_inputs):
 
 
 def attend(spans, queries, caches, mask):
-    tiles, blocks = map(torch.tensor, attention.describe_tiles(spans, HEADS // KV_HEADS))
+    tiles, blocks = map(
+        torch.tensor, attention.describe_tiles(spans, attention.count_tile_rows(mask))
+    )
     return attention.attend(tiles, blocks, queries, *caches, mask)
 
 
@@ -100,16 +102,16 @@ def test_attention_is_the_same_whether_or_not_its_keys_are_split(device, monkeyp
 
 @pytest.mark.parametrize(("width", "num_ahead"), [(13, 0), (13, 2), (1, 3)])
 def test_the_device_lays_out_padded_spans_as_the_host_lays_out_real_ones(device, width, num_ahead):
-    blocks, group, spare = [[4, 9], [7]], HEADS // KV_HEADS, 999
+    blocks, tile_rows, spare = [[4, 9], [7]], 10, 999
     table = torch.tensor([[0, 35, 50, 11], [2, 2, 2, 2], [0, 0, 0, 0]])
     padded = PaddedSpans(table, torch.tensor([4, 9, 7]), width, num_ahead)
-    found = layout.lay_out_on_device(padded, group, spare)
+    found = layout.lay_out_on_device(padded, tile_rows, spare)
     spans, real = [], []
     for index, (_, end, position, num_new) in enumerate(table[:2].tolist()):
         count = min(width, num_new + num_ahead)
         spans.append(Span(blocks[index], *(n + num_ahead - count for n in (end, position)), count))
         real += range((index + 1) * width - count, (index + 1) * width)
-    packed = torch.tensor(layout.pack_layout(spans, len(real), group, spare))
+    packed = torch.tensor(layout.pack_layout(spans, len(real), tile_rows, spare))
     expected = layout.unpack_layout(packed, len(real))
     assert found.positions[real].equal(expected.positions)
     assert found.slots.equal(torch.full([3 * width], spare).put(torch.tensor(real), expected.slots))

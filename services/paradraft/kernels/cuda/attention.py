@@ -27,13 +27,12 @@ MAX_SPLIT_ROWS = 64
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that an empty part merges without NaN
 
 
-def count_tile_rows(group: int) -> int:
-    return _count_lanes(group) // group
+def count_tile_rows(spec: Attention) -> int:
+    return _count_lanes(spec) // spec.group_size
 
 
-def describe_tiles(spans: Sequence[Span], group: int) -> tuple[list[int], "array[int]"]:
+def describe_tiles(spans: Sequence[Span], rows_per_tile: int) -> tuple[list[int], "array[int]"]:
     """The tiles' fields end to end, and the spans' blocks. A tile without rows does nothing."""
-    rows_per_tile = count_tile_rows(group)
     tiles, blocks, row = list[int](), array("q"), 0
     for span in spans:
         end = span.start + span.num_rows
@@ -74,7 +73,7 @@ def attend(
         CAUSAL=spec.causal,
         NUM_KV_HEADS=num_kv_heads,
         GROUP=group,
-        LANES=_count_lanes(group),
+        LANES=_count_lanes(spec),
         BLOCK=BLOCK_SIZE,
         FIELDS=TILE_FIELDS,
         **sizes,
@@ -86,8 +85,10 @@ def attend(
     return attended.flatten(1)
 
 
-def _count_lanes(group: int) -> int:
-    return max(MIN_LANES, triton.next_power_of_2(group))
+def _count_lanes(spec: Attention) -> int:
+    """As many of the widest heads would not fit the registers."""
+    usual = MIN_LANES if spec.head_dim <= 256 else MIN_LANES // 2
+    return max(usual, triton.next_power_of_2(spec.group_size))
 
 
 @triton.jit(do_not_specialize_on_alignment=["tiles", "blocks"])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from paradraft.kernels.backend import BLOCK_SIZE, Capacity, PaddedSpans, Span, Spans
 from paradraft.kernels.cuda import recurrent
-from paradraft.kernels.cuda.attention import attend
+from paradraft.kernels.cuda.attention import attend, count_tile_rows
 from paradraft.kernels.cuda.graphs import Replay, open_recorder
 from paradraft.kernels.cuda.layout import (
     FIELDS_PER_ROW,
@@ -40,8 +40,11 @@ class GraphedDecoder(PassDecoder):
             backend, config, layers, Capacity(blocks + 1, window_blocks + 1, num_states)
         )
         self._spare_slots = blocks * BLOCK_SIZE, window_blocks * BLOCK_SIZE  # padding writes there
-        self._groups = {  # a tile must suit the layer with the most heads to a key
-            kind: max([1, *(a.group_size for a in config.attentions if config.slides(a) == kind)])
+        self._tile_rows = {  # a tile must suit every layer that reads it
+            kind: min(
+                (count_tile_rows(a) for a in config.attentions if config.slides(a) == kind),
+                default=1,
+            )
             for kind in self._kinds
         }
         length = FIELDS_PER_ROW * GRAPH_ROWS[-1] + MAX_GRAPH_BLOCKS
@@ -51,7 +54,7 @@ class GraphedDecoder(PassDecoder):
 
     def _execute(self, run: Pass, spans: Spans, inputs: list[Tensor]) -> list[Tensor]:
         if isinstance(spans, PaddedSpans):  # within a drafter's graph
-            layout = lay_out_on_device(spans, self._groups[False], self._spare_slots[False])
+            layout = lay_out_on_device(spans, self._tile_rows[False], self._spare_slots[False])
             return run(self._make_batch([layout], spans.table), *inputs)
         key, num_rows = (run.__name__, len(inputs)), len(inputs[0])
         if key not in self._graphs:  # all sizes at once, so that only a warm-up waits
@@ -71,8 +74,8 @@ class GraphedDecoder(PassDecoder):
 
     def _pack(self, spans: Sequence[Span], size: int) -> list["array[int]"]:
         packed = [
-            pack_layout(in_blocks_of(spans, kind), size, group, self._spare_slots[kind])
-            for kind, group in self._groups.items()
+            pack_layout(in_blocks_of(spans, kind), size, tile_rows, self._spare_slots[kind])
+            for kind, tile_rows in self._tile_rows.items()
         ]
         if self._num_states:
             packed.append(recurrent.pack_spans(spans, size, self._num_states))

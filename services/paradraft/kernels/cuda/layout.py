@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paradraft.kernels.backend import BLOCK_SIZE, PaddedSpans, Span
-from paradraft.kernels.cuda.attention import TILE_FIELDS, count_tile_rows, describe_tiles
+from paradraft.kernels.cuda.attention import TILE_FIELDS, describe_tiles
 from paradraft.kernels.passes import places_of
 
 FIELDS_PER_ROW = 2 + TILE_FIELDS
@@ -22,10 +22,10 @@ class Layout(NamedTuple):
     blocks: Tensor
 
 
-def pack_layout(spans: Sequence[Span], size: int, group: int, spare_slot: int) -> "array[int]":
+def pack_layout(spans: Sequence[Span], size: int, tile_rows: int, spare_slot: int) -> "array[int]":
     """For `size` rows. Those beyond the spans write to the spare slot."""
     positions, slots = places_of(spans)
-    tiles, blocks = describe_tiles(spans, group)
+    tiles, blocks = describe_tiles(spans, tile_rows)
     num_spare = size - len(slots)
     packed = array("q", positions + [0] * num_spare + slots + [spare_slot] * num_spare + tiles)
     return packed + array("q", [0]) * (TILE_FIELDS * size - len(tiles)) + blocks
@@ -35,8 +35,8 @@ def unpack_layout(packed: Tensor, size: int) -> Layout:
     return Layout(*packed.tensor_split([size, 2 * size, FIELDS_PER_ROW * size]))
 
 
-def lay_out_on_device(spans: PaddedSpans, group: int, spare_slot: int) -> Layout:
-    table, tile_rows = spans.table, count_tile_rows(group)
+def lay_out_on_device(spans: PaddedSpans, tile_rows: int, spare_slot: int) -> Layout:
+    table = spans.table
     num_tiles = triton.cdiv(spans.width, tile_rows)
     positions, slots = table.new_empty(2, len(spans) * spans.width)
     tiles = table.new_empty(len(spans) * num_tiles * TILE_FIELDS)

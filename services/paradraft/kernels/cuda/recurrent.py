@@ -97,8 +97,8 @@ def _recall(
     of_value = 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns
     cells = matrices + (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns[None, :]
     is_cell, state_size = is_dim[:, None] & is_column[None, :], HEADS * KEY_DIM * VALUE_DIM
-    matrix = tl.load(cells + source * state_size, mask=is_cell & (source >= 0), other=0.0)
-    tl.store(cells + target * state_size, matrix, mask=is_cell & (num_settled == 0))
+    matrix = tl.load(cells + source * state_size, mask=_when(source >= 0, is_cell), other=0.0)
+    tl.store(cells + target * state_size, matrix, mask=_when(num_settled == 0, is_cell))
 
     CHANNELS: tl.constexpr = LOG_WIDTH - 2 * HEADS
     for row in range(num_rows):
@@ -116,9 +116,9 @@ def _recall(
         surprise = (value - tl.sum(key[:, None] * matrix, 0)) * strength
         matrix += key[:, None] * surprise[None, :]
         output = recalled + ((tl.load(span) + row - num_replayed) * HEADS + head) * VALUE_DIM
-        is_wanted = is_column & (row >= num_replayed)
+        is_wanted = _when(row >= num_replayed, is_column)
         tl.store(output + columns, tl.sum(query[:, None] * matrix, 0), mask=is_wanted)
-        tl.store(cells + target * state_size, matrix, mask=is_cell & (row + 1 == num_settled))
+        tl.store(cells + target * state_size, matrix, mask=_when(row + 1 == num_settled, is_cell))
 
 
 @triton.jit(do_not_specialize_on_alignment=["spans"])
@@ -165,18 +165,19 @@ def _open_history(
 
 
 @triton.jit
-def _read(
-    history: tuple[tl.tensor, ...], row: tl.tensor, columns: tl.tensor, is_real: tl.tensor
-) -> tl.tensor:
+def _read(history: tl.tensor, row: tl.tensor, columns: tl.tensor, is_real: tl.tensor) -> tl.tensor:
     log, log_width, has_log, num_logged, own, width = history
-    is_logged, is_own = is_real & has_log & (row < num_logged), is_real & (row >= num_logged)
+    is_logged, is_own = (
+        _when(has_log, _when(row < num_logged, is_real)),
+        _when(row >= num_logged, is_real),
+    )
     new = tl.load(own + (row - num_logged) * width + columns, mask=is_own, other=0.0)
     return tl.load(log + row * log_width + columns, mask=is_logged, other=0.0) + new.to(tl.float32)
 
 
 @triton.jit
 def _convolve(
-    history: tuple[tl.tensor, ...],
+    history: tl.tensor,
     row: tl.tensor,
     columns: tl.tensor,
     is_real: tl.tensor,
@@ -189,3 +190,9 @@ def _convolve(
         weights = tl.load(kernel + tap * CHANNELS + columns, mask=is_real, other=0.0)
         mixed += weights * _read(history, row + tap, columns, is_real)
     return mixed * tl.sigmoid(mixed)
+
+
+@triton.jit
+def _when(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Triton's interpreter cannot broadcast a lone comparison."""
+    return mask.to(tl.int32) * tl.where(condition, 1, 0) > 0

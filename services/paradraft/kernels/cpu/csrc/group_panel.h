@@ -1,9 +1,7 @@
 /* Reading one panel of a matrix of codes.
  *
  * An output's 32 codes of a group are eight quads, and fill as many 32-bit words as a code has
- * bits. Word w of every group lies in stream w, as [panel][group][output]. With 8 bits, it is quad
- * w. Otherwise words 0 to 3 hold the low four bits of quad w, and above them those of quad w + 4,
- * and the bytes of further words are filled with the quads' other bits in turn.
+ * bits, as find_piece says. Word w of every group lies in stream w, as [panel][group][output].
  *
  * A lane is an output, so no sum crosses lanes, and codes are unpacked once for a tile of rows.
  */
@@ -18,14 +16,12 @@ static const int8_t CODE_TABLE[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                       1,    13,   25,  38,  53,  69,  89,  113};
 
 INLINE Integers read_quad(const char *words, size_t stream_bytes, int quad, const Format format) {
-    if (format == CODES_8) return (Integers)load(words + quad * stream_bytes);
-    Bits codes = (Bits)load(words + quad % 4 * stream_bytes) >> quad / 4 * 4 & 0x0f0f0f0f;
-    if (format == CODES_TABLE) return look_up(CODE_TABLE, (Integers)codes);
-    const int num_high = bits_of_code(format) - 4, place = quad * num_high % 8;
-    if (!num_high) return (Integers)codes;
-    Bits high = (Bits)load(words + (4 + quad * num_high / 8) * stream_bytes);
-    high = place < 4 ? high << (4 - place) : high >> (place - 4);
-    return (Integers)(codes | (high & (num_high == 1 ? 0x10101010 : 0x30303030)));
+    Bits codes = {0};
+    UNROLLED for (int number = 0; number < MAX_PIECES; number++) {
+        Piece piece = find_piece(bits_of_code(format), quad, number);
+        if (piece.mask) codes |= (Bits)load(words + piece.word * stream_bytes) >> piece.shift & piece.mask;
+    }
+    return format == CODES_TABLE ? look_up(CODE_TABLE, (Integers)codes) : (Integers)codes;
 }
 
 /* `group` counts through all panels, and `part` through all their parts. A super-group's fp16s are
@@ -46,34 +42,29 @@ INLINE void read_factors(Vector values[2], Vector widened[2], Factors factors, s
         values[half] *= __builtin_convertvector(widen_bytes(multipliers + half * LANES), Vector);
 }
 
-/* The products of one part's codes and inputs. They are exact. */
+/* The products of one part's codes, less their centre, and its inputs. They are exact. */
 INLINE void multiply_part(Integers products[][2], const char *words, size_t stream_bytes,
                           const Group *rows, int part, const int num_rows, const Format format) {
     const int num_quads = QUADS_PER_GROUP / count_parts(format), is_signed = has_signed_codes(format);
-    const int most_per_quad = 2 * INT8_MAX * ((1 << bits_of_code(format)) - 1);
-    const int run = is_signed ? num_quads : min(num_quads, MAX_PARTIAL / most_per_quad);
-    UNROLLED for (int first = 0; first < num_quads; first += run) {
-        Integers partials[TILE_ROWS][2] = {0};
-        UNROLLED for (int i = 0; i < run; i++) {
-            const int quad = part * num_quads + first + i;
-            Integers codes[2];
-            UNROLLED for (int half = 0; half < 2; half++)
-                codes[half] = read_quad(words + half * sizeof(Vector), stream_bytes, quad, format);
-            UNROLLED for (int row = 0; row < num_rows; row++) {
-                Integers x = (Integers)broadcast_word(rows[row].inputs + 4 * quad);
-                UNROLLED for (int half = 0; half < 2; half++) {
-                    Integers *partial = &partials[row][half];
-                    *partial = is_signed ? add_signed_quads(codes[half], x, *partial)
-                                         : add_quads(codes[half], x, *partial);
-                    KEEP_IN_REGISTER(*partial);
-                }
+    UNROLLED for (int row = 0; row < num_rows; row++)
+        if (centre_of(format)) products[row][0] = products[row][1] = (Integers)broadcast_word(rows[row].starts[part]);
+    UNROLLED for (int quad = part * num_quads; quad < (part + 1) * num_quads; quad++) {
+        Integers codes[2];
+        UNROLLED for (int half = 0; half < 2; half++)
+            codes[half] = read_quad(words + half * sizeof(Vector), stream_bytes, quad, format);
+        UNROLLED for (int row = 0; row < num_rows; row++) {
+            Integers x = (Integers)broadcast_word(rows[row].inputs + 4 * quad);
+            UNROLLED for (int half = 0; half < 2; half++) {
+                Integers *partial = &products[row][half];
+                *partial = is_signed ? add_signed_quads(codes[half], x, *partial)
+                                     : add_quads(codes[half], x, *partial);
+                KEEP_IN_REGISTER(*partial);
             }
         }
-        UNROLLED for (int row = 0; row < num_rows; row++)
-            UNROLLED for (int half = 0; half < 2; half++)
-                products[row][half] += is_signed ? partials[row][half]
-                                                 : finish_quads(partials[row][half]);
     }
+    UNROLLED for (int row = 0; !is_signed && row < num_rows; row++)
+        UNROLLED for (int half = 0; half < 2; half++)
+            products[row][half] = finish_quads(products[row][half]);
 }
 
 INLINE void sum_groups_fixed(Tile tile, const Matrix *matrix, int panel, const Group *rows,

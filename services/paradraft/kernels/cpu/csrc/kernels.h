@@ -24,6 +24,24 @@ static inline int bits_of_code(Format format) {
     return format == CODES_8 ? 8 : format == CODES_6 ? 6 : format == CODES_5 ? 5 : 4;
 }
 
+/* Some bits of each of a quad's four codes: a word, shifted down and masked. */
+typedef struct {
+    int word, shift;
+    uint32_t mask; /* 0 if the codes need no such piece */
+} Piece;
+
+#define MAX_PIECES 3
+
+/* The first quads have a word each, so that one operation reads them. The bits that they leave at
+ * the top of each byte hold the other quads, end to end. */
+static inline __attribute__((always_inline)) Piece find_piece(int num_bits, int quad, int number) {
+    if (quad < num_bits) return (Piece){quad, 0, number ? 0 : ((1u << num_bits) - 1) * 0x01010101};
+    int spare = 8 - num_bits, first = (quad - num_bits) * num_bits, word = first / spare + number;
+    int offset = word * spare - first; /* of that word's spare bits within the code */
+    uint32_t mask = ((1u << spare) - 1) << 8 >> (8 - offset) & ((1u << num_bits) - 1);
+    return offset < num_bits ? (Piece){word, num_bits - offset, mask * 0x01010101} : (Piece){0};
+}
+
 /* Of a group, each with a scale of its own. */
 static inline int count_parts(Format format) { return format == CODES_6 ? 2 : 1; }
 

@@ -72,7 +72,7 @@ KERNEL void multiply_group_panels(const void *job, int task, int thread) {
     int first = task * product->panels_per_task;
     int end = min(first + product->panels_per_task, count_panels(product));
     for (int index = 0, row = 0, num_rows; row < product->num_rows; row += num_rows) {
-        num_rows = first_row_of(++index, product->num_rows) - row;
+        num_rows = first_row_of(matrix, ++index, product->num_rows) - row;
         for (int panel = product->first_panel + first; panel < product->first_panel + end; panel++) {
             Tile tile;
             sum_groups(tile, matrix, panel, product->groups + row * count_groups(matrix), num_rows);

@@ -1,22 +1,23 @@
 /* Arithmetic on fp16 and on bytes, for instruction sets that have not defined their own.
  *
  * A quad is the four bytes of a lane. add_quads(codes, inputs, partial) adds the products of codes
- * below 64 with signed inputs to partial sums, which hold up to MAX_PARTIAL, and finish_quads makes
- * integers of those. add_signed_quads takes any signed codes, counts each as SIGNED_EXCESS too
- * large, and adds to integers.
+ * below 64 with signed inputs to partial sums, and finish_quads makes integers of those. With
+ * HAS_SHORT_PARTIALS, each half of a lane has a partial sum of its own, which wraps at 16 bits.
+ * add_signed_quads takes any signed codes, counts each as SIGNED_EXCESS too large, and adds to
+ * integers.
  */
 #pragma once
 
 #include "vector.h"
 
 #ifdef multiply_bytes /* unsigned times signed, in pairs that add up to 16 bits */
-#define MAX_PARTIAL INT16_MAX
+#define HAS_SHORT_PARTIALS 1
 #define add_quads(a, b, c) (Integers)((ShortBits)multiply_bytes(a, b) + (ShortBits)(c))
 #define finish_quads(partial) add_pairs(partial, (Shorts){0} + 1, 0)
 #define add_signed_quads(a, b, c) \
     (finish_quads(multiply_bytes(with_sign_of(a, a), with_sign_of(b, a))) + (c))
 #else
-#define MAX_PARTIAL INT32_MAX
+#define HAS_SHORT_PARTIALS 0
 #define finish_quads(partial) (partial)
 #endif
 

@@ -85,17 +85,27 @@ static Weights read_group(BlockType type, const uint8_t *row, size_t index) {
     return group;
 }
 
-static void write_codes(const Matrix *matrix, const Weights *group, size_t place) {
+static inline __attribute__((always_inline)) void
+write_words(const Matrix *matrix, const Weights *group, size_t place, const int num_words) {
     uint32_t quads[8], words[8] = {0};
     memcpy(quads, group->codes, sizeof quads);
-    int num_words = bits_of_code(matrix->format);
-    for (int i = 0; i < 4; i++) words[i] = (quads[i] & 0x0f0f0f0f) | (quads[i + 4] & 0x0f0f0f0f) << 4;
-    for (int i = 0; num_words == 5 && i < 8; i++) words[4] |= (quads[i] >> 4 & 0x01010101) << i;
-    for (int i = 0; num_words == 6 && i < 8; i++)
-        words[4 + i / 4] |= (quads[i] >> 4 & 0x03030303) << i % 4 * 2;
+    _Pragma("GCC unroll 8") for (int quad = 0; quad < 8; quad++)
+        for (int number = 0; number < MAX_PIECES; number++) {
+            Piece piece = find_piece(num_words, quad, number);
+            words[piece.word] |= (quads[quad] & piece.mask) << piece.shift;
+        }
     for (int i = 0; i < num_words; i++)
-        ((uint32_t *)(matrix->weights + i * matrix->stream_bytes))[place] =
-            num_words == 8 ? quads[i] : words[i];
+        ((uint32_t *)(matrix->weights + i * matrix->stream_bytes))[place] = words[i];
+}
+
+/* With a constant number of words, the compiler works out the pieces. */
+static void write_codes(const Matrix *matrix, const Weights *group, size_t place) {
+    switch (bits_of_code(matrix->format)) {
+    case 4: write_words(matrix, group, place, 4); break;
+    case 5: write_words(matrix, group, place, 5); break;
+    case 6: write_words(matrix, group, place, 6); break;
+    default: write_words(matrix, group, place, 8);
+    }
 }
 
 static void write_factors(Factors factors, uint16_t half, const int8_t *multipliers, int num_parts,
