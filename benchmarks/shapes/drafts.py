@@ -7,6 +7,8 @@ import argparse
 import random
 import time
 from collections.abc import Sequence
+from itertools import product
+from statistics import harmonic_mean
 
 from paradraft.core.generation import Output, Request
 from paradraft.core.sampling import Sampling
@@ -52,16 +54,17 @@ class Foresight:
         return Draft(tokens, [0.8] * len(tokens))
 
 
-def time_answers(
-    engine: NativeEngine, texts: dict[int, list[int]], seeds: range, drafts: bool
-) -> float:
+def time_answers(engine: NativeEngine, texts: dict[int, list[int]], seeds: range) -> float:
     outputs: list[Output] = []
     for seed in seeds:
         sampling, count = Sampling(temperature=10, seed=seed), args.tokens // len(seeds)
         engine.add(
             seed,
             Request(
-                prompt=[1], max_tokens=count, sampling=sampling, ignore_eos=True, speculation=drafts
+                prompt=[1],
+                max_tokens=count,
+                sampling=sampling,
+                ignore_eos=True,
             ),
         )
     began = time.perf_counter()
@@ -83,21 +86,19 @@ def load() -> NativeEngine:
         )
 
 
+def compare(users: int, chance: float, fixed_length: int | None, num_turns: int) -> list[float]:
+    """Each turn's speed over plain decoding's. The controller starts afresh."""
+    texts, gains = dict[int, list[int]](), []
+    drafting.driver.install(Foresight(chance, texts), False, fixed_length=fixed_length)
+    for turn in range(num_turns):
+        seeds = range(turn * users, (turn + 1) * users)
+        gains.append(time_answers(plain, texts, seeds) / time_answers(drafting, texts, seeds))
+    return gains
+
+
 plain, drafting = load(), load()
-for users in args.users:
-    for chance in args.chances:
-        gains = []
-        for fixed_length in (None, NUM_DRAFTS):
-            texts, ratios = dict[int, list[int]](), []
-            drafting.driver.install(Foresight(chance, texts), False, fixed_length=fixed_length)
-            for turn in range(1 if fixed_length else args.turns):
-                seeds = range(turn * users, (turn + 1) * users)
-                ratios.append(
-                    [time_answers(one, texts, seeds, one is drafting) for one in (plain, drafting)]
-                )
-            without, with_drafts = map(sum, zip(*ratios, strict=True))
-            gains.append(without / with_drafts)
-        print(
-            f"{users} users, {chance:.0%} right: {gains[0]:.2f} of plain; {gains[1]:.2f} at a fixed {NUM_DRAFTS}",
-            flush=True,
-        )
+for users, chance in product(args.users, args.chances):
+    first, *later = compare(users, chance, None, args.turns)
+    (fixed,) = compare(users, chance, NUM_DRAFTS, 1)
+    print(f"{users} users, {chance:.0%} right: {first:.2f} at first,", end=" ")
+    print(f"then {harmonic_mean(later):.2f}; {fixed:.2f} at a fixed length", flush=True)

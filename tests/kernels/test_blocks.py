@@ -109,3 +109,12 @@ def test_rounding_on_loading_gives_the_package_s_bytes(kind):
     weight[0] = 0
     theirs = gguf.quantize(weight.float().numpy(), gguf.GGMLQuantizationType[kind])
     assert round_to_blocks(weight, kind).rows.equal(torch.from_numpy(theirs))
+
+
+@with_each_type
+def test_a_tables_rows_are_read_exactly(kind):
+    rows, ids = random_blocks(np.random.default_rng(4), kind, 9, 512), torch.tensor([8, 0, 3, 3])
+    table, backend = Blocks(kind, torch.tensor(rows)), make_backend()
+    assert backend.look_up(table, ids).equal(dequantize(rows, kind)[ids])
+    with pytest.raises(IndexError):
+        backend.look_up(table, ids + 1)

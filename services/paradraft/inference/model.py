@@ -46,7 +46,7 @@ class LanguageModel:
     ) -> tuple[Tensor, Tensor]:
         """The final states and the tapped ones, as `Decoder.forward` gives them."""
         ids = self.backend.indices(tokens)
-        embedded = self._embedding.index_select(0, ids).to(self.backend.dtype)
+        embedded = self.backend.look_up(self._embedding, ids)
         if (scale := self.config.embedding_scale) != 1:
             embedded *= scale
         layer_inputs = self._layer_inputs(ids, embedded) if self._layer_inputs else None
@@ -84,7 +84,7 @@ class _LayerInputs:
     """Each layer's own embedding of a token: a table's row, and a projection of the usual one."""
 
     def __init__(self, weights: ModelWeights, config: ModelSpec, backend: Backend) -> None:
-        self._width, self._dtype = config.layer_input_width, backend.dtype
+        self._width, self._look_up = config.layer_input_width, backend.look_up
         outputs, hidden = config.num_layers * self._width, config.hidden_size
         self._table = place_table(
             weights.read_packed(LAYER_TABLE, config.vocab_size, outputs), backend
@@ -97,7 +97,7 @@ class _LayerInputs:
     def __call__(self, ids: Tensor, embedded: Tensor) -> Tensor:
         projected = self._project(embedded) * embedded.shape[1] ** -0.5
         normed = self._norm(projected.view(-1, self._width)).view_as(projected)
-        listed = self._table.index_select(0, ids).to(self._dtype) * self._width**0.5
+        listed = self._look_up(self._table, ids) * self._width**0.5
         return (normed + listed) * 0.5**0.5
 
 

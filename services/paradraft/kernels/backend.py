@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paradraft.core.sampling import Draw
-from paradraft.models.layers import LayerWeights, Projection
+from paradraft.models.layers import LayerWeights, Projection, Weight
 from paradraft.models.spec import ModelSpec, Recurrent
 
 BLOCK_SIZE = 32  # tokens in a KV block; csrc/kernels.h has the same
@@ -195,6 +195,9 @@ class Backend(Protocol):
     def linear(self, projection: Projection) -> RowFunction: ...
 
     def head(self, projection: Projection) -> Head: ...
+
+    def look_up(self, table: Weight, ids: Tensor) -> Tensor:
+        """Rows of a table that is on the device, as activations."""
 
     def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction: ...
 

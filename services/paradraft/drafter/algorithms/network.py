@@ -53,7 +53,7 @@ class Network(ABC):
 
     def _look_up(self, table: Tensor, indices: Indices) -> Tensor:
         indices = indices if isinstance(indices, Tensor) else self.backend.indices(indices)
-        return table.index_select(0, indices).to(self.backend.dtype)
+        return self.backend.look_up(table, indices)
 
     def _load_decoder(self, checkpoint: Checkpoint, num_blocks: int) -> Decoder:
         decoder = self.config.decoder

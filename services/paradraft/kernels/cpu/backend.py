@@ -22,7 +22,7 @@ from paradraft.kernels.cpu import decoder, described, layers
 from paradraft.kernels.cpu.chain import CChain
 from paradraft.kernels.cpu.layouts import LAYOUTS
 from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
-from paradraft.models.layers import LayerWeights, Projection
+from paradraft.models.layers import LayerWeights, Projection, Weight
 from paradraft.models.spec import ModelSpec
 
 
@@ -48,6 +48,11 @@ class CBackend:
 
     def head(self, projection: Projection) -> Head:
         return layers.CHead(self.machine, projection)
+
+    def look_up(self, table: Weight, ids: Tensor) -> Tensor:
+        if isinstance(table, Tensor):
+            return table.index_select(0, ids).float()
+        return layers.read_rows(table, ids.tolist())
 
     def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction:
         return layers.CNorm(self.machine, gain, epsilon)

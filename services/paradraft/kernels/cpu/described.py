@@ -26,6 +26,7 @@ class Describer:
 
     def decoder(self, layers: list[library.Layer], capacity: Capacity) -> library.Decoder:
         config = self._config
+        experts = [layer.experts for layer in config.layers if layer.experts]
         self._share_out_cache(layers, capacity)  # last, so that the weights lie in one run
         ropes = (
             library.Rope(
@@ -43,6 +44,8 @@ class Describer:
             last_writer=max(n for n, one in enumerate(config.layers) if _source_of(one) is None),
             max_width=max(map(_find_max_width, layers, config.layers)),
             max_heads=max(layer.attention.num_heads for layer in layers),
+            max_chosen=max((one.num_chosen for one in experts), default=0),
+            max_expert_width=max((one.width for one in experts), default=0),
             cache_format=library.FP16 if config.may_round_cache else library.FP32,
             norm_epsilon=config.norm_epsilon,
         )
@@ -124,9 +127,10 @@ def _source_of(layer: LayerSpec) -> int | None:
 
 
 def _find_max_width(layer: library.Layer, spec: LayerSpec) -> int:
-    of_experts = (spec.experts.count, spec.experts.width) if spec.experts else ()
     projected = sum(part.num_outputs for part in layer.inputs)
-    return max(projected, spec.mlp_width, layer.own_gate.num_outputs, *of_experts)
+    return max(
+        projected, spec.mlp_width, layer.own_gate.num_outputs, layer.experts.router.num_outputs
+    )
 
 
 def _count_bytes(config: ModelSpec, mixer: Attention | Recurrent) -> int:

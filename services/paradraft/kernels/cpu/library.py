@@ -101,6 +101,7 @@ class Decoder(ctypes.Structure):
         ("layers", POINTER(Layer)),
         ("ropes", Rope * MAX_ROPES),
         *_fields(c_int32, "num_layers hidden_size has_gelu last_writer max_width max_heads"),
+        *_fields(c_int32, "max_chosen max_expert_width"),
         ("cache_format", c_int32),
         ("norm_epsilon", c_float),
     )
@@ -175,6 +176,8 @@ def load_library() -> ctypes.CDLL | None:
     library = ctypes.CDLL(spec.origin)
     library.find_kernels.restype = POINTER(Kernels)
     library.repack.argtypes = [POINTER(Matrix), c_int, c_int, _Data, c_size_t, c_int]
+    library.read_rows.argtypes = [POINTER(Matrix), c_int, _Data, c_size_t, _Data, c_int, _Data]
+    library.read_rows.restype = None
     library.pool_create.restype = _Pool
     library.pool_seconds.argtypes, library.pool_seconds.restype = [_Pool], POINTER(Seconds)
     for function in (library.pool_destroy, library.pool_wake, library.pool_rest):

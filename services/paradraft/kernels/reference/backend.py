@@ -53,6 +53,9 @@ class TorchBackend:
             return lambda rows: product(rows).div_(cap).tanh_().mul_(cap)
         return product
 
+    def look_up(self, table: Weight, ids: Tensor) -> Tensor:
+        return table.index_select(0, ids).to(self.dtype)
+
     def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction:
         gain = self.place(gain)
         return partial(functional.rms_norm, normalized_shape=[len(gain)], weight=gain, eps=epsilon)

@@ -42,9 +42,17 @@ KERNEL void lay_out(Work *work, Pool *pool, const Decoder *decoder, const Batch 
 
     Workbench *bench = &work->bench;
     *bench = (Workbench){pool, decoder};
-    float **as_stream[] = {&bench->normed, &bench->change, &bench->mixture, &bench->inputs, &bench->outputs};
-    for (size_t i = 0; i < sizeof as_stream / sizeof *as_stream; i++) *as_stream[i] = take(work, num_rows, narrow);
-    bench->gated = take(work, num_rows, wide), bench->shares = take(work, num_rows, wide);
+    bench->normed = take(work, num_rows, narrow), bench->change = take(work, num_rows, narrow);
+    bench->mixture = take(work, num_rows, narrow), bench->gated = take(work, num_rows, wide);
+
+    size_t num_choices = num_rows * decoder->max_chosen;
+    Mixing *mixing = &bench->mixing;
+    *mixing = (Mixing){.input = bench->normed, .gating = decoder->has_gelu ? TIMES_GELU : TIMES_SILU, .pool = pool};
+    mixing->shares = take(work, num_choices ? num_rows : 0, wide);
+    mixing->duties = take(work, num_choices, sizeof(Duty));
+    mixing->choices = take(work, num_choices, sizeof(Choice));
+    mixing->rows = take(work, num_choices, narrow);
+    mixing->gated = take(work, num_choices, decoder->max_expert_width * sizeof(float));
 }
 
 INLINE int begin_work(Work *work, Pool *pool, const Decoder *decoder, const Batch *batch) {

@@ -12,9 +12,6 @@
 #define QUADS_PER_GROUP (GROUP_SIZE / 4)
 #define GROUPS_AHEAD (1024 / (4 * PANEL_WIDTH)) /* to prefetch */
 
-static const int8_t CODE_TABLE[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                      1,    13,   25,  38,  53,  69,  89,  113};
-
 INLINE Integers read_quad(const char *words, size_t stream_bytes, int quad, const Format format) {
     Bits codes = {0};
     UNROLLED for (int number = 0; number < MAX_PIECES; number++) {

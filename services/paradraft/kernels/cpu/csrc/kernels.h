@@ -20,6 +20,9 @@
 /* From CODES_4 on, a weight is scale * (code - zero_point) + offset. */
 typedef enum { FP32, BF16, FP16, INT8, CODES_4, CODES_5, CODES_6, CODES_8, CODES_TABLE } Format;
 
+static const int8_t CODE_TABLE[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                      1,    13,   25,  38,  53,  69,  89,  113};
+
 static inline int bits_of_code(Format format) {
     return format == CODES_8 ? 8 : format == CODES_6 ? 6 : format == CODES_5 ? 5 : 4;
 }
@@ -128,7 +131,7 @@ typedef struct {
     int32_t num_layers, hidden_size, has_gelu;
     int32_t last_writer; /* the last layer that puts anything in the cache */
     int32_t max_width;   /* of any matrix's inputs or outputs, joined as a mixer's are */
-    int32_t max_heads;
+    int32_t max_heads, max_chosen, max_expert_width;
     Format cache_format; /* FP32 or FP16 */
     float norm_epsilon;
 } Decoder;
@@ -222,3 +225,7 @@ typedef enum { Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS } 
 /* Fills a zeroed matrix of codes from the rows of a GGUF tensor. Gives 0, or -1 without threads. */
 int repack(const Matrix *, int lanes, BlockType, const uint8_t *rows, size_t row_bytes,
            int num_threads);
+
+/* The exact weights of some such rows. Of the matrix, only its format, zero point and inputs count. */
+void read_rows(const Matrix *, BlockType, const uint8_t *rows, size_t row_bytes, const int64_t *ids,
+               int num_ids, float *weights);

@@ -1,18 +1,16 @@
-/* A layer's MLP and its experts. */
+/* All that a layer does to a row by itself. */
 #pragma once
 
-#include "linear.h"
-#include "norm.h"
-
-#define NOT_CHOSEN -1.f
+#include "experts.h"
 
 /* Consecutive rows, and room to work on as many. */
 typedef struct {
     Pool *pool;
     const Decoder *decoder;
     int num_rows;
-    float *normed, *change, *mixture, *inputs, *outputs; /* as wide as the stream */
-    float *gated, *shares;                               /* of the decoder's max_width */
+    float *normed, *change, *mixture; /* as wide as the stream */
+    float *gated;                     /* of the decoder's max_width */
+    Mixing mixing;
 } Workbench;
 
 INLINE void norm_rows(const Workbench *bench, const float *input, const float *gain, float *output) {
@@ -34,65 +32,14 @@ INLINE void add_product(const Workbench *bench, const Matrix *matrix, const floa
     if (gain) add_change(bench, output, gain, stream);
 }
 
-/* Fills gated, which the MLP's last matrix reads. */
-INLINE void open_mlp(const Workbench *bench, const Mlp *mlp, const float *input, int num_rows) {
-    Finish gating = bench->decoder->has_gelu ? TIMES_GELU : TIMES_SILU;
-    multiply(bench->pool, &mlp->gate, input, bench->gated, num_rows, OVERWRITE);
-    multiply(bench->pool, &mlp->up, input, bench->gated, num_rows, gating);
-}
-
-typedef struct {
-    const Experts *experts;
-    float *shares;
-} Routing;
-
-/* Turns a row's scores into the experts' shares. Of equal scores the first wins. */
-KERNEL void choose_experts(const void *job, int row, int thread) {
-    const Experts *experts = ((const Routing *)job)->experts;
-    int count = experts->router.num_outputs;
-    float *shares = ((const Routing *)job)->shares + (size_t)row * count, scores[count], total = 0;
-    memcpy(scores, shares, sizeof scores);
-    float peak = scores[argmax(scores, count)];
-    for (int expert = 0; expert < count; expert++) {
-        if (!experts->renormalises) total += expf(scores[expert] - peak);
-        shares[expert] = NOT_CHOSEN;
-    }
-    for (int choice = 0; choice < experts->num_chosen; choice++) {
-        int expert = argmax(scores, count);
-        shares[expert] = expf(scores[expert] - peak);
-        if (experts->renormalises) total += shares[expert];
-        scores[expert] = -INFINITY;
-    }
-    for (int expert = 0; expert < count; expert++)
-        if (shares[expert] != NOT_CHOSEN) shares[expert] /= total;
-}
-
-/* Fills mixture. Each expert runs once, on the rows that chose it, and a row adds them in order. */
-KERNEL void run_experts(const Workbench *bench, const Experts *experts, const float *input) {
-    size_t width = bench->decoder->hidden_size, count = experts->router.num_outputs;
-    size_t num_rows = bench->num_rows;
-    memset(bench->mixture, 0, num_rows * width * sizeof(float));
-    for (size_t expert = 0; expert < count; expert++) {
-        const float *shares = bench->shares + expert;
-        size_t num_own = 0;
-        for (size_t row = 0; row < num_rows; row++)
-            if (shares[row * count] != NOT_CHOSEN)
-                memcpy(bench->inputs + num_own++ * width, input + row * width, width * sizeof(float));
-        if (!num_own) continue;
-        open_mlp(bench, &experts->each[expert], bench->inputs, num_own);
-        multiply(bench->pool, &experts->each[expert].down, bench->gated, bench->outputs, num_own, OVERWRITE);
-        float scale = experts->scales ? experts->scales[expert] : 1;
-        for (size_t row = 0, own = 0; row < num_rows; row++)
-            if (shares[row * count] != NOT_CHOSEN)
-                add_scaled(bench->outputs + own++ * width, shares[row * count] * scale,
-                           bench->mixture + row * width, width);
-    }
+INLINE void open_own_mlp(const Workbench *bench, const Layer *layer) {
+    open_mlp(bench->pool, &layer->mlp, bench->mixing.gating, bench->normed, bench->gated, bench->num_rows);
 }
 
 /* Fills change, from the MLP that stands beside experts. */
 INLINE void run_shared_mlp(const Workbench *bench, const Layer *layer) {
     size_t width = bench->decoder->hidden_size, num_rows = bench->num_rows;
-    open_mlp(bench, &layer->mlp, bench->normed, num_rows);
+    open_own_mlp(bench, layer);
     multiply(bench->pool, &layer->mlp.down, bench->gated, bench->change, num_rows, OVERWRITE);
     if (!layer->experts.mlp_gate.weights) return;
     multiply(bench->pool, &layer->experts.mlp_gate, bench->normed, bench->gated, num_rows, OVERWRITE);
@@ -104,16 +51,17 @@ KERNEL void feed_forward(const Workbench *bench, const Layer *layer, float *stre
     const Experts *experts = &layer->experts;
     norm_rows(bench, stream, layer->mlp_norm, bench->normed);
     if (!experts->each) {
-        open_mlp(bench, &layer->mlp, bench->normed, bench->num_rows);
+        open_own_mlp(bench, layer);
         add_product(bench, &layer->mlp.down, bench->gated, layer->after_mlp_norm, stream);
         return;
     }
     if (layer->mlp.gate.weights) run_shared_mlp(bench, layer);
     if (experts->router_norm) norm_rows(bench, stream, experts->router_norm, bench->normed);
-    multiply(bench->pool, &experts->router, bench->normed, bench->shares, bench->num_rows, OVERWRITE);
-    parallel_for(bench->pool, bench->num_rows, choose_experts, &(Routing){experts, bench->shares});
+    Mixing mixing = bench->mixing;
+    mixing.experts = experts;
+    multiply(bench->pool, &experts->router, bench->normed, mixing.shares, bench->num_rows, OVERWRITE);
     if (experts->input_norm) norm_rows(bench, stream, experts->input_norm, bench->normed);
-    run_experts(bench, experts, bench->normed);
+    mix_experts(mixing, bench->num_rows, bench->mixture);
     if (experts->output_norm) norm_rows(bench, bench->mixture, experts->output_norm, bench->mixture);
     if (layer->mlp.gate.weights) add_change(bench, bench->change, experts->mlp_output_norm, bench->mixture);
     add_change(bench, bench->mixture, layer->after_mlp_norm, stream);

@@ -15,7 +15,7 @@ typedef struct {
     _Alignas(CACHE_LINE) atomic_int next_task;
     int end_task;
     pthread_t thread;
-    Pool *pool;
+    Pool *pool, *alone;
 } Worker;
 
 struct Pool {
@@ -103,6 +103,11 @@ Pool *pool_create(int num_threads) {
             return NULL;
         }
     }
+    for (int thread = 0; num_threads > 1 && thread < num_threads; thread++)
+        if (!(pool->workers[thread].alone = pool_create(1))) {
+            pool_destroy(pool);
+            return NULL;
+        }
     return pool;
 }
 
@@ -114,6 +119,8 @@ void pool_destroy(Pool *pool) {
     pthread_cond_broadcast(&pool->woken);
     for (int thread = 1; thread < pool->num_threads; thread++)
         pthread_join(pool->workers[thread].thread, NULL);
+    for (int thread = 0; thread < pool->num_threads; thread++)
+        if (pool->workers[thread].alone) pool_destroy(pool->workers[thread].alone);
     free(pool->scratch);
     free(pool);
 }
@@ -121,6 +128,8 @@ void pool_destroy(Pool *pool) {
 int pool_size(const Pool *pool) { return pool->num_threads; }
 
 void *pool_scratch(Pool *pool) { return pool->scratch; }
+
+Pool *pool_alone(Pool *pool, int thread) { return pool->workers[thread].alone ?: pool; }
 
 Seconds *pool_seconds(Pool *pool) { return &pool->seconds; }
 
@@ -140,8 +149,8 @@ void pool_wake(Pool *pool) {
 void pool_rest(Pool *pool) { atomic_fetch_sub(&pool->wake_depth, 1); }
 
 void parallel_for(Pool *pool, int num_tasks, Task task, const void *job) {
-    if (num_tasks <= 1) {
-        if (num_tasks) task(job, 0, 0);
+    if (num_tasks <= 1 || pool->num_threads == 1) { /* so that such a pool's loops may nest */
+        for (int index = 0; index < num_tasks; index++) task(job, index, 0);
         return;
     }
     pool->task = task;

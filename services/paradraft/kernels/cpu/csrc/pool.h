@@ -20,6 +20,7 @@ Pool *pool_create(int num_threads); /* counting the caller; NULL on failure */
 void pool_destroy(Pool *);
 int pool_size(const Pool *);
 void *pool_scratch(Pool *);
+Pool *pool_alone(Pool *, int thread); /* of only that thread, for loops within one of its tasks */
 Seconds *pool_seconds(Pool *);
 double now(void);
 

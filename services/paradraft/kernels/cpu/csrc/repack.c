@@ -1,4 +1,5 @@
 /* Moves the codes and scales of GGUF's blocks to where group_panel.h reads them. None changes. */
+#include <math.h>
 #include <string.h>
 
 #include "kernels.h"
@@ -142,4 +143,29 @@ int repack(const Matrix *matrix, int lanes, BlockType type, const uint8_t *rows,
     parallel_for(pool, num_panels, repack_panel, &(Repacking){matrix, rows, row_bytes, width, type});
     pool_destroy(pool);
     return 0;
+}
+
+static float widen(uint16_t half) {
+    int exponent = half >> 10 & 31, fraction = half & 1023;
+    float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                 : exponent     ? ldexpf(1024 + fraction, exponent - 25)
+                                : ldexpf(fraction, -24);
+    return half >> 15 ? -size : size;
+}
+
+void read_rows(const Matrix *matrix, BlockType type, const uint8_t *rows, size_t row_bytes,
+               const int64_t *ids, int num_ids, float *weights) {
+    int is_k = type == Q4_K || type == Q5_K, has_offset = is_k || type == Q4_1 || type == Q5_1;
+    int has_multipliers = is_k || type == Q6_K || type == IQ4_XS;
+    for (int row = 0; row < num_ids; row++)
+        for (int index = 0; index < matrix->num_inputs / GROUP_SIZE; index++) {
+            Weights group = read_group(type, rows + ids[row] * row_bytes, index);
+            float scale = widen(group.scale);
+            float offset = has_offset ? widen(group.offset) * (is_k ? group.offset_multiplier : 1) : 0;
+            for (int i = 0; i < GROUP_SIZE; i++) {
+                int multiplier = group.scale_multipliers[i * count_parts(matrix->format) / GROUP_SIZE];
+                int code = matrix->format == CODES_TABLE ? CODE_TABLE[group.codes[i]] : (int8_t)group.codes[i];
+                *weights++ = scale * (has_multipliers ? multiplier : 1) * (code - matrix->zero_point) + offset;
+            }
+        }
 }
