@@ -23,7 +23,7 @@ from support.learning import (
     send_traffic,
     wait_for,
 )
-from support.models import VOCAB_SIZE, save_changed, save_tiny_model
+from support.models import VOCAB_SIZE, save_adapter, save_changed, save_tiny_model
 from support.processes import (
     ADMIN_KEY,
     CHAT,
@@ -161,11 +161,13 @@ def test_the_python_api_rounds_a_model_on_request(smollm):
     assert rounded.speculation.num_accepted_draft_tokens
 
 
-def test_replicas_that_are_rounded_differently_never_share_an_answer(tiny_model):
+@pytest.mark.parametrize("flag", ["--quantization", "--lora"])
+def test_replicas_with_other_weights_never_share_an_answer(tiny_model, tmp_path, flag):
+    value = save_adapter(tmp_path, tiny_model) if flag == "--lora" else "q8_0"
     with ExitStack() as stack:
         verifiers = [
             stack.enter_context(running("verifier", tiny_model, "--port=0", *flags))
-            for flags in ([], ["--quantization=q8_0"])
+            for flags in ([], [flag, value])
         ]
         addresses = ",".join(verifier.address for verifier in verifiers)
         flags = "--port=0", "--verifier-address", addresses, "--failover-seconds=2"
@@ -176,7 +178,7 @@ def test_replicas_that_are_rounded_differently_never_share_an_answer(tiny_model)
         def list_ready():
             return [worker.pid for worker in gateway.ready_workers("verifier")]
 
-        assert any("its --quantization is not" in line for line in gateway.process.stderr)
+        assert any(f"its {flag} is not" in line for line in gateway.process.stderr)
         (first,) = list_ready()
         body = {"prompt": "a", "max_tokens": 500, "n": 64, "ignore_eos": True, "stream": True}
         with gateway.http.stream("POST", TEXT, json=body) as response:

@@ -14,8 +14,11 @@ from paradraft.core.settings.engine import EngineSettings
 from paradraft.kernels.reference.backend import TorchBackend
 from paradraft.models import open_model
 from paradraft.models.blocks import round_to_blocks
+from paradraft.models.gguf.file import read_gguf
+from paradraft.models.gguf.vocabulary import Vocabulary
 from paradraft.models.weights import is_copy
 from paradraft.verifier.native.loading import load_engine
+from support.families import LLAMA_CPP
 from support.gguf_files import BLOCK_TYPES, WIDE, save_gguf
 from support.models import (
     INSTRUCTION_SETS,
@@ -26,6 +29,7 @@ from support.models import (
     save_tiny_model,
 )
 
+SEPARATOR = "\n__ggml_vocab_test__\n"
 TOKENS = random_tokens(random.Random(0), 60)
 
 
@@ -199,6 +203,19 @@ def test_sentencepiece_takes_the_best_scores_and_falls_back_on_bytes(tmp_path, w
     assert [tokens[one] for one in ids] == expected
     assert model.tokenizer.decode(ids) == "abc \u00e9"
     assert model.eos_tokens == {2}
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "qwen35", "phi-3"])
+def test_published_tokenizers_split_llama_cpps_own_cases_as_it_does(name):
+    path = LLAMA_CPP / "models" / f"ggml-vocab-{name}.gguf"
+    tokenizer = Vocabulary(read_gguf([path])[0], name).build_tokenizer()
+    texts, lines = (
+        path.with_suffix(end).read_bytes().decode() for end in (".gguf.inp", ".gguf.out")
+    )
+    cases = texts.removesuffix(SEPARATOR).split(SEPARATOR)
+    for text, line in zip(cases, lines.removesuffix("\n").split("\n"), strict=True):
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        assert (ids, tokenizer.decode(ids)) == ([*map(int, line.split())], text)
 
 
 def test_smollm_s_tokenizer_is_the_same_from_a_gguf(smollm, smollm_gguf):

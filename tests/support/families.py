@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from support.models import TINY, randomize_gains_and_biases, save_byte_tokenizer, save_tiny_model
 
 ROOT = Path(__file__).parents[2]
+LLAMA_CPP = ROOT / ".venv/llama.cpp"  # its source, which `make test` fetches
 WINDOW, TRAINED = 37, 64  # texts in the tests are longer than both
 S, F, L = "sliding_attention", "full_attention", "linear_attention"
 
@@ -120,7 +121,7 @@ def convert(*folders):
     command = [
         sys.executable,
         ROOT / "tests/oracles/convert.py",
-        ROOT / ".venv/llama.cpp",
+        LLAMA_CPP,
         *folders,
     ]
     run = subprocess.run([*command, "--", "--outtype", "f32"], capture_output=True, text=True)
