@@ -131,7 +131,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev-installed: pyproject.toml | .venv/installed
-	$(PIP) install --editable ".[dev]"
+	KEEP_BUILT_KERNELS=1 $(PIP) install --editable ".[dev]"
 	touch $@
 
 $(TOOLS)/installed: tests/deployment/tools.txt | .venv/installed
@@ -146,6 +146,7 @@ $(TOOLS)/installed: tests/deployment/tools.txt | .venv/installed
 $(VLLM)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VLLM)
 	$(VLLM)/bin/python -m pip install --quiet uv
+	KEEP_BUILT_KERNELS=$(wildcard .venv/installed) \
 	$(VLLM)/bin/uv pip install --quiet --python $(VLLM)/bin/python pytest pytest-timeout pytest-xdist \
 		--editable ".[vllm]" --editable tests/with_vllm/stand_ins $(VLLM_RELEASE:%=vllm==%)
 	touch $@

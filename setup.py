@@ -1,5 +1,6 @@
 """Builds the CPU kernels. Everything else about the package is in pyproject.toml."""
 
+import os
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -24,4 +25,5 @@ KERNELS = Extension(
     optional=True,  # Without a compiler the package runs on torch alone.
 )
 
-setup(ext_modules=[KERNELS])
+# A further environment of one checkout can use the kernels that are there.
+setup(ext_modules=[] if os.environ.get("KEEP_BUILT_KERNELS") else [KERNELS])

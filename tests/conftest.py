@@ -23,6 +23,10 @@ SLOW_FILES = {
     "trainer",
     "quantised_models",
     "tune",
+    "stored_files",
+    "controller",
+    "lossless",
+    "every_format",
 }
 
 

@@ -13,6 +13,7 @@ from paradraft.core.errors import UserError
 from paradraft.core.settings.base import flag
 from paradraft.core.settings.services import GatewaySettings, Placement, ServeSettings
 from paradraft.verifier.vllm.options import PluginOptions
+from support.models import save_adapter
 from support.processes import TEXT, parse, serving
 
 SHARED = "--max-model-len 300 --kv-cache-memory-bytes 1.5MiB --max-num-seqs 3 --stall-seconds 1e3 "
@@ -20,7 +21,7 @@ SHARED += "--max-num-batched-tokens 40 --no-enable-prefix-caching --num-speculat
 SHARED += "--no-lookup --draft-timeout-ms 5000 --transport grpc --kernels portable --threads 1 "
 SHARED += "--learn learned --learn-max-disk 20GiB --learn-max-age 0.5 --learn-device cpu "
 SHARED += "--learn-algorithm dflash --chat-template {{messages}} --drafter-device cpu "
-NATIVE = SHARED + "--device cpu --draft-sample-method probabilistic --quantization q8_0"
+NATIVE = SHARED + "--device cpu --draft-sample-method probabilistic --quantization q8_0 --lora lora"
 VLLM = SHARED + "--engine vllm --tensor-parallel-size 2 --gpu-memory-utilization 0.5 "
 VLLM += "--engine-arg seed=1 --engine-arg=--enforce-eager"
 
@@ -49,6 +50,7 @@ def test_every_flag_for_a_worker_is_among_those_tried():
 
 
 def test_a_server_runs_with_them_all(tiny_model, tmp_path):
+    save_adapter(tmp_path / "lora", tiny_model)
     with serving(tiny_model, "--drafter=none", *NATIVE.split(), cwd=tmp_path) as server:
         for _ in range(2):
             usage = server.post(TEXT, prompt=[5] * 100)["usage"]

@@ -143,7 +143,7 @@ def comparable(config, oracle_folder):
     stored = json.loads((oracle_folder / "config.json").read_text())
     by_speculators = oracle_folder.name in RELABELLED or "speculators_model_type" in stored
     if (
-        any(m.window for m in config.decoder.layers)
+        any(m.window for m in config.decoder.attentions)
         and config.algorithm != "peagle"
         and by_speculators
     ):

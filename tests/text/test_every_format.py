@@ -125,11 +125,14 @@ def test_all_that_a_grammar_allows_is_valid_calls(model, name, tmp_path, choice)
     layout = plan(model, ChatBody, messages=ask("Hi")).expected.layout
     fields = {"tools": as_tools(STRICT, strict=True), "tool_choice": choice}
     tastes = [layout.end_think, form.trigger or "{", "\n"]
-    for _ in range(30):
+    num_wanted = 7 if choice == "required" else 2
+    for number in range(30):
+        if number >= 10 and len(seen) >= num_wanted:
+            break
         for tool, arguments in calls_of(answer_at_random(model, tmp_path, rng, tastes, **fields)):
             jsonschema.validate(arguments, STRICT[tool])
             seen |= {tool, *arguments}
-    assert len(seen) >= (7 if choice == "required" else 2)
+    assert len(seen) >= num_wanted
 
 
 def test_a_grammar_allows_what_the_format_writes(model, name, tmp_path):

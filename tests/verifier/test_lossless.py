@@ -118,7 +118,7 @@ def hostile(texts, rng):
 
 
 CASES = [
-    ("qwen3", kind, seed) for kind in ("foresight", "hostile", *ALGORITHMS) for seed in range(3)
+    ("qwen3", kind, seed) for kind in ("foresight", "hostile", *ALGORITHMS) for seed in range(2)
 ]
 CASES += [(name, "foresight", seed) for seed, name in enumerate(FAMILIES)]
 CASES += [

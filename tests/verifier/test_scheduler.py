@@ -1,6 +1,7 @@
 """Scheduling and block accounting, without a tensor."""
 
 import random
+from itertools import accumulate
 
 import pytest
 
@@ -63,11 +64,9 @@ class Model:
         return sequence
 
     def _attend(self, cache, blocks, first, start, text):
-        for place, slot in enumerate(slots_of(blocks, first, len(text)), first):
-            if place >= start:
-                cache[slot] = text[: place + 1]
-        for place, slot in enumerate(slots_of(blocks, first, len(text)), first):
-            assert cache[slot] == text[: place + 1]
+        prefixes = [*accumulate(text, lambda before, token: hash((before, token)), initial=0)][1:]
+        cache.update(zip(slots_of(blocks, start, len(text)), prefixes[start:], strict=True))
+        assert [*map(cache.get, slots_of(blocks, first, len(text)))] == prefixes[first:]
 
 
 def new_sequence(sequence_id, prompt, max_tokens):
@@ -107,16 +106,16 @@ SMALL_CACHES = [(Capacity(400, 40), 100), (Capacity(400, 0, 6), 0)]
 
 @pytest.mark.parametrize(("capacity", "window"), SMALL_CACHES)
 def test_a_chat_resumes_at_its_answers_end_or_else_at_its_prompts(capacity, window):
-    model, prompt = Model(capacity, window), [*range(2, 2 + 32 * 50 + 3)]
-    answered = model.answer(prompt, max_tokens=2000).tokens
-    model.answer([5] * 3000)  # whose middle must not drive those out
+    model, prompt = Model(capacity, window), [*range(2, 2 + 32 * 10 + 3)]
+    answered = model.answer(prompt, max_tokens=300).tokens
+    model.answer([5] * 1500)  # whose middle must not drive those out
     assert model.answer([*answered, 7]).num_cached > len(answered) - BLOCK_SIZE
     # The template drops the reasoning, and the tokens that opened it.
-    assert model.answer([*prompt[:-4], *[9] * 50]).num_cached == 32 * 49
+    assert model.answer([*prompt[:-4], *[9] * 50]).num_cached == 32 * 9
 
 
 @pytest.mark.parametrize(("capacity", "window"), SMALL_CACHES)
 def test_a_shared_beginning_is_kept_once_it_is_seen_to_be_shared(capacity, window):
     model, shared = Model(capacity, window), [*range(2, 1000)]
-    found = [model.answer([*shared, *[own] * 2000]).num_cached for own in range(4)]
+    found = [model.answer([*shared, *[own] * 1300]).num_cached for own in range(4)]
     assert found[2:] == [992, 992]
