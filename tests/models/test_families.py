@@ -178,6 +178,7 @@ def test_every_key_of_transformers_config_is_known(name):
         ("mistral", {"is_causal": False}),
         ("mixtral", {"scoring_func": "sigmoid"}),
         ("qwen3-moe", {"n_shared_experts": 1}),
+        ("qwen3-moe", {"use_qk_norm": False}),
         ("qwen3-moe", {"layer_types": [F, F, F, "sliding_attention"]}),
         ("qwen3.5", {"attn_output_gate": False}),
         ("qwen3.5", {"output_gate_type": "sigmoid"}),
@@ -187,6 +188,16 @@ def test_a_key_that_would_change_the_logits_is_refused(tmp_path, family, name, c
     shutil.copy(family(name) / "config.json", tmp_path)
     with pytest.raises(UserError, match=f"({'|'.join(changes)}|4 bits).*--engine vllm"):
         _ = open_model(str(edit_config(tmp_path, **changes))).spec
+
+
+def test_keys_of_qwens_coding_and_long_models_are_understood(tmp_path, family):
+    shutil.copy(family("qwen3-moe") / "config.json", tmp_path)
+    chunks = {"chunk_size": 100, "local_size": 20}
+    rope = {"rope_theta": 1e4, "attn_factor": 0.9}
+    edit_config(
+        tmp_path, use_qk_norm=True, dual_chunk_attention_config=chunks, rope_parameters=rope
+    )
+    assert open_model(str(tmp_path)).spec.max_length == 80
 
 
 @pytest.mark.parametrize("rope", [{"short_mscale": 1.2}, {"llama_4_scaling_beta": 0.1}, {F: {}}])

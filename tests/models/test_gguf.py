@@ -218,6 +218,15 @@ def test_published_tokenizers_split_llama_cpps_own_cases_as_it_does(name):
         assert (ids, tokenizer.decode(ids)) == ([*map(int, line.split())], text)
 
 
+def test_phi_3_s_marks_swallow_the_space_after_them():
+    keys, _ = read_gguf([LLAMA_CPP / "models" / "ggml-vocab-phi-3.gguf"])
+    tokenizer, chat = (
+        Vocabulary(keys, "").build_tokenizer(),
+        "<|user|>\nHello<|end|>\n<|assistant|>\n",
+    )
+    assert tokenizer.encode(chat, add_special_tokens=False).ids == [32010, 15043, 32007, 32001]
+
+
 def test_smollm_s_tokenizer_is_the_same_from_a_gguf(smollm, smollm_gguf):
     ours = open_model(str(smollm_gguf)).tokenizer
     theirs, rng = Tokenizer.from_file(str(smollm / "tokenizer.json")), random.Random(0)

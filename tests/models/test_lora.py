@@ -50,7 +50,11 @@ def expected_logits(model, adapter):
         ("phi3", {"use_dora": True}),  # whose projections are fused
         ("gemma3", {"target_modules": ["embed_tokens", "o_proj"], "modules_to_save": ["q_norm"]}),
         ("gemma4-e", {"target_modules": ["lm_head", "per_layer_projection"]}),
+        ("gemma4-e", {"target_modules": ["embed_tokens_per_layer"]}),
         ("qwen3.5", {}),
+        ("qwen3-moe", {}),  # which adapts the experts and the router too
+        ("mixtral", {"use_rslora": True}),
+        ("qwen3.5-moe", {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}),
     ],
 )
 def test_a_merged_adapter_gives_pefts_logits(tmp_path, name, options):
@@ -91,7 +95,9 @@ def with_config(adapter, folder, **changes):
 
 def test_each_adapter_makes_another_model(tiny_model, adapter, tmp_path):
     adapters = None, str(adapter), with_config(adapter, tmp_path, lora_alpha=5)
-    assert len({open_model(str(tiny_model), one).fingerprint for one in adapters}) == 3
+    models = [open_model(str(tiny_model), one) for one in adapters]
+    assert len({one.fingerprint for one in models}) == 3
+    assert len({one.norms_fingerprint for one in models}) == 3  # by which a GGUF is known
 
 
 @pytest.mark.parametrize(
@@ -101,7 +107,6 @@ def test_each_adapter_makes_another_model(tiny_model, adapter, tmp_path):
         {"init_lora_weights": "pissa"},
         {"alora_invocation_tokens": [1]},
         {"layer_replication": [[0, 2], [1, 3]]},
-        {"target_parameters": ["mlp.experts.down_proj"]},
         {"next_years_setting": 2},
     ],
 )

@@ -11,7 +11,7 @@ from paradraft.core.files import Json, read_json
 from paradraft.models.bundles import transformers_bundles
 from paradraft.models.safetensors import read_places
 from paradraft.models.shapes import model_shapes
-from paradraft.models.tensors import EMBEDDING, HEAD, Place
+from paradraft.models.tensors import HEAD, Place
 
 if TYPE_CHECKING:
     from paradraft.models.source import ModelSource
@@ -24,12 +24,13 @@ _IGNORED = {
     *("r", "rank_pattern", "target_modules", "exclude_modules", "modules_to_save", "use_dora"),
     *("bias", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "lora_dropout"),
     *("task_type", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping"),
-    *("peft_version", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
+    *("target_parameters", "peft_version", "megatron_core", "qalora_group_size"),
+    *("eva_config", "runtime_config"),
 }
 # Other ways to start change the model's own weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _NAME = re.compile(
-    r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.base_layer)?"
+    r"(?:base_model\.model\.)?(?P<module>.+?)(?P<inner>\.base_layer)?"
     r"\.(?:lora_(?P<part>(?:embedding_)?[AB]|magnitude_vector)(?:\.weight)?|(?P<kind>weight|bias))"
 )
 _OF_OTHER_SENSES = re.compile(r"vision|visual|audio|projector")
@@ -41,6 +42,7 @@ class Change(NamedTuple):
     parts: dict[str, Place]  # by PEFT's names after `lora_`. A replacement is `whole`
     scale: float
     rows: slice
+    expert: tuple[int, int] = (0, 1)  # its number among how many, where they share the parts
 
 
 class Adapter:
@@ -55,7 +57,10 @@ class Adapter:
         try:
             _check_config(self._config)
             for (module, kind), parts in _group(read_places(folder / WEIGHTS_FILE)).items():
-                self._add(module, kind, parts)
+                if module.endswith(".experts"):
+                    self._add_to_experts(module, parts)
+                else:
+                    self._add(module, kind, parts)
             if not self.changes:
                 raise UserError("It changes none of the text model's weights.")
         except (
@@ -86,20 +91,37 @@ class Adapter:
         _check_parts(stored, parts, (sum(shape[0] for shape in shapes), *shapes[0][1:]))
         if self._model.is_converted and (len(shapes[0]) == 1 or self._is_reordered(stored)):
             raise UserError(f"A GGUF holds {stored} in another form. Use the model's safetensors.")
-        first, scale = 0, self._find_scale(module, parts)
+        down = parts.get("A") or parts.get("embedding_A")
+        first, scale = 0, self._find_scale(module, down.shape[0]) if down else 0
         for name, shape in zip(names, shapes, strict=True):
             self.changes[name] = Change(parts, scale, slice(first, first := first + shape[0]))
+
+    def _add_to_experts(self, module: str, parts: dict[str, Place]) -> None:
+        """PEFT stacks a layer's experts, and only the shapes tell which matrices it adapted."""
+        for stack, per_expert in (("gate_up_proj", 2), ("down_proj", 1)):
+            names = self._bundles.get(f"{module.replace('language_model.', '')}.{stack}")
+            if not names:
+                raise UserError(f"It changes {module}, which the model lacks.")
+            (height, width), count = self._shapes[names[0]], len(names) // per_expert
+            rank = parts["A"].shape[0] // count if "A" in parts else 0
+            expected = {"A": (count * rank, width), "B": (per_expert * height, count * rank)}
+            if {part: place.shape for part, place in parts.items()} == expected:
+                scale = self._find_scale(f"{module}.{stack}", rank)
+                for index, name in enumerate(names):
+                    number, first = index // per_expert, index % per_expert * height
+                    rows = slice(first, first + height)
+                    self.changes[name] = Change(parts, scale, rows, (number, count))
+                return
+        raise UserError(f"Its tensors for {module} do not have the shapes of the model's experts.")
 
     def _is_reordered(self, name: str) -> bool:
         recurrents = self._model.spec.recurrents if "linear_attn" in name else ()
         return any(one.num_key_heads != one.num_value_heads for one in recurrents)
 
-    def _find_scale(self, module: str, parts: dict[str, Place]) -> float:
-        if not (down := parts.get("A") or parts.get("embedding_A")):
-            return 0
+    def _find_scale(self, module: str, rank: int) -> float:
         patterns = self._config.get("alpha_pattern") or {}
         own = (alpha for key, alpha in patterns.items() if re.match(rf"(.*\.)?({key})$", module))
-        alpha, rank = float(next(own, self._config.get("lora_alpha", 8))), down.shape[0]
+        alpha = float(next(own, self._config.get("lora_alpha", 8)))
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
 
 
@@ -119,8 +141,9 @@ def _group(places: dict[str, Place]) -> dict[tuple[str, str], dict[str, Place]]:
     for name, place in places.items():
         if not (found := _NAME.fullmatch(name)) or place.format not in ("F32", "F16", "BF16"):
             raise UserError(f"It has the tensor {name}, in {place.format}, which is not supported.")
-        own = groups.setdefault((found["module"], found["kind"] or "weight"), {})
-        own[found["part"] or "whole"] = place
+        # An adapter of the experts' second stack wraps that of the first.
+        kind = found["kind"] or ("inner" if found["inner"] else "weight")
+        groups.setdefault((found["module"], kind), {})[found["part"] or "whole"] = place
     return groups
 
 
@@ -128,9 +151,10 @@ def _check_parts(name: str, parts: dict[str, Place], shape: tuple[int, ...]) -> 
     expected = {"whole": shape} if "whole" in parts else {}
     if parts.keys() - {"whole"}:
         num_outputs, num_inputs = shape
-        down, up = ("embedding_A", "embedding_B") if name == EMBEDDING else ("A", "B")
+        is_table = "embed_tokens" in name
+        down, up = ("embedding_A", "embedding_B") if is_table else ("A", "B")
         rank = parts[down].shape[0] if down in parts else 0
-        if name == EMBEDDING:
+        if is_table:
             num_outputs, num_inputs = num_inputs, num_outputs
         elif "magnitude_vector" in parts:
             expected["magnitude_vector"] = (num_outputs,)

@@ -20,7 +20,9 @@ def merge(weight: Weight, change: Change) -> Weight:
     parts = {name: _read(place) for name, place in change.parts.items()}
     if "embedding_A" in parts:
         parts["A"], parts["B"] = parts.pop("embedding_B").T, parts.pop("embedding_A").T
-    down = parts.pop("A", None)
+    if (down := parts.pop("A", None)) is not None:
+        number, count = change.expert
+        down, parts["B"] = down.chunk(count)[number], parts["B"][:, number::count]
     by_row = {name: part[change.rows] for name, part in parts.items()}
     held, merged = format_after_merging(format_of(weight)), list[Tensor]()
     for rows in torch.arange(weight.shape[0]).split(_ROWS_AT_ONCE):
@@ -36,5 +38,4 @@ def merge(weight: Weight, change: Change) -> Weight:
 
 
 def _read(place: Place) -> Tensor:
-    data = torch.frombuffer(place.read().data, dtype=torch.uint8)
-    return data.clone().view(DTYPES[place.format]).view(place.shape)
+    return torch.frombuffer(place.read().data, dtype=DTYPES[place.format]).view(place.shape)

@@ -15,6 +15,7 @@ _UNDERSTOOD = {
     *("beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"),
     *("rope_dim", "divisors"),  # from a GGUF
     *("finetuned", "max_position_embeddings"),  # labels
+    "attn_factor",  # which Transformers passes over too
     *("mrope_section", "mrope_interleaved"),  # text has the same position in every section
 }
 

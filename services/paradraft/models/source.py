@@ -52,15 +52,16 @@ class ModelSource(ABC):
     @cached_property
     def fingerprint(self) -> Fingerprint:
         own = take_fingerprint(self.tensors(), self.dimensions.num_layers)
-        if not self.adapter:
-            return own
-        return own._replace(
-            layers=sha256(f"{own.layers}{self.adapter.digest}".encode()).hexdigest()[:16]
-        )
+        return own._replace(layers=self._with_adapter(own.layers))
 
     @cached_property
     def norms_fingerprint(self) -> str:
-        return fingerprint_norms(self.tensors(), self.dimensions.gain_offset)
+        return self._with_adapter(fingerprint_norms(self.tensors(), self.dimensions.gain_offset))
+
+    def _with_adapter(self, digest: str) -> str:
+        if not self.adapter:
+            return digest
+        return sha256(f"{digest}{self.adapter.digest}".encode()).hexdigest()[:16]
 
     @property
     @abstractmethod

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from paradraft.core.files import Json
-from paradraft.models.families import llama, qwen2
+from paradraft.models.families import qwen2
 from paradraft.models.spec import ModelSpec
 
 
 def describe(config: Json) -> ModelSpec:
-    return replace(qwen2.with_windows(llama.describe(config), config), has_qk_norms=True)
+    return replace(qwen2.describe_with_windows(config), has_qk_norms=True)

@@ -51,7 +51,7 @@ _IGNORED = {
     *("rope.scaling.finetuned", "rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor"),
 }
 _NEUTRAL = {
-    **{"expert_count": 0, "expert_used_count": 0},
+    **{"expert_count": 0, "expert_used_count": 0, "expert_shared_feed_forward_length": 0},
     **{"attention.causal": True, "rope.scaling.attn_factor": 1},
 }
 # Outside the architecture's keys, and they would change the answer.

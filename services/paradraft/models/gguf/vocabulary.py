@@ -52,6 +52,7 @@ _END_TEXTS = {
     *("<eos>", "<turn|>", "<|tool_response>"),
 }
 _NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_KEEP_SPACE_IN_PHI = ("<unk>", "<s>", "<|endoftext|>")  # its other marks swallow the space after
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _SPACE = "\u2581"  # as SentencePiece writes it
 
@@ -62,6 +63,7 @@ class Vocabulary:
         self.tokens: list[str] = self._require("tokens")
         self._types = self._keys.get("token_type") or [TokenType.NORMAL] * len(self.tokens)
         self._is_sentencepiece = self._keys.get("model") in ("llama", "gemma4")
+        self._strips = self._is_sentencepiece and keys.get("general.architecture") == "phi3"
         usual = {"unknown": 0, "bos": 1, "eos": 2} if self._keys.get("model") == "llama" else {}
         named = {name: self._keys.get(f"{name}_token_id", -1) for name in (*_NAMES, "eot", "eom")}
         ids = range(len(self.tokens))
@@ -92,18 +94,17 @@ class Vocabulary:
         typed = [*zip(self.tokens, self._types, strict=True)]
         ids = {text: id_ for id_, (text, kind) in enumerate(typed) if kind != TokenType.UNUSED}
         codec, adds_bos = (self._of_pieces if self._is_sentencepiece else self._of_bytes)(ids)
-        codec.add_tokens(
-            [
-                AddedToken(text, special=kind in _SPECIAL, normalized=False)
-                for text, kind in typed
-                if kind in (*_SPECIAL, TokenType.USER_DEFINED)
-            ]
-        )
+        whole = (*_SPECIAL, TokenType.USER_DEFINED)
+        codec.add_tokens([self._as_added(text, kind) for text, kind in typed if kind in whole])
         before = ["bos"] if self._keys.get("add_bos_token", adds_bos) else []
         after = ["eos"] if self._keys.get("add_eos_token") else []
         marks = [{"id": n, "ids": [self._ids[n]], "tokens": [n]} for n in before + after]
         codec.post_processor = TemplateProcessing([*before, "$A", *after], special_tokens=marks)
         return codec
+
+    def _as_added(self, text: str, kind: int) -> AddedToken:
+        strips = self._strips and text not in _KEEP_SPACE_IN_PHI
+        return AddedToken(text, special=kind in _SPECIAL, normalized=False, rstrip=strips)
 
     def _of_bytes(self, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
         if "pre" not in self._keys:

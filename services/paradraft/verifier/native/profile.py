@@ -15,7 +15,8 @@ MAX_PASSES, ENOUGH_SECONDS = 5, 0.3
 
 def profile_steps(model: LanguageModel) -> StepCosts:
     """Writes to the KV cache, which must not hold a sequence yet."""
-    sizes = [size for size in SIZES if size <= model.capacity.blocks * BLOCK_SIZE]
+    num_blocks = min(model.capacity.blocks, model.capacity.window_blocks or math.inf)
+    sizes = [size for size in SIZES if size <= num_blocks * BLOCK_SIZE]
     fastest: dict[int, float] = {}
     began = time.perf_counter()
     for num_passes in range(MAX_PASSES):
