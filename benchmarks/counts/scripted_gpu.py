@@ -85,7 +85,7 @@ class ScriptedGpu:
 
     def follow(self, model: Any) -> None:
         """So that it knows the rows of that verifier's passes, and its head takes no time."""
-        self._positions = model._decoder._layout.numpy()
+        self._positions = model._decoder._tables[0].numpy()
         blank = cache(lambda count: torch.zeros(count, SHAPE["vocab_size"]))
         project = as_one(lambda rows: blank(len(rows)), "operators", "launches", is_device=True)
         model._head._project = project
