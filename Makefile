@@ -52,7 +52,7 @@ ON_A_CPU := VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= \
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 ON_A_GPU := PYTHONPATH=$(CURDIR)/services $(GPU_PYTHON)
 
-.PHONY: install install-dev serve test test-sdks test-clients test-vllm serve-vllm-cpu test-gpu bench-gpu
+.PHONY: install install-dev serve test test-slow test-sdks test-clients test-vllm serve-vllm-cpu test-gpu bench-gpu
 .PHONY: counts test-arm test-deploy loadtest chaos lint protos check-protos
 
 install: .venv/installed
@@ -64,7 +64,11 @@ serve: install
 
 # Two files at a time, since most tests wait for a process to start.
 test: install-dev $(ORACLES)/installed $(CONVERTER)/installed
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+		-m "not slow" $(ARGS)
+
+test-slow: install-dev
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 test-sdks: install-dev $(SDKS)/installed
 	$(WITHOUT_NETWORK) $(BIN)/pytest tests/clients/check_sdks.py $(ARGS)

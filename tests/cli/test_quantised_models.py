@@ -96,6 +96,7 @@ def test_a_swap_keeps_a_gguf_s_text(server):
         assert server.accepted(counted) > before
 
 
+@pytest.mark.slow
 def test_learning_makes_a_drafter_for_a_gguf(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 16}
     model = save_gguf(tmp_path / "a.gguf", save_learnable_model(tmp_path / "model", **sizes))

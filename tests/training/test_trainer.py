@@ -65,6 +65,7 @@ def store(tmp_path):
     return Folder.prepare(tmp_path).store
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_each_algorithm_learns_from_nothing_and_goes_on(model, folder, tmp_path, algorithm):
     attempt = Attempt(

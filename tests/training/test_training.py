@@ -101,6 +101,7 @@ def test_a_trained_drafter_is_accepted_on_new_prompts(folder, trained, algorithm
     ]
 
 
+@pytest.mark.slow
 def test_bench_serves_and_compares_all_four(folder, trained, tmp_path):
     prompts = tmp_path / "new $1.txt"
     prompts.write_text("Count to 7\nCount to 15\nCount to 99")
