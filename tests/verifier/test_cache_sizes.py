@@ -75,7 +75,7 @@ def test_no_division_exceeds_its_budget_or_fails_its_longest_sequence(family):
         except UserError:
             assert budget < plan.min_bytes
             continue
-        assert plan.count_bytes(capacity) <= budget
+        assert capacity.count_bytes(plan.unit_bytes) <= budget
         assert (length or 1) <= longest <= capacity.blocks * BLOCK_SIZE
 
 
@@ -89,4 +89,4 @@ def test_by_default_a_recurrent_model_has_states_for_several_users(length):
     capacity, longest = size_cache(settings, plan)
     assert capacity.states >= 16
     assert longest >= 8192
-    assert plan.count_bytes(capacity) <= 4 * GIB
+    assert capacity.count_bytes(plan.unit_bytes) <= 4 * GIB

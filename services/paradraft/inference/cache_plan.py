@@ -14,15 +14,14 @@ class CachePlan:
 
     def __init__(self, spec: ModelSpec, backend: Backend, length: int, max_rows: int = 0) -> None:
         self.length = length
-        self._units = units = backend.unit_bytes(spec)
+        self.unit_bytes = units = backend.unit_bytes(spec)
         window = min(blocks_for(length), count_window_blocks(spec.cached_window, max_rows))
         self._one = Capacity(
             blocks_for(length), window * bool(spec.cached_window), bool(units.states)
         )
-        self.min_bytes = self.count_bytes(self._one)
-        self._companion_bytes = self.count_bytes(self._with_company(1)) - self.count_bytes(
-            self._with_company(0)
-        )
+        self.min_bytes = self._one.count_bytes(units)
+        self._alone_bytes = self._with_company(0).count_bytes(units)
+        self._companion_bytes = self._with_company(1).count_bytes(units) - self._alone_bytes
 
     @property
     def wanted_bytes(self) -> int:
@@ -30,22 +29,19 @@ class CachePlan:
         each = self._companion_bytes
         return self.min_bytes + max(each, min(MIN_COMPANY * each, MAX_COMPANY_BYTES))
 
-    def count_bytes(self, capacity: Capacity) -> int:
-        return sum(count * size for count, size in zip(capacity, self._units, strict=True))
-
     def divide(self, budget: int, *, may_shorten: bool) -> Capacity:
         """If it `may_shorten` the longest sequence, company can have up to half of the budget."""
         spare, count = budget - self.min_bytes, 0
         if each := self._companion_bytes:
-            half = budget // 2 - self.count_bytes(self._with_company(0))
+            half = budget // 2 - self._alone_bytes
             urgent = min(MIN_COMPANY, max(spare, half * may_shorten) // each)
-            count = max(0, urgent, spare // (each + USUAL_BLOCKS * self._units.blocks))
+            count = max(0, urgent, spare // (each + USUAL_BLOCKS * self.unit_bytes.blocks))
         bounded = self._with_company(count)
-        if (rest := budget - self.count_bytes(bounded)) < 0:
+        if (rest := budget - bounded.count_bytes(self.unit_bytes)) < 0:
             return bounded
-        if not self._units.blocks:  # they then only number the hidden states that are kept
+        if not self.unit_bytes.blocks:  # they then only number the hidden states that are kept
             return bounded._replace(blocks=self._one.blocks + count * USUAL_BLOCKS)
-        return bounded._replace(blocks=rest // self._units.blocks)
+        return bounded._replace(blocks=rest // self.unit_bytes.blocks)
 
     def _with_company(self, count: int) -> Capacity:
         """Without the ordinary blocks."""

@@ -27,9 +27,7 @@ class CachedText:
     window_blocks: "array[int]" = field(default_factory=lambda: array("q"))
     num_passed: int = 0  # leading window blocks, which it no longer holds
     state: HeldState | None = None
-    forks: tuple[
-        int, ...
-    ] = ()  # lengths at which other texts are likely to part from it; ascending
+    forks: tuple[int, ...] = ()  # ascending lengths at which other texts may well part from it
 
     @property
     def num_uncomputed(self) -> int:

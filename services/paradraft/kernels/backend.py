@@ -29,6 +29,9 @@ class Capacity(NamedTuple):
     window_blocks: int = 0  # for the layers that slide
     states: int = 0  # each for all the recurrent layers of a sequence
 
+    def count_bytes(self, unit_bytes: "Capacity") -> int:
+        return sum(count * size for count, size in zip(self, unit_bytes, strict=True))
+
 
 class StateUse(NamedTuple):
     """A recurrent state cannot be cut short, so rows enter it only once they are settled.

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,13 +59,16 @@ def default_drafter(settings: Settings) -> Default:
         return Default("lookup", "--learn will train a drafter")
     if isinstance(settings, BatchSettings):
         return Default("lookup", "a batch leaves no spare compute for a larger one")
-    if config.engine == "native" and _finds_mtp_head(settings):
-        return Default(MTP, "the model has a head for drafting")
+    open_once = cache(lambda: open_model(config.model))  # a GGUF's header has a whole tokenizer
+    with suppress(UserError):
+        may_download = not settings.narrow(Placement).dry_run
+        if config.engine == "native" and has_mtp_head(open_once(), may_download=may_download):
+            return Default(MTP, "the model has a head for drafting")
     if not _has_small_kernels(settings):
         return Default("lookup", "no other has been timed there. `paradraft tune` compares them")
     reason = "no other would pay without a download. `paradraft tune` suggests some"
     with suppress(UserError):  # whoever loads the model says what is wrong with it
-        model = open_model(config.model)
+        model = open_once()
         for default, small in _list_free_drafters(model, config.quantization):
             obstacle = _why_no_room(settings, model, small)
             if default.source == SELF and _fits_lookup(settings):
@@ -82,13 +86,6 @@ def why_not_self(settings: Settings, model: ModelSource) -> str:
     if not _has_small_kernels(settings):
         return "it needs the native engine's C kernels"
     return _why_no_room(settings, model, model)
-
-
-def _finds_mtp_head(settings: Settings) -> bool:
-    with suppress(UserError):
-        model = open_model(settings.narrow(EngineConfig).model)
-        return has_mtp_head(model, may_download=not settings.narrow(Placement).dry_run)
-    return False
 
 
 def _list_free_drafters(

@@ -21,7 +21,6 @@ from paradraft.drafter.design import Shape, design_config
 from paradraft.drafter.language_model import drafter as language_model
 from paradraft.drafter.local import count_cache_blocks
 from paradraft.drafter.mtp_head import describe_mtp
-from paradraft.inference.cache_plan import CachePlan
 from paradraft.kernels.backend import BLOCK_SIZE, Backend
 from paradraft.kernels.hardware import open_backend
 from paradraft.kernels.reference.backend import TorchBackend
@@ -139,7 +138,7 @@ def plan_native(
     capacity, length = size_cache(settings, cache)
     num_tokens, num_in_windows = capacity.blocks * BLOCK_SIZE, capacity.window_blocks * BLOCK_SIZE
     plan.hold(device, "The model's weights", count_weight_bytes(model, backend, quantization))
-    plan.hold(device, "The model's KV cache", cache.count_bytes(capacity))
+    plan.hold(device, "The model's KV cache", capacity.count_bytes(cache.unit_bytes))
     if drafter and drafter.feature_width:
         plan.hold(device, "Hidden states", num_tokens * VALUE_BYTES * drafter.feature_width)
     plan.hold(device, "The model's working memory", WORKING_BYTES[backend.device.type])
@@ -255,8 +254,7 @@ def size_network(config: DrafterConfig, model: ModelSource, hardware: Hardware) 
     in_table = _stored_bytes(stored) * math.prod(counts.pop(checkpoint.EMBEDDING))
     num_others = sum(map(math.prod, counts.values()))
     weights = int(in_table + backend.bytes_per_weight(stored) * num_others)
-    cache = count_cache_blocks(config, backend) * backend.unit_bytes(config.decoder).blocks
-    return Drafter(hardware.device, weights, cache, config.feature_width)
+    return _with_cache(weights, config, backend, hardware)
 
 
 def _size_mtp_head(model: ModelSource, hardware: Hardware) -> Drafter:
@@ -267,15 +265,21 @@ def _size_mtp_head(model: ModelSource, hardware: Hardware) -> Drafter:
         math.prod(one) * backend.bytes_per_weight(formats(n)) for n, one in shapes.items()
     )
     weights += math.prod(table) * _stored_bytes(formats(EMBEDDING))
+    return _with_cache(int(weights), config, backend, hardware)
+
+
+def _with_cache(
+    weights: int, config: DrafterConfig, backend: Backend, hardware: Hardware
+) -> Drafter:
     cache = count_cache_blocks(config, backend) * backend.unit_bytes(config.decoder).blocks
-    return Drafter(hardware.device, int(weights), cache, config.feature_width)
+    return Drafter(hardware.device, weights, cache, config.feature_width)
 
 
 def _size_draft_model(source: str, model: ModelSource, hardware: Hardware) -> Drafter:
     backend = _like_backend(hardware)
     small, rounding = language_model.prepare(source, model, backend)
     spec = language_model.describe(small, rounding)
-    cache = CachePlan(spec, backend, 1).count_bytes(language_model.size_cache(spec, backend))
+    cache = language_model.size_cache(spec, backend).count_bytes(backend.unit_bytes(spec))
     return Drafter(hardware.device, count_weight_bytes(small, backend, rounding), cache, 0)
 
 
