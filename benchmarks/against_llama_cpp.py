@@ -15,7 +15,7 @@ from pathlib import Path
 
 import httpx
 
-from paradraft.core.machine import count_cores
+from paradraft.core.cores import count_cores
 
 NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
 DRAFT = "--spec-type draft-simple -md {} --spec-draft-n-max {} --spec-draft-p-min {}"

@@ -142,7 +142,7 @@ def make_engine(
 ):
     """A family with windows has as many blocks for those."""
     backend, model = make_backend(kernels, threads), open_model(str(path), lora)
-    config = model.served_spec(quantization, settings.get("max_model_len"))
+    config = loading.describe_served(model, EngineSettings(**settings), backend, quantization)
     windows, states = num_blocks * bool(config.cached_window), num_states * bool(config.recurrents)
     length = min(settings.get("max_model_len") or config.max_length, num_blocks * BLOCK_SIZE)
     with patch.object(

@@ -12,7 +12,6 @@ from paradraft.core.generation import Request
 from paradraft.core.sampling import Sampling
 from paradraft.speculation.interface import Draft
 from paradraft.speculation.sources import context_sync
-from paradraft.verifier.native import pace
 from support.drafters import ScriptedDrafter, foresight
 from support.models import (
     ALL_KERNELS,
@@ -155,39 +154,19 @@ def test_a_bad_request_is_refused(tiny_model, changes, named):
         make_engine(tiny_model, max_model_len=200).validate(replace(REQUEST, **changes))
 
 
-def test_a_slow_model_reads_a_prompt_in_short_steps(tiny_model, monkeypatch):
-    def read(**settings):
-        engine, outputs, num_steps = make_engine(tiny_model, **settings), [], 0
-        engine.add(0, replace(REQUEST, max_tokens=1, num_logprobs=3))
-        while engine.num_unfinished:
-            engine.step(outputs.extend)
-            num_steps += 1
-        return num_steps, outputs
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize("name", ["ministral", "gemma4-e", "qwen3.5"])
+def test_choices_read_their_prompt_once_and_each_has_the_text_that_it_has_alone(
+    family, name, kernels
+):
+    def answer(group):
+        request = replace(REQUEST, prompt=PROMPT[:77], choice_group=group, max_tokens=12)
+        first, *others = (replace(request, sampling=Sampling(1, choice=n)) for n in range(4))
+        drafter = ScriptedDrafter(lambda *_: [1])
+        engine = speculating(family(name), drafter, kernels=kernels)
+        texts = generate(engine, [first]) + generate(engine, others, first_id=1)
+        return texts, engine.stats.prefix_cache_hits, drafter.contexts[3][0].states
 
-    num_steps, outputs = read()
-    monkeypatch.setattr(pace, "STEP_SECONDS", 1e-9)
-    assert (num_steps, read()) == (1, (6, outputs))
-    assert read(max_num_batched_tokens=50) == (2, outputs)
-
-
-@pytest.mark.parametrize(("num_weights", "per_row"), [(3e10, 0.1), (2e9, 0.004), (2e9, 0.2)])
-def test_the_pace_finds_the_rows_that_fill_a_short_step(num_weights, per_row):
-    found = pace.Pace(num_weights)
-    for _ in range(4):
-        assert found.num_rows * per_row < 10
-        found.observe(found.num_rows, found.num_rows * per_row)
-        found.observe(1, 8 * per_row)
-    assert found.num_rows * per_row == pytest.approx(pace.STEP_SECONDS, rel=0.05)
-
-
-def test_a_slow_pace_cuts_no_draft(tiny_model, monkeypatch):
-    def count_accepted():
-        requests = [replace(REQUEST, prompt=PROMPT[:2])] * 8
-        texts = [PROMPT[:2] + text for text in generate(make_engine(tiny_model), requests)]
-        engine = speculating(tiny_model, ScriptedDrafter(foresight(texts)))
-        generate(engine, requests)
-        return engine.stats.accepted_by_source["model"]
-
-    usual = count_accepted()
-    monkeypatch.setattr(pace, "STEP_SECONDS", 1e-9)
-    assert count_accepted() == usual > 200
+    (texts, num_hits, states), (alone, usual_hits, usual_states) = answer("secret"), answer("")
+    assert (texts, num_hits, usual_hits) == (alone, 3 * 76, 3 * 64)
+    torch.testing.assert_close(states, usual_states, atol=0.05, rtol=0.05)

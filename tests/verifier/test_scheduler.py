@@ -15,6 +15,17 @@ from paradraft.verifier.native.sequence import SequenceState
 from paradraft.verifier.stats import EngineStats
 
 
+class Rows:
+    def __init__(self, count):
+        self._count = count
+
+    def count_rows(self, start):
+        return self._count
+
+    def spend(self, chunk):
+        self._count -= chunk.num_rows
+
+
 class Model:
     """Each place in its cache holds the text that it stands for."""
 
@@ -26,7 +37,22 @@ class Model:
         self._capacity, self._window = capacity, window
         self._keys, self._window_keys, self._states = {}, {}, {}
 
+    def schedule(self, prompt_rows=10**6):
+        return self.scheduler.schedule(lambda _: Rows(prompt_rows))
+
+    def step(self, prompt_rows=10**6):
+        """The sequences whose prompts it read."""
+        self.run(chunks := self.schedule(prompt_rows))
+        read = [chunk.sequence.id for chunk in chunks if not chunk.is_decoding]
+        for chunk in chunks:
+            self.commit(chunk, random.Random(0))
+        return read
+
     def run(self, chunks):
+        for source, target, slides in self.pool.take_copies():
+            cache = self._window_keys if slides else self._keys
+            held = [*map(cache.get, slots_of([source], 0, BLOCK_SIZE))]
+            cache.update(zip(slots_of([target], 0, BLOCK_SIZE), held, strict=True))
         for sequence, start, end, draft in chunks:
             text = [*sequence.tokens[:end], *draft.tokens]
             span = self.pool.begin_pass(sequence, start, len(text) - start, 0)
@@ -56,11 +82,10 @@ class Model:
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
 
-    def answer(self, prompt, max_tokens=1):
-        self.scheduler.waiting.append(sequence := new_sequence(0, prompt, max_tokens))
-        while chunks := self.scheduler.schedule():
-            self.run(chunks)
-            self.commit(chunks[0], random.Random(0))
+    def answer(self, prompt, max_tokens=1, **fields):
+        self.scheduler.add(sequence := new_sequence(0, prompt, max_tokens, **fields))
+        while not sequence.finish_reason:
+            self.step()
         return sequence
 
     def _attend(self, cache, blocks, first, start, text):
@@ -69,9 +94,10 @@ class Model:
         assert [*map(cache.get, slots_of(blocks, first, len(text)))] == prefixes[first:]
 
 
-def new_sequence(sequence_id, prompt, max_tokens):
-    request = Request(prompt=prompt, max_tokens=max_tokens)
-    return SequenceState(sequence_id, request, frozenset(), tokens=list(prompt))
+def new_sequence(sequence_id, prompt, max_tokens, priority=0, group=""):
+    request = Request(prompt=prompt, max_tokens=max_tokens, priority=priority)
+    sharing = {"group": group, "num_shared": len(prompt) - 1} if group else {}
+    return SequenceState(sequence_id, request, frozenset(), tokens=list(prompt), **sharing)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -82,13 +108,14 @@ def test_every_sequence_reads_its_own_text_and_all_room_comes_back(seed, window,
     window_blocks = window and min(10, 1 + count_window_blocks(window, max_rows))
     model = Model(Capacity(10, window_blocks, num_states), window, max_rows, max_sequences)
     scheduler = model.scheduler
-    for number in range(40):  # few different prefixes, so that many are shared
+    for number in range(25):  # few different prefixes, so that many are shared
         prompt = [token for _ in range(4) for token in [rng.randrange(2)] * BLOCK_SIZE]
-        scheduler.waiting.append(
-            new_sequence(number, prompt[: rng.randint(1, 128)], rng.randint(1, 150))
-        )
+        prompt, num_choices = prompt[: rng.randint(1, 128)], rng.choice([1, 1, 3])
+        for _ in range(num_choices):
+            priority, group = rng.choice([0, 0, -1, 5]), str(number) * (num_choices > 1)
+            scheduler.add(new_sequence(number, prompt, rng.randint(1, 150), priority, group))
     while scheduler.waiting or scheduler.running:
-        chunks = scheduler.schedule()
+        chunks = model.schedule(rng.choice([4, 50, 1000]))
         assert 0 < len(chunks) <= max_sequences
         assert sum(chunk.num_rows for chunk in chunks) <= max_rows
         model.run(chunks)
@@ -119,3 +146,49 @@ def test_a_shared_beginning_is_kept_once_it_is_seen_to_be_shared(capacity, windo
     model, shared = Model(capacity, window), [*range(2, 1000)]
     found = [model.answer([*shared, *[own] * 1300]).num_cached for own in range(4)]
     assert found[2:] == [992, 992]
+
+
+@pytest.mark.parametrize(("capacity", "window"), [*SMALL_CACHES, (Capacity(400), 0)])
+@pytest.mark.parametrize("length", [2, 30, 32, 33, 34, 41, 64, 300])
+def test_later_choices_run_only_the_prompts_last_token(capacity, window, length):
+    model, prompt = Model(capacity, window), [*range(2, 2 + length)]
+    found = [model.answer(prompt, 70, group=group).num_cached for group in "aaab"]
+    assert found[:3] == [0, length - 1, length - 1]
+    assert found[3] % BLOCK_SIZE == 0  # or one client could guess another's prompt
+
+
+def test_short_prompts_pass_a_long_one_which_does_not_starve():
+    model, reads = Model(Capacity(400)), []
+    model.scheduler.add(long := new_sequence("long", [2] * 1000, 1))
+    while not long.finish_reason:
+        model.scheduler.add(new_sequence(len(reads), [3 + len(reads)] * 50, 1))
+        reads += model.step(prompt_rows=50)
+    assert [one == "long" for one in reads[:8]] == [False, False, False, True] * 2
+    assert len(reads) <= 4 * 1000 / 50
+
+
+def test_a_long_prompt_that_is_mostly_cached_counts_as_short():
+    model = Model(Capacity(400))
+    model.answer([2] * 2000)
+    model.scheduler.add(new_sequence("new", [3] * 200, 1))
+    model.scheduler.add(new_sequence("cached", [2] * 2010, 1))
+    assert model.step(prompt_rows=20) == ["cached"]
+
+
+def test_a_lower_priority_number_goes_first_and_is_preempted_last():
+    model = Model(Capacity(6), max_sequences=3)
+    for name, length, priority in [("late", 10, 7), ("usual", 20, 0), ("urgent", 30, -1)]:
+        model.scheduler.add(new_sequence(name, [length] * length, 150, priority))
+    assert model.step() == ["urgent", "usual", "late"]
+    while not model.stats.preemptions:
+        model.step()
+    assert [one.id for one in model.scheduler.waiting] == ["late"]
+
+
+def test_a_prompt_that_needs_most_blocks_gets_them_although_short_ones_keep_coming():
+    model = Model(Capacity(10))
+    model.scheduler.add(long := new_sequence("long", [2] * 300, 1, priority=9))
+    for number in range(200):
+        model.scheduler.add(new_sequence(number, [3 + number] * 5, 20))
+        model.step()
+    assert long.finish_reason

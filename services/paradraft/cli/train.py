@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from paradraft.cli.command import Command
 from paradraft.core.errors import UserError
-from paradraft.core.machine import release_free_memory
+from paradraft.core.memory import release_free_memory
 from paradraft.core.settings.base import flag
 from paradraft.core.settings.engine import EngineChoice
 from paradraft.core.settings.services import ReplicaSettings

@@ -13,9 +13,9 @@ from paradraft.cluster.child import Child
 from paradraft.cluster.keeper import Launch
 from paradraft.cluster.layout import Layout
 from paradraft.core import logs
+from paradraft.core.cores import count_cores
 from paradraft.core.deployment import WORKER_ENVIRONMENT
 from paradraft.core.errors import UserError
-from paradraft.core.machine import count_cores
 from paradraft.core.settings.services import ServeSettings
 from paradraft.rpc.security import TLS_VARIABLE, TOKEN_VARIABLE, ensure_token
 

@@ -74,6 +74,8 @@ class Request:
     party: str = ""  # whose past answers may be its drafts. Empty for nobody's
     prediction: Sequence[int] = ()  # what much of the answer is expected to be
     call_outlines: Sequence[Outline] = ()  # of the tools that it may call
+    priority: int = 0  # the lower goes first
+    choice_group: str = ""  # a secret of one prompt's choices, by which they share their work
 
     def check(self, vocab_size: int, max_model_len: int) -> None:
         if not self.prompt:

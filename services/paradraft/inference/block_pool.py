@@ -1,12 +1,13 @@
 """Who holds what of a model's cache, and which prefixes can be found in it. No tensors."""
 
 from array import array
+from typing import cast
 
 from paradraft.inference.cached_text import CachedText
 from paradraft.inference.slots import Slots
 from paradraft.inference.states import States
 from paradraft.inference.windows import Windows
-from paradraft.kernels.backend import BLOCK_SIZE, Capacity, Span, StateUse, blocks_for
+from paradraft.kernels.backend import BLOCK_SIZE, BlockCopy, Capacity, Span, StateUse, blocks_for
 
 PROMPT_TAIL = 8  # tokens that open an answer, and that a chat's next turn may spell otherwise
 _NO_STATE = StateUse()
@@ -23,6 +24,8 @@ class BlockPool:
             States(capacity.states, takes_snapshots=is_shared) if capacity.states else None
         )
         self._others = [kind for kind in (self._windows, self._states) if kind]
+        self._block_kinds = [self._blocks, *([self._windows.slots] if self._windows else [])]
+        self._copies: list[BlockCopy] = []
 
     @property
     def num_free(self) -> int:
@@ -39,17 +42,27 @@ class BlockPool:
     def admit(self, text: CachedText) -> bool:
         """Gives a text its cached prefix and room for the rest, or nothing."""
         matched = self._match_blocks(text)
-        count = self._count_resumable(text, len(matched))
+        count = (length := self._find_start(text, len(matched))) // BLOCK_SIZE
         fits = self._blocks.has_room(matched[:count], blocks_for(len(text.tokens)) - count)
-        if not (fits and all(kind.can_admit(text, count) for kind in self._others)):
+        if not (fits and all(kind.can_admit(text, length) for kind in self._others)):
             return False
+        parts = self._find_parts(text) if length % BLOCK_SIZE else []
         text.blocks.extend(map(self._blocks.hold, matched[:count]))
         for kind in self._others:
-            kind.admit(text, count)
-        text.num_computed = count * BLOCK_SIZE
-        forks = {count, len(matched), (len(text.tokens) - PROMPT_TAIL) // BLOCK_SIZE}
-        text.forks = tuple(n * BLOCK_SIZE for n in sorted(forks) if n > 0 and self._is_shared)
-        return self.grow(text, len(text.tokens))
+            kind.admit(text, length)
+        text.num_computed = length
+        ends = count, len(matched), (len(text.tokens) - PROMPT_TAIL) // BLOCK_SIZE
+        forks = {text.num_shared, *(end * BLOCK_SIZE for end in ends)}
+        text.forks = tuple(fork for fork in sorted(forks) if fork > 0 and self._is_shared)
+        self.grow(text, len(text.tokens))
+        for part, own in zip(parts, (text.blocks, text.window_blocks), strict=False):
+            self._copies.append(BlockCopy(part, own[count], slides=own is text.window_blocks))
+        return True
+
+    def take_copies(self) -> list[BlockCopy]:
+        """Of groups' part blocks. They must be made in this order, before the next pass."""
+        copies, self._copies = self._copies, []
+        return copies
 
     def grow(self, text: CachedText, num_tokens: int) -> bool:
         """Makes room for `num_tokens` in all, or changes nothing."""
@@ -76,6 +89,8 @@ class BlockPool:
         filled = range(
             text.num_computed // BLOCK_SIZE, num_computed // BLOCK_SIZE * self._is_shared
         )
+        if text.num_computed < text.num_shared <= num_computed:
+            self._publish_parts(text)
         text.num_computed = num_computed
         for index in filled:
             self._blocks.publish(text.blocks[index], text.hash_of(index))
@@ -91,7 +106,7 @@ class BlockPool:
 
     def count_cached(self, text: CachedText) -> int:
         """Leading tokens that it would not have to compute."""
-        return BLOCK_SIZE * self._count_resumable(text, len(self._match_blocks(text)))
+        return self._find_start(text, len(self._match_blocks(text)))
 
     def _match_blocks(self, text: CachedText) -> list[int]:
         matched = []
@@ -101,7 +116,24 @@ class BlockPool:
             matched.append(block)
         return matched
 
-    def _count_resumable(self, text: CachedText, num_blocks: int) -> int:
-        while num_blocks and not all(kind.can_resume(text, num_blocks) for kind in self._others):
-            num_blocks -= 1
-        return num_blocks
+    def _find_start(self, text: CachedText, num_matched: int) -> int:
+        lengths = [*range(BLOCK_SIZE, (num_matched + 1) * BLOCK_SIZE, BLOCK_SIZE)]
+        is_in_reach = 0 < text.num_shared - num_matched * BLOCK_SIZE < BLOCK_SIZE
+        if is_in_reach and text.num_shared <= text.num_skippable and self._find_parts(text):
+            lengths.append(text.num_shared)
+        for length in reversed(lengths):
+            if all(kind.can_resume(text, length) for kind in self._others):
+                return length
+        return 0
+
+    def _find_parts(self, text: CachedText) -> list[int]:
+        """The block of each kind in which its group's shared tokens end, or none."""
+        found = [slots.find(text.key_of(text.num_shared)) for slots in self._block_kinds]
+        return [] if None in found else cast(list[int], found)
+
+    def _publish_parts(self, text: CachedText) -> None:
+        """The text writes on in them, but only after the shared tokens."""
+        index, rest = divmod(text.num_shared, BLOCK_SIZE)
+        for slots, own in zip(self._block_kinds, (text.blocks, text.window_blocks), strict=False):
+            if rest:
+                slots.publish(own[index], text.key_of(text.num_shared))

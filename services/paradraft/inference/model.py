@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from paradraft.core.sampling import GREEDY, Draw
-from paradraft.kernels.backend import BLOCK_SIZE, Backend, Capacity, Span, StateUse, blocks_for
+from paradraft.kernels.backend import (
+    BLOCK_SIZE,
+    Backend,
+    BlockCopy,
+    Capacity,
+    Span,
+    StateUse,
+    blocks_for,
+)
 from paradraft.models.layers import Projection, Weight
 from paradraft.models.shapes import LAYER_NORM, LAYER_PROJECTION, LAYER_TABLE
 from paradraft.models.sizes import count_weights
@@ -51,6 +59,9 @@ class LanguageModel:
             embedded *= scale
         layer_inputs = self._layer_inputs(ids, embedded) if self._layer_inputs else None
         return self._decoder.forward(embedded, spans, tap_layers, layer_inputs=layer_inputs)
+
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
+        self._decoder.copy_blocks(copies)
 
     def read_alone(
         self, tokens: Sequence[int], tap_layers: Sequence[int] = ()

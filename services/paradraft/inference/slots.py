@@ -12,7 +12,7 @@ class Slots:
         # Those with a key, the oldest first. Passing ones are taken before any that is kept.
         self._passing, self._kept = OrderedDict[int, None](), OrderedDict[int, None]()
         self._by_key: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+        self._keys: dict[int, list[bytes]] = {}  # a block may be found by a part of it too
 
     @property
     def num_free(self) -> int:
@@ -26,7 +26,7 @@ class Slots:
 
     def take(self) -> int:
         slot = self._empty.pop() if self._empty else next(iter(self._passing or self._kept))
-        if evicted := self._keys.pop(slot, None):
+        for evicted in self._keys.pop(slot, ()):
             del self._by_key[evicted]
         return self.hold(slot)
 
@@ -39,7 +39,8 @@ class Slots:
     def publish(self, slot: int, key: bytes) -> bool:
         """False if another has that key."""
         if is_new := key not in self._by_key:
-            self._by_key[key], self._keys[slot] = slot, key
+            self._by_key[key] = slot
+            self._keys.setdefault(slot, []).append(key)
         return is_new
 
     def release(self, slot: int, *, keep: bool = True) -> None:

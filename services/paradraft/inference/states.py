@@ -12,21 +12,22 @@ class States:
     def __init__(self, count: int, *, takes_snapshots: bool) -> None:
         self.slots, self._takes_snapshots = Slots(count), takes_snapshots
 
-    def can_resume(self, text: CachedText, num_blocks: int) -> bool:
-        return bool(self._find(text, num_blocks))
+    def can_resume(self, text: CachedText, length: int) -> bool:
+        return bool(self._find(text, length))
 
-    def can_admit(self, text: CachedText, num_blocks: int) -> bool:
-        return self.slots.has_room(self._find(text, num_blocks), 1)
+    def can_admit(self, text: CachedText, length: int) -> bool:
+        return self.slots.has_room(self._find(text, length), 1)
 
-    def admit(self, text: CachedText, num_blocks: int) -> None:
-        snapshot = next(map(self.slots.hold, self._find(text, num_blocks)), None)
-        text.state = HeldState(self.slots.take(), snapshot, num_blocks * BLOCK_SIZE)
+    def admit(self, text: CachedText, length: int) -> None:
+        snapshot = next(map(self.slots.hold, self._find(text, length)), None)
+        text.state = HeldState(self.slots.take(), snapshot, length)
 
     def limit(self, text: CachedText, end: int) -> int:
-        """So that the pass can settle at the next fork."""
+        """So that the pass can settle at the next fork, and a later one where its group parts."""
         assert text.state
-        ahead = (fork for fork in text.forks if fork > text.state.num_settled)
-        return min(end, next(ahead, end) + MAX_UNSETTLED)
+        fork = next((fork for fork in text.forks if fork > text.state.num_settled), end)
+        is_before_parting = text.num_computed < fork < text.num_shared
+        return min(end, fork if is_before_parting else fork + MAX_UNSETTLED)
 
     def use(self, text: CachedText, start: int, end: int) -> StateUse:
         """Rows beyond the text's tokens are drafts, which are never settled."""
@@ -45,10 +46,10 @@ class States:
             return
         self._release_snapshot(held)
         held.source, held.has_run = held.own, False
-        num_blocks, rest = divmod(held.num_settled, BLOCK_SIZE)
-        if rest or not (self._takes_snapshots and self.slots.num_free):
+        may_be_sought = held.num_settled % BLOCK_SIZE == 0 or held.num_settled == text.num_shared
+        if not (may_be_sought and self._takes_snapshots and self.slots.num_free):
             return
-        if self.slots.publish(held.own, key := text.hash_of(num_blocks - 1)):
+        if self.slots.publish(held.own, key := text.key_of(held.num_settled)):
             self.slots.demote(held.last_snapshot)
             held.last_snapshot = b"" if held.num_settled in text.forks else key
             held.own = self.slots.take()
@@ -63,6 +64,6 @@ class States:
         if held.source is not None and held.source != held.own:
             self.slots.release(held.source)
 
-    def _find(self, text: CachedText, num_blocks: int) -> list[int]:
-        found = self.slots.find(text.hash_of(num_blocks - 1)) if num_blocks else None
+    def _find(self, text: CachedText, length: int) -> list[int]:
+        found = self.slots.find(text.key_of(length)) if length else None
         return [] if found is None else [found]

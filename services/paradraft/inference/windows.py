@@ -17,18 +17,16 @@ class Windows:
         self.slots, self._window = Slots(count), window
         self._max_held = count_window_blocks(window, max_rows)
 
-    def can_resume(self, text: CachedText, num_blocks: int) -> bool:
-        return all(
-            self.slots.find(text.hash_of(n)) is not None for n in self._seen(num_blocks)[::-1]
-        )
+    def can_resume(self, text: CachedText, length: int) -> bool:
+        return all(self.slots.find(text.hash_of(n)) is not None for n in self._seen(length)[::-1])
 
-    def can_admit(self, text: CachedText, num_blocks: int) -> bool:
-        end = min(blocks_for(len(text.tokens)), self._seen(num_blocks).start + self._max_held)
-        return self.slots.has_room(self._find(text, num_blocks), end - num_blocks)
+    def can_admit(self, text: CachedText, length: int) -> bool:
+        end = min(blocks_for(len(text.tokens)), self._seen(length).start + self._max_held)
+        return self.slots.has_room(self._find(text, length), end - length // BLOCK_SIZE)
 
-    def admit(self, text: CachedText, num_blocks: int) -> None:
-        text.num_passed = self._seen(num_blocks).start
-        found = map(self.slots.hold, self._find(text, num_blocks))
+    def admit(self, text: CachedText, length: int) -> None:
+        text.num_passed = self._seen(length).start
+        found = map(self.slots.hold, self._find(text, length))
         text.window_blocks = array("q", [*[0] * text.num_passed, *found])
 
     def grow(self, text: CachedText, num_tokens: int) -> bool:
@@ -41,9 +39,9 @@ class Windows:
     def advance(self, text: CachedText, filled: range) -> None:
         for index in filled:
             self.slots.publish(text.window_blocks[index], text.hash_of(index))
-        first_needed = self._seen(text.num_computed // BLOCK_SIZE).start  # to resume there
+        first_needed = self._seen(text.num_computed).start  # to resume there
         for index in range(text.num_passed, first_needed):
-            is_before_fork = any(index in self._seen(fork // BLOCK_SIZE) for fork in text.forks)
+            is_before_fork = any(index in self._seen(fork) for fork in text.forks)
             self.slots.release(text.window_blocks[index], keep=is_before_fork)
         text.num_passed = first_needed
 
@@ -52,10 +50,11 @@ class Windows:
             self.slots.release(block)
         text.window_blocks, text.num_passed = array("q"), 0
 
-    def _seen(self, num_blocks: int) -> range:
-        """By the row that follows so many."""
+    def _seen(self, length: int) -> range:
+        """The whole blocks that a row sees, if it follows those of so many tokens."""
+        num_blocks = length // BLOCK_SIZE
         return range(max(0, num_blocks * BLOCK_SIZE + 1 - self._window) // BLOCK_SIZE, num_blocks)
 
-    def _find(self, text: CachedText, num_blocks: int) -> list[int]:
-        found = (self.slots.find(text.hash_of(index)) for index in self._seen(num_blocks))
+    def _find(self, text: CachedText, length: int) -> list[int]:
+        found = (self.slots.find(text.hash_of(index)) for index in self._seen(length))
         return [block for block in found if block is not None]

@@ -33,6 +33,12 @@ class Capacity(NamedTuple):
         return sum(count * size for count, size in zip(self, unit_bytes, strict=True))
 
 
+class BlockCopy(NamedTuple):
+    source: int
+    target: int
+    slides: bool  # they are sliding layers' blocks
+
+
 class StateUse(NamedTuple):
     """A recurrent state cannot be cut short, so rows enter it only once they are settled.
 
@@ -133,6 +139,9 @@ class Decoder(Protocol):
 
     def store_context(self, context: Tensor, spans: Spans) -> None:
         """Caches in every layer the keys and values of the same rows, as block drafters do."""
+
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
+        """No source is an earlier copy's target."""
 
 
 class Head(Protocol):

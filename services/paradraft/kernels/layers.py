@@ -155,6 +155,10 @@ class AttentionMixer:
             attended * projected[:, -attended.shape[1] :].sigmoid() if spec.has_gate else attended
         )
 
+    def owns(self, slides: bool) -> bool:
+        """A cache in that kind of block."""
+        return self._spec.source is None and self._slides == slides
+
     def project_and_cache(self, rows: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         spec, projected = self._spec, self._project(rows)
         places = batch.pagings[self._slides].slots, spec.rope and batch.rotations[spec.rope]

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from paradraft.kernels.backend import Capacity, Span, Spans, slots_of
+from paradraft.kernels.backend import BlockCopy, Capacity, Span, Spans, slots_of
 from paradraft.kernels.layers import AttentionMixer, Batch, Layer, Placer
 from paradraft.kernels.rope import Rotation, rotation
+from paradraft.kernels.uploads import upload
 from paradraft.models.layers import LayerWeights
 from paradraft.models.rope import Rope
 from paradraft.models.spec import ModelSpec
@@ -55,6 +56,15 @@ class PassDecoder(ABC):
 
     def store_context(self, context: Tensor, spans: Spans) -> None:
         self._execute(self._cache_everywhere, spans, [context])
+
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
+        for slides in {copy.slides for copy in copies}:
+            pairs = [copy[:2] for copy in copies if copy.slides == slides]
+            sources, targets = upload(pairs, self._backend.device).T
+            for layer in self._layers:
+                if isinstance(mixer := layer.mixer, AttentionMixer) and mixer.owns(slides):
+                    for cache in mixer.caches:
+                        cache[targets] = cache[sources]
 
     @abstractmethod
     def _execute(self, run: Pass, spans: Spans, inputs: list[Tensor]) -> list[Tensor]:

@@ -32,6 +32,11 @@ def count_all_weights(spec: ModelSpec) -> int:
     return sum(map(math.prod, model_shapes(spec).values()))
 
 
+def count_products_per_key(spec: ModelSpec) -> int:
+    """What each token of context adds to a row's arithmetic, in the layers that see them all."""
+    return sum(2 * one.num_heads * one.head_dim for one in spec.attentions if not spec.slides(one))
+
+
 def count_step_bytes(model: ModelSource, quantization: str | None = None) -> int:
     """About what a step of one row reads. Only a GGUF's weights need to have been downloaded."""
     if not model.is_quantized:

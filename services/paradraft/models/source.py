@@ -40,12 +40,16 @@ class ModelSource(ABC):
         """Refuses a model that the native engine cannot run."""
         return describe_model(self.config)
 
-    def served_spec(self, quantization: str | None, max_model_len: int | None = None) -> ModelSpec:
+    def served_spec(
+        self, quantization: str | None, max_model_len: int | None = None, cache_dtype: str = "auto"
+    ) -> ModelSpec:
+        if cache_dtype == "auto" and (self.is_quantized or quantization):
+            cache_dtype = "float16"  # whose rounding is nothing beside the weights'
         with explaining_config():
             suppressed = map(whole_number, self.generation_config.get("suppress_tokens") or ())
             return replace(
                 self.spec.for_length(max_model_len or self.spec.max_length),
-                may_round_cache=self.is_quantized or bool(quantization),
+                cache_dtype=cache_dtype,
                 suppressed_tokens=tuple(n for n in suppressed if n < self.spec.vocab_size),
             )
 

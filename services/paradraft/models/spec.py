@@ -93,7 +93,7 @@ class ModelSpec(Dimensions):
     mtp_layer: LayerSpec | None = None  # of a drafter that may be among its weights
 
     # How it is served
-    may_round_cache: bool = False  # to 16 bits, which is nothing beside quantised weights
+    cache_dtype: str = "auto"  # of keys and values: a value of --kv-cache-dtype
     cached_window: int = 0  # layers with a window keep only so many tokens, in blocks of their own
     suppressed_tokens: tuple[int, ...] = ()
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from paradraft.rpc import sampling_pb2 as paradraft_dot_rpc_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cparadraft/rpc/verifier.proto\x12\x15paradraft.verifier.v1\x1a\x1cparadraft/rpc/sampling.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xe7\x01\n\x10\x44\x65scribeResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x14\n\x0cis_bit_exact\x18\x04 \x01(\x08\x12\x0e\n\x06\x65ngine\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\r\x12\x0c\n\x04node\x18\x07 \x01(\t\x12\x31\n\x08shortcut\x18\x08 \x01(\x0b\x32\x1f.paradraft.verifier.v1.Shortcut\x12\x14\n\x0cquantization\x18\t \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\n \x01(\t\"%\n\x08Shortcut\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x0c\"\xa3\x04\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x03(\r\x12\x11\n\tgenerated\x18\x02 \x03(\r\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12\x31\n\x08sampling\x18\x04 \x01(\x0b\x32\x1f.paradraft.sampling.v1.Sampling\x12\x12\n\nignore_eos\x18\x05 \x01(\x08\x12\x1b\n\x13\x64isable_speculation\x18\x06 \x01(\x08\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x13\n\x0bis_unseeded\x18\x08 \x01(\x08\x12\x19\n\x0cnum_logprobs\x18\t \x01(\rH\x00\x88\x01\x01\x12 \n\x13num_prompt_logprobs\x18\n \x01(\rH\x01\x88\x01\x01\x12\x13\n\x0bstop_tokens\x18\x0b \x03(\r\x12+\n\x05rules\x18\x0c \x01(\x0b\x32\x1c.paradraft.verifier.v1.Rules\x12\x15\n\rcounts_drafts\x18\r \x01(\x08\x12\x33\n\trecording\x18\x0e \x01(\x0e\x32 .paradraft.verifier.v1.Recording\x12\r\n\x05party\x18\x0f \x01(\t\x12\x12\n\nprediction\x18\x10 \x03(\r\x12\x35\n\rcall_outlines\x18\x11 \x03(\x0b\x32\x1e.paradraft.verifier.v1.OutlineB\x0f\n\r_num_logprobsB\x16\n\x14_num_prompt_logprobs\"[\n\x07Outline\x12\x36\n\x07phrases\x18\x01 \x03(\x0b\x32%.paradraft.verifier.v1.Outline.Phrase\x1a\x18\n\x06Phrase\x12\x0e\n\x06tokens\x18\x01 \x03(\r\"\xa4\x02\n\x05Rules\x12?\n\nlogit_bias\x18\x01 \x03(\x0b\x32+.paradraft.verifier.v1.Rules.LogitBiasEntry\x12\x1f\n\x12repetition_penalty\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x03 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x04 \x01(\x01\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x0f\n\x07grammar\x18\x06 \x01(\t\x12\x16\n\x0egrammar_prefix\x18\x07 \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x15\n\x13_repetition_penalty\"R\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x12\n\ntop_tokens\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x12\x0c\n\x04rank\x18\x04 \x01(\r\"\x80\x02\n\x10GenerateResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12:\n\rfinish_reason\x18\x02 \x01(\x0e\x32#.paradraft.verifier.v1.FinishReason\x12\x31\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1f.paradraft.verifier.v1.Logprobs\x12\x38\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x1f.paradraft.verifier.v1.Logprobs\x12\x19\n\x11num_cached_tokens\x18\x05 \x01(\r\x12\x18\n\x10num_draft_tokens\x18\x06 \x01(\r\"A\n\rDrafterChoice\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\"\x14\n\x12SetDrafterResponse\"\x15\n\x13WatchTrafficRequest\"\'\n\x14WatchTrafficResponse\x12\x0f\n\x07is_busy\x18\x01 \x01(\x08\"\xd4\x01\n\rRecorderStats\x12\x10\n\x08requests\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\x04\x12\x42\n\x07\x64ropped\x18\x03 \x03(\x0b\x32\x31.paradraft.verifier.v1.RecorderStats.DroppedEntry\x12\x17\n\x0fstored_requests\x18\x04 \x01(\x04\x12\x14\n\x0cstored_bytes\x18\x05 \x01(\x04\x1a.\n\x0c\x44roppedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\",\n\tDurations\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x04\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"\x11\n\x0fGetStatsRequest\"\xc2\x08\n\x10GetStatsResponse\x12\x13\n\x0bnum_running\x18\x01 \x01(\r\x12\x13\n\x0bnum_waiting\x18\x02 \x01(\r\x12\x16\n\x0ekv_cache_usage\x18\x03 \x01(\x01\x12\x19\n\x11\x64rafter_available\x18\x04 \x01(\x08\x12\x15\n\x08speed_up\x18\x0f \x01(\x01H\x00\x88\x01\x01\x12\x1e\n\x16speculation_off_reason\x18\x10 \x01(\t\x12\x10\n\x08instance\x18\x11 \x01(\x06\x12\x13\n\x0bis_draining\x18\x12 \x01(\x08\x12\x12\n\nis_stalled\x18\x13 \x01(\x08\x12\x35\n\x07\x64rafter\x18\x14 \x01(\x0b\x32$.paradraft.verifier.v1.DrafterChoice\x12\x13\n\x0b\x64rafter_pid\x18\x15 \x01(\r\x12\x14\n\x0c\x64rafter_node\x18\x16 \x01(\t\x12\x30\n\x06rounds\x18\x17 \x01(\x0b\x32 .paradraft.verifier.v1.Durations\x12\x0f\n\x07guesses\x18\x1c \x01(\x04\x12\x15\n\rright_guesses\x18\x1d \x01(\x04\x12\x37\n\trecording\x18\x1e \x01(\x0b\x32$.paradraft.verifier.v1.RecorderStats\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x04\x12\x19\n\x11generation_tokens\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\x12\x1c\n\x14prefix_cache_queries\x18\x08 \x01(\x04\x12\x19\n\x11prefix_cache_hits\x18\t \x01(\x04\x12\x0e\n\x06\x64rafts\x18\n \x01(\x04\x12\x1c\n\x14verified_by_position\x18\x0b \x03(\x04\x12\x1c\n\x14\x61\x63\x63\x65pted_by_position\x18\x0c \x03(\x04\x12Y\n\x12\x61\x63\x63\x65pted_by_source\x18\r \x03(\x0b\x32=.paradraft.verifier.v1.GetStatsResponse.AcceptedBySourceEntry\x12\x16\n\x0e\x64rafter_misses\x18\x0e \x01(\x04\x12/\n\x05steps\x18\x18 \x01(\x0b\x32 .paradraft.verifier.v1.Durations\x12\x14\n\x0c\x64\x65\x63ode_steps\x18\x19 \x01(\x04\x12R\n\x0e\x64\x65\x63ode_seconds\x18\x1a \x03(\x0b\x32:.paradraft.verifier.v1.GetStatsResponse.DecodeSecondsEntry\x12\x14\n\x0cweight_bytes\x18\x1b \x01(\x04\x1a\x37\n\x15\x41\x63\x63\x65ptedBySourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x34\n\x12\x44\x65\x63odeSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_speed_up*Q\n\tRecording\x12\x19\n\x15RECORDING_UNSPECIFIED\x10\x00\x12\x12\n\x0eRECORDING_NONE\x10\x01\x12\x15\n\x11RECORDING_GENERAL\x10\x02*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xed\x03\n\x08Verifier\x12[\n\x08\x44\x65scribe\x12&.paradraft.verifier.v1.DescribeRequest\x1a\'.paradraft.verifier.v1.DescribeResponse\x12]\n\x08Generate\x12&.paradraft.verifier.v1.GenerateRequest\x1a\'.paradraft.verifier.v1.GenerateResponse0\x01\x12[\n\x08GetStats\x12&.paradraft.verifier.v1.GetStatsRequest\x1a\'.paradraft.verifier.v1.GetStatsResponse\x12]\n\nSetDrafter\x12$.paradraft.verifier.v1.DrafterChoice\x1a).paradraft.verifier.v1.SetDrafterResponse\x12i\n\x0cWatchTraffic\x12*.paradraft.verifier.v1.WatchTrafficRequest\x1a+.paradraft.verifier.v1.WatchTrafficResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cparadraft/rpc/verifier.proto\x12\x15paradraft.verifier.v1\x1a\x1cparadraft/rpc/sampling.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xe7\x01\n\x10\x44\x65scribeResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x14\n\x0cis_bit_exact\x18\x04 \x01(\x08\x12\x0e\n\x06\x65ngine\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\r\x12\x0c\n\x04node\x18\x07 \x01(\t\x12\x31\n\x08shortcut\x18\x08 \x01(\x0b\x32\x1f.paradraft.verifier.v1.Shortcut\x12\x14\n\x0cquantization\x18\t \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\n \x01(\t\"%\n\x08Shortcut\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x0c\"\xcb\x04\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x03(\r\x12\x11\n\tgenerated\x18\x02 \x03(\r\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12\x31\n\x08sampling\x18\x04 \x01(\x0b\x32\x1f.paradraft.sampling.v1.Sampling\x12\x12\n\nignore_eos\x18\x05 \x01(\x08\x12\x1b\n\x13\x64isable_speculation\x18\x06 \x01(\x08\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x13\n\x0bis_unseeded\x18\x08 \x01(\x08\x12\x19\n\x0cnum_logprobs\x18\t \x01(\rH\x00\x88\x01\x01\x12 \n\x13num_prompt_logprobs\x18\n \x01(\rH\x01\x88\x01\x01\x12\x13\n\x0bstop_tokens\x18\x0b \x03(\r\x12+\n\x05rules\x18\x0c \x01(\x0b\x32\x1c.paradraft.verifier.v1.Rules\x12\x15\n\rcounts_drafts\x18\r \x01(\x08\x12\x33\n\trecording\x18\x0e \x01(\x0e\x32 .paradraft.verifier.v1.Recording\x12\r\n\x05party\x18\x0f \x01(\t\x12\x12\n\nprediction\x18\x10 \x03(\r\x12\x35\n\rcall_outlines\x18\x11 \x03(\x0b\x32\x1e.paradraft.verifier.v1.Outline\x12\x10\n\x08priority\x18\x12 \x01(\x12\x12\x14\n\x0c\x63hoice_group\x18\x13 \x01(\tB\x0f\n\r_num_logprobsB\x16\n\x14_num_prompt_logprobs\"[\n\x07Outline\x12\x36\n\x07phrases\x18\x01 \x03(\x0b\x32%.paradraft.verifier.v1.Outline.Phrase\x1a\x18\n\x06Phrase\x12\x0e\n\x06tokens\x18\x01 \x03(\r\"\xa4\x02\n\x05Rules\x12?\n\nlogit_bias\x18\x01 \x03(\x0b\x32+.paradraft.verifier.v1.Rules.LogitBiasEntry\x12\x1f\n\x12repetition_penalty\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x03 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x04 \x01(\x01\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x0f\n\x07grammar\x18\x06 \x01(\t\x12\x16\n\x0egrammar_prefix\x18\x07 \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x15\n\x13_repetition_penalty\"R\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x12\n\ntop_tokens\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x12\x0c\n\x04rank\x18\x04 \x01(\r\"\x80\x02\n\x10GenerateResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12:\n\rfinish_reason\x18\x02 \x01(\x0e\x32#.paradraft.verifier.v1.FinishReason\x12\x31\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1f.paradraft.verifier.v1.Logprobs\x12\x38\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x1f.paradraft.verifier.v1.Logprobs\x12\x19\n\x11num_cached_tokens\x18\x05 \x01(\r\x12\x18\n\x10num_draft_tokens\x18\x06 \x01(\r\"A\n\rDrafterChoice\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\"\x14\n\x12SetDrafterResponse\"\x15\n\x13WatchTrafficRequest\"\'\n\x14WatchTrafficResponse\x12\x0f\n\x07is_busy\x18\x01 \x01(\x08\"\xd4\x01\n\rRecorderStats\x12\x10\n\x08requests\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\x04\x12\x42\n\x07\x64ropped\x18\x03 \x03(\x0b\x32\x31.paradraft.verifier.v1.RecorderStats.DroppedEntry\x12\x17\n\x0fstored_requests\x18\x04 \x01(\x04\x12\x14\n\x0cstored_bytes\x18\x05 \x01(\x04\x1a.\n\x0c\x44roppedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\",\n\tDurations\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x04\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"\x11\n\x0fGetStatsRequest\"\xc2\x08\n\x10GetStatsResponse\x12\x13\n\x0bnum_running\x18\x01 \x01(\r\x12\x13\n\x0bnum_waiting\x18\x02 \x01(\r\x12\x16\n\x0ekv_cache_usage\x18\x03 \x01(\x01\x12\x19\n\x11\x64rafter_available\x18\x04 \x01(\x08\x12\x15\n\x08speed_up\x18\x0f \x01(\x01H\x00\x88\x01\x01\x12\x1e\n\x16speculation_off_reason\x18\x10 \x01(\t\x12\x10\n\x08instance\x18\x11 \x01(\x06\x12\x13\n\x0bis_draining\x18\x12 \x01(\x08\x12\x12\n\nis_stalled\x18\x13 \x01(\x08\x12\x35\n\x07\x64rafter\x18\x14 \x01(\x0b\x32$.paradraft.verifier.v1.DrafterChoice\x12\x13\n\x0b\x64rafter_pid\x18\x15 \x01(\r\x12\x14\n\x0c\x64rafter_node\x18\x16 \x01(\t\x12\x30\n\x06rounds\x18\x17 \x01(\x0b\x32 .paradraft.verifier.v1.Durations\x12\x0f\n\x07guesses\x18\x1c \x01(\x04\x12\x15\n\rright_guesses\x18\x1d \x01(\x04\x12\x37\n\trecording\x18\x1e \x01(\x0b\x32$.paradraft.verifier.v1.RecorderStats\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x04\x12\x19\n\x11generation_tokens\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\x12\x1c\n\x14prefix_cache_queries\x18\x08 \x01(\x04\x12\x19\n\x11prefix_cache_hits\x18\t \x01(\x04\x12\x0e\n\x06\x64rafts\x18\n \x01(\x04\x12\x1c\n\x14verified_by_position\x18\x0b \x03(\x04\x12\x1c\n\x14\x61\x63\x63\x65pted_by_position\x18\x0c \x03(\x04\x12Y\n\x12\x61\x63\x63\x65pted_by_source\x18\r \x03(\x0b\x32=.paradraft.verifier.v1.GetStatsResponse.AcceptedBySourceEntry\x12\x16\n\x0e\x64rafter_misses\x18\x0e \x01(\x04\x12/\n\x05steps\x18\x18 \x01(\x0b\x32 .paradraft.verifier.v1.Durations\x12\x14\n\x0c\x64\x65\x63ode_steps\x18\x19 \x01(\x04\x12R\n\x0e\x64\x65\x63ode_seconds\x18\x1a \x03(\x0b\x32:.paradraft.verifier.v1.GetStatsResponse.DecodeSecondsEntry\x12\x14\n\x0cweight_bytes\x18\x1b \x01(\x04\x1a\x37\n\x15\x41\x63\x63\x65ptedBySourceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x34\n\x12\x44\x65\x63odeSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_speed_up*Q\n\tRecording\x12\x19\n\x15RECORDING_UNSPECIFIED\x10\x00\x12\x12\n\x0eRECORDING_NONE\x10\x01\x12\x15\n\x11RECORDING_GENERAL\x10\x02*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xed\x03\n\x08Verifier\x12[\n\x08\x44\x65scribe\x12&.paradraft.verifier.v1.DescribeRequest\x1a\'.paradraft.verifier.v1.DescribeResponse\x12]\n\x08Generate\x12&.paradraft.verifier.v1.GenerateRequest\x1a\'.paradraft.verifier.v1.GenerateResponse0\x01\x12[\n\x08GetStats\x12&.paradraft.verifier.v1.GetStatsRequest\x1a\'.paradraft.verifier.v1.GetStatsResponse\x12]\n\nSetDrafter\x12$.paradraft.verifier.v1.DrafterChoice\x1a).paradraft.verifier.v1.SetDrafterResponse\x12i\n\x0cWatchTraffic\x12*.paradraft.verifier.v1.WatchTrafficRequest\x1a+.paradraft.verifier.v1.WatchTrafficResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,10 +40,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATSRESPONSE_ACCEPTEDBYSOURCEENTRY']._serialized_options = b'8\001'
   _globals['_GETSTATSRESPONSE_DECODESECONDSENTRY']._loaded_options = None
   _globals['_GETSTATSRESPONSE_DECODESECONDSENTRY']._serialized_options = b'8\001'
-  _globals['_RECORDING']._serialized_start=3184
-  _globals['_RECORDING']._serialized_end=3265
-  _globals['_FINISHREASON']._serialized_start=3267
-  _globals['_FINISHREASON']._serialized_end=3362
+  _globals['_RECORDING']._serialized_start=3224
+  _globals['_RECORDING']._serialized_end=3305
+  _globals['_FINISHREASON']._serialized_start=3307
+  _globals['_FINISHREASON']._serialized_end=3402
   _globals['_DESCRIBEREQUEST']._serialized_start=85
   _globals['_DESCRIBEREQUEST']._serialized_end=102
   _globals['_DESCRIBERESPONSE']._serialized_start=105
@@ -51,41 +51,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SHORTCUT']._serialized_start=338
   _globals['_SHORTCUT']._serialized_end=375
   _globals['_GENERATEREQUEST']._serialized_start=378
-  _globals['_GENERATEREQUEST']._serialized_end=925
-  _globals['_OUTLINE']._serialized_start=927
-  _globals['_OUTLINE']._serialized_end=1018
-  _globals['_OUTLINE_PHRASE']._serialized_start=994
-  _globals['_OUTLINE_PHRASE']._serialized_end=1018
-  _globals['_RULES']._serialized_start=1021
-  _globals['_RULES']._serialized_end=1313
-  _globals['_RULES_LOGITBIASENTRY']._serialized_start=1242
-  _globals['_RULES_LOGITBIASENTRY']._serialized_end=1290
-  _globals['_LOGPROBS']._serialized_start=1315
-  _globals['_LOGPROBS']._serialized_end=1397
-  _globals['_GENERATERESPONSE']._serialized_start=1400
-  _globals['_GENERATERESPONSE']._serialized_end=1656
-  _globals['_DRAFTERCHOICE']._serialized_start=1658
-  _globals['_DRAFTERCHOICE']._serialized_end=1723
-  _globals['_SETDRAFTERRESPONSE']._serialized_start=1725
-  _globals['_SETDRAFTERRESPONSE']._serialized_end=1745
-  _globals['_WATCHTRAFFICREQUEST']._serialized_start=1747
-  _globals['_WATCHTRAFFICREQUEST']._serialized_end=1768
-  _globals['_WATCHTRAFFICRESPONSE']._serialized_start=1770
-  _globals['_WATCHTRAFFICRESPONSE']._serialized_end=1809
-  _globals['_RECORDERSTATS']._serialized_start=1812
-  _globals['_RECORDERSTATS']._serialized_end=2024
-  _globals['_RECORDERSTATS_DROPPEDENTRY']._serialized_start=1978
-  _globals['_RECORDERSTATS_DROPPEDENTRY']._serialized_end=2024
-  _globals['_DURATIONS']._serialized_start=2026
-  _globals['_DURATIONS']._serialized_end=2070
-  _globals['_GETSTATSREQUEST']._serialized_start=2072
-  _globals['_GETSTATSREQUEST']._serialized_end=2089
-  _globals['_GETSTATSRESPONSE']._serialized_start=2092
-  _globals['_GETSTATSRESPONSE']._serialized_end=3182
-  _globals['_GETSTATSRESPONSE_ACCEPTEDBYSOURCEENTRY']._serialized_start=3060
-  _globals['_GETSTATSRESPONSE_ACCEPTEDBYSOURCEENTRY']._serialized_end=3115
-  _globals['_GETSTATSRESPONSE_DECODESECONDSENTRY']._serialized_start=3117
-  _globals['_GETSTATSRESPONSE_DECODESECONDSENTRY']._serialized_end=3169
-  _globals['_VERIFIER']._serialized_start=3365
-  _globals['_VERIFIER']._serialized_end=3858
+  _globals['_GENERATEREQUEST']._serialized_end=965
+  _globals['_OUTLINE']._serialized_start=967
+  _globals['_OUTLINE']._serialized_end=1058
+  _globals['_OUTLINE_PHRASE']._serialized_start=1034
+  _globals['_OUTLINE_PHRASE']._serialized_end=1058
+  _globals['_RULES']._serialized_start=1061
+  _globals['_RULES']._serialized_end=1353
+  _globals['_RULES_LOGITBIASENTRY']._serialized_start=1282
+  _globals['_RULES_LOGITBIASENTRY']._serialized_end=1330
+  _globals['_LOGPROBS']._serialized_start=1355
+  _globals['_LOGPROBS']._serialized_end=1437
+  _globals['_GENERATERESPONSE']._serialized_start=1440
+  _globals['_GENERATERESPONSE']._serialized_end=1696
+  _globals['_DRAFTERCHOICE']._serialized_start=1698
+  _globals['_DRAFTERCHOICE']._serialized_end=1763
+  _globals['_SETDRAFTERRESPONSE']._serialized_start=1765
+  _globals['_SETDRAFTERRESPONSE']._serialized_end=1785
+  _globals['_WATCHTRAFFICREQUEST']._serialized_start=1787
+  _globals['_WATCHTRAFFICREQUEST']._serialized_end=1808
+  _globals['_WATCHTRAFFICRESPONSE']._serialized_start=1810
+  _globals['_WATCHTRAFFICRESPONSE']._serialized_end=1849
+  _globals['_RECORDERSTATS']._serialized_start=1852
+  _globals['_RECORDERSTATS']._serialized_end=2064
+  _globals['_RECORDERSTATS_DROPPEDENTRY']._serialized_start=2018
+  _globals['_RECORDERSTATS_DROPPEDENTRY']._serialized_end=2064
+  _globals['_DURATIONS']._serialized_start=2066
+  _globals['_DURATIONS']._serialized_end=2110
+  _globals['_GETSTATSREQUEST']._serialized_start=2112
+  _globals['_GETSTATSREQUEST']._serialized_end=2129
+  _globals['_GETSTATSRESPONSE']._serialized_start=2132
+  _globals['_GETSTATSRESPONSE']._serialized_end=3222
+  _globals['_GETSTATSRESPONSE_ACCEPTEDBYSOURCEENTRY']._serialized_start=3100
+  _globals['_GETSTATSRESPONSE_ACCEPTEDBYSOURCEENTRY']._serialized_end=3155
+  _globals['_GETSTATSRESPONSE_DECODESECONDSENTRY']._serialized_start=3157
+  _globals['_GETSTATSRESPONSE_DECODESECONDSENTRY']._serialized_end=3209
+  _globals['_VERIFIER']._serialized_start=3405
+  _globals['_VERIFIER']._serialized_end=3898
 # @@protoc_insertion_point(module_scope)

@@ -163,6 +163,8 @@ class GenerateRequest(google.protobuf.message.Message):
     PARTY_FIELD_NUMBER: builtins.int
     PREDICTION_FIELD_NUMBER: builtins.int
     CALL_OUTLINES_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    CHOICE_GROUP_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     """0 only runs the prompt"""
     ignore_eos: builtins.bool
@@ -181,6 +183,10 @@ class GenerateRequest(google.protobuf.message.Message):
     """Earlier answers with the same party may be its drafts. Its own is kept for that, in memory, only
     if `recording` is unspecified. Empty is nobody.
     """
+    priority: builtins.int
+    """the lower goes first"""
+    choice_group: builtins.str
+    """A secret of one prompt's choices. They then share its last, part block and their grammar."""
     @property
     def prompt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -225,9 +231,11 @@ class GenerateRequest(google.protobuf.message.Message):
         party: builtins.str = ...,
         prediction: collections.abc.Iterable[builtins.int] | None = ...,
         call_outlines: collections.abc.Iterable[global___Outline] | None = ...,
+        priority: builtins.int = ...,
+        choice_group: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "rules", b"rules", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "cache_salt", b"cache_salt", "call_outlines", b"call_outlines", "counts_drafts", b"counts_drafts", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "is_unseeded", b"is_unseeded", "max_tokens", b"max_tokens", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "party", b"party", "prediction", b"prediction", "prompt", b"prompt", "recording", b"recording", "rules", b"rules", "sampling", b"sampling", "stop_tokens", b"stop_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_num_logprobs", b"_num_logprobs", "_num_prompt_logprobs", b"_num_prompt_logprobs", "cache_salt", b"cache_salt", "call_outlines", b"call_outlines", "choice_group", b"choice_group", "counts_drafts", b"counts_drafts", "disable_speculation", b"disable_speculation", "generated", b"generated", "ignore_eos", b"ignore_eos", "is_unseeded", b"is_unseeded", "max_tokens", b"max_tokens", "num_logprobs", b"num_logprobs", "num_prompt_logprobs", b"num_prompt_logprobs", "party", b"party", "prediction", b"prediction", "priority", b"priority", "prompt", b"prompt", "recording", b"recording", "rules", b"rules", "sampling", b"sampling", "stop_tokens", b"stop_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_num_logprobs", b"_num_logprobs"]) -> typing.Literal["num_logprobs"] | None: ...
     @typing.overload

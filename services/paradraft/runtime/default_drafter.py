@@ -10,9 +10,15 @@ from typing import NamedTuple
 from paradraft.core.deployment import MTP, SELF
 from paradraft.core.errors import UserError
 from paradraft.core.files import read_json
-from paradraft.core.machine import count_free_bytes
+from paradraft.core.memory import count_free_bytes
 from paradraft.core.settings.base import Settings
-from paradraft.core.settings.engine import DEFAULT_MODEL, EngineConfig, EngineSettings, Hardware
+from paradraft.core.settings.engine import (
+    CACHE_BYTES_PER_NUMBER,
+    DEFAULT_MODEL,
+    EngineConfig,
+    EngineSettings,
+    Hardware,
+)
 from paradraft.core.settings.prompts import BatchSettings
 from paradraft.core.settings.services import Placement, ReplicaSettings
 from paradraft.drafter.config import Origin
@@ -23,7 +29,13 @@ from paradraft.models.draft_models import choose_rounding, has_mtp_head, open_dr
 from paradraft.models.gguf.finding import is_gguf
 from paradraft.models.hub import BUNDLED, BUNDLED_FOLDER, is_downloaded
 from paradraft.models.relatives import list_siblings
-from paradraft.models.sizes import ModelSize, count_held_bytes, count_step_bytes, count_weights
+from paradraft.models.sizes import (
+    VALUE_BYTES,
+    ModelSize,
+    count_held_bytes,
+    count_step_bytes,
+    count_weights,
+)
 from paradraft.models.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -110,7 +122,8 @@ def _why_no_room(settings: Settings, model: ModelSource, small: ModelSource) -> 
     weights = count_held_bytes(model, config.quantization)
     weights += count_held_bytes(small, choose_rounding(small, model))
     sequence = ModelSize(model).kv_bytes(config.max_model_len or model.dimensions.max_positions)
-    sequence *= 1 if model.served_spec(config.quantization).may_round_cache else 2
+    dtype = model.served_spec(config.quantization, None, config.kv_cache_dtype).cache_dtype
+    sequence = sequence // VALUE_BYTES * CACHE_BYTES_PER_NUMBER[dtype]
     cache = settings.narrow(EngineSettings).choose_cache_bytes(sequence)
     needed = settings.narrow(Placement).replicas * (weights + cache + WORKING_BYTES)
     if needed <= (free := count_free_bytes()):

@@ -32,7 +32,12 @@ from paradraft.models.sizes import VALUE_BYTES, ModelSize, count_all_weights
 from paradraft.models.source import ModelSource
 from paradraft.models.tensors import BLOCK_TYPES, EMBEDDING, HEAD
 from paradraft.models.weights import choose_format
-from paradraft.verifier.native.loading import USUAL_SEQUENCES, plan_cache, size_cache
+from paradraft.verifier.native.loading import (
+    USUAL_SEQUENCES,
+    describe_served,
+    plan_cache,
+    size_cache,
+)
 from paradraft.verifier.vllm.options import STATE_CACHE_BYTES, check_model
 
 GIB = 2**30
@@ -130,8 +135,8 @@ def plan_native(
     cache_share: float = 0,
 ) -> None:
     """After the drafter, which starts first."""
-    config, device = model.served_spec(quantization, settings.max_model_len), hardware.device
-    backend = _like_backend(hardware)
+    backend, device = _like_backend(hardware), hardware.device
+    config = describe_served(model, settings, backend, quantization)
     if device != "cpu":
         settings = fit_cache(settings, model, backend, plan.left_on(device), cache_share)
     cache = plan_cache(settings, config, backend)

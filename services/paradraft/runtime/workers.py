@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 
-from paradraft.core.machine import release_free_memory
+from paradraft.core.memory import release_free_memory
 from paradraft.core.settings.services import DrafterSettings, VerifierSettings
 from paradraft.models import open_model
 

@@ -88,6 +88,7 @@ class SamplingFields(DrawFields):
     skip_special_tokens: bool = True
     prompt_logprobs: NumTop | None = None
     speculation: bool = True
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
     prediction: Annotated[Prediction, BeforeValidator(_as_prediction)] | None = None
 
 

@@ -170,6 +170,8 @@ def _make_request(
         counts_drafts=job.counts_drafts,
         cache_salt=job.cache_owner,
         party=_name_party(job, model),
+        priority=params.priority,
+        choice_group=secrets.token_hex(16) if params.n > 1 else "",
     )
 
 

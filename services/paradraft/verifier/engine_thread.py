@@ -5,18 +5,16 @@ import itertools
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 
 from paradraft.core.durations import Durations
 from paradraft.core.errors import OverloadedError
-from paradraft.core.generation import MAX_OPEN_SEQUENCES, LogitRules, Output, Request
-from paradraft.verifier.grammar import Grammar, GrammarCompiler
+from paradraft.core.generation import MAX_OPEN_SEQUENCES, Output, Request
+from paradraft.verifier.compiling import CompileThreads
+from paradraft.verifier.grammar import GrammarCompiler
 from paradraft.verifier.interface import Engine
-
-LARGE_GRAMMAR_LENGTH = 2**15
-COMPILE_STACK_BYTES = 2**29  # llguidance recurses along a chain of references, with no limit
 
 
 class EngineThread:
@@ -26,8 +24,7 @@ class EngineThread:
         self.engine = engine
         self.step_times = Durations()
         self._step_began: float | None = None
-        self._compiler = compiler
-        self._for_small, self._for_large = _start_compile_thread(), _start_compile_thread()
+        self._grammars = CompileThreads(compiler)
         self.ended: Future[None] = Future()  # holds the error, if the engine broke
         self._loop = loop
         self._ids = itertools.count()
@@ -65,7 +62,7 @@ class EngineThread:
         stream = self._streams[sequence_id] = asyncio.Queue()
         self._count_users(request, 1)
         try:
-            grammar = await self._compile(request.rules)
+            grammar = await self._grammars.compile(request) if request.rules.grammar else None
             self._commands.put(partial(self.engine.add, sequence_id, request, grammar))
             while True:
                 output = await stream.get()
@@ -99,13 +96,6 @@ class EngineThread:
             self._traffic_changed.set()
             self._traffic_changed = asyncio.Event()
 
-    async def _compile(self, rules: LogitRules) -> Grammar | None:
-        if not rules.grammar:
-            return None
-        texts = rules.grammar, rules.grammar_prefix
-        thread = self._for_large if sum(map(len, texts)) > LARGE_GRAMMAR_LENGTH else self._for_small
-        return await self._loop.run_in_executor(thread, self._compiler.compile, *texts)
-
     def _run(self) -> None:
         try:
             while self._obey_commands():
@@ -132,13 +122,3 @@ class EngineThread:
         for output in outputs:
             if stream := self._streams.get(output.sequence_id):
                 stream.put_nowait(output)
-
-
-def _start_compile_thread() -> ThreadPoolExecutor:
-    usual = threading.stack_size(COMPILE_STACK_BYTES)
-    try:
-        executor = ThreadPoolExecutor(1, "grammar")
-        executor.submit(int).result()  # starts its thread
-        return executor
-    finally:
-        threading.stack_size(usual)

@@ -39,6 +39,7 @@ class Grammar:
     def rebuild(self) -> None:
         """With new lexers. One that has once passed a limit stays broken."""
         self._matcher, self._scout = self._begin()
+        self._has_borrowed_lexers = False
         self._forced = self._scout.compute_ff_tokens()[:MAX_FORCED_TOKENS]
         tokens, self._tokens = self._tokens, []
         for token in tokens:
@@ -48,8 +49,14 @@ class Grammar:
         """To look ahead. The two share their lexers."""
         forked = copy(self)
         forked._matcher, forked._scout = self._matcher.deep_copy(), self._scout.deep_copy()
-        forked._tokens = self._tokens.copy()
+        forked._tokens, forked._has_borrowed_lexers = self._tokens.copy(), False
         return forked
+
+    def lend(self) -> "Grammar":
+        """To one of several choices. It gets lexers of its own only if they exhaust these."""
+        lent = self.fork()
+        lent._has_borrowed_lexers = True
+        return lent
 
     def advance(self, token: int) -> None:
         self._tokens.append(token)
@@ -57,11 +64,16 @@ class Grammar:
         self._scout.consume_token(token)
         rest = self._forced[1:] if self._forced[:1] == [token] else []
         self._forced = rest or self._scout.compute_ff_tokens()[:MAX_FORCED_TOKENS]
+        if self._is_let_down:
+            self.rebuild()
 
     def forbidden_tokens(self) -> NDArray[np.bool_]:
         if self._forced:
             return np.arange(self._vocab_size) != self._forced[0]
         allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._is_let_down:
+            self.rebuild()
+            return self.forbidden_tokens()
         _check(self._matcher, "The grammar cannot be followed any further")
         return np.unpackbits(~allowed, count=self._vocab_size, bitorder="little").view(np.bool_)
 
@@ -74,6 +86,11 @@ class Grammar:
 
     def count_allowed(self, tokens: Sequence[int]) -> int:
         return self._matcher.validate_tokens(list(tokens))
+
+    @property
+    def _is_let_down(self) -> bool:
+        errors = (one.get_error() for one in (self._matcher, self._scout))
+        return self._has_borrowed_lexers and any("lexer" in error for error in errors)
 
 
 class GrammarCompiler:
@@ -95,7 +112,7 @@ class GrammarCompiler:
             raise UserError(f"This server has no structured output: {error}.") from error
 
     def compile(self, definition: str, prefix: str = "") -> Grammar:
-        """May take a second, while other threads run. Copies would share a lexer and its limits."""
+        """May take a second, while other threads run."""
         return Grammar(partial(self._begin, definition, prefix), self._vocab_size)
 
     def _begin(self, definition: str, prefix: str) -> Matchers:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar, get_args
 
+from paradraft.core.cores import count_cores
 from paradraft.core.deployment import SELF, WITHOUT_NETWORK
 from paradraft.core.errors import UserError
 from paradraft.core.generation import DEFAULT_DRAFT_TIMEOUT_MS, Transport
-from paradraft.core.machine import count_cores
 from paradraft.core.settings import values
 from paradraft.core.settings.base import Settings, choice, setting
 
@@ -14,6 +14,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALGORITHMS = ("eagle3", "peagle", "dflash", "dspark")
 # The fastest first.
 INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "neon-dot", "neon", "portable")
+CACHE_BYTES_PER_NUMBER = {"auto": 4, "float16": 2, "int8_per_token_head": 1}  # on the C kernels
 MIN_LEARNING_BYTES = 10**6
 # Unless told otherwise, the cache holds at least one sequence of full length, within these bounds.
 MIN_DEFAULT_CACHE_BYTES = 768 * 2**20
@@ -88,7 +89,15 @@ class EngineSettings(Settings):
         None, "sequences in a step (default: 64, or 256 on a GPU)", values.integer(1)
     )
     max_num_batched_tokens: int | None = setting(
-        None, "tokens in a step (default: 384 or what takes 4 s; 1024 on a GPU)", values.integer(1)
+        None, "tokens in a step (default: 384, or 1024 on a GPU)", values.integer(1)
+    )
+    max_token_gap_ms: int | None = setting(
+        None,
+        "in a stream, while others' prompts are read (default: six usual gaps)",
+        values.integer(1, 60_000),
+    )
+    kv_cache_dtype: str = setting(
+        "auto", "or float16 or int8_per_token_head, which change answers a little", metavar="TYPE"
     )
     kv_cache_memory_bytes: int | None = setting(
         None,
@@ -113,7 +122,7 @@ class VllmOptions(Settings):
         None, "vLLM's (default: 0.92, or what the drafter leaves)", values.share, "SHARE"
     )
     engine_arg: tuple[str, ...] = setting(
-        (), "another of vLLM's, such as kv-cache-dtype=fp8; repeatable", metavar="NAME[=VALUE]"
+        (), "another of vLLM's, such as enforce-eager; repeatable", metavar="NAME[=VALUE]"
     )
 
 
@@ -130,8 +139,21 @@ class EngineChoice(VllmOptions):
         super().check()
         if self.engine != "vllm":
             self.refuse("needs --engine vllm", VllmOptions)
+            self._check_cache_dtype()
+        elif self.narrow(EngineSettings).max_token_gap_ms:
+            raise UserError(
+                "--max-token-gap-ms needs --engine native. vLLM counts a step's tokens."
+            )
         elif self.narrow(Lora).lora:
             raise UserError("--lora needs --engine native. For vLLM, merge the adapter with PEFT.")
+
+    def _check_cache_dtype(self) -> None:
+        dtype = self.narrow(EngineSettings).kv_cache_dtype
+        if dtype not in CACHE_BYTES_PER_NUMBER:
+            raise UserError(
+                f"--kv-cache-dtype {dtype} is none of the native engine's: "
+                f"{', '.join(CACHE_BYTES_PER_NUMBER)}. Others need --engine vllm."
+            )
 
     def refuse_on_vllm(self, *settings: str | type[Settings]) -> None:
         if self.engine == "vllm":

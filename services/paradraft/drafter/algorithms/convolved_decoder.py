@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.kernels.backend import Backend, Capacity, Decoder, Spans
+from paradraft.kernels.backend import Backend, BlockCopy, Capacity, Decoder, Spans
 from paradraft.models.layers import LayerWeights, Mlp, Projection
 from paradraft.models.spec import ModelSpec
 
@@ -40,6 +40,10 @@ class ConvolvedDecoder:
     def store_context(self, context: Tensor, spans: Spans) -> None:
         for layer in self._layers:
             layer.attention.store_context(context, spans)
+
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
+        for layer in self._layers:
+            layer.attention.copy_blocks(copies)
 
 
 class _Layer:

@@ -31,7 +31,7 @@ _KNOWN_ELSEWHERE: IdleValues = {
     **refusing("structural_tag", "custom_logit_processor", "extra_body", "stop_words", "text"),
     **refusing("thinking_budget_tokens", "max_thinking_tokens", "repeat_last_n"),
     **{"top_n_sigma": [-1], "functions": [[]], "function_call": ["none"], "options": [{}]},
-    **{name: [0] for name in ("priority", "top_a", "mirostat", "dry_multiplier", "top_logprobs")},
+    **{name: [0] for name in ("top_a", "mirostat", "dry_multiplier", "top_logprobs")},
     **{name: [0] for name in ("xtc_probability", "dynatemp_range", "no_repeat_ngram_size")},
     **{name: [1] for name in ("best_of", "typical_p", "tfs_z", "repeat_penalty", "length_penalty")},
     **{name: [False] for name in ("use_beam_search", "echo", "logprobs", "return_token_ids")},

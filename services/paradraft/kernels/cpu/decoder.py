@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from paradraft.kernels.backend import BLOCK_SIZE, Capacity, Span, Spans, describe_state
+from paradraft.kernels.backend import BLOCK_SIZE, BlockCopy, Capacity, Span, Spans, describe_state
 from paradraft.kernels.cpu import library
-from paradraft.kernels.cpu.described import Describer
+from paradraft.kernels.cpu.described import Describer, unit_bytes
 from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
 from paradraft.models.layers import LayerWeights
 from paradraft.models.spec import ModelSpec
@@ -34,6 +34,7 @@ class CDecoder:
         stack = [describer.layer(*pair) for pair in zip(config.layers, layers, strict=True)]
         self._first_width = stack[0].inputs[0].num_inputs
         self.described = describer.decoder(stack, capacity)
+        self._caches, self._unit_bytes = describer.caches, unit_bytes(config)
 
     def forward(
         self,
@@ -67,6 +68,12 @@ class CDecoder:
         machine, batch = self._machine, self.describe_batch(spans)
         rows = address_of(context, batch.num_rows, self._first_width)
         check_memory(machine.kernels.store_context(machine.pool, self.described, batch, rows))
+
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
+        for source, target, slides in copies:
+            blocks = self._caches[slides].view(-1, self._unit_bytes[slides] or 1)
+            if len(blocks):  # a model may have no layer of that kind
+                blocks[target] = blocks[source]
 
     def describe_batch(self, spans: Spans, num_later_rows: int = 0) -> library.Batch:
         assert isinstance(spans, Sequence)

@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import asdict
+from typing import NamedTuple
+
+from torch import Tensor
 
 from paradraft.kernels.backend import BLOCK_SIZE, Capacity, log_shape
 from paradraft.kernels.cpu import library
@@ -14,6 +17,19 @@ _WIDEST_PANEL = 32
 _FLOAT_BYTES = 4
 
 
+class _Cache(NamedTuple):
+    format: int
+    bytes_per_number: int
+    bytes_per_head: int = 0  # of a token's key or value, for its step
+
+
+_CACHES = {
+    "auto": _Cache(library.FP32, _FLOAT_BYTES),
+    "float16": _Cache(library.FP16, 2),
+    "int8_per_token_head": _Cache(library.INT8, 1, _FLOAT_BYTES),
+}
+
+
 def unit_bytes(config: ModelSpec) -> Capacity:
     full, sliding = (config.list_caches(sliding=kind) for kind in (False, True))
     kinds = full, sliding, config.recurrents
@@ -23,6 +39,7 @@ def unit_bytes(config: ModelSpec) -> Capacity:
 class Describer:
     def __init__(self, arena: Arena, config: ModelSpec, *, quantize: bool) -> None:
         self._arena, self._config, self._quantize = arena, config, quantize
+        self.caches: list[Tensor] = []  # bytes, in the order of Capacity
 
     def decoder(self, layers: list[library.Layer], capacity: Capacity) -> library.Decoder:
         config = self._config
@@ -44,9 +61,10 @@ class Describer:
             last_writer=max(n for n, one in enumerate(config.layers) if _source_of(one) is None),
             max_width=max(map(_find_max_width, layers, config.layers)),
             max_heads=max(layer.attention.num_heads for layer in layers),
+            max_head_dim=max(layer.attention.padded_head_dim for layer in layers),
             max_chosen=max((one.num_chosen for one in experts), default=0),
             max_expert_width=max((one.width for one in experts), default=0),
-            cache_format=library.FP16 if config.may_round_cache else library.FP32,
+            cache_format=_CACHES[config.cache_dtype].format,
             norm_epsilon=config.norm_epsilon,
         )
 
@@ -107,8 +125,8 @@ class Describer:
 
     def _share_out_cache(self, layers: list[library.Layer], capacity: Capacity) -> None:
         config, units = self._config, unit_bytes(self._config)
-        sizes = map(int.__mul__, capacity, units)
-        *blocks, states = (self._arena.allocate(size).data_ptr() for size in sizes)
+        self.caches = [*map(self._arena.allocate, map(int.__mul__, capacity, units))]
+        *blocks, states = (cache.data_ptr() for cache in self.caches)
         for layer, spec in zip(layers, config.layers, strict=True):
             attention, size = layer.attention, _count_bytes(config, spec.mixer)
             attention.block_bytes = units[attention.slides]
@@ -136,8 +154,8 @@ def _find_max_width(layer: library.Layer, spec: LayerSpec) -> int:
 def _count_bytes(config: ModelSpec, mixer: Attention | Recurrent) -> int:
     """Of its part of a block, or of a state. Each part begins at a whole vector."""
     if isinstance(mixer, Attention):
-        per_token = 2 * mixer.num_kv_heads * _pad(mixer.head_dim)
-        return BLOCK_SIZE * per_token * (2 if config.may_round_cache else _FLOAT_BYTES)
+        _, per_number, per_head = _CACHES[config.cache_dtype]
+        return BLOCK_SIZE * 2 * mixer.num_kv_heads * (_pad(mixer.head_dim) * per_number + per_head)
     matrices = mixer.num_value_heads * mixer.key_dim * _pad(mixer.value_dim)
     return _FLOAT_BYTES * (matrices + _pad(math.prod(log_shape(mixer))))
 

@@ -101,7 +101,7 @@ class Decoder(ctypes.Structure):
         ("layers", POINTER(Layer)),
         ("ropes", Rope * MAX_ROPES),
         *_fields(c_int32, "num_layers hidden_size has_gelu last_writer max_width max_heads"),
-        *_fields(c_int32, "max_chosen max_expert_width"),
+        *_fields(c_int32, "max_head_dim max_chosen max_expert_width"),
         ("cache_format", c_int32),
         ("norm_epsilon", c_float),
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 from paradraft.core.sampling import Draw
 from paradraft.kernels.backend import Backend
 from paradraft.speculation.interface import Distribution
-from paradraft.verifier.native.scheduler import Chunk
+from paradraft.verifier.native.chunk import Chunk
 from paradraft.verifier.native.steering import steer
 
 

@@ -10,6 +10,7 @@ from paradraft.core.errors import BrokenModelError, UserError
 from paradraft.core.generation import LogitRules, Output, Request
 from paradraft.inference.block_pool import BlockPool
 from paradraft.inference.model import LanguageModel
+from paradraft.inference.timing import time_step
 from paradraft.speculation.control.controller import LengthController
 from paradraft.speculation.driver import Driver
 from paradraft.speculation.interface import DraftInput
@@ -19,11 +20,12 @@ from paradraft.speculation.sources.model import RoundCost
 from paradraft.verifier.grammar import Grammar
 from paradraft.verifier.interface import Status
 from paradraft.verifier.native.acceptance import accept
+from paradraft.verifier.native.chunk import Chunk
 from paradraft.verifier.native.logits_processor import LogitsProcessor
 from paradraft.verifier.native.pace import Pace
 from paradraft.verifier.native.profile import profile_steps
 from paradraft.verifier.native.runner import ModelRunner, Verdict
-from paradraft.verifier.native.scheduler import Chunk, Scheduler
+from paradraft.verifier.native.scheduler import Scheduler
 from paradraft.verifier.native.scoring import score
 from paradraft.verifier.native.sequence import SequenceState
 from paradraft.verifier.native.step_report import StepClock, describe_step
@@ -42,7 +44,7 @@ class NativeEngine:
         max_sequences: int,
         max_rows: int,
         caches_prefixes: bool = True,
-        keeps_steps_short: bool = False,
+        gap_seconds: float | None = None,
     ) -> None:
         self.model = model
         self.max_model_len = max_model_len
@@ -63,7 +65,7 @@ class NativeEngine:
         self._runner = ModelRunner(model, self.pool)
         self._sequences: dict[int, SequenceState] = {}
         self._caches_prefixes = caches_prefixes
-        self._pace = Pace(model.num_weights) if keeps_steps_short else None
+        self._pace = Pace(model.config, time_step(model, 1), gap_seconds)
 
     @property
     def num_unfinished(self) -> int:
@@ -90,10 +92,12 @@ class NativeEngine:
         sequence = SequenceState(
             sequence_id, request, stop_tokens, tokens=tokens, cache_salt=request.cache_salt
         )
+        if request.choice_group and self._caches_prefixes:  # each runs the last token for itself
+            sequence.group, sequence.num_shared = request.choice_group, len(request.prompt) - 1
         if request.rules != LogitRules():
             sequence.processor = LogitsProcessor(request, stop_tokens, grammar)
         self._sequences[sequence_id] = sequence
-        self.scheduler.waiting.append(sequence)
+        self.scheduler.add(sequence)
         self.stats.prompt_tokens += len(request.prompt)
 
     def remove(self, sequence_id: int) -> None:
@@ -103,13 +107,12 @@ class NativeEngine:
     def step(self, emit: Callable[[list[Output]], object]) -> None:
         clock = StepClock(self.model.backend)
         drafter_layers = self._tap_for_subscribers()
-        chunks = self.scheduler.schedule(self._pace.num_rows if self._pace else None)
+        chunks = self.scheduler.schedule(self._pace.allow)
         if not chunks:
             return
         verdicts = self._runner.run(chunks)
         clock.end_pass()
-        if self._pace:
-            self._pace.observe(sum(chunk.num_rows for chunk in chunks), clock.until_verified)
+        self._pace.observe(chunks, clock.until_verified)
         outputs = list(map(self._commit, chunks, verdicts))
         emit([output for output in outputs if output.has_news])  # clients do not wait for drafts
         round_cost = RoundCost()

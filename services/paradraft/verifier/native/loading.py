@@ -7,6 +7,7 @@ from paradraft.core.settings.engine import EngineSettings
 from paradraft.inference.cache_plan import CachePlan
 from paradraft.inference.model import LanguageModel
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, Capacity
+from paradraft.kernels.cpu.backend import CBackend
 from paradraft.models.source import ModelSource
 from paradraft.models.spec import ModelSpec
 from paradraft.models.weights import ModelWeights
@@ -21,8 +22,7 @@ USUAL_ROWS = {"cpu": 384, "cuda": 1024}
 def load_engine(
     model: ModelSource, settings: EngineSettings, backend: Backend, quantization: str | None = None
 ) -> NativeEngine:
-    # It refuses a model before its weights download.
-    config = model.served_spec(quantization, settings.max_model_len)
+    config = describe_served(model, settings, backend, quantization)
     capacity, max_model_len = size_cache(settings, plan_cache(settings, config, backend))
     return NativeEngine(
         LanguageModel(ModelWeights(model, quantization), config, backend, capacity),
@@ -31,8 +31,17 @@ def load_engine(
         max_sequences=settings.max_num_seqs or USUAL_SEQUENCES[backend.device.type],
         max_rows=_choose_max_rows(settings, backend),
         caches_prefixes=settings.enable_prefix_caching,
-        keeps_steps_short=not settings.max_num_batched_tokens,
+        gap_seconds=settings.max_token_gap_ms and settings.max_token_gap_ms / 1000,
     )
+
+
+def describe_served(
+    model: ModelSource, settings: EngineSettings, backend: Backend, quantization: str | None
+) -> ModelSpec:
+    """It refuses a model before its weights download."""
+    if (dtype := settings.kv_cache_dtype) != "auto" and not isinstance(backend, CBackend):
+        raise UserError(f"--kv-cache-dtype {dtype} needs the C kernels on a CPU, or --engine vllm.")
+    return model.served_spec(quantization, settings.max_model_len, dtype)
 
 
 def plan_cache(settings: EngineSettings, config: ModelSpec, backend: Backend) -> CachePlan:

@@ -6,6 +6,7 @@ import time
 from paradraft.inference.model import LanguageModel
 from paradraft.inference.timing import time_step
 from paradraft.kernels.backend import BLOCK_SIZE
+from paradraft.models.sizes import count_products_per_key
 from paradraft.speculation.control.costs import StepCosts
 
 SIZES = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -37,10 +38,8 @@ def profile_steps(model: LanguageModel) -> StepCosts:
     # Contexts long enough to time would take seconds to fill, so attention starts as a proportion.
     config, num_weights = model.config, model.num_weights
     bytes_per_key = model.backend.unit_bytes(config).blocks / BLOCK_SIZE
-    growing = (one for one in config.attentions if not config.slides(one))
-    products_per_key = sum(2 * one.num_heads * one.head_dim for one in growing)
     return StepCosts(
         by_rows,
         per_key=measured[1] * bytes_per_key / (2 * num_weights),
-        per_row_and_key=per_row * products_per_key / num_weights,
+        per_row_and_key=per_row * count_products_per_key(config) / num_weights,
     )

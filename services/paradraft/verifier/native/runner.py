@@ -12,7 +12,7 @@ from paradraft.inference.block_pool import BlockPool
 from paradraft.inference.model import LanguageModel
 from paradraft.kernels.backend import Backend
 from paradraft.speculation.states import StateRows
-from paradraft.verifier.native.scheduler import Chunk
+from paradraft.verifier.native.chunk import Chunk
 from paradraft.verifier.native.scoring import score_prompt
 from paradraft.verifier.native.sequence import SequenceState
 from paradraft.verifier.native.steering import Steering, steer
@@ -60,6 +60,9 @@ class ModelRunner:
 
         backend = self.model.backend
         with backend.working():
+            if copies := self._pool.take_copies():
+                self.model.copy_blocks(copies)
+                self._taps.copy_blocks(copies)
             states, taps = self.model.forward(tokens, spans, self._taps.layers)
             self._taps.write(spans, taps)
             is_partial = 0 < len(drawing_rows) < len(tokens)

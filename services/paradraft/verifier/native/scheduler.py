@@ -1,76 +1,53 @@
 """Chooses the rows of each step: continuous batching, chunked prefill and preemption."""
 
-from collections import deque
-from typing import NamedTuple
+from bisect import insort
+from collections.abc import Callable, Sequence
+from itertools import count
+from operator import attrgetter
 
 from paradraft.inference.block_pool import BlockPool
 from paradraft.kernels.backend import BLOCK_SIZE
 from paradraft.speculation.control.budget import ByToken
-from paradraft.speculation.interface import NO_DRAFT, Draft
+from paradraft.speculation.interface import NO_DRAFT
+from paradraft.verifier.native.chunk import Chunk
+from paradraft.verifier.native.pace import Allowance
 from paradraft.verifier.native.sequence import SequenceState
 from paradraft.verifier.stats import EngineStats
 
-
-class Chunk(NamedTuple):
-    """A sequence's share of a step: committed tokens from `start` to `end`, then a draft."""
-
-    sequence: SequenceState
-    start: int
-    end: int
-    draft: Draft = NO_DRAFT
-
-    @property
-    def num_rows(self) -> int:
-        return self.end - self.start + len(self.draft.tokens)
-
-    @property
-    def is_decoding(self) -> bool:
-        return self.end - self.start == 1 and self.end > len(self.sequence.request.prompt)
-
-    @property
-    def num_draws(self) -> int:
-        """The last rows, whose next tokens are drawn. None in the middle of a prompt."""
-        sequence, _, end, draft = self
-        return 1 + len(draft.tokens) if len(sequence.tokens) == end < sequence.max_length else 0
-
-    @property
-    def needs_logits(self) -> bool:
-        """Besides its draws."""
-        sequence = self.sequence
-        has_logprobs = sequence.request.num_logprobs is not None
-        return bool(
-            (has_logprobs or sequence.processor or self.draft.distributions) and self.num_draws
-        )
+MAX_PASSED_OVER = 3  # steps in a row that read other prompts, and not the oldest
 
 
 class Scheduler:
-    """First come, first served. When blocks run out, the newest sequence waits and recomputes."""
+    """Every sequence that decodes has a row in every step. Prompts share what is left."""
 
     def __init__(
         self, pool: BlockPool, stats: EngineStats, *, max_sequences: int, max_rows: int
     ) -> None:
-        self.waiting: deque[SequenceState] = deque()
-        self.running: list[SequenceState] = []
-        self._pool = pool
-        self._stats = stats
+        self.waiting: list[SequenceState] = []
+        self.running: list[SequenceState] = []  # the last is the first to give up its blocks
         self.max_sequences = max_sequences
-        self._max_rows = max_rows
+        self._pool, self._stats, self._max_rows = pool, stats, max_rows
+        self._arrivals = count()
+        self._num_passed_over = 0
+        self._has_room = True  # for the prompt that last asked
 
-    def schedule(self, max_prompt_rows: int | None = None) -> list[Chunk]:
-        """That limit is beside a row for each running sequence, and beside the drafts."""
-        chunks: list[Chunk] = []
-        budget = min(self._max_rows, len(self.running) + (max_prompt_rows or self._max_rows))
-        while budget and (len(chunks) < len(self.running) or self._admit_next()):
-            sequence = self.running[len(chunks)]
-            end = self._pool.limit(
-                sequence, min(len(sequence.tokens), sequence.num_computed + budget)
-            )
-            if self._pool.grow(sequence, end):
-                chunks.append(Chunk(sequence, sequence.num_computed, end))
-                budget -= chunks[-1].num_rows
-            else:
-                self.preempt(self.running[-1])
-        return self._add_drafts(chunks, self._max_rows - sum(chunk.num_rows for chunk in chunks))
+    @property
+    def has_prompts(self) -> bool:
+        """That the next step will probably read."""
+        may_admit = self.waiting and len(self.running) < self.max_sequences and self._has_room
+        return bool(may_admit) or any(one.num_uncomputed > 1 for one in self.running)
+
+    def add(self, sequence: SequenceState) -> None:
+        sequence.arrival = next(self._arrivals)
+        self._queue(sequence)
+
+    def schedule(self, allow: Callable[[Sequence[Chunk]], Allowance]) -> list[Chunk]:
+        self._make_room()
+        decoding = [one for one in self.running if one.num_uncomputed == 1][: self._max_rows]
+        chunks = [Chunk(one, one.num_computed, len(one.tokens), one.draft) for one in decoding]
+        if self.waiting or len(chunks) < len(self.running):
+            self._add_prompts(chunks, allow)
+        return self._fit_drafts(chunks) if any(one.draft.tokens for one in decoding) else chunks
 
     def remove(self, sequence: SequenceState) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
@@ -79,39 +56,84 @@ class Scheduler:
     def preempt(self, sequence: SequenceState) -> None:
         self.remove(sequence)
         sequence.draft = NO_DRAFT
-        self.waiting.appendleft(sequence)
+        self._queue(sequence)
         self._stats.preemptions += 1
 
-    def _add_drafts(self, chunks: list[Chunk], budget: int) -> list[Chunk]:
-        """Drafts take only the rows and blocks that are left over, so they never delay anyone.
+    def _queue(self, sequence: SequenceState) -> None:
+        sequence.num_expected_hits = self._pool.count_cached(sequence)
+        self.waiting.append(sequence)
+
+    def _make_room(self) -> None:
+        index = 0
+        while index < len(self.running):
+            if self._pool.grow(self.running[index], len(self.running[index].tokens)):
+                index += 1
+            else:
+                self.preempt(self.running[-1])
+
+    def _add_prompts(
+        self, chunks: list[Chunk], allow: Callable[[Sequence[Chunk]], Allowance]
+    ) -> None:
+        prompts = [one for one in self.running if one.num_uncomputed > 1]
+        if len(self.running) < self.max_sequences:
+            prompts += self.waiting
+        if not prompts:
+            return
+        oldest, first = min(prompts, key=attrgetter("arrival")), len(chunks)
+        prompts.sort(key=_urgency)
+        if self._num_passed_over >= MAX_PASSED_OVER:
+            prompts.sort(key=lambda one: one is not oldest)
+        room, allowance, self._has_room = self._max_rows - len(chunks), allow(chunks), True
+        for sequence in prompts:
+            if not (room and allowance.count_rows(sequence.num_computed)):
+                break
+            # Once one has to wait for room, no other may take it.
+            if sequence.blocks or (self._has_room and self._admit(sequence)):
+                start = sequence.num_computed
+                num_rows = max(1, min(room, sequence.num_uncomputed, allowance.count_rows(start)))
+                chunks.append(Chunk(sequence, start, self._pool.limit(sequence, start + num_rows)))
+                room -= chunks[-1].num_rows
+                allowance.spend(chunks[-1])
+        if any(chunk.sequence is oldest for chunk in chunks[first:]):
+            self._num_passed_over = 0
+        elif chunks[first:]:
+            self._num_passed_over += 1
+
+    def _admit(self, sequence: SequenceState) -> bool:
+        self._has_room = len(self.running) < self.max_sequences and self._pool.admit(sequence)
+        if self._has_room:
+            self.waiting.remove(sequence)
+            insort(self.running, sequence, key=lambda one: (one.request.priority, one.arrival))
+            if sequence.num_cached is None:
+                sequence.num_cached = min(sequence.num_computed, len(sequence.request.prompt))
+            self._stats.prefix_cache_queries += len(sequence.tokens)
+            self._stats.prefix_cache_hits += sequence.num_computed
+        return self._has_room
+
+    def _fit_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Drafts take only the rows and blocks that are left over.
 
         No cut may depend on a draft's later tokens, or it would bias a sampled one.
         """
-        has_spare_blocks = self._pool.num_free >= len(chunks)  # a draft needs at most one
-        drafts = []
-        for sequence, _, end, _ in chunks:
-            room = len(sequence.blocks) * BLOCK_SIZE - end
-            drafts.append(sequence.draft if has_spare_blocks else sequence.draft.cut(room))
-            sequence.draft = NO_DRAFT
-        if sum(len(draft.tokens) for draft in drafts) > budget:
-            lengths = ByToken().share_out([draft.survival for draft in drafts], budget)
-            drafts = list(map(Draft.cut, drafts, lengths))
+        drafts = [chunk.draft for chunk in chunks]
+        if self._pool.num_free < len(chunks):  # a draft needs at most one
+            drafts = [
+                draft.cut(len(one.blocks) * BLOCK_SIZE - end) for one, _, end, draft in chunks
+            ]
+        room = self._max_rows - sum([end - start for _, start, end, _ in chunks])
+        if sum([len(draft.tokens) for draft in drafts]) > room:
+            lengths = ByToken().share_out([draft.survival for draft in drafts], room)
+            drafts = [draft.cut(length) for draft, length in zip(drafts, lengths, strict=True)]
         for index, draft in enumerate(drafts):
+            sequence, start, end, _ = chunks[index]
+            chunks[index], sequence.draft = Chunk(sequence, start, end, draft), NO_DRAFT
             if draft.tokens:
-                sequence, start, end, _ = chunks[index]
-                chunks[index] = Chunk(sequence, start, end, draft)
                 self._pool.grow(sequence, end + len(draft.tokens))
         return chunks
 
-    def _admit_next(self) -> bool:
-        if not self.waiting or len(self.running) >= self.max_sequences:
-            return False
-        sequence = self.waiting[0]
-        if not self._pool.admit(sequence):
-            return False
-        self.running.append(self.waiting.popleft())
-        if sequence.num_cached is None:
-            sequence.num_cached = min(sequence.num_computed, len(sequence.request.prompt))
-        self._stats.prefix_cache_queries += len(sequence.tokens)
-        self._stats.prefix_cache_hits += sequence.num_computed
-        return True
+
+def _urgency(sequence: SequenceState) -> tuple[int, bool, int, int]:
+    """Within a priority, first a stream that was interrupted, and then the shortest prompt."""
+    num_known = sequence.num_computed if sequence.blocks else sequence.num_expected_hits
+    is_new = len(sequence.tokens) == len(sequence.request.prompt)
+    return sequence.request.priority, is_new, len(sequence.tokens) - num_known, sequence.arrival

@@ -8,7 +8,7 @@ from torch import Tensor
 from paradraft.core.generation import Logprobs
 from paradraft.inference.model import LanguageModel
 from paradraft.kernels.uploads import upload
-from paradraft.verifier.native.scheduler import Chunk
+from paradraft.verifier.native.chunk import Chunk
 
 ROWS_AT_ONCE = 64  # a whole step's logits could take hundreds of megabytes
 

@@ -16,6 +16,8 @@ class SequenceState(CachedText):
     id: int
     request: Request
     stop_tokens: frozenset[int]
+    arrival: int = 0  # its place in the order in which they came
+    num_expected_hits: int = 0  # tokens that were cached when it began to wait
     num_cached: int | None = None  # prompt tokens that were found when it first ran
     num_scored: int = 0  # prompt tokens whose logprobs have been given
     processor: LogitsProcessor | None = None

@@ -8,7 +8,7 @@ from paradraft.kernels.backend import Backend, KernelSeconds
 from paradraft.speculation.control.costs import Load
 from paradraft.speculation.control.policy import Step, Tally
 from paradraft.speculation.sources.model import RoundCost
-from paradraft.verifier.native.scheduler import Chunk
+from paradraft.verifier.native.chunk import Chunk
 from paradraft.verifier.stats import EngineStats
 
 

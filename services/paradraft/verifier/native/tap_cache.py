@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paradraft.kernels.backend import BLOCK_SIZE, Backend, Span, slots_of
+from paradraft.kernels.backend import BLOCK_SIZE, Backend, BlockCopy, Span, slots_of
 from paradraft.kernels.uploads import upload
 from paradraft.speculation.states import STATE_DTYPE, StateRows, choose_taps
 
@@ -50,6 +50,13 @@ class TapCache:
             self._store()
         num_unusable = self._known[slots].tobytes().rfind(False) + 1
         return StateRows(self._states, slots[num_unusable:], taps)
+
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
+        self._store()
+        for source, target, slides in copies:
+            if self.layers and not slides:
+                old, new = (slice(n * BLOCK_SIZE, (n + 1) * BLOCK_SIZE) for n in (source, target))
+                self._states[new], self._known[new] = self._states[old], self._known[old]
 
     def _store(self) -> None:
         for slots, taps in self._unstored:

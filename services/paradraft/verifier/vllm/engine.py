@@ -103,7 +103,8 @@ class VllmEngine:
     def add(self, sequence_id: int, request: Request, grammar: Grammar | None = None) -> None:
         try:
             params = translation.as_params(request, sequence_id, self.eos_tokens)
-            self._vllm.add_request(str(sequence_id), translation.as_prompt(request), params)
+            prompt = translation.as_prompt(request)
+            self._vllm.add_request(str(sequence_id), prompt, params, priority=request.priority)
         except (VLLMClientError, ValueError) as error:
             refusal = UserError(f"vLLM refuses: {error}")
             self._refusals.append(Output(sequence_id, (), None, error=refusal))

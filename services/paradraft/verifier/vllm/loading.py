@@ -103,7 +103,9 @@ def _parse_arguments(settings: VllmSettings) -> Any:
         raise UserError(f"--engine-arg: {message}")
 
     own = {name: getattr(settings, name) for name in VllmSettings.declared()}
-    del own["engine_arg"], own["enable_prefix_caching"]
+    del own["engine_arg"], own["enable_prefix_caching"], own["max_token_gap_ms"]
+    if settings.kv_cache_dtype == "auto":
+        del own["kv_cache_dtype"]
     taken = {*_TAKEN, *own}
     for given in settings.engine_arg:
         name = given.partition("=")[0].partition(".")[0].removeprefix("--").replace("-", "_")
@@ -114,6 +116,7 @@ def _parse_arguments(settings: VllmSettings) -> Any:
 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(allow_abbrev=False))
     parser.error = refuse
+    parser.set_defaults(scheduling_policy="priority")  # among equals, that is first come first
     parsed = parser.parse_args([f"--{given.removeprefix('--')}" for given in settings.engine_arg])
     vars(parsed).update({name: value for name, value in own.items() if value})
     parsed.language_model_only = True  # the gateway takes no images

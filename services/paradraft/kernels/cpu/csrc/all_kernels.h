@@ -6,7 +6,7 @@
  *   add_pairs(a, b, c)     in each lane, c plus the products of its two 16-bit integers
  *   all_lanes(mask)        whether a comparison held in every lane
  *
- * It may also define quicker forms of what is in narrow.h.
+ * It may also define quicker forms of `larger` and of what is in narrow.h.
  */
 #include "bandwidth.h"
 #include "chain.h"

@@ -23,20 +23,16 @@ INLINE void *take(Work *work, size_t count, size_t size) {
 
 /* Without memory, it only counts the bytes. */
 KERNEL void lay_out(Work *work, Pool *pool, const Decoder *decoder, const Batch *batch) {
-    size_t num_rows = batch->num_rows, num_steps = num_rows, longest = 0;
-    for (const Span *span = batch->spans; span < batch->spans + batch->num_spans; span++) {
-        longest = max(longest, span->start + span->num_rows);
-        num_steps += span->num_replayed;
-    }
-    int score_stride = round_up(longest, BLOCK_SIZE) + 16; /* spreads rows over the cache sets */
+    size_t num_rows = batch->num_rows, num_steps = num_rows;
+    for (int i = 0; i < batch->num_spans; i++) num_steps += batch->spans[i].num_replayed;
     size_t narrow = decoder->hidden_size * sizeof(float), wide = decoder->max_width * sizeof(float);
     work->num_bytes = 0;
     work->pass = (Pass){decoder, batch, .rows = take(work, num_rows, sizeof(Row))};
     work->pass.rotations = take(work, num_rows, offset_of_rope(decoder, MAX_ROPES) * sizeof(float));
     work->pass.projected = take(work, num_rows, wide), work->pass.mixed = take(work, num_rows, wide);
-    work->attending = (Attending){&work->pass, .score_stride = score_stride};
-    work->attending.tiles = take(work, num_rows * decoder->max_heads, sizeof(QueryTile));
-    work->attending.scores = take(work, pool_size(pool) * TILE_ROWS, score_stride * sizeof(float));
+    work->attending = (Attending){&work->pass, .desk_bytes = bytes_per_desk(decoder->max_head_dim)};
+    work->attending.bunches = take(work, num_rows * decoder->max_heads, sizeof(Bunch));
+    work->attending.desks = take(work, pool_size(pool), work->attending.desk_bytes);
     work->recurring = (Recurring){&work->pass, take(work, batch->num_spans, sizeof(Stretch))};
     work->recurring.steps = take(work, num_steps, wide);
 

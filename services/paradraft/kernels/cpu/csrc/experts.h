@@ -26,7 +26,9 @@ typedef struct {
     Choice *choices;
     float *rows;  /* [choice]: the input, and then the output */
     float *gated; /* [choice] */
+    float *mixture; /* [row] */
     Pool *pool;
+    int num_choices;
     int is_by_thread; /* each duty has a thread, rather than all of them in turn */
 } Mixing;
 
@@ -88,6 +90,14 @@ KERNEL void do_duty(const void *job, int task, int thread) {
     multiply(pool, &mlp->down, gated, rows, duty.count, OVERWRITE);
 }
 
+KERNEL void add_choices(const void *job, int row, int thread) {
+    const Mixing *mixing = job;
+    size_t width = mixing->experts->each->gate.num_inputs;
+    float *sum = memset(mixing->mixture + row * width, 0, width * sizeof(float));
+    for (int i = 0; i < mixing->num_choices; i++)
+        if (mixing->choices[i].row == row) add_scaled(mixing->rows + i * width, mixing->choices[i].share, sum, width);
+}
+
 KERNEL void mix_experts(Mixing mixing, int num_rows, float *mixture) {
     const Matrix *gate = &mixing.experts->each->gate;
     size_t width = gate->num_inputs;
@@ -98,9 +108,7 @@ KERNEL void mix_experts(Mixing mixing, int num_rows, float *mixture) {
     if (mixing.is_by_thread) parallel_for(mixing.pool, num_duties, do_duty, &mixing);
     else for (int duty = 0; duty < num_duties; duty++) do_duty(&mixing, duty, 0);
 
-    memset(mixture, 0, num_rows * width * sizeof(float));
     Duty last = mixing.duties[num_duties - 1];
-    for (int i = 0; i < last.first + last.count; i++)
-        add_scaled(mixing.rows + i * width, mixing.choices[i].share,
-                   mixture + mixing.choices[i].row * width, width);
+    mixing.num_choices = last.first + last.count, mixing.mixture = mixture;
+    parallel_for(mixing.pool, num_rows, add_choices, &mixing);
 }

@@ -40,11 +40,8 @@ INLINE int first_row_of(const Matrix *matrix, int tile, int num_rows) {
 }
 
 INLINE void round_group(const Matrix *matrix, const float *input, Group *group) {
-    int32_t bits[GROUP_SIZE], largest = bits_of(0x1p-64f); /* as integers, so that a NaN wins */
-    memcpy(bits, input, sizeof bits);
-    for (int i = 0; i < GROUP_SIZE; i++) largest = max(largest, bits[i] & INT32_MAX);
-    float step = broadcast_word(&largest)[0] / INT8_MAX, scale = 1 / step;
-
+    float step = largest_size(input, GROUP_SIZE) / INT8_MAX, scale = 1 / step;
+    int32_t bits[GROUP_SIZE];
     for (int i = 0; i < GROUP_SIZE; i += LANES)
         store((float *)bits + i, load(input + i) * scale + ROUNDER);
     for (int i = 0; i < GROUP_SIZE; i++) group->inputs[i] = (int8_t)bits[i];

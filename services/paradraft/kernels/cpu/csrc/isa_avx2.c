@@ -7,6 +7,7 @@
 #define TILE_ROWS 6 /* twelve sums, two weights, an input and a mask fill the registers */
 #define multiply_add _mm256_fmadd_ps
 #define broadcast _mm256_set1_ps
+#define larger _mm256_max_ps
 #define add_pairs(a, b, c) ((Integers)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)) + (c))
 #define all_lanes(mask) (_mm256_movemask_ps((__m256)(mask)) == 0xff)
 #define widen_halves(source) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(source)))

@@ -5,6 +5,7 @@
 #define TILE_ROWS 8
 #define multiply_add _mm512_fmadd_ps
 #define broadcast _mm512_set1_ps
+#define larger _mm512_max_ps
 #define all_lanes(mask) (!_mm512_testn_epi32_mask((__m512i)(mask), (__m512i)(mask)))
 #define widen_halves(source) _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(source)))
 #define widen_bytes(source) (Integers) _mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)(source)))

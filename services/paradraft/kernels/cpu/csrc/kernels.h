@@ -84,7 +84,7 @@ typedef struct {
 typedef struct {
     const float *query_norm, *key_norm;
     /* Its part of the first block. A block has all layers of its kind, so short texts touch few
-     * pages: [block][layer][kv head]: keys [padded dim][token], values [token][padded dim] */
+     * pages: [block][layer][kv head]: keys and then values, as paged_cache.h lays them out */
     char *cache;
     size_t block_bytes;
     int32_t num_heads, num_kv_heads, head_dim, padded_head_dim, window, causal;
@@ -131,8 +131,8 @@ typedef struct {
     int32_t num_layers, hidden_size, has_gelu;
     int32_t last_writer; /* the last layer that puts anything in the cache */
     int32_t max_width;   /* of any matrix's inputs or outputs, joined as a mixer's are */
-    int32_t max_heads, max_chosen, max_expert_width;
-    Format cache_format; /* FP32 or FP16 */
+    int32_t max_heads, max_head_dim, max_chosen, max_expert_width; /* that dim is padded */
+    Format cache_format; /* FP32, FP16 or INT8 */
     float norm_epsilon;
 } Decoder;
 

@@ -8,7 +8,6 @@
 #define ROWS_PER_TASK 96 /* their inputs stay in the L2 cache from panel to panel */
 #define BLOCKED_ROWS 16  /* more, as in a prompt, are multiplied by a block of panels at a time */
 #define BLOCK_PANELS 4
-#define TASKS_PER_THREAD 4 /* at least, so that they end together */
 
 typedef enum {
     OVERWRITE,
@@ -26,7 +25,8 @@ typedef struct {
     int first_panel;     /* the outputs before it are left alone */
     const float *steps;  /* of each row, when the input has been rounded for INT8 */
     const Group *groups; /* the input, when it has been rounded for codes */
-    int panels_per_task; /* of codes */
+    int panels_per_task, tiles_per_task; /* of codes */
+    int rows_per_task;                   /* of other weights */
 } Product;
 
 INLINE int count_panels(const Product *product) {
@@ -53,8 +53,8 @@ KERNEL void multiply_panel(const void *job, int task, int thread) {
     const Product *product = job;
     const Matrix *matrix = product->matrix;
     int panel = product->first_panel + task % count_panels(product);
-    int row = task / count_panels(product) * ROWS_PER_TASK;
-    int end_row = min(row + ROWS_PER_TASK, product->num_rows);
+    int row = task / count_panels(product) * product->rows_per_task;
+    int end_row = min(row + product->rows_per_task, product->num_rows);
     while (row < end_row) {
         int num_rows = next_tile_rows(end_row - row);
         Tile tile;
@@ -69,10 +69,13 @@ KERNEL void multiply_panel(const void *job, int task, int thread) {
 KERNEL void multiply_group_panels(const void *job, int task, int thread) {
     const Product *product = job;
     const Matrix *matrix = product->matrix;
-    int first = task * product->panels_per_task;
+    int num_blocks = divide_up(count_panels(product), product->panels_per_task);
+    int first = task % num_blocks * product->panels_per_task, first_tile = task / num_blocks * product->tiles_per_task;
     int end = min(first + product->panels_per_task, count_panels(product));
-    for (int index = 0, row = 0, num_rows; row < product->num_rows; row += num_rows) {
-        num_rows = first_row_of(matrix, ++index, product->num_rows) - row;
+    int end_tile = min(first_tile + product->tiles_per_task, count_tiles(matrix, product->num_rows));
+    for (int index = first_tile; index < end_tile; index++) {
+        int row = first_row_of(matrix, index, product->num_rows);
+        int num_rows = first_row_of(matrix, index + 1, product->num_rows) - row;
         for (int panel = product->first_panel + first; panel < product->first_panel + end; panel++) {
             Tile tile;
             sum_groups(tile, matrix, panel, product->groups + row * count_groups(matrix), num_rows);
@@ -81,8 +84,16 @@ KERNEL void multiply_group_panels(const void *job, int task, int thread) {
     }
 }
 
-INLINE void run_panels(Pool *pool, const Product *product) {
-    int num_tasks = count_panels(product) * divide_up(product->num_rows, ROWS_PER_TASK);
+/* Into which the rows are cut, if the panels alone are too few for the threads. */
+INLINE int count_row_shares(const Pool *pool, const Product *product) {
+    int wanted = product->num_rows > BLOCKED_ROWS ? TASKS_PER_THREAD * pool_size(pool) : 1;
+    return divide_up(wanted, count_panels(product));
+}
+
+INLINE void run_panels(Pool *pool, Product *product) {
+    int num_shares = max(count_row_shares(pool, product), divide_up(product->num_rows, ROWS_PER_TASK));
+    product->rows_per_task = round_up(divide_up(product->num_rows, num_shares), TILE_ROWS);
+    int num_tasks = count_panels(product) * divide_up(product->num_rows, product->rows_per_task);
     parallel_for(pool, num_tasks, multiply_panel, product);
 }
 
@@ -104,7 +115,10 @@ INLINE void run_on_groups(Pool *pool, Product product) {
     product.groups = rounding.groups;
     int num_panels = count_panels(&product), share = num_panels / (TASKS_PER_THREAD * pool_size(pool));
     product.panels_per_task = product.num_rows > BLOCKED_ROWS ? max(1, min(share, BLOCK_PANELS)) : 1;
-    parallel_for(pool, divide_up(num_panels, product.panels_per_task), multiply_group_panels, &product);
+    int num_tiles = count_tiles(product.matrix, product.num_rows);
+    product.tiles_per_task = divide_up(num_tiles, count_row_shares(pool, &product));
+    int num_tasks = divide_up(num_panels, product.panels_per_task) * divide_up(num_tiles, product.tiles_per_task);
+    parallel_for(pool, num_tasks, multiply_group_panels, &product);
 }
 
 /* Rounds as many rows at a time as the pool has room for. Either way an input takes under 2 bytes. */
@@ -124,7 +138,7 @@ INLINE void run_rounded(Pool *pool, Product rest) {
 }
 
 KERNEL void run_product(Pool *pool, Product product) {
-    if (count_panels(&product) <= 0) return;
+    if (count_panels(&product) <= 0 || !product.num_rows) return;
     if (product.matrix->format >= INT8) run_rounded(pool, product);
     else run_panels(pool, &product);
 }

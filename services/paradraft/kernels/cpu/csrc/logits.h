@@ -26,7 +26,7 @@ INLINE Vector exact_logits(const Logits *logits, int first) {
     if (logits->head && !logits->is_exact[panel]) {
         logits->is_exact[panel] = 1;
         Product product = {.matrix = &logits->head->exact, .input = logits->input,
-                           .output = logits->values, .num_rows = 1, .first_panel = panel};
+                           .output = logits->values, .num_rows = 1, .first_panel = panel, .rows_per_task = 1};
         multiply_panel(&product, 0, 0);
     }
     return load_some(logits->values + first, logits->width - first, -INFINITY);

@@ -21,12 +21,11 @@ INLINE void sum_panel_fixed(Tile tile, const Matrix *matrix, int panel, const fl
     size_t depth = depth_of(matrix), stream_bytes = matrix->stream_bytes, k = 0;
     const char *first = matrix->weights + panel * input_bytes * divide_up(depth, NUM_STREAMS);
     Tile sums = {0};
-    Integers integer_sums[TILE_ROWS][2] = {0};
 #define ADD_INPUT(stream, turn) {                                                              \
         const char *weights = first + (stream) * stream_bytes + (turn) * input_bytes;          \
         for (size_t line = 0; line < input_bytes; line += CACHE_LINE)                          \
             __builtin_prefetch(weights + line + PREFETCH_BYTES);                               \
-        if (format == INT8) add_two_inputs(integer_sums, input + k, depth, weights, num_rows); \
+        if (format == INT8) add_two_inputs(sums, input + k, depth, weights, num_rows);         \
         else add_input(sums, input + k, depth, weights, num_rows, format);                     \
     }
     /* Working out each address would take as long as the products. */
@@ -36,7 +35,7 @@ INLINE void sum_panel_fixed(Tile tile, const Matrix *matrix, int panel, const fl
 #undef ADD_INPUT
     UNROLLED for (int row = 0; format == INT8 && row < num_rows; row++)
         for (int half = 0; half < 2; half++)
-            sums[row][half] = __builtin_convertvector(integer_sums[row][half], Vector);
+            sums[row][half] = __builtin_convertvector((Integers)sums[row][half], Vector);
     copy_rows(tile, sums, num_rows);
 }
 

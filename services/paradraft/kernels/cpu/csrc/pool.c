@@ -9,21 +9,23 @@
 #include <time.h>
 
 #define SPINS_PER_YIELD 256
+#define MAX_NEIGHBOURS 8 /* whose tasks a helper takes over. Each is a cache miss that the caller awaits */
+#define CREW_BITS 16
 
 /* Each thread starts on its own run of tasks, which keeps its reads sequential. */
 typedef struct {
     _Alignas(CACHE_LINE) atomic_int next_task;
     int end_task;
+    _Alignas(CACHE_LINE) atomic_int is_in_loop; /* with one count for all, many threads would queue */
     pthread_t thread;
     Pool *pool, *alone;
 } Worker;
 
 struct Pool {
-    _Alignas(CACHE_LINE) _Atomic uint64_t open_loop; /* the loop that helpers may join, or 0 */
+    _Alignas(CACHE_LINE) _Atomic uint64_t open_loop; /* its number and the size of its crew, or 0 */
     Task task;
     const void *job;
     uint64_t num_loops;
-    _Alignas(CACHE_LINE) atomic_int num_joined;
     _Alignas(CACHE_LINE) atomic_int wake_depth;
     int stopping, num_threads;
     pthread_mutex_t mutex;
@@ -44,10 +46,12 @@ static void spin(unsigned *num_spins) {
 }
 
 /* Taking over the others' tasks means that a thread without a core holds up nobody. */
-static void run_tasks(Pool *pool, int thread) {
-    for (int offset = 0; offset < pool->num_threads; offset++) {
-        Worker *owner = &pool->workers[(thread + offset) % pool->num_threads];
-        for (int index; (index = atomic_fetch_add(&owner->next_task, 1)) < owner->end_task;)
+static void run_tasks(Pool *pool, int thread, int crew) {
+    int num_owners = thread && crew > MAX_NEIGHBOURS ? MAX_NEIGHBOURS : crew;
+    for (int offset = 0; offset < num_owners; offset++) {
+        Worker *owner = &pool->workers[(thread + offset) % crew];
+        for (int index; atomic_load_explicit(&owner->next_task, memory_order_relaxed) < owner->end_task &&
+                        (index = atomic_fetch_add(&owner->next_task, 1)) < owner->end_task;)
             pool->task(pool->job, index, thread);
     }
 }
@@ -57,13 +61,14 @@ static void help_while_awake(Pool *pool, int thread) {
     unsigned num_spins = 0;
     while (atomic_load(&pool->wake_depth)) {
         uint64_t loop = atomic_load(&pool->open_loop);
-        if (!loop || loop == last_loop) {
+        int crew = loop % (1 << CREW_BITS);
+        if (thread >= crew || loop == last_loop) {
             spin(&num_spins);
             continue;
         }
-        atomic_fetch_add(&pool->num_joined, 1);
-        if (atomic_load(&pool->open_loop) == loop) run_tasks(pool, thread); /* not closed since */
-        atomic_fetch_sub(&pool->num_joined, 1);
+        atomic_store(&pool->workers[thread].is_in_loop, 1);
+        if (atomic_load(&pool->open_loop) == loop) run_tasks(pool, thread, crew); /* not closed since */
+        atomic_store_explicit(&pool->workers[thread].is_in_loop, 0, memory_order_release);
         last_loop = loop;
         num_spins = 0;
     }
@@ -155,14 +160,15 @@ void parallel_for(Pool *pool, int num_tasks, Task task, const void *job) {
     }
     pool->task = task;
     pool->job = job;
-    for (int64_t thread = 0; thread < pool->num_threads; thread++) {
+    int crew = num_tasks < pool->num_threads ? num_tasks : pool->num_threads;
+    for (int64_t thread = 0; thread < crew; thread++) {
         Worker *worker = &pool->workers[thread];
-        atomic_store_explicit(&worker->next_task, thread * num_tasks / pool->num_threads,
-                              memory_order_relaxed);
-        worker->end_task = (thread + 1) * num_tasks / pool->num_threads;
+        atomic_store_explicit(&worker->next_task, thread * num_tasks / crew, memory_order_relaxed);
+        worker->end_task = (thread + 1) * num_tasks / crew;
     }
-    atomic_store(&pool->open_loop, ++pool->num_loops);
-    run_tasks(pool, 0);
+    atomic_store(&pool->open_loop, ++pool->num_loops << CREW_BITS | crew);
+    run_tasks(pool, 0, crew);
     atomic_store(&pool->open_loop, 0);
-    for (unsigned num_spins = 0; atomic_load(&pool->num_joined);) spin(&num_spins);
+    for (int thread = 1; thread < crew; thread++)
+        for (unsigned num_spins = 0; atomic_load(&pool->workers[thread].is_in_loop);) spin(&num_spins);
 }

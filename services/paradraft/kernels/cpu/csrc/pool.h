@@ -6,6 +6,7 @@
 #pragma once
 
 #define CACHE_LINE 64
+#define TASKS_PER_THREAD 4 /* that a loop should have at least, so that they end together */
 #define SCRATCH_BYTES (4 * 1024 * 1024)
 
 /* Running totals of the kernels' time. The decoder's includes its attention. */

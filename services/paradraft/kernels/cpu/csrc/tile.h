@@ -51,14 +51,14 @@ INLINE void add_input(Tile sums, const float *input, size_t input_stride, const 
     add_weighted(sums, input, input_stride, (Vector[]){left, right}, num_rows);
 }
 
-/* The same for two 16-bit inputs at once. A lane holds their four 8-bit weights. */
-INLINE void add_two_inputs(Integers sums[][2], const float *pair, size_t pair_stride,
-                           const char *weights, const int num_rows) {
+/* The same for two 16-bit inputs at once. A lane holds their four 8-bit weights, and a sum an integer. */
+INLINE void add_two_inputs(Tile sums, const float *pair, size_t pair_stride, const char *weights,
+                           const int num_rows) {
     Shorts left = even_bytes((Integers)load(weights)), right = odd_bytes((Integers)load(weights));
     UNROLLED for (int row = 0; row < num_rows; row++) {
         Vector x = broadcast_word(pair + row * pair_stride);
-        sums[row][0] = add_pairs(left, x, sums[row][0]);
-        sums[row][1] = add_pairs(right, x, sums[row][1]);
+        sums[row][0] = (Vector)add_pairs(left, x, (Integers)sums[row][0]);
+        sums[row][1] = (Vector)add_pairs(right, x, (Integers)sums[row][1]);
     }
 }
 

@@ -72,7 +72,9 @@ INLINE Vector choose(Integers mask, Vector yes, Vector no) {
     return (Vector)((mask & (Integers)yes) | (~mask & (Integers)no));
 }
 
+#ifndef larger
 INLINE Vector larger(Vector a, Vector b) { return choose(a > b, a, b); }
+#endif
 
 INLINE float sum_of_lanes(Vector value) {
     float sum = 0;
@@ -85,6 +87,13 @@ INLINE float max_of_lanes(Vector value) {
     for (int lane = 1; lane < LANES; lane++)
         if (value[lane] > largest) largest = value[lane];
     return largest;
+}
+
+/* The largest magnitude, and never 0. They are compared as integers, so that a NaN wins. */
+INLINE float largest_size(const float *values, int count) {
+    int32_t largest = bits_of(0x1p-64f), bits;
+    for (int i = 0; i < count; i++) memcpy(&bits, values + i, sizeof bits), largest = max(largest, bits & INT32_MAX);
+    return broadcast_word(&largest)[0];
 }
 
 /* The first of the largest values. */
@@ -100,17 +109,27 @@ INLINE int argmax(const float *values, int count) {
 }
 
 /* For x <= 0. Exactly zero below -60, which keeps slow denormals out of later products. */
-INLINE Vector exponential(Vector x) {
-    Vector shifted = multiply_add(x, broadcast(1.44269504f), broadcast(ROUNDER));
-    Vector power = shifted - ROUNDER;
-    Vector rest = multiply_add(power, broadcast(-0.693359375f), x); /* ln 2, in two parts */
-    rest = multiply_add(power, broadcast(2.12194440e-4f), rest);
+INLINE void exponentiate(Vector *x, const int count) { /* side by side, since each is a long chain */
     static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-    Vector series = broadcast(1.f / 5040);
-    for (int term = 0; term < 7; term++)
-        series = multiply_add(series, rest, broadcast(taylor[term]));
-    Vector result = (Vector)((Bits)series + ((Bits)shifted << 23));
-    return choose(x < -60.f, broadcast(0.f), result);
+    Vector shifted[8], rest[8], series[8];
+    UNROLLED for (int i = 0; i < count; i++) {
+        shifted[i] = multiply_add(x[i], broadcast(1.44269504f), broadcast(ROUNDER));
+        rest[i] = multiply_add(shifted[i] - ROUNDER, broadcast(-0.693359375f), x[i]); /* ln 2, in two parts */
+        rest[i] = multiply_add(shifted[i] - ROUNDER, broadcast(2.12194440e-4f), rest[i]);
+        series[i] = broadcast(1.f / 5040);
+    }
+    UNROLLED for (int term = 0; term < 7; term++)
+        UNROLLED for (int i = 0; i < count; i++) {
+            series[i] = multiply_add(series[i], rest[i], broadcast(taylor[term]));
+            if (count > 1) KEEP_IN_REGISTER(series[i]);
+        }
+    UNROLLED for (int i = 0; i < count; i++)
+        x[i] = choose(x[i] < -60.f, broadcast(0.f), (Vector)((Bits)series[i] + ((Bits)shifted[i] << 23)));
+}
+
+INLINE Vector exponential(Vector x) {
+    exponentiate(&x, 1);
+    return x;
 }
 
 /* For positive x = m * 2^e with m around 1: ln m = 2 atanh((m - 1) / (m + 1)). */
