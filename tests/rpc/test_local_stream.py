@@ -1,7 +1,9 @@
 """Generate calls over a Unix socket."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
+from itertools import takewhile
 
 import grpc
 import pytest
@@ -26,7 +28,7 @@ async def listening(generate):
             yield server
 
 
-async def echo(request):
+async def echo(request, _):
     for token in request.prompt:
         yield GenerateResponse(tokens=[token])
     yield GenerateResponse(finish_reason=FINISH_REASON_LENGTH)
@@ -57,11 +59,30 @@ def test_many_streams_arrive_whole_and_only_with_the_key():
     asyncio.run(scenario())
 
 
+def test_another_thread_sends_until_the_socket_is_full_and_the_rest_follows_in_order():
+    num_hurried = []
+
+    async def hurried_echo(request, hurry):
+        responses = [GenerateResponse(tokens=[token]) for token in request.prompt]
+        with ThreadPoolExecutor(1) as thread:  # which keeps the caller from reading meanwhile
+            num_hurried.append(len(thread.submit(list, takewhile(hurry, responses)).result()))
+        for response in responses[num_hurried[0] :]:
+            yield response
+        yield GenerateResponse(finish_reason=FINISH_REASON_LENGTH)
+
+    async def scenario():
+        async with listening(hurried_echo) as server:
+            assert await read_tokens(server.shortcut) == REQUEST.prompt
+
+    asyncio.run(scenario())
+    assert 0 < num_hurried[0] < len(REQUEST.prompt)
+
+
 @pytest.mark.parametrize(
     ("error", "code"), [(UserError, "INVALID_ARGUMENT"), (OverloadedError, "RESOURCE_EXHAUSTED")]
 )
 def test_a_refusal_has_grpcs_code_and_its_reason(error, code):
-    async def refuse(_):
+    async def refuse(*_):
         yield GenerateResponse(tokens=[1])
         raise error("Not today.")
 
@@ -75,7 +96,7 @@ def test_a_refusal_has_grpcs_code_and_its_reason(error, code):
 
 
 def test_a_bug_is_logged(caplog):
-    async def break_down(_):
+    async def break_down(*_):
         yield {}["a bug"]
 
     async def scenario():
@@ -92,7 +113,7 @@ def test_when_either_end_leaves_the_other_learns_of_it_at_once(who_leaves):
     async def scenario():
         ended = asyncio.Event()
 
-        async def stall(_):
+        async def stall(*_):
             try:
                 yield GenerateResponse(tokens=[1])
                 await asyncio.Event().wait()

@@ -1,4 +1,4 @@
-"""Threads that have a say in when a process ends."""
+"""When threads get a core, and their say in when a process ends."""
 
 import asyncio
 import os
@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 
 
 async def run_detached(work: Callable[[], None]) -> None:
@@ -46,3 +47,10 @@ def follow_parent() -> None:
         os._exit(0)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def let_wakers_go_on() -> None:
+    """For this thread. Linux would often give it the core of the verifier that woke it."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -170,6 +170,5 @@ class LocalDrafter:
         }
 
     def _list_rows(self, contexts: Sequence[Context], spans: Sequence[Span]) -> ListedRows:
-        states, backend = gather([context.states for context in contexts]), self.network.backend
-        features = states.flatten(1).to(backend.device, backend.dtype).contiguous()
+        features = self.network.backend.take_in(gather([one.states for one in contexts]))
         return ListedRows(features, [t for one in contexts for t in one.next_tokens], [*spans])

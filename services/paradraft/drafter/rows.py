@@ -11,8 +11,6 @@ from torch.nn import functional
 from paradraft.kernels.backend import PaddedSpans, Span
 from paradraft.kernels.uploads import upload
 
-Indices = list[int] | Tensor
-
 
 @dataclass
 class ListedRows:

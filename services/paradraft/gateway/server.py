@@ -13,6 +13,7 @@ import uvicorn
 
 from paradraft.core.deployment import Supervision
 from paradraft.core.settings.services import GatewaySettings
+from paradraft.core.threads import let_wakers_go_on
 from paradraft.gateway.access import BrowserGuard
 from paradraft.gateway.admin import Admin
 from paradraft.gateway.app import Gateway, create_app
@@ -99,6 +100,7 @@ class GatewayServer:
             works |= {"Promotion": promoter.run, "Expiry": promoter.folder.keep_expiring}
         chores = [asyncio.create_task(persist(name, work)) for name, work in works.items()]
         gc.freeze()
+        let_wakers_go_on()
         announce(self._port.url)
         try:
             await _DrainingServer(config, runner, settings.drain_seconds).serve([self._port.socket])

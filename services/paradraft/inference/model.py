@@ -53,11 +53,10 @@ class LanguageModel:
         self, tokens: Sequence[int], spans: Sequence[Span], tap_layers: Sequence[int] = ()
     ) -> tuple[Tensor, Tensor]:
         """The final states and the tapped ones, as `Decoder.forward` gives them."""
-        ids = self.backend.indices(tokens)
-        embedded = self.backend.look_up(self._embedding, ids)
+        embedded = self.backend.look_up(self._embedding, tokens)
         if (scale := self.config.embedding_scale) != 1:
             embedded *= scale
-        layer_inputs = self._layer_inputs(ids, embedded) if self._layer_inputs else None
+        layer_inputs = self._layer_inputs(tokens, embedded) if self._layer_inputs else None
         return self._decoder.forward(embedded, spans, tap_layers, layer_inputs=layer_inputs)
 
     def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
@@ -79,9 +78,12 @@ class LanguageModel:
         states, taps = map(torch.cat, zip(*passes, strict=True)) if len(passes) > 1 else passes[0]
         return states, taps
 
-    def mark_sound_rows(self, final_states: Tensor) -> Tensor:
-        """False where the logits are NaN. A draw would pass over that, and give some token."""
-        return final_states.sum(1).isfinite() & self._has_finite_head
+    def read_back(
+        self, final_states: Tensor, drawn: Tensor | None
+    ) -> tuple[Sequence[int], list[int]]:
+        """Which rows' logits have no NaN, since a draw would pass over one; and the tokens."""
+        are_sound, tokens = self.backend.read_back(final_states, drawn)
+        return are_sound if self._has_finite_head else [False] * len(are_sound), tokens
 
     def logits(self, final_states: Tensor) -> Tensor:
         return self._head.logits(self._norm(final_states))
@@ -105,7 +107,7 @@ class _LayerInputs:
         )
         self._norm = backend.rms_norm(weights.read(LAYER_NORM, self._width), config.norm_epsilon)
 
-    def __call__(self, ids: Tensor, embedded: Tensor) -> Tensor:
+    def __call__(self, ids: Sequence[int], embedded: Tensor) -> Tensor:
         projected = self._project(embedded) * embedded.shape[1] ** -0.5
         normed = self._norm(projected.view(-1, self._width)).view_as(projected)
         listed = self._look_up(self._table, ids) * self._width**0.5

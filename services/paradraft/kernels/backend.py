@@ -15,6 +15,7 @@ from paradraft.models.spec import ModelSpec, Recurrent
 BLOCK_SIZE = 32  # tokens in a KV block; csrc/kernels.h has the same
 MAX_UNSETTLED = 40  # rows that a state's log holds: a block and a prompt's end, or a draft
 
+Indices = Sequence[int] | Tensor
 RowFunction = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
 
 
@@ -208,8 +209,17 @@ class Backend(Protocol):
 
     def head(self, projection: Projection) -> Head: ...
 
-    def look_up(self, table: Weight, ids: Tensor) -> Tensor:
+    def look_up(self, table: Weight, ids: Indices) -> Tensor:
         """Rows of a table that is on the device, as activations."""
+
+    def take_in(self, states: Tensor) -> Tensor:
+        """[rows, taps, width] from any device, as rows of activations."""
+
+    def put_rows(self, table: Tensor, places: Sequence[int], activations: Tensor) -> None:
+        """Into a table of bf16."""
+
+    def read_back(self, states: Tensor, drawn: Tensor | None) -> tuple[Sequence[int], list[int]]:
+        """Which rows are finite, and the tokens. No other method waits for the device."""
 
     def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction: ...
 
@@ -228,9 +238,6 @@ class Backend(Protocol):
 
     def bytes_per_head_weight(self, stored: str, width: int, *, is_tied: bool) -> float:
         """The same for the output head, beside the embedding as it is stored."""
-
-    def indices(self, values: Sequence[int]) -> Tensor:
-        """On the device. Neither this nor `sample` waits for it."""
 
     def sample(
         self, logits: Tensor, draws: Sequence[Draw], token_ids: Tensor | None = None

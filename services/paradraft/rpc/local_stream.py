@@ -9,6 +9,7 @@ import logging
 import secrets
 import socket
 import sys
+import threading
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, closing, suppress
 
@@ -30,13 +31,38 @@ from paradraft.rpc.verifier_pb2 import GenerateRequest, GenerateResponse, Shortc
 
 log = logging.getLogger(__name__)
 
-MAX_STREAMS = 64  # of one caller, since each takes a file descriptor. The rest go by gRPC
+MAX_STREAMS = 64  # of one caller, since each takes two file descriptors. The rest go by gRPC
 BACKLOG = 1024
 REQUEST_SECONDS = 10.0
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
-Generate = Callable[[GenerateRequest], AsyncGenerator[GenerateResponse]]
+MAX_HURRIED_BYTES = 2048  # which a Unix socket takes whole or not at all
+
+# From any thread, and only until the generator has yielded. False if it must yield that instead.
+Hurry = Callable[[GenerateResponse], bool]
+Generate = Callable[[GenerateRequest, Hurry], AsyncGenerator[GenerateResponse]]
+
+
+class _Outlet:
+    """Lets the engine's own thread send, since the event loop's would take its GIL."""
+
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        # The loop may close its descriptor at any time, and give the number to another caller.
+        self._connection: socket.socket = writer.get_extra_info("socket").dup()
+        self._lock = threading.Lock()
+
+    def send(self, response: GenerateResponse) -> bool:
+        data, flags = frame(response.SerializeToString()), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+        try:
+            with self._lock:
+                return len(data) <= MAX_HURRIED_BYTES and self._connection.send(data, flags) > 0
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
 
 
 class StreamServer:
@@ -80,9 +106,9 @@ class StreamServer:
             self._connections.remove(writer)
 
     async def _answer(self, request: GenerateRequest, writer: asyncio.StreamWriter) -> None:
-        with closing(writer):
+        with closing(writer), suppress(OSError), closing(_Outlet(writer)) as outlet:
             try:
-                async with aclosing(self._generate(request)) as responses:
+                async with aclosing(self._generate(request, outlet.send)) as responses:
                     async for response in responses:
                         writer.write(frame(response.SerializeToString()))
                         with suppress(OSError):  # the caller has left, and a cancellation follows

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from statistics import fmean
 
 import torch
 
@@ -90,6 +89,11 @@ class Driver:
             self._drafter_layers = layers
         return self._drafter_layers
 
+    @property
+    def wants_states(self) -> bool:
+        """Of a step that decodes sequences which may speculate."""
+        return bool(self.speculator and self.speculator.wants_states)
+
     def observe(self, step: Step) -> None:
         if self.speculator:
             self.speculator.policy.observe_step(step)
@@ -100,8 +104,8 @@ class Driver:
         """`lengths` are those of all sequences that decode, whether or not they speculate."""
         if not (self.speculator and inputs):
             return [NO_DRAFT] * len(inputs)
-        load = Load(len(lengths), len(inputs), fmean(lengths))
-        return self.speculator.propose(inputs, load, has_prompts=has_prompts)
+        load = Load(len(lengths), len(inputs), sum(lengths) / len(lengths), has_prompts)
+        return self.speculator.propose(inputs, load)
 
     def end(self, sequence_id: int, describe: Callable[[], Ended] | None) -> None:
         """A sequence is recorded or remembered only if it can be described."""

@@ -24,6 +24,7 @@ from paradraft.speculation.sources.model import NO_ROUND, ModelDrafts, Round, Ro
 
 # An agent's turns are mostly short or copied, and too few tokens are left to repay reading them.
 STEPS_BEFORE_READING_AN_AGENT = 64
+STEPS_TO_AWAIT_A_DRAFTER = 2048  # which is enough for a restart
 
 _NO_GUESS = Guess(NO_DRAFT, (), ())
 
@@ -85,7 +86,7 @@ class Speculator:
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
         self._spec: DrafterSpec | None = None
         self._round_times = Durations()
-        self._is_idle = False
+        self._is_idle, self._num_steps_away = False, 0
         self._rng = random.Random(0)
         self._probed: int | None = None
 
@@ -105,12 +106,16 @@ class Speculator:
     def begin_step(self) -> tuple[int, ...] | None:
         """The layers whose states the drafter wants from this step, or None while it is away."""
         self._spec = self._rounds.drafter.spec if self._rounds else None
+        self._num_steps_away = 0 if self._spec else self._num_steps_away + 1
         return self._spec.tap_layers if self._spec else None
 
-    def propose(
-        self, targets: Sequence[DraftInput], load: Load, *, has_prompts: bool = False
-    ) -> list[Draft]:
-        """While the verifier `has_prompts` to finish, the drafter reads none."""
+    @property
+    def wants_states(self) -> bool:
+        """Those of a short absence are kept, so that the drafter can catch up."""
+        return self._num_steps_away < STEPS_TO_AWAIT_A_DRAFTER and self.policy.wants_states
+
+    def propose(self, targets: Sequence[DraftInput], load: Load) -> list[Draft]:
+        """While the verifier has prompts to finish, the drafter reads none."""
         began = time.perf_counter()
         self.round_cost = RoundCost()
         plan = self.policy.plan(load, self._spec.block_size if self._spec else 0)
@@ -129,8 +134,8 @@ class Speculator:
             unsure = list(filter(self._is_worth_reading, unsure))
         round_ = self._run_round(
             unsure,
-            plan._replace(reading_per_token=0) if has_prompts else plan,
-            is_alone=load.num_sequences == 1 and not has_prompts,
+            plan._replace(reading_per_token=0) if load.has_prompts else plan,
+            is_alone=load.num_sequences == 1 and not load.has_prompts,
         )
         if round_.drafts:
             self._round_times.add(round_.seconds)

@@ -18,6 +18,7 @@ class StateRows(NamedTuple):
     table: Tensor  # [rows, taps, hidden_size]
     places: Sequence[int]
     taps: Sequence[int] = ()  # those that are wanted, unless all are
+    raw: memoryview | None = None  # the table's bytes, which are quicker to read than a tensor
 
     @classmethod
     def of(cls, states: Tensor) -> Self:
@@ -47,12 +48,13 @@ def choose_taps(held: tuple[int, ...], wanted: tuple[int, ...]) -> Sequence[int]
 
 def gather(parts: Sequence[StateRows], out: Tensor | None = None) -> Tensor:
     """[rows, taps, hidden_size]. Without `out`, ranges that follow one another are not copied."""
-    table, _, taps = parts[0]
+    table, _, taps, _ = parts[0]
     if any(part.table is not table for part in parts):
         by_table = groupby(parts, key=lambda part: id(part.table))
         return torch.cat([gather([*own]) for _, own in by_table], out=out)
     if not taps and (run := _join_ranges(parts)):
-        return table[run] if out is None else out.copy_(table[run])
+        rows = table if run == slice(0, table.shape[0]) else table[run]
+        return rows if out is None else out.copy_(rows)
     places = list(chain.from_iterable([part.places for part in parts]))
     if not taps:
         return torch.index_select(table, 0, upload(places, table.device), out=out)
@@ -64,7 +66,7 @@ def gather(parts: Sequence[StateRows], out: Tensor | None = None) -> Tensor:
 
 def _join_ranges(parts: Sequence[StateRows]) -> slice | None:
     start = end = parts[0].places[0] if parts[0].places else 0
-    for _, places, _ in parts:
+    for _, places, _, _ in parts:
         if not (isinstance(places, range) and places.start == end):
             return None
         end = places.stop

@@ -16,6 +16,8 @@ from paradraft.verifier.compiling import CompileThreads
 from paradraft.verifier.grammar import GrammarCompiler
 from paradraft.verifier.interface import Engine
 
+Outlet = Callable[[Output], bool]  # on the engine's thread. False if it cannot take that
+
 
 class EngineThread:
     def __init__(
@@ -30,6 +32,7 @@ class EngineThread:
         self._ids = itertools.count()
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # two a request
         self._streams: dict[int, asyncio.Queue[Output]] = {}  # each bounded by its max_tokens
+        self._outlets: dict[int, Outlet] = {}
         self._num_of_users = 0  # open requests, without a trainer's
         self._traffic_changed = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -53,13 +56,17 @@ class EngineThread:
         self._commands.put(done.set)
         done.wait()
 
-    async def generate(self, request: Request) -> AsyncGenerator[Output]:
-        """Closing the stream cancels the request."""
+    async def generate(
+        self, request: Request, outlet: Outlet | None = None
+    ) -> AsyncGenerator[Output]:
+        """Closing the stream cancels the request. It has only what the `outlet` did not take."""
         self.engine.validate(request)
         if self.num_open >= MAX_OPEN_SEQUENCES:
             raise OverloadedError(f"The verifier already has {MAX_OPEN_SEQUENCES} requests.")
         sequence_id = next(self._ids)
         stream = self._streams[sequence_id] = asyncio.Queue()
+        if outlet:
+            self._outlets[sequence_id] = outlet
         self._count_users(request, 1)
         try:
             grammar = await self._grammars.compile(request) if request.rules.grammar else None
@@ -74,6 +81,7 @@ class EngineThread:
                     return
         finally:
             del self._streams[sequence_id]
+            self._outlets.pop(sequence_id, None)
             self._count_users(request, -1)
             self._commands.put(partial(self.engine.remove, sequence_id))
 
@@ -116,7 +124,15 @@ class EngineThread:
         return True
 
     def _emit(self, outputs: list[Output]) -> None:
-        self._loop.call_soon_threadsafe(self._deliver, outputs)
+        if rest := [output for output in outputs if not self._let_out(output)]:
+            self._loop.call_soon_threadsafe(self._deliver, rest)
+
+    def _let_out(self, output: Output) -> bool:
+        outlet = self._outlets.get(output.sequence_id)
+        if outlet and not (output.finish_reason or output.error) and outlet(output):
+            return True
+        self._outlets.pop(output.sequence_id, None)  # or later outputs could pass this one
+        return False
 
     def _deliver(self, outputs: list[Output]) -> None:
         for output in outputs:

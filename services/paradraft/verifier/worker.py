@@ -23,7 +23,7 @@ from paradraft.core.settings.services import VerifierSettings
 from paradraft.core.threads import run_detached
 from paradraft.models.source import ModelSource
 from paradraft.rpc import verifier_pb2, verifier_pb2_grpc
-from paradraft.rpc.local_stream import StreamServer, status_of
+from paradraft.rpc.local_stream import Hurry, StreamServer, status_of
 from paradraft.rpc.messages import decode_request, encode_output
 from paradraft.rpc.security import AsyncTokenCheck, listen
 from paradraft.rpc.transport import SERVER_OPTIONS
@@ -87,9 +87,10 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             await context.abort(status_of(error), str(error))
 
     async def _generate(
-        self, request: verifier_pb2.GenerateRequest
+        self, request: verifier_pb2.GenerateRequest, hurry: Hurry | None = None
     ) -> AsyncGenerator[verifier_pb2.GenerateResponse]:
-        async with aclosing(self._thread.generate(decode_request(request))) as outputs:
+        outlet = (lambda output: hurry(encode_output(output))) if hurry else None
+        async with aclosing(self._thread.generate(decode_request(request), outlet)) as outputs:
             async for output in outputs:
                 yield encode_output(output)
 

@@ -42,7 +42,7 @@ class DFlash(Network):
         self.store_context(rows)
         num_slots, first = self.num_scratch_rows(num_drafts), self.config.num_idle_slots
         tokens = rows.anchors_with_masks(self.config.mask_token, num_slots - 1)
-        slots = self._look_up(self._embedding, tokens)
+        slots = self.backend.look_up(self._embedding, tokens)
         if (scale := self.config.scales.input_embedding_scale) != 1:
             slots *= scale
         slots, _ = self._decoder.forward(slots, rows.scratch(0, num_slots))

@@ -10,9 +10,9 @@ from paradraft.drafter.algorithms.convolved_decoder import ConvolvedDecoder
 from paradraft.drafter.algorithms.dflash import DFlash
 from paradraft.drafter.algorithms.network import peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.drafter.rows import Indices, NewRows
+from paradraft.drafter.rows import NewRows
 from paradraft.drafter.sampler import Sampler
-from paradraft.kernels.backend import Backend, Decoder
+from paradraft.kernels.backend import Backend, Decoder, Indices
 
 
 class DFlash2(DFlash):
@@ -39,7 +39,7 @@ class DFlash2(DFlash):
         tokens: Indices = rows.anchors
         chances = []
         for step in range(num_drafts):
-            query = self._look_up(self._predecessors, tokens) * projected[:, step]
+            query = self.backend.look_up(self._predecessors, tokens) * projected[:, step]
             scores = best[:, step] + (successors[:, step] * query[:, None]).sum(-1)
             ruled_out = logits.new_full(logits[:, step].shape, -torch.inf)
             tokens = sampler.draw(ruled_out.scatter_(1, candidates[:, step], scores))

@@ -11,9 +11,9 @@ from paradraft.core.generation import MAX_DRAFT_TOKENS
 from paradraft.drafter.algorithms.dflash import DFlash
 from paradraft.drafter.algorithms.network import peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.drafter.rows import Indices, NewRows
+from paradraft.drafter.rows import NewRows
 from paradraft.drafter.sampler import Sampler
-from paradraft.kernels.backend import Backend
+from paradraft.kernels.backend import Backend, Indices
 from paradraft.kernels.uploads import upload
 
 # The head never sees the logits, whose peak foretells more. The two together foretell the most.
@@ -42,7 +42,7 @@ class DSpark(DFlash):
         markov_states = []
         for step_logits in logits.unbind(1):
             if self.config.markov_rank:
-                markov_states.append(self._look_up(self._markov_table, tokens))
+                markov_states.append(self.backend.look_up(self._markov_table, tokens))
                 step_logits += self._markov_bias(markov_states[-1])
             tokens = sampler.draw(step_logits.contiguous())
 

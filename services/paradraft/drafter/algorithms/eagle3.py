@@ -9,9 +9,9 @@ from torch import Tensor
 
 from paradraft.drafter.algorithms.network import Network, peak_probabilities
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.drafter.rows import Indices, ListedRows, NewRows
+from paradraft.drafter.rows import ListedRows, NewRows
 from paradraft.drafter.sampler import DraftSampler, Sampler
-from paradraft.kernels.backend import Backend, ChainParts, FusedChain, Spans
+from paradraft.kernels.backend import Backend, ChainParts, FusedChain, Indices, Spans
 from paradraft.speculation.interface import Draft
 
 
@@ -78,7 +78,7 @@ class Eagle3(Network):
 
     def _run(self, states: Tensor, tokens: Indices, spans: Spans) -> Tensor:
         normed = self._state_norm(states)
-        embedded = self._token_norm(self._look_up(self._embedding, tokens))
+        embedded = self._token_norm(self.backend.look_up(self._embedding, tokens))
         residual = normed if self.config.norm_before_residual else states
         pairs = torch.cat([embedded, normed], dim=1)
         return self._decoder.forward(residual, spans, first_input=pairs)[0]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from paradraft.drafter.algorithms.eagle3 import Eagle3
 from paradraft.drafter.checkpoint import Checkpoint
-from paradraft.drafter.rows import Indices, NewRows
-from paradraft.kernels.backend import Backend, Spans
+from paradraft.drafter.rows import NewRows
+from paradraft.kernels.backend import Backend, Indices, Spans
 
 
 class Mtp(Eagle3):
@@ -32,5 +32,5 @@ class Mtp(Eagle3):
         return self._decoder.forward(self._join(states, tokens), spans)[0]
 
     def _join(self, states: Tensor, tokens: Indices) -> Tensor:
-        embedded = self._token_norm(self._look_up(self._embedding, tokens))
+        embedded = self._token_norm(self.backend.look_up(self._embedding, tokens))
         return self._fc(torch.cat([embedded, self._state_norm(states)], dim=1))

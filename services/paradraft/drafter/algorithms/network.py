@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paradraft.drafter.checkpoint import EMBEDDING, Checkpoint
-from paradraft.drafter.rows import Indices, ListedRows, NewRows
+from paradraft.drafter.rows import ListedRows, NewRows
 from paradraft.drafter.sampler import DraftSampler, Sampler
 from paradraft.inference.model import place_table
 from paradraft.kernels.backend import Backend, Capacity, Decoder, RowFunction
@@ -50,10 +50,6 @@ class Network(ABC):
     def _draft_independently(self, logits: Tensor, sampler: Sampler, num_drafts: int) -> Tensor:
         sampler.draw(logits)
         return peak_probabilities(logits).view(-1, num_drafts)
-
-    def _look_up(self, table: Tensor, indices: Indices) -> Tensor:
-        indices = indices if isinstance(indices, Tensor) else self.backend.indices(indices)
-        return self.backend.look_up(table, indices)
 
     def _load_decoder(self, checkpoint: Checkpoint, num_blocks: int) -> Decoder:
         decoder = self.config.decoder

@@ -148,7 +148,7 @@ class ModelDrafter:
             spans.append(span)
             draws += own_draws
             drawing_rows += range(len(tokens) - len(own_draws), len(tokens))
-        states = self._forward(tokens, spans)[backend.indices(drawing_rows)]
+        states = backend.look_up(self._forward(tokens, spans), drawing_rows)
         logits = self._small.logits(states)[:, : self.model.dimensions.vocab_size].contiguous()
         drawn = backend.sample(logits, draws)
         chances = confidence.rate_draws(logits, drawn, draws, self._sharpness)

@@ -15,10 +15,11 @@ from paradraft.kernels.backend import (
     Decoder,
     FusedChain,
     Head,
+    Indices,
     KernelSeconds,
     RowFunction,
 )
-from paradraft.kernels.cpu import decoder, described, layers
+from paradraft.kernels.cpu import decoder, described, layers, rows
 from paradraft.kernels.cpu.chain import CChain
 from paradraft.kernels.cpu.layouts import LAYOUTS
 from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
@@ -49,10 +50,17 @@ class CBackend:
     def head(self, projection: Projection) -> Head:
         return layers.CHead(self.machine, projection)
 
-    def look_up(self, table: Weight, ids: Tensor) -> Tensor:
-        if isinstance(table, Tensor):
-            return table.index_select(0, ids).float()
-        return layers.read_rows(table, ids.tolist())
+    def look_up(self, table: Weight, ids: Indices) -> Tensor:
+        return rows.take_rows(table, ids.tolist() if isinstance(ids, Tensor) else ids)
+
+    def take_in(self, states: Tensor) -> Tensor:
+        return rows.take_rows(states, range(states.shape[0]))
+
+    def put_rows(self, table: Tensor, places: Sequence[int], activations: Tensor) -> None:
+        rows.put_rows(table, places, activations)
+
+    def read_back(self, states: Tensor, drawn: Tensor | None) -> tuple[Sequence[int], list[int]]:
+        return rows.mark_finite_rows(states), [] if drawn is None else drawn.tolist()
 
     def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction:
         return layers.CNorm(self.machine, gain, epsilon)
@@ -76,9 +84,6 @@ class CBackend:
     def bytes_per_head_weight(self, stored: str, width: int, *, is_tied: bool) -> float:
         has_rough_copy = stored not in LAYOUTS and width <= layers.MAX_SCREENED_WIDTH
         return self.bytes_per_weight(stored) + has_rough_copy
-
-    def indices(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values)
 
     def sample(
         self, logits: Tensor, draws: Sequence[Draw], token_ids: Tensor | None = None

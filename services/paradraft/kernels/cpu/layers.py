@@ -1,7 +1,6 @@
 """Layers that work row by row, on the C kernels."""
 
 import ctypes
-from array import array
 from collections.abc import Sequence
 
 import torch
@@ -9,9 +8,7 @@ from torch import Tensor
 
 from paradraft.core.sampling import Draw
 from paradraft.kernels.cpu import library
-from paradraft.kernels.cpu.layouts import LAYOUTS
 from paradraft.kernels.cpu.machine import Machine, address_of, check_memory
-from paradraft.models.blocks import Blocks
 from paradraft.models.layers import Projection
 
 MAX_SCREENED_WIDTH = 4096  # beyond it, the error bounds are too loose to rule out enough tokens
@@ -68,19 +65,6 @@ class CHead:
         )
         check_memory(status)
         return torch.frombuffer(columns, dtype=torch.int32)
-
-
-def read_rows(table: Blocks, ids: list[int]) -> Tensor:
-    """The gguf package would take a twentieth of a step."""
-    (num_rows, width), layout, kernels = table.shape, LAYOUTS[table.format], library.load_library()
-    assert kernels
-    if not 0 <= min(ids) <= max(ids) < num_rows:
-        raise IndexError(f"a token lies outside the table of {num_rows}")
-    matrix = library.Matrix(num_inputs=width, zero_point=layout.zero_point, format=layout.format)
-    rows = address_of(table.rows, *table.rows.shape, dtype=torch.uint8), table.rows.shape[1]
-    output, kind = torch.empty(len(ids), width), [*LAYOUTS].index(table.format)
-    kernels.read_rows(matrix, kind, *rows, array("q", ids).tobytes(), len(ids), output.data_ptr())
-    return output
 
 
 def sample(

@@ -24,26 +24,26 @@ GROUP_SIZE, GROUPS_PER_SUPER = 32, 8
 FP32, BF16, FP16, INT8, CODES_4, CODES_5, CODES_6, CODES_8, CODES_TABLE = range(9)
 
 
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
 class Factors(ctypes.Structure):
-    _fields_ = (("halves", c_void_p), ("multipliers", c_void_p))
+    _fields_ = _fields(c_void_p, "halves multipliers")
 
 
 class Matrix(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("weights", "bias", "input_scales", "output_scales")),
-        *((name, Factors) for name in ("scales", "offsets")),
+        *_fields(c_void_p, "weights bias input_scales output_scales"),
+        *_fields(Factors, "scales offsets"),
         ("stream_bytes", c_size_t),
-        *((name, c_int32) for name in ("num_inputs", "num_outputs", "zero_point", "format")),
+        *_fields(c_int32, "num_inputs num_outputs zero_point format"),
         ("cap", c_float),
     )
 
 
 class Head(ctypes.Structure):
-    _fields_ = (("exact", Matrix), ("rough", Matrix), ("error_bounds", c_void_p))
-
-
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
+    _fields_ = (*_fields(Matrix, "exact rough"), ("error_bounds", c_void_p))
 
 
 class Rope(ctypes.Structure):
@@ -130,9 +130,8 @@ class Chain(ctypes.Structure):
     _fields_ = (
         ("decoder", POINTER(Decoder)),
         ("head", Matrix),
-        *((name, c_void_p) for name in ("embedding", "token_ids")),
-        *((name, c_void_p) for name in ("token_norm", "state_norm", "final_norm")),
-        *((name, c_int32) for name in ("norm_before_residual", "norm_output")),
+        *_fields(c_void_p, "embedding token_ids token_norm state_norm final_norm"),
+        *_fields(c_int32, "norm_before_residual norm_output"),
     )
 
 
@@ -141,7 +140,7 @@ class Guess(ctypes.Structure):
 
 
 class Seconds(ctypes.Structure):
-    _fields_ = tuple((name, c_double) for name in ("decoder", "attention", "linear", "sampling"))
+    _fields_ = _fields(c_double, "decoder attention linear sampling")
 
 
 _Pool = _Data = c_void_p
@@ -178,6 +177,10 @@ def load_library() -> ctypes.CDLL | None:
     library.repack.argtypes = [POINTER(Matrix), c_int, c_int, _Data, c_size_t, c_int]
     library.read_rows.argtypes = [POINTER(Matrix), c_int, _Data, c_size_t, _Data, c_int, _Data]
     library.read_rows.restype = None
+    for function in (library.widen_rows, library.narrow_rows):
+        function.argtypes, function.restype = [_Data, c_size_t, _Data, c_int, _Data], None
+    library.mark_finite_rows.argtypes = [_Data, c_size_t, c_int, _Data]
+    library.mark_finite_rows.restype = None
     library.pool_create.restype = _Pool
     library.pool_seconds.argtypes, library.pool_seconds.restype = [_Pool], POINTER(Seconds)
     for function in (library.pool_destroy, library.pool_wake, library.pool_rest):

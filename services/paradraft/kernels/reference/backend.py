@@ -18,6 +18,7 @@ from paradraft.kernels.backend import (
     ChainParts,
     Decoder,
     Head,
+    Indices,
     RowFunction,
     log_shape,
 )
@@ -53,8 +54,19 @@ class TorchBackend:
             return lambda rows: product(rows).div_(cap).tanh_().mul_(cap)
         return product
 
-    def look_up(self, table: Weight, ids: Tensor) -> Tensor:
+    def look_up(self, table: Weight, ids: Indices) -> Tensor:
+        ids = ids if isinstance(ids, Tensor) else upload(ids, self.device)
         return table.index_select(0, ids).to(self.dtype)
+
+    def take_in(self, states: Tensor) -> Tensor:
+        return states.flatten(1).to(self.device, self.dtype).contiguous()
+
+    def put_rows(self, table: Tensor, places: Sequence[int], activations: Tensor) -> None:
+        table[upload(places, self.device)] = activations.to(table.dtype)
+
+    def read_back(self, states: Tensor, drawn: Tensor | None) -> tuple[Sequence[int], list[int]]:
+        found = torch.cat([states.sum(1).isfinite(), *([] if drawn is None else [drawn])]).tolist()
+        return found[: len(states)], found[len(states) :]
 
     def rms_norm(self, gain: Tensor, epsilon: float) -> RowFunction:
         gain = self.place(gain)
@@ -85,9 +97,6 @@ class TorchBackend:
 
     def bytes_per_head_weight(self, stored: str, width: int, *, is_tied: bool) -> float:
         return 0 if is_tied and DTYPES.get(stored) == self.dtype else self.bytes_per_weight(stored)
-
-    def indices(self, values: Sequence[int]) -> Tensor:
-        return upload(values, self.device)
 
     def sample(
         self, logits: Tensor, draws: Sequence[Draw], token_ids: Tensor | None = None

@@ -2,18 +2,25 @@
 
 ALLOWANCE = 0.01  # what it may lose a step, in the long run
 MAX_DEBT = 25
+FIRST_PAUSE, PAUSE_GROWTH = 4, 4  # steps; and each time that it closes again without a recovery
 
 
 class Account:
-    """It closes when it falls into debt, and opens again when it has saved up `stake`."""
+    """It closes when it falls into debt, and opens again when it has saved up `stake`.
 
-    def __init__(self, *, max_savings: float, stake: float, reserve: float = 0) -> None:
+    A first debt may come from one stall, so if it `forgives`, only repeated ones are sat out.
+    """
+
+    def __init__(
+        self, *, max_savings: float, stake: float, reserve: float = 0, forgives: bool = False
+    ) -> None:
         """It may save `reserve` over the load, if that is more: a few sequences' luck varies."""
-        self._max_savings = self._max_savings_at_full_load = max_savings
-        self._stake = stake
-        self._reserve = reserve
-        self.is_open, self._balance = True, max(max_savings, reserve)
+        self._max_savings_at_full_load, self._stake, self._reserve = max_savings, stake, reserve
+        self._max_savings = self._balance = max(max_savings, reserve)
+        self.is_open, self._forgives = True, forgives
         self._load_when_open = 0
+        self._next_pause = self._pause_left = FIRST_PAUSE
+        self._earned = 0.0  # since it last opened
 
     def follow_load(self, num_sequences: int) -> None:
         """A debt from a burst says little about quieter times."""
@@ -24,5 +31,14 @@ class Account:
             self._load_when_open = num_sequences
 
     def end_step(self, gain: float, allowance: float = ALLOWANCE) -> None:
-        self._balance = min(self._max_savings, max(-MAX_DEBT, self._balance + gain + allowance))
+        balance = max(-MAX_DEBT, self._balance + gain + allowance)
+        if not self.is_open:
+            self._pause_left -= self._forgives
+            balance = balance if self._pause_left else max(balance, self._stake)
+        elif balance < 0:
+            self._pause_left, self._next_pause = self._next_pause, self._next_pause * PAUSE_GROWTH
+        self._earned = self._earned + gain if self.is_open else 0
+        if self._earned > 2 * MAX_DEBT:
+            self._next_pause = FIRST_PAUSE
+        self._balance = min(self._max_savings, balance)
         self.is_open = self._balance >= (0 if self.is_open else self._stake)

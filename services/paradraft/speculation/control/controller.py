@@ -9,11 +9,12 @@ from paradraft.speculation.control.budget import ByToken, Survival
 from paradraft.speculation.control.costs import Load, RoundCosts, StepCosts
 from paradraft.speculation.control.forecast import MIN_OFFERS, Forecast, count_passes
 from paradraft.speculation.control.policy import Drafting, Plan, Step
+from paradraft.speculation.control.reviews import Reviews, Verdict
 
-STEPS_BETWEEN_REVIEWS = 64  # and fewer at first, while the costs are little known
+# Under a lasting load, no probes run and no states are kept, but for so many steps in each cycle.
+WAKEFUL_STEPS, CYCLE_STEPS = 256, 2048
 STEPS_BETWEEN_TRIALS = 50  # of another size, without which a wrong cost could stand for ever
 TRIAL_SCALES = (0, 2, 0.5)
-ROUND_LENGTHS = (1, 2, 3, 4, 6, 8, 12)  # and the drafter's block
 MIN_SURVIVAL = 0.05
 MIN_GIVE_UP_BELOW, MAX_GIVE_UP_BELOW = 0.15, 0.9
 PASSES_FOR_A_ROW = 2  # at the margin, every other draft turns out too unsure to verify
@@ -22,8 +23,6 @@ PASS_MEMORY = 0.9  # a round
 READING_SHARE = 0.25  # of the plain time of the tokens to come. Drafts seldom save less
 INSTALMENT = 1 / 64  # of a prompt's reading, a step: it pays off over the whole answer
 SURE_LOOKUP = 0.71  # a match of five tokens
-MIN_GAIN = 0.02  # the drafter must read each prompt. To resume, it must do so for several at once
-MAX_GAIN_TO_RESUME = 0.08
 SPEED_UP_MEMORY = 0.99  # a step
 
 
@@ -34,16 +33,15 @@ class LengthController:
         self._round_costs = RoundCosts(step_costs.predict(Load(1, 1, 0)))
         self._forecast = Forecast(step_costs, self._round_costs, self._rows)
         self._lookups = Account(max_savings=2, stake=0.2, reserve=16)
-        self._rounds = Account(max_savings=25, stake=2)
+        self._rounds = Account(max_savings=2, stake=1, reserve=25, forgives=True)
         self._probes = Account(max_savings=0, stake=0)
         self._load, self._block_size = Load(0, 0, 0), 0
-        self._round_length = 0  # that the forecast favours
-        self._why_no_length: OffReason | None = None
+        self._reviews, self._verdict = Reviews(self._forecast, step_costs), Verdict(0)
         self._last_budget = 0
-        self._num_steps = self._num_probes = self._next_review = 0
+        self._num_steps = self._num_probes = self._num_loaded_steps = 0
         self._num_prepaid = 0  # probes of a sequence that was read for them
         self._plan, self._drafting_seconds = Plan(), 0.0
-        self._seconds_per_draft = self._unpaid_seconds = self._row_share = 0.0
+        self._seconds_per_draft = self._unpaid_seconds = 0.0
         self._plain_and_real_seconds = (0.0, 0.0)
 
     @property
@@ -53,20 +51,26 @@ class LengthController:
 
     @property
     def pause_reason(self) -> OffReason | None:
-        return self._why_no_length or (None if self._rounds.is_open else "slow_drafter")
+        return self._verdict.why_not or (None if self._rounds.is_open else "slow_drafter")
+
+    @property
+    def wants_states(self) -> bool:
+        return self._num_loaded_steps % CYCLE_STEPS < WAKEFUL_STEPS
 
     def plan(self, load: Load, block_size: int) -> Plan:
-        has_changed = (load[:2], block_size) != (self._load[:2], self._block_size)
         self._load, self._block_size = load, block_size
-        if has_changed or self._num_steps >= self._next_review:
-            self._review()
+        self._verdict = self._reviews.consult(load, block_size, self._num_steps)
+        self._num_loaded_steps = (
+            self._num_loaded_steps + 1 if self._verdict.why_not == "load" else 0
+        )
         self._rounds.follow_load(load.num_sequences)
         self._lookups.follow_load(load.num_sequences)
 
-        round_length, is_probe = 0, False
-        if self._round_length and self._rounds.is_open:
-            round_length = min(block_size, max(1, self._try_instead_of(self._round_length)))
-        elif block_size and not self._round_length and (self._probes.is_open or self._num_prepaid):
+        round_length, is_probe, favoured = 0, False, self._verdict.round_length
+        may_probe = self.wants_states and (self._probes.is_open or self._num_prepaid)
+        if favoured and self._rounds.is_open:
+            round_length = min(block_size, max(1, self._try_instead_of(favoured)))
+        elif block_size and not favoured and may_probe:
             self._num_probes += 1  # of both extremes, since a short round may be far cheaper
             round_length, is_probe = (block_size if self._num_probes % 2 else 1), True
         lookup_length = LONGEST_DRAFT if round_length or self._lookups.is_open else 0
@@ -76,6 +80,8 @@ class LengthController:
         return self._plan
 
     def choose_lengths(self, survivals: Sequence[Survival], *, may_look_ahead: bool) -> list[int]:
+        if not any(survivals):
+            return [0] * len(survivals)
         if (trial := self._try_instead_of(self._last_budget)) != self._last_budget:
             return self._rows.share_out(survivals, trial)
         load, length = self._load, 0 if self._plan.is_probe else self._plan.round_length
@@ -145,7 +151,7 @@ class LengthController:
     def _limit_round(self, plan: Plan) -> Plan:
         """A draft ends when one more token would bring less than its pass and its row cost."""
         plain = self._step_costs.predict(self._load)
-        price = PASSES_FOR_A_ROW * self._seconds_per_draft / plain + self._row_share
+        price = PASSES_FOR_A_ROW * self._seconds_per_draft / plain + self._verdict.row_share
         price *= min(self.speed_up, MAX_PRICED_SPEED_UP)  # from steps to tokens
         return plan._replace(
             give_up_below=min(max(MIN_GIVE_UP_BELOW, price), MAX_GIVE_UP_BELOW),
@@ -156,19 +162,3 @@ class LengthController:
         number, phase = divmod(self._num_steps + 1, STEPS_BETWEEN_TRIALS)
         scale = TRIAL_SCALES[number % len(TRIAL_SCALES)]
         return usual if phase else int(scale * max(1, usual))
-
-    def _review(self) -> None:
-        load, block_size, forecast = self._load, self._block_size, self._forecast
-        self._why_no_length, self._row_share = None, self._step_costs.row_share(load.mean_context)
-        if not block_size or not forecast.has_evidence:
-            self._round_length, self._next_review = block_size, 0
-            return
-        lengths = [*(length for length in ROUND_LENGTHS if length < block_size), block_size]
-        rates = {n: forecast.tokens_per_second(load, n) for n in (0, *lengths)}
-        to_resume = min(MIN_GAIN * load.num_drafting, MAX_GAIN_TO_RESUME)
-        rates[0] *= 1 + (MIN_GAIN if self._round_length else to_resume)
-        rates[0] *= 1 - forecast.doubt  # probes are too rare to undo a hasty pause
-        self._round_length = max(rates, key=lambda length: rates[length])
-        if not self._round_length:
-            self._why_no_length = forecast.explain_pause(load, lengths)
-        self._next_review = self._num_steps + min(self._num_steps // 2, STEPS_BETWEEN_REVIEWS)

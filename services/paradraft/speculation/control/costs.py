@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ FORGETTING = 0.001  # doubt returns at this rate
 MAX_SURPRISE = 2.0  # one stall says little about the next step
 CAUTION = 1.15  # on draft rows' cost. The sizes that look best are often those that are misjudged
 PRICED_ROWS = 2, 7  # of a draft. The first cost less, and are seldom in doubt
+FRESH_LESSONS, LESSON_INTERVAL = 16, 5  # of each size, so many count, and then one in so many
+SATURATING_ROWS = 32, 64
 LESSONS_AT_ONCE = 8  # a step evicts the code from the caches, so the first costs what the rest do
 
 _Terms = Mapping[int | str, float]
@@ -27,6 +30,7 @@ class Load(NamedTuple):
     num_sequences: int
     num_drafting: int  # of those, the ones that may speculate
     mean_context: float  # in tokens
+    has_prompts: bool = False  # beside them, whose rows leave none free
 
 
 def _correlation(one: int | str, other: int | str) -> float:
@@ -45,6 +49,12 @@ class _LearnedSum:
         self._prior = doubt**2 * shared + PACE_DOUBT**2
         self._covariance = self._prior.copy()
         self._lessons: list[tuple[_Terms, float]] = []
+        self._num_met = Counter[int]()
+
+    def is_curious(self, size: int) -> bool:
+        """A lesson takes a hundredth of a small model's step."""
+        self._num_met[size] += 1
+        return self._num_met[size] <= FRESH_LESSONS or self._num_met[size] % LESSON_INTERVAL == 0
 
     def predict(self, terms: _Terms) -> float:
         return sum([self.weights[name] * amount for name, amount in terms.items()])
@@ -105,11 +115,12 @@ class StepCosts:
         return lambda rows: plain + CAUTION * (curve(rows) - plain)
 
     def learn(self, load: Load, num_draft_rows: int, seconds: float) -> None:
-        self._sum.learn(self._terms(load, num_draft_rows), seconds)
+        if self._sum.is_curious(load.num_sequences + num_draft_rows):
+            self._sum.learn(self._terms(load, num_draft_rows), seconds)
 
     def _curve(self, load: Load) -> Callable[[int], float]:
         """The sum of `_terms`, since a step asks for hundreds of sizes."""
-        (num_sequences, _, context), weights, knots = load, self._sum.weights, self._knots
+        (num_sequences, _, context, _), weights, knots = load, self._sum.weights, self._knots
         fixed = num_sequences * (weights["sequence"] + context * weights["key"])
         per_row = context * weights["row and key"]
 
@@ -121,7 +132,11 @@ class StepCosts:
             slope = (weights[knots[above]] - weights[low]) / (knots[above] - low)
             return fixed + rows * per_row + weights[low] + slope * (rows - low)
 
-        return seconds
+        if not load.has_prompts:
+            return seconds
+        plain, (few, many) = seconds(0), SATURATING_ROWS
+        price = (seconds(many) - seconds(few)) / (many - few)
+        return lambda num_draft_rows: plain + price * num_draft_rows
 
     def _terms(self, load: Load, num_draft_rows: int) -> _Terms:
         num_rows = load.num_sequences + num_draft_rows
@@ -153,7 +168,8 @@ class RoundCosts:
         return self._sum.predict(self._terms(num_sequences, length)) if length else 0
 
     def learn(self, num_sequences: int, length: int, seconds: float, *, at_once: bool) -> None:
-        self._sum.learn(self._terms(num_sequences, length), seconds, at_once=at_once)
+        if at_once or self._sum.is_curious(num_sequences * length):
+            self._sum.learn(self._terms(num_sequences, length), seconds, at_once=at_once)
 
     def _terms(self, num_sequences: int, length: int) -> _Terms:
         rows = num_sequences * length

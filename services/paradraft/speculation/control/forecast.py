@@ -39,7 +39,7 @@ class Forecast:
         self._step_costs = step_costs
         self._round_costs = round_costs
         self._offers: deque[tuple[int, Offer]] = deque(maxlen=MAX_OFFERS)
-        self._num_seen = 0
+        self.num_seen = 0
 
     @property
     def has_evidence(self) -> bool:
@@ -48,12 +48,12 @@ class Forecast:
     @property
     def doubt(self) -> float:
         """By what share rounds may be better than they look, until drafts have been calibrated."""
-        return FIRST_DOUBT * max(0, 1 - self._num_seen / OFFERS_IN_DOUBT)
+        return FIRST_DOUBT * max(0, 1 - self.num_seen / OFFERS_IN_DOUBT)
 
     def remember(
         self, step: int, offers: Sequence[Offer], round_length: int, block_size: int
     ) -> None:
-        self._num_seen += len(offers)
+        self.num_seen += len(offers)
         for model, lookup, num_drafted in offers:
             # One that ended by itself would end there in a longer round too.
             whole = model if len(model) < round_length else _extrapolate(model, block_size)
@@ -82,8 +82,8 @@ class Forecast:
         offers = [offer for _, offer in self._offers]
         if fmean(sum(offer.model) for offer in offers) < POOR_GAIN:
             return "low_acceptance"
-        if load.num_sequences > 1:
-            alone = load._replace(num_sequences=1, num_drafting=1)
+        if load.num_sequences > 1 or load.has_prompts:
+            alone = Load(1, 1, load.mean_context)
             if max((0, *lengths), key=partial(self.tokens_per_second, alone)):
                 return "load"
         added = fmean(sum(offer.best(lengths[-1])) - sum(offer.lookup) for offer in offers)

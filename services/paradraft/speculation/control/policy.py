@@ -56,6 +56,10 @@ class LengthPolicy(Protocol):
     @property
     def pause_reason(self) -> OffReason | None: ...
 
+    @property
+    def wants_states(self) -> bool:
+        """If a round or a probe may soon need those of the next step."""
+
     def plan(self, load: Load, block_size: int) -> Plan:
         """`block_size` is 0 without a drafter to call."""
 
@@ -69,6 +73,7 @@ class LengthPolicy(Protocol):
 
 class FixedLength:
     speed_up = pause_reason = None
+    wants_states = True
 
     def __init__(self, length: int) -> None:
         self._length = length

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -16,7 +17,7 @@ from paradraft.rpc.tensor_link import SET_UP_SECONDS, TensorLink, identify
 from paradraft.rpc.tensors import encode_tensor
 from paradraft.speculation.interface import Context
 from paradraft.speculation.sources.context_sync import MAX_DIRECT_BYTES, MAX_ROUND_BYTES
-from paradraft.speculation.states import STATE_DTYPE, gather
+from paradraft.speculation.states import STATE_DTYPE, StateRows, gather
 
 log = logging.getLogger(__name__)
 
@@ -100,11 +101,7 @@ class DrafterTransport:
             copy = parts[0].table.new_empty(shape) if is_backlog else None
             self._transfer = self._link.transfer(gather(parts, copy).contiguous())
             return nothing
-        data, row_bytes, pieces, end = encode_tensor(gather(parts)), parts[0].row_bytes, [], 0
-        for part in parts:
-            start, end = end, end + len(part.places) * row_bytes
-            pieces.append(data[start:end])
-        return pieces
+        return _encode(parts)
 
     def exchange(
         self, message: drafter_pb2.DraftRequest, seconds: float
@@ -147,3 +144,12 @@ class DrafterTransport:
         if self._link:
             self._link.close()
         self._link = self._transfer = None
+
+
+def _encode(parts: Sequence[StateRows]) -> list[bytes]:
+    size, data = parts[0].row_bytes, parts[0].raw
+    if data and not parts[0].taps:
+        return [b"".join([data[at * size : (at + 1) * size] for at in one.places]) for one in parts]
+    gathered = encode_tensor(gather(parts))
+    ends = accumulate([len(part.places) * size for part in parts], initial=0)
+    return [gathered[start:end] for start, end in pairwise(ends)]

@@ -7,6 +7,7 @@ from paradraft.speculation.interface import Context, Drafter, DrafterSpec, Draft
 from paradraft.speculation.states import NO_STATES
 
 MAX_ROUND_ROWS = LONGEST_DRAFT + 1  # the most that one step commits to a sequence
+MIN_ROWS_AFTER_A_GAP = 32  # in an answer. From fewer, drafts are too poor to pay for a round
 MAX_EXTEND_BYTES = 16 * 2**20
 MAX_DIRECT_BYTES = 128 * 2**20  # likewise, if no message carries them. That keeps up with prefill
 MAX_ROUND_BYTES = 48 * 2**20  # of states, so that a round fits a message
@@ -29,12 +30,15 @@ class ContextSync:
             return [], self._gather_tokens(targets)
         backlog, ready, row_bytes, num_backlog_rows, num_round_rows = [], [], 0, 0, 0
         is_full, limit = False, MAX_DIRECT_BYTES if self._drafter.reads_beside else MAX_EXTEND_BYTES
+        fewest = min(MIN_ROWS_AFTER_A_GAP, spec.max_context)
         for target in targets:
             num_sent, end = self._num_sent.get(target.sequence_id, 0), len(target.tokens) - 1
             if is_full and end - num_sent > MAX_ROUND_ROWS:
                 continue
             states = target.read_states(max(num_sent, end - spec.max_context), end)
             start, row_bytes = end - len(states.places), row_bytes or states.row_bytes
+            if start > max(num_sent, target.brief.num_prompt_tokens, end - fewest):
+                continue
             context = Context(target.sequence_id, start, states, target.tokens[start + 1 :])
             if end - start > MAX_ROUND_ROWS:
                 # The newest row stays for the round. What does not fit waits for the next call.

@@ -3,7 +3,7 @@
 An accepted draft shows what an earlier answer held, so no match crosses from one party to another.
 """
 
-from array import array
+import mmap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
@@ -45,8 +45,9 @@ class SuffixIndex:
     """A ring of tokens, in which each place links to the last one that followed the same key."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity, self._num_written = capacity, 0
+        self._capacity, self._num_written = capacity, 1  # so a link to place 0 is none
         self._tokens, self._parties = _blank(capacity), _blank(capacity)
+        self._tokens[0] = _END
         self._latest = {length: _blank(capacity) for length in KEY_LENGTHS}  # by a key's hash
         self._earlier = {length: _blank(capacity) for length in KEY_LENGTHS}
 
@@ -92,7 +93,7 @@ class SuffixIndex:
     def _follow_links(self, party: str, key: Sequence[int]) -> Iterator[int]:
         place = self._latest[len(key)][self._bucket(party, key)]
         for _ in range(MAX_CANDIDATES):
-            if place < max(0, self._num_written - self._capacity):
+            if place < max(1, self._num_written - self._capacity):
                 return
             if self._parties[place % self._capacity] == hash(party):  # keys share buckets
                 yield place
@@ -112,5 +113,6 @@ class SuffixIndex:
         return hash((party, *key)) % self._capacity
 
 
-def _blank(size: int) -> "array[int]":
-    return array("q", [_END]) * size
+def _blank(size: int) -> memoryview:
+    """Zeros that take memory and time only once they are written."""
+    return memoryview(mmap.mmap(-1, 8 * size)).cast("q")

@@ -110,18 +110,22 @@ class NativeEngine:
         chunks = self.scheduler.schedule(self._pace.allow)
         if not chunks:
             return
-        verdicts = self._runner.run(chunks)
+        is_decoding = all(chunk.is_decoding for chunk in chunks)
+        may_draft = any(chunk.sequence.request.speculation for chunk in chunks)
+        # A prompt's states are always kept, since later requests may share its blocks.
+        keeps_states = not is_decoding or (may_draft and self.driver.wants_states)
+        verdicts = self._runner.run(chunks, keeps_states=keeps_states or bool(self.driver.recorder))
         clock.end_pass()
         self._pace.observe(chunks, clock.until_verified)
         outputs = list(map(self._commit, chunks, verdicts))
         emit([output for output in outputs if output.has_news])  # clients do not wait for drafts
         round_cost = RoundCost()
-        if self.driver.speculator:
+        if may_draft and self.driver.speculator:
             if step := describe_step(chunks, outputs, clock):
                 self.driver.observe(step)
             if self._draft([chunk.sequence for chunk in chunks], drafter_layers):
                 round_cost = self.driver.speculator.round_cost
-        if all(chunk.is_decoding for chunk in chunks):
+        if is_decoding:
             clock.record(self.stats, round_cost)
 
     def _commit(self, chunk: Chunk, verdict: Verdict) -> Output:
@@ -198,11 +202,8 @@ class NativeEngine:
             )
             for sequence in drafting
         ]
-        lengths, has_prompts = (
-            [len(s.tokens) for s in decoding],
-            len(decoding) < len(self.scheduler.running),
-        )
-        drafts = self.driver.draft(inputs, lengths, has_prompts=has_prompts)
+        lengths = [len(sequence.tokens) for sequence in decoding]
+        drafts = self.driver.draft(inputs, lengths, has_prompts=self.scheduler.has_prompts)
         for sequence, draft in zip(drafting, drafts, strict=True):
             sequence.draft = draft
         return bool(drafting)

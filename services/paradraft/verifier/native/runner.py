@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from paradraft.core.generation import Logprobs
@@ -45,7 +44,7 @@ class ModelRunner:
             self._taps = self._make_tap_cache(())  # a GPU may have no room for both
             self._taps = self._make_tap_cache(layers)
 
-    def run(self, chunks: list[Chunk]) -> list[Verdict]:
+    def run(self, chunks: list[Chunk], *, keeps_states: bool) -> list[Verdict]:
         """Runs every chunk in one pass, and draws the token after each anchor and draft token."""
         tokens: list[int] = []
         spans, drawing_rows = [], list[int]()
@@ -63,14 +62,14 @@ class ModelRunner:
             if copies := self._pool.take_copies():
                 self.model.copy_blocks(copies)
                 self._taps.copy_blocks(copies)
-            states, taps = self.model.forward(tokens, spans, self._taps.layers)
-            self._taps.write(spans, taps)
+            layers = self._taps.layers if keeps_states else ()
+            states, taps = self.model.forward(tokens, spans, layers)
+            self._taps.write(spans, taps if layers else None)
             is_partial = 0 < len(drawing_rows) < len(tokens)
-            drawing = states[backend.indices(drawing_rows)] if is_partial else states
+            drawing = backend.look_up(states, drawing_rows) if is_partial else states
             draws, steerings = _plan_draws(chunks, backend)  # while a GPU runs the pass
             logits, columns = self._draw(drawing, chunks, draws, steerings)
-            results = torch.cat([self.model.mark_sound_rows(states), *columns]).tolist()
-        are_sound, found = results[: len(tokens)], results[len(tokens) :]
+        are_sound, found = self.model.read_back(states, columns)
         drawn = [None if draw is None else token for token, draw in zip(found, draws, strict=True)]
 
         verdicts, row, draw = [], 0, 0
@@ -95,15 +94,15 @@ class ModelRunner:
         chunks: list[Chunk],
         planned: list[Draw | None],
         steerings: dict[int, Steering],
-    ) -> tuple[Tensor, list[Tensor]]:
+    ) -> tuple[Tensor, Tensor | None]:
         """The logits, if a chunk needs them, and the tokens, if there are any."""
         if not (draws := [GREEDY if draw is None else draw for draw in planned]):
-            return _NO_LOGITS, []
+            return _NO_LOGITS, None
         if not any(chunk.needs_logits for chunk in chunks):
-            return _NO_LOGITS, [self.model.draw(states, draws)]
+            return _NO_LOGITS, self.model.draw(states, draws)
         logits = self.model.logits(states)
         scores = steer(logits, steerings) if steerings else logits
-        return logits, [self.model.backend.sample(scores, draws)]
+        return logits, self.model.backend.sample(scores, draws)
 
     def _make_tap_cache(self, layers: tuple[int, ...]) -> TapCache:
         model = self.model

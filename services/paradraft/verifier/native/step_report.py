@@ -1,7 +1,6 @@
 """Where the time of a step went, and what the length controller is told about it."""
 
 import time
-from statistics import fmean
 
 from paradraft.core.generation import Output
 from paradraft.kernels.backend import Backend, KernelSeconds
@@ -41,23 +40,18 @@ class StepClock:
 
 def describe_step(chunks: list[Chunk], outputs: list[Output], clock: StepClock) -> Step | None:
     """None when no sequence decoded. A grammar's drafts need no round, and count as lookup's."""
-    decoding = [pair for pair in zip(chunks, outputs, strict=True) if pair[0].is_decoding]
-    if not decoding:
+    verified, accepted = [0, 0], [0, 0]  # of the model's drafts, and of the others
+    num_decoding, context, has_extras = 0, 0, False
+    for chunk, output in zip(chunks, outputs, strict=True):
+        if chunk.is_decoding:
+            num_decoding, context = num_decoding + 1, context + chunk.end
+            verified[chunk.draft.source != "model"] += output.num_draft_tokens
+            accepted[chunk.draft.source != "model"] += len(output.tokens[1:])
+            has_extras |= bool(chunk.sequence.processor or output.logprobs)
+    if not num_decoding:
         return None
-
-    def tally(*, from_model: bool) -> Tally:
-        own = [
-            output for chunk, output in decoding if (chunk.draft.source == "model") == from_model
-        ]
-        return Tally(
-            num_verified=sum(output.num_draft_tokens for output in own),
-            num_accepted=sum(len(output.tokens[1:]) for output in own),
-        )
-
     # Rules and logprobs cost the same for each token, whether or not it was drafted.
-    has_extras = any(chunk.sequence.processor or output.logprobs for chunk, output in decoding)
     seconds = clock.until_verified if has_extras else clock.elapsed
-    load = Load(len(decoding), len(decoding), fmean(chunk.end for chunk, _ in decoding))
-    has_prompts = len(decoding) < len(chunks)
-    tallies = tally(from_model=True), tally(from_model=False)
-    return Step(load, *tallies, None if has_prompts else seconds)
+    load = Load(num_decoding, num_decoding, context / num_decoding, num_decoding < len(chunks))
+    model, others = map(Tally, verified, accepted)
+    return Step(load, model, others, None if load.has_prompts else seconds)

@@ -229,3 +229,9 @@ int repack(const Matrix *, int lanes, BlockType, const uint8_t *rows, size_t row
 /* The exact weights of some such rows. Of the matrix, only its format, zero point and inputs count. */
 void read_rows(const Matrix *, BlockType, const uint8_t *rows, size_t row_bytes, const int64_t *ids,
                int num_ids, float *weights);
+
+/* From and to those places in a table of bf16, which is rounded to the nearest. */
+void widen_rows(const uint16_t *table, size_t width, const int64_t *places, int num_rows, float *rows);
+void narrow_rows(uint16_t *table, size_t width, const int64_t *places, int num_rows, const float *rows);
+
+void mark_finite_rows(const float *rows, size_t width, int num_rows, char *marks);

@@ -20,23 +20,20 @@ INLINE void sum_panel_fixed(Tile tile, const Matrix *matrix, int panel, const fl
     const size_t input_bytes = sizeof(Vector) * (format == FP32 ? 2 : 1);
     size_t depth = depth_of(matrix), stream_bytes = matrix->stream_bytes, k = 0;
     const char *first = matrix->weights + panel * input_bytes * divide_up(depth, NUM_STREAMS);
-    Tile sums = {0};
+    Sums sums = {0};
 #define ADD_INPUT(stream, turn) {                                                              \
         const char *weights = first + (stream) * stream_bytes + (turn) * input_bytes;          \
         for (size_t line = 0; line < input_bytes; line += CACHE_LINE)                          \
             __builtin_prefetch(weights + line + PREFETCH_BYTES);                               \
-        if (format == INT8) add_two_inputs(sums, input + k, depth, weights, num_rows);         \
-        else add_input(sums, input + k, depth, weights, num_rows, format);                     \
+        add_in_format(&sums, input + k, depth, weights, num_rows, format);                     \
     }
     /* Working out each address would take as long as the products. */
     for (size_t turn = 0; num_rows <= MAX_UNROLLED_ROWS && turn < depth / NUM_STREAMS; turn++)
         UNROLLED for (int stream = 0; stream < NUM_STREAMS; stream++, k++) ADD_INPUT(stream, turn)
     for (; k < depth; k++) ADD_INPUT(k % NUM_STREAMS, k / NUM_STREAMS)
 #undef ADD_INPUT
-    UNROLLED for (int row = 0; format == INT8 && row < num_rows; row++)
-        for (int half = 0; half < 2; half++)
-            sums[row][half] = __builtin_convertvector((Integers)sums[row][half], Vector);
-    copy_rows(tile, sums, num_rows);
+    UNROLLED for (int row = 0; row < num_rows; row++)
+        tile[row][0] = sum_at(&sums, row, 0, format), tile[row][1] = sum_at(&sums, row, 1, format);
 }
 
 /* tile = input x panel, for 1 to TILE_ROWS rows. */

@@ -51,24 +51,21 @@ INLINE Partial *partial_at(void *partials, size_t index, int padded_head_dim) {
     return (Partial *)((char *)partials + index * bytes_per_partial(padded_head_dim));
 }
 
-/* Adds `depth` inputs times their weights. In INT8 inputs are pairs, and the tile holds integers.
- * It also prefetches as many bytes, from several blocks side by side for panel.h's reason. */
-INLINE void accumulate(Tile sums, const float *input, size_t input_stride, const char *weights, size_t depth,
-                       char *const *upcoming, size_t offset, const int num_rows, const Format format) {
+/* Adds `depth` inputs times their weights. It also prefetches as many bytes, from that offset in
+ * several blocks side by side, for panel.h's reason. */
+INLINE void accumulate(Sums *sums, const float *input, size_t input_stride, const char *weights,
+                       size_t depth, char *const *upcoming, size_t offset, const int num_rows,
+                       const Format format) {
     const size_t input_bytes = sizeof(Vector) * (format == FP32 ? 2 : 1);
     size_t k = 0;
-#define ADD_INPUT {                                                                                  \
-        if (format == INT8) add_two_inputs(sums, input + k, input_stride, weights + k * input_bytes, num_rows); \
-        else add_input(sums, input + k, input_stride, weights + k * input_bytes, num_rows, format);  \
-        UNROLLED for (int row = 0; row < num_rows; row++) { KEEP_IN_REGISTER(sums[row][0]); KEEP_IN_REGISTER(sums[row][1]); } \
-    }
     for (; k + NUM_STREAMS <= depth; offset += input_bytes)
         UNROLLED for (int stream = 0; stream < NUM_STREAMS; stream++, k++) {
-            for (size_t line = 0; line < input_bytes; line += CACHE_LINE) __builtin_prefetch(upcoming[stream] + offset + line);
-            ADD_INPUT
+            for (size_t line = 0; line < input_bytes; line += CACHE_LINE)
+                __builtin_prefetch(upcoming[stream] + offset + line);
+            add_in_format(sums, input + k, input_stride, weights + k * input_bytes, num_rows, format);
         }
-    for (; k < depth; k++) ADD_INPUT
-#undef ADD_INPUT
+    for (; k < depth; k++)
+        add_in_format(sums, input + k, input_stride, weights + k * input_bytes, num_rows, format);
 }
 
 INLINE void score_keys(const Segment *segment, const QueryTile *tile, float *scores, const int num_rows,
@@ -79,13 +76,13 @@ INLINE void score_keys(const Segment *segment, const QueryTile *tile, float *sco
     for (size_t key = tile->keys.first / PANEL_WIDTH * PANEL_WIDTH; key < (size_t)tile->keys.end; key += PANEL_WIDTH) {
         const char *keys = segment->keys[key / BLOCK_SIZE];
         const float *steps = (const float *)(keys + BLOCK_SIZE * token_bytes) + key % BLOCK_SIZE;
-        Tile sums = {0};
-        accumulate(sums, tile->heads, width, keys + key % BLOCK_SIZE * token_bytes, depth,
+        Sums sums = {0};
+        accumulate(&sums, tile->heads, width, keys + key % BLOCK_SIZE * token_bytes, depth,
                    segment->values + key / stretch * NUM_STREAMS, key % stretch / NUM_STREAMS * token_bytes, num_rows, format);
         UNROLLED for (int row = 0; row < num_rows; row++)
             UNROLLED for (int half = 0; half < 2; half++) {
-                Vector score = sums[row][half];
-                if (format == INT8) score = __builtin_convertvector((Integers)score, Vector) * load(steps + half * LANES);
+                Vector score = sum_at(&sums, row, half, format);
+                if (format == INT8) score *= load(steps + half * LANES);
                 store(scores + row * SCORE_STRIDE + key + half * LANES, score);
             }
     }
@@ -95,19 +92,19 @@ INLINE void mix_values(const Segment *segment, const QueryTile *tile, const floa
                        Partial *partials, const int num_rows, const Format format) {
     const size_t per_input = format == INT8 ? 2 : 1, width = segment->padded_head_dim, end = tile->keys.end;
     for (size_t column = 0; column < width; column += PANEL_WIDTH) {
-        Tile sums = {0};
+        Sums sums = {0};
         for (size_t key = tile->keys.first / per_input * per_input, depth; key < end; key += per_input * depth) {
             size_t block = key / BLOCK_SIZE, token = key % BLOCK_SIZE;
             size_t offset = (column + block % NUM_STREAMS * PANEL_WIDTH / NUM_STREAMS) * BLOCK_SIZE * bytes_of(format);
             depth = divide_up(min(BLOCK_SIZE - token, end - key), per_input);
-            accumulate(sums, weights + key / per_input, SCORE_STRIDE,
+            accumulate(&sums, weights + key / per_input, SCORE_STRIDE,
                        segment->values[block] + place_in_matrix(format, token, column, BLOCK_SIZE) * bytes_of(format),
                        depth, segment->next_keys + block / NUM_STREAMS * NUM_STREAMS, offset, num_rows, format);
         }
         UNROLLED for (int row = 0; row < num_rows; row++)
             UNROLLED for (int half = 0; half < 2; half++) {
-                Vector sum = sums[row][half];
-                if (format == INT8) sum = __builtin_convertvector((Integers)sum, Vector) * steps[row];
+                Vector sum = sum_at(&sums, row, half, format);
+                if (format == INT8) sum *= steps[row];
                 store(partial_at(partials, row, width)->sums + column + half * LANES, sum);
             }
     }

@@ -10,6 +10,7 @@
 #define PANEL_WIDTH (2 * LANES)
 
 typedef Vector Tile[TILE_ROWS][2];
+typedef Integers IntegerTile[TILE_ROWS][2];
 
 /* Runs `with(n)` for the constant n that equals num_rows, so that a tile stays in registers. */
 #define ROWS_CASE(n, with) if (n <= TILE_ROWS && num_rows == n) with(min(n, TILE_ROWS));
@@ -20,10 +21,6 @@ typedef Vector Tile[TILE_ROWS][2];
 INLINE void copy_rows(Tile target, Tile source, const int num_rows) {
     UNROLLED for (int row = 0; row < num_rows; row++)
         target[row][0] = source[row][0], target[row][1] = source[row][1];
-}
-
-INLINE void clear(Tile tile) {
-    for (int row = 0; row < TILE_ROWS; row++) tile[row][0] = tile[row][1] = broadcast(0.f);
 }
 
 INLINE void add_weighted(Tile sums, const float *input, size_t input_stride,
@@ -51,15 +48,34 @@ INLINE void add_input(Tile sums, const float *input, size_t input_stride, const 
     add_weighted(sums, input, input_stride, (Vector[]){left, right}, num_rows);
 }
 
-/* The same for two 16-bit inputs at once. A lane holds their four 8-bit weights, and a sum an integer. */
-INLINE void add_two_inputs(Tile sums, const float *pair, size_t pair_stride, const char *weights,
+/* The same for two 16-bit inputs at once. A lane holds their four 8-bit weights. */
+INLINE void add_two_inputs(IntegerTile sums, const float *pair, size_t pair_stride, const char *weights,
                            const int num_rows) {
     Shorts left = even_bytes((Integers)load(weights)), right = odd_bytes((Integers)load(weights));
     UNROLLED for (int row = 0; row < num_rows; row++) {
         Vector x = broadcast_word(pair + row * pair_stride);
-        sums[row][0] = (Vector)add_pairs(left, x, (Integers)sums[row][0]);
-        sums[row][1] = (Vector)add_pairs(right, x, (Integers)sums[row][1]);
+        sums[row][0] = add_pairs(left, x, sums[row][0]);
+        sums[row][1] = add_pairs(right, x, sums[row][1]);
+        KEEP_IN_REGISTER(sums[row][0]);
+        KEEP_IN_REGISTER(sums[row][1]);
     }
+}
+
+/* Of a product in any format, so that one loop serves all. The compiler drops the half not used. */
+typedef struct {
+    Tile floats;
+    IntegerTile integers;
+} Sums;
+
+/* In INT8, an input is a pair. */
+INLINE void add_in_format(Sums *sums, const float *input, size_t input_stride, const char *weights,
+                          const int num_rows, const Format format) {
+    if (format == INT8) add_two_inputs(sums->integers, input, input_stride, weights, num_rows);
+    else add_input(sums->floats, input, input_stride, weights, num_rows, format);
+}
+
+INLINE Vector sum_at(const Sums *sums, int row, int half, const Format format) {
+    return format == INT8 ? __builtin_convertvector(sums->integers[row][half], Vector) : sums->floats[row][half];
 }
 
 /* The next tile's share of the remaining rows: nine rows run faster as 5 + 4 than as 8 + 1. */
