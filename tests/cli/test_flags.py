@@ -21,7 +21,10 @@ SHARED += "--max-num-batched-tokens 40 --no-enable-prefix-caching --num-speculat
 SHARED += "--no-lookup --draft-timeout-ms 5000 --transport grpc --kernels portable --threads 1 "
 SHARED += "--learn learned --learn-max-disk 20GiB --learn-max-age 0.5 --learn-device cpu "
 SHARED += "--learn-algorithm dflash --chat-template {{messages}} --drafter-device cpu "
-NATIVE = SHARED + "--device cpu --draft-sample-method probabilistic --quantization q8_0 --lora lora"
+NATIVE = (
+    SHARED + "--device cpu --draft-sample-method probabilistic --quantization q8_0 --lora lora "
+)
+NATIVE += "--max-token-gap-ms 90 --kv-cache-dtype float16"
 VLLM = SHARED + "--engine vllm --tensor-parallel-size 2 --gpu-memory-utilization 0.5 "
 VLLM += "--engine-arg seed=1 --engine-arg=--enforce-eager"
 

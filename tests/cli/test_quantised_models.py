@@ -162,9 +162,10 @@ def test_the_python_api_rounds_a_model_on_request(smollm):
     assert rounded.speculation.num_accepted_draft_tokens
 
 
-@pytest.mark.parametrize("flag", ["--quantization", "--lora"])
+@pytest.mark.parametrize("flag", ["--quantization", "--lora", "--kv-cache-dtype"])
 def test_replicas_with_other_weights_never_share_an_answer(tiny_model, tmp_path, flag):
-    value = save_adapter(tmp_path, tiny_model) if flag == "--lora" else "q8_0"
+    values = {"--quantization": "q8_0", "--kv-cache-dtype": "float16"}
+    value = values.get(flag) or save_adapter(tmp_path, tiny_model)
     with ExitStack() as stack:
         verifiers = [
             stack.enter_context(running("verifier", tiny_model, "--port=0", *flags))

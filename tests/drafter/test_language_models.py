@@ -185,7 +185,7 @@ def test_the_4_bit_copy_is_mostly_right_and_changes_no_text(wide, temperature):
         )
         for seed in range(3)
     ]
-    engine, drafter = make_engine(wide), load("self", wide)
+    engine, drafter = make_engine(wide, max_token_gap_ms=9000), load("self", wide)
     assert drafter._small.weight_bytes < 0.35 * engine.model.weight_bytes
     with serving(drafter, "127.0.0.1", 0) as address:
         fingerprint = open_model(str(wide)).fingerprint

@@ -146,7 +146,7 @@ def test_what_common_clients_send_is_accepted(server):
         {"logit_bias": {"1": 101}},
         {"stop": ["a"] * 33},
         {"bad_words": ["a"]},
-        {"priority": 1},
+        {"priority": 2**63},
         {"reasoning_effort": "some"},
         {"max_token": 5},
         {"topP": 0.5},

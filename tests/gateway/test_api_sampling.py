@@ -1,11 +1,13 @@
 """Sampling and scoring fields over HTTP, each while drafts are accepted."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from support.models import load_reference
-from support.processes import CHAT, TEXT, ask, num_accepted
+from support.processes import CHAT, TEXT, ask, num_accepted, serving, wait_until
 
 MESSAGES = ask("Mia has 14 pencils and buys 6 more. How many pencils does she have now?")
 COUNTING = "One, two, three, four. One, two, three, four. One,"
@@ -76,7 +78,9 @@ def test_n_choices_differ_repeat_with_their_seed_and_share_the_prompt(server):
     hits = server.metric("vllm:prefix_cache_hits_total")
     extra = {"n": 3, "cache_salt": "n", "stream_options": {"include_usage": True}}
     *chunks, last = server.chunks(CHAT, **fields, **extra)
-    assert server.metric("vllm:prefix_cache_hits_total") - hits == 2 * 32
+    assert server.metric("vllm:prefix_cache_hits_total") - hits == 2 * (
+        reply["usage"]["prompt_tokens"] - 1
+    )
     assert (last["choices"], last["usage"]["total_tokens"]) == ([], reply["usage"]["total_tokens"])
     for index, text in enumerate(texts):
         own = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == index]
@@ -176,3 +180,19 @@ def test_a_requests_figures_are_what_the_servers_counters_gain(server):
 def test_a_seed_of_minus_one_is_none(server):
     fields = {"messages": MESSAGES, "temperature": 1.5, "seed": -1, "max_tokens": 12}
     assert len({str(server.post(CHAT, **fields)["choices"]) for _ in range(3)}) == 3
+
+
+def test_a_lower_priority_number_is_served_first_and_changes_no_text(smollm):
+    order, fields = [], {"prompt": COUNTING, "ignore_eos": True, "temperature": 0}
+    with serving("--drafter", "none", "--max-num-seqs", 1) as server, ThreadPoolExecutor() as users:
+
+        def ask_with(priority):
+            reply = server.post(TEXT, **fields, priority=priority, max_tokens=30)
+            order.append((priority, reply["choices"][0]["text"]))
+
+        with server.http.stream("POST", TEXT, json=fields | {"max_tokens": 8000, "stream": True}):
+            asked = users.map(ask_with, [2**40, 3, -5])
+            wait_until(lambda: server.metric("vllm:num_requests_waiting") == 3)
+        list(asked)
+    assert [priority for priority, _ in order] == [-5, 3, 2**40]
+    assert len({text for _, text in order}) == 1

@@ -145,3 +145,17 @@ def test_a_span_that_would_write_out_of_bounds_never_reaches_c(tiny_model, span)
 def test_nor_does_a_state_that_is_out_of_bounds(family, state):
     with pytest.raises(ValueError, match="does not fit its rows"):
         make_engine(family("qwen3.5")).model.forward([1, 2, 3], [Span([0], 5, 5, 3, state=state)])
+
+
+def test_rows_are_rounded_and_widened_as_torch_does_it():
+    backend, places = make_backend(), [5, 0, 3]
+    rows = torch.randn(3, 2, 77) * 2.0 ** torch.randint(-140, 127, (3, 2, 77))
+    rows[0, 0, :4] = torch.tensor([257, 259, torch.inf, torch.nan])  # with ties
+    table = torch.zeros(6, 2, 77, dtype=torch.bfloat16)
+    backend.put_rows(table, places, rows)
+    found = backend.take_in(table)[places]
+    expected = rows.bfloat16().float().flatten(1)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
+    assert [*backend.read_back(found, None)[0]] == expected.isfinite().all(1).tolist()
+    with pytest.raises(IndexError):
+        backend.put_rows(table, [0, 1, 6], rows)

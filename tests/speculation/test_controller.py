@@ -150,10 +150,56 @@ def test_a_debt_from_a_burst_does_not_outlive_it():
     simulation = Simulation("gpu")
     simulation.run(8, seconds=5)
     usual, simulation.round_seconds = simulation.round_seconds, lambda *_: 0.25
-    simulation.run(8, seconds=0.6)
+    simulation.run(8, seconds=10)
     assert simulation.policy.pause_reason == "slow_drafter"
     simulation.round_seconds = usual
     assert simulation.speed_up(1, seconds=2) > 1.5
+
+
+@pytest.mark.parametrize("seconds", [0.3, 20])
+def test_after_a_stall_drafting_is_back_within_a_few_steps_each_time(seconds):
+    simulation, load = Simulation(), Load(1, 1, 0)
+    usual = simulation.round_seconds
+    for _ in range(6):
+        simulation.run(1, seconds=3)
+        simulation.round_seconds = lambda *_: seconds
+        simulation.step(load)
+        assert simulation.policy.pause_reason == "slow_drafter"
+        simulation.round_seconds = usual
+        for _ in range(5):
+            simulation.step(load)
+        assert simulation.policy.pause_reason is None
+
+
+def test_rounds_wait_out_a_dip_in_the_load_but_not_for_long():
+    simulation = Simulation()
+    simulation.run(32, seconds=10)
+    plans = []
+    for _ in range(12):
+        simulation.step(Load(1, 1, 0))
+        plans.append(simulation.policy.pause_reason)
+    assert plans == ["load"] * 8 + [None] * 4
+
+
+def test_beside_a_prompt_no_draft_row_is_free():
+    def count_rows(has_prompts):
+        policy = Simulation().policy
+        policy.plan(Load(1, 1, 0, has_prompts), BLOCK)
+        return policy.choose_lengths([[0.9, 0.15, 0.1]], may_look_ahead=True)
+
+    assert (count_rows(False), count_rows(True)) == ([3], [1])
+
+
+def test_under_a_lasting_load_states_and_probes_are_wanted_only_now_and_then():
+    simulation, wanted, probed_blindly = Simulation(), [], 0
+    for _ in range(2600):
+        simulation.num_drafted = 0
+        simulation.step(Load(32, 32, 0))
+        wanted.append(simulation.policy.wants_states)
+        probed_blindly += simulation.num_drafted and not wanted[-1]
+    assert all(wanted[:250])
+    assert (sum(wanted[300:2000]), probed_blindly) == (0, 0)
+    assert any(wanted[2000:])
 
 
 def test_drafting_resumes_when_the_text_becomes_predictable():
@@ -206,7 +252,7 @@ def test_reading_a_prompt_is_paid_off_over_its_answer(reading_seconds, goes_on):
 
 @pytest.mark.parametrize(
     ("machine", "pass_seconds", "low", "high"),
-    [("gpu", 1e-4, 0.15, 0.15), ("gpu", 3e-3, 0.5, 0.6), ("busy", 1e-4, 0.35, 0.45)],
+    [("gpu", 1e-4, 0.15, 0.15), ("gpu", 3e-3, 0.5, 0.6), ("busy", 1e-4, 0.3, 0.4)],
 )
 def test_a_drafter_gives_up_sooner_where_passes_or_rows_are_costly(
     machine, pass_seconds, low, high

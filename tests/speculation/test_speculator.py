@@ -4,6 +4,7 @@ import math
 import random
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from paradraft.speculation.control.budget import ByToken
 from paradraft.speculation.control.calibrator import Calibrator
 from paradraft.speculation.control.controller import LengthController
 from paradraft.speculation.control.costs import Load, StepCosts
-from paradraft.speculation.control.policy import FixedLength, Step, Tally
+from paradraft.speculation.control.policy import FixedLength, Plan, Step, Tally
 from paradraft.speculation.interface import Brief, Distribution, Draft, DraftInput, DraftSource
 from paradraft.speculation.sources import LOCAL_SOURCES
 from paradraft.speculation.sources.model import ModelDrafts
@@ -22,7 +23,7 @@ from paradraft.speculation.speculator import Speculator
 from paradraft.speculation.states import StateRows
 from paradraft.verifier.native.acceptance import draw_by_rejection
 from support.drafters import ScriptedDrafter, foresight
-from support.models import generate, make_backend, make_engine, random_tokens
+from support.models import generate, make_backend, make_engine, prefill, random_tokens
 
 NEARLY_FREE_ROWS = {1: 1.0, 32: 1.5}
 
@@ -247,3 +248,49 @@ def test_a_modest_drafter_is_told_to_give_up_later(truth, low, high):
         guess = calibrator.calibrate(draft, (), is_greedy=True, min_survival=0)
         guess.judge([int(rng.random() < truth) for _ in range(3)])
     assert low <= calibrator.as_claimed("model", 0.15) <= high
+
+
+@pytest.mark.parametrize("why", ["request", "load"])
+def test_speculation_that_is_off_taps_no_step_and_leaves_no_stale_states(tiny_model, why):
+    drafter, policy = ScriptedDrafter(lambda *_: []), FixedLength(4)
+    engine, tokens = make_engine(tiny_model, num_blocks=5), random_tokens(random.Random(0), 9)
+    engine.driver.speculator = Speculator(policy, ModelDrafts(drafter, 261), use_lookup=True)
+    request = Request(prompt=tokens, max_tokens=150, ignore_eos=True)
+    generate(engine, [replace(request, prompt=tokens[::-1])])  # which fills every block with states
+
+    policy.wants_states = why != "load"
+    with patch.object(engine.model, "forward", wraps=engine.model.forward) as forward:
+        engine.add(1, replace(request, speculation=why != "request"))
+        for _ in range(60):
+            engine.step(lambda _: None)
+    assert [bool(call.args[2]) for call in forward.call_args_list] == [True] + [False] * 59
+
+    policy.wants_states, (sequence,) = True, engine.scheduler.running
+    drafter.contexts.clear()
+    while engine.num_unfinished:
+        engine.step(lambda _: None)
+    if why == "load":
+        first, *_ = drafter.contexts[1]
+        _, taps = prefill(engine.model, sequence.tokens, tap_layers=(1, 3))
+        assert first.start > 60
+        assert len(first.states) >= 32
+        assert first.states.equal(taps[first.start : first.anchor].bfloat16())
+    assert bool(drafter.contexts) == (why == "load")
+
+
+@pytest.mark.parametrize(("max_tokens", "is_read"), [(3, False), (200, True)])
+def test_beside_others_a_prompt_is_handed_over_only_if_its_answer_can_repay_that(
+    max_tokens, is_read
+):
+    drafter = ScriptedDrafter(lambda *_: [])
+    rounds = ModelDrafts(drafter, 100)
+    rounds._row_seconds = 1e-4
+
+    def read_states(start, end):
+        return StateRows.of(torch.zeros(end - start, 2, 1))
+
+    target = DraftInput(
+        0, [1] * 200, Sampling(), True, 2, read_states, brief=Brief(199, max_tokens)
+    )
+    rounds.run([target], drafter.spec, Plan(0, 2, reading_per_token=1e-3), is_alone=False)
+    assert bool(drafter.contexts) == is_read

@@ -87,6 +87,7 @@ class DescribeResponse(google.protobuf.message.Message):
     SHORTCUT_FIELD_NUMBER: builtins.int
     QUANTIZATION_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
+    KV_CACHE_DTYPE_FIELD_NUMBER: builtins.int
     model: builtins.str
     """the hub id or folder, as it was given"""
     max_model_len: builtins.int
@@ -101,6 +102,8 @@ class DescribeResponse(google.protobuf.message.Message):
     """as --quantization gave it, or empty"""
     adapter: builtins.str
     """a digest of that of --lora, or empty"""
+    kv_cache_dtype: builtins.str
+    """as --kv-cache-dtype gave it, or empty for auto"""
     @property
     def shortcut(self) -> global___Shortcut: ...
     def __init__(
@@ -116,9 +119,10 @@ class DescribeResponse(google.protobuf.message.Message):
         shortcut: global___Shortcut | None = ...,
         quantization: builtins.str = ...,
         adapter: builtins.str = ...,
+        kv_cache_dtype: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shortcut", b"shortcut"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "engine", b"engine", "is_bit_exact", b"is_bit_exact", "max_model_len", b"max_model_len", "model", b"model", "node", b"node", "pid", b"pid", "quantization", b"quantization", "shortcut", b"shortcut", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "engine", b"engine", "is_bit_exact", b"is_bit_exact", "kv_cache_dtype", b"kv_cache_dtype", "max_model_len", b"max_model_len", "model", b"model", "node", b"node", "pid", b"pid", "quantization", b"quantization", "shortcut", b"shortcut", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 

@@ -115,7 +115,7 @@ class Speculator:
         return self._num_steps_away < STEPS_TO_AWAIT_A_DRAFTER and self.policy.wants_states
 
     def propose(self, targets: Sequence[DraftInput], load: Load) -> list[Draft]:
-        """While the verifier has prompts to finish, the drafter reads none."""
+        """While the verifier has prompts to finish, a language model reads none."""
         began = time.perf_counter()
         self.round_cost = RoundCost()
         plan = self.policy.plan(load, self._spec.block_size if self._spec else 0)
@@ -132,11 +132,9 @@ class Speculator:
         unsure = [target for target, local in pairs if not self._is_sure(target, local, plan)]
         if self._spec and not self._spec.tap_layers:
             unsure = list(filter(self._is_worth_reading, unsure))
-        round_ = self._run_round(
-            unsure,
-            plan._replace(reading_per_token=0) if load.has_prompts else plan,
-            is_alone=load.num_sequences == 1 and not load.has_prompts,
-        )
+            plan = plan._replace(reading_per_token=0) if load.has_prompts else plan
+        is_alone = load.num_sequences == 1 and not load.has_prompts
+        round_ = self._run_round(unsure, plan, is_alone=is_alone)
         if round_.drafts:
             self._round_times.add(round_.seconds)
 
@@ -155,8 +153,9 @@ class Speculator:
                 offers.append(Offer(model_survival, local_survival, len(by_model.tokens)))
         drafts = self._cut(targets, drafts, plan)
         seconds = time.perf_counter() - began
+        catching_up = round_.reading_seconds + round_.backlog_seconds
         self.policy.observe_drafting(
-            Drafting(seconds, round_.seconds, offers, round_.reading_seconds, round_.pass_seconds)
+            Drafting(seconds, round_.seconds, offers, catching_up, round_.pass_seconds)
         )
         return drafts
 

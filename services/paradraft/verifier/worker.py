@@ -46,7 +46,7 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
         self.streams = StreamServer(self._generate)
         self._model, self._adapter = model.name, model.adapter.digest if model.adapter else ""
         self._thread = thread
-        self._quantization, self._stall_seconds = settings.quantization, settings.stall_seconds
+        self._settings = settings
         self._instance = secrets.randbits(64)
         self._drain: tuple[float, float] | None = None  # its earliest and latest end
 
@@ -66,7 +66,8 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
         return verifier_pb2.DescribeResponse(
             model=self._model,
             adapter=self._adapter,
-            quantization=self._quantization or "",
+            quantization=self._settings.quantization or "",
+            kv_cache_dtype=self._settings.kv_cache_dtype.removeprefix("auto"),
             max_model_len=engine.max_model_len,
             vocab_size=engine.vocab_size,
             is_bit_exact=engine.is_bit_exact,
@@ -130,7 +131,7 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             speculation_off_reason="" if is_over else speculation.off_reason or "",
             instance=self._instance,
             is_draining=self._drain is not None,
-            is_stalled=self._thread.seconds_in_step > UNREADY_SHARE * self._stall_seconds,
+            is_stalled=self._thread.seconds_in_step > UNREADY_SHARE * self._settings.stall_seconds,
             drafter=verifier_pb2.DrafterChoice(**speculation.choice._asdict()),
             drafter_pid=speculation.drafter_pid,
             drafter_node=speculation.drafter_node,

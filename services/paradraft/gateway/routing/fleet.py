@@ -15,6 +15,11 @@ from paradraft.rpc.verifier_pb2 import DescribeResponse
 
 CHECK_SECONDS = 0.5
 TOKENS_PER_REQUEST = 256  # a cached prefix this long makes up for one more open request
+_ANSWER_SETTINGS = {
+    "quantization": "--quantization",
+    "adapter": "--lora",
+    "kv_cache_dtype": "--kv-cache-dtype",
+}
 
 
 class Fleet:
@@ -112,13 +117,10 @@ class Fleet:
         """Another rounding or adapter takes over only once no stream can be waiting to resume."""
         is_over = time.monotonic() > self._last_ready + self._failover_seconds + CHECK_SECONDS
         usual = found if is_over else self._description or found
-        if found.quantization != usual.quantization:
-            return "its --quantization is not that of the replicas in service"
-        return (
-            ""
-            if found.adapter == usual.adapter
-            else "its --lora is not that of the replicas in service"
-        )
+        for field, flag in _ANSWER_SETTINGS.items():
+            if getattr(found, field) != getattr(usual, field):
+                return f"its {flag} is not that of the replicas in service"
+        return ""
 
     def _keep(self, watcher: asyncio.Task[None]) -> None:
         self._watchers.add(watcher)

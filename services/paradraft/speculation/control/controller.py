@@ -20,7 +20,7 @@ MIN_GIVE_UP_BELOW, MAX_GIVE_UP_BELOW = 0.15, 0.9
 PASSES_FOR_A_ROW = 2  # at the margin, every other draft turns out too unsure to verify
 MAX_PRICED_SPEED_UP = 2.5  # more comes from copying, and says nothing of the next request
 PASS_MEMORY = 0.9  # a round
-READING_SHARE = 0.25  # of the plain time of the tokens to come. Drafts seldom save less
+READING_SHARE = 0.25  # of the plain time of the tokens to come, unless drafts should save less
 INSTALMENT = 1 / 64  # of a prompt's reading, a step: it pays off over the whole answer
 SURE_LOOKUP = 0.71  # a match of five tokens
 SPEED_UP_MEMORY = 0.99  # a step
@@ -36,7 +36,7 @@ class LengthController:
         self._rounds = Account(max_savings=2, stake=1, reserve=25, forgives=True)
         self._probes = Account(max_savings=0, stake=0)
         self._load, self._block_size = Load(0, 0, 0), 0
-        self._reviews, self._verdict = Reviews(self._forecast, step_costs), Verdict(0)
+        self._reviews, self._verdict = Reviews(self._forecast), Verdict(0)
         self._last_budget = 0
         self._num_steps = self._num_probes = self._num_loaded_steps = 0
         self._num_prepaid = 0  # probes of a sequence that was read for them
@@ -67,7 +67,8 @@ class LengthController:
         self._lookups.follow_load(load.num_sequences)
 
         round_length, is_probe, favoured = 0, False, self._verdict.round_length
-        may_probe = self.wants_states and (self._probes.is_open or self._num_prepaid)
+        is_due = self._probes.is_open or self._num_prepaid or not self._forecast.has_evidence
+        may_probe = self.wants_states and is_due
         if favoured and self._rounds.is_open:
             round_length = min(block_size, max(1, self._try_instead_of(favoured)))
         elif block_size and not favoured and may_probe:
@@ -151,11 +152,14 @@ class LengthController:
     def _limit_round(self, plan: Plan) -> Plan:
         """A draft ends when one more token would bring less than its pass and its row cost."""
         plain = self._step_costs.predict(self._load)
-        price = PASSES_FOR_A_ROW * self._seconds_per_draft / plain + self._verdict.row_share
+        price = PASSES_FOR_A_ROW * self._seconds_per_draft / plain + self._step_costs.row_share(
+            self._load.mean_context
+        )
         price *= min(self.speed_up, MAX_PRICED_SPEED_UP)  # from steps to tokens
+        share = READING_SHARE if plan.is_probe else min(READING_SHARE, self._verdict.saving)
         return plan._replace(
             give_up_below=min(max(MIN_GIVE_UP_BELOW, price), MAX_GIVE_UP_BELOW),
-            reading_per_token=READING_SHARE * plain / self._load.num_sequences,
+            reading_per_token=share * plain / self._load.num_sequences,
         )
 
     def _try_instead_of(self, usual: int) -> int:

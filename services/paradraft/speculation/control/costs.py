@@ -15,8 +15,8 @@ STEP_DOUBT, ROUND_DOUBT = 0.2, 1.0  # of one weight: a step's are measured at st
 KINSHIP = 0.97  # two sizes of step share so much of that doubt, and less the further apart they are
 FORGETTING = 0.001  # doubt returns at this rate
 MAX_SURPRISE = 2.0  # one stall says little about the next step
-CAUTION = 1.15  # on draft rows' cost. The sizes that look best are often those that are misjudged
-PRICED_ROWS = 2, 7  # of a draft. The first cost less, and are seldom in doubt
+CAUTION = 1.05  # on draft rows' cost. The sizes that look best are often those that are misjudged
+PRICED_ROWS = 1, 3  # of a draft. Most drafts that give up do so there
 FRESH_LESSONS, LESSON_INTERVAL = 16, 5  # of each size, so many count, and then one in so many
 SATURATING_ROWS = 32, 64
 LESSONS_AT_ONCE = 8  # a step evicts the code from the caches, so the first costs what the rest do
@@ -101,12 +101,8 @@ class StepCosts:
 
     def row_share(self, context: float) -> float:
         """What a further draft row adds to a lone sequence's step, in plain steps."""
-        alone, (few, many) = Load(1, 1, context), PRICED_ROWS
-        return (
-            (self.predict(alone, many) - self.predict(alone, few))
-            / (many - few)
-            / self.predict(alone)
-        )
+        curve, (few, many) = self._curve(Load(1, 1, context)), PRICED_ROWS
+        return (curve(many) - curve(few)) / (many - few) / curve(0)
 
     def cautious_curve(self, load: Load) -> Callable[[int], float]:
         """From a number of draft rows to the seconds of a step, for choosing."""

@@ -28,7 +28,7 @@ class Drafting(NamedTuple):
     seconds: float = 0  # in all
     round_seconds: float = 0  # of those, without any catching up
     offers: Sequence[Offer] = ()  # of each sequence in the round
-    reading_seconds: float = 0  # of the first, a language model's catching up
+    reading_seconds: float = 0  # of the first, the drafter's catching up
     pass_seconds: float = 0  # of the round's, the drafter's own
 
 

@@ -1,42 +1,74 @@
 """Whether rounds pay at each load, and how long they should be. A review takes milliseconds."""
 
+import math
 from typing import NamedTuple
 
 from paradraft.core.generation import OffReason
-from paradraft.speculation.control.costs import Load, StepCosts
+from paradraft.speculation.control.costs import Load
 from paradraft.speculation.control.forecast import Forecast
 
 STEPS_BETWEEN_REVIEWS = 192  # and fewer at first, while the costs are little known
 PROBES_BETWEEN_REVIEWS = 2
 ROUND_LENGTHS = (1, 2, 3, 4, 6, 8, 12)  # and the drafter's block
-MIN_GAIN = 0.02  # the drafter must read each prompt. To resume, it must do so for several at once
-MAX_GAIN_TO_RESUME = 0.08
+MAX_LOAD_ON_TRUST = 2  # beyond it, probes must first show that rounds pay
+SHORT_PAUSE, LULL = 16, 8  # steps. After a longer pause, rounds must look good for a whole lull
+# What rounds must gain, because the drafter must read each prompt, and to resume, several at once.
+GAIN_PER_SEQUENCE, MAX_GAIN, GAIN_TO_RESUME = 0.01, 0.04, 0.01
 
 
 class Verdict(NamedTuple):
     round_length: int
     why_not: OffReason | None = None
-    row_share: float = 0  # StepCosts has its meaning
+    saving: float = 1  # the share of time that rounds should save
     step: int = 0  # when it was made
     num_offers: int = 0  # that had been seen by then
 
 
+class _Case(NamedTuple):
+    num_sequences: int
+    num_drafting: int
+    has_prompts: bool
+    block_size: int
+
+    def is_no_easier_than(self, other: "_Case") -> bool:
+        is_busier = (
+            self.num_sequences >= other.num_sequences and self.has_prompts >= other.has_prompts
+        )
+        return is_busier and other.num_drafting == other.num_sequences and self[3] == other[3]
+
+
 class Reviews:
-    def __init__(self, forecast: Forecast, step_costs: StepCosts) -> None:
-        self._forecast, self._step_costs = forecast, step_costs
-        self._verdicts: dict[tuple[int, int, bool, int], Verdict] = {}
-        self._are_rounds_on = True
+    def __init__(self, forecast: Forecast) -> None:
+        self._forecast = forecast
+        self._verdicts: dict[_Case, Verdict] = {}
+        self._refusal, self._last_refused, self._last_drafted = Verdict(0), -math.inf, 0
 
     def consult(self, load: Load, block_size: int, step: int) -> Verdict:
-        if not (block_size and self._forecast.has_evidence):
-            return Verdict(block_size, None, self._step_costs.row_share(load.mean_context))
-        key = load.num_sequences, load.num_drafting, load.has_prompts, block_size
-        verdict = self._verdicts.get(key)
-        if not (verdict and self._holds(verdict, step)):
-            self._verdicts = {k: one for k, one in self._verdicts.items() if self._holds(one, step)}
-            verdict = self._verdicts[key] = self._review(load, block_size, step)
-        self._are_rounds_on = bool(verdict.round_length)
+        """A load dips between two requests, and catching up just for that would not pay."""
+        verdict = self._find(load, block_size, step)
+        if not verdict.round_length:
+            self._refusal, self._last_refused = verdict, step
+        elif step - self._last_drafted > SHORT_PAUSE and step - self._last_refused <= LULL:
+            return self._refusal
+        else:
+            self._last_drafted = step
         return verdict
+
+    def _find(self, load: Load, block_size: int, step: int) -> Verdict:
+        if not (block_size and self._forecast.has_evidence):
+            return Verdict(block_size if load.num_sequences <= MAX_LOAD_ON_TRUST else 0)
+        case = _Case(load.num_sequences, load.num_drafting, load.has_prompts, block_size)
+        if (old := self._verdicts.get(case)) and self._holds(old, step):
+            return old
+        self._verdicts = {key: one for key, one in self._verdicts.items() if self._holds(one, step)}
+        too_busy = (
+            one
+            for key, one in self._verdicts.items()
+            if one.why_not == "load" and case.is_no_easier_than(key)
+        )
+        were_on = bool(old and old.round_length)
+        self._verdicts[case] = next(too_busy, None) or self._review(load, block_size, step, were_on)
+        return self._verdicts[case]
 
     def _holds(self, verdict: Verdict, step: int) -> bool:
         has_news = self._forecast.num_seen - verdict.num_offers >= PROBES_BETWEEN_REVIEWS
@@ -45,14 +77,14 @@ class Reviews:
             verdict.step / 2, STEPS_BETWEEN_REVIEWS
         )
 
-    def _review(self, load: Load, block_size: int, step: int) -> Verdict:
+    def _review(self, load: Load, block_size: int, step: int, were_on: bool) -> Verdict:
         forecast = self._forecast
         lengths = [*(length for length in ROUND_LENGTHS if length < block_size), block_size]
         rates = {n: forecast.tokens_per_second(load, n) for n in (0, *lengths)}
-        to_resume = min(MIN_GAIN * load.num_drafting, MAX_GAIN_TO_RESUME)
-        rates[0] *= 1 + (MIN_GAIN if self._are_rounds_on else to_resume)
-        rates[0] *= 1 - forecast.doubt  # probes are too rare to undo a hasty pause
+        # Probes are too rare to undo a hasty pause.
+        without = rates[0] * (1 - forecast.doubt / load.num_sequences)
+        needed = min(GAIN_PER_SEQUENCE * load.num_drafting, MAX_GAIN)
+        rates[0] = without * (1 + needed + (0 if were_on else GAIN_TO_RESUME))
         length = max(rates, key=lambda length: rates[length])
         why_not = None if length else forecast.explain_pause(load, lengths)
-        row_share = self._step_costs.row_share(load.mean_context)
-        return Verdict(length, why_not, row_share, step, forecast.num_seen)
+        return Verdict(length, why_not, 1 - without / rates[length], step, forecast.num_seen)

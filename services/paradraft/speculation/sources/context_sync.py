@@ -54,6 +54,11 @@ class ContextSync:
                     ready.append(context)
         return backlog, ready
 
+    def count_backlog(self, target: DraftInput, spec: DrafterSpec) -> int:
+        num_sent = self._num_sent.get(target.sequence_id, 0) if self._epoch == spec.epoch else 0
+        num_rows = min(len(target.tokens) - 1 - num_sent, spec.max_context)
+        return num_rows if num_rows > MAX_ROUND_ROWS else 0
+
     def mark_sent(self, contexts: Sequence[Context]) -> None:
         for context in contexts:
             self._num_sent[context.sequence_id] = context.anchor

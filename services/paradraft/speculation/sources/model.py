@@ -21,12 +21,15 @@ from paradraft.speculation.interface import (
 )
 from paradraft.speculation.sources.context_sync import ContextSync
 
+ROW_MEMORY = 0.9995  # at each use, or one slow backlog could be the last
+
 
 class Round(NamedTuple):
     drafts: dict[int, Draft]  # by sequence
     seconds: float  # without handing over a backlog, or reading
     pass_seconds: float  # of those, the drafter's own
     reading_seconds: float = 0
+    backlog_seconds: float = 0
 
 
 class RoundCost(NamedTuple):
@@ -48,11 +51,15 @@ class ModelDrafts:
         self._sync = ContextSync(drafter)
         self._vocab_size = vocab_size
         self._is_probabilistic = is_probabilistic
+        self._row_seconds = 0.0  # of the latest backlog that a step waited for
 
     def run(
         self, targets: Sequence[DraftInput], spec: DrafterSpec, plan: Plan, *, is_alone: bool
     ) -> Round:
         """A backlog travels beside the next step, if it can and would hold up others."""
+        if not (is_alone or plan.is_probe):
+            targets = [one for one in targets if self._repays_backlog(one, spec, plan)]
+        began = time.perf_counter()
         self.drafter.await_backlog()
         backlog, contexts = self._sync.gather(targets, spec)
         if self.drafter.reads_beside and not (is_alone or plan.is_probe):
@@ -61,16 +68,28 @@ class ModelDrafts:
             round_ = self._draft(targets, ready, spec, plan)
             self._hand_over(backlog, spec)
             return round_
-        # For a lone sequence, drafts are worth more than the steps that its prompt holds up.
-        while is_alone and not (contexts or plan.is_probe) and self._hand_over(backlog, spec):
+        num_rows = 0
+        while self._hand_over(backlog, spec):
             self.drafter.await_backlog()
+            num_rows += sum(len(context.next_tokens) for context in backlog)
+            # For a lone sequence, drafts are worth more than the steps that its prompt holds up.
+            if contexts or plan.is_probe or not is_alone:
+                break
             backlog, contexts = self._sync.gather(targets, spec)
-        if self._hand_over(backlog, spec):
-            self.drafter.await_backlog()
-        return self._draft(targets, contexts, spec, plan)
+        if waited := (time.perf_counter() - began) * bool(num_rows):
+            self._row_seconds = min(waited / num_rows, 2 * self._row_seconds or math.inf)
+        return self._draft(targets, contexts, spec, plan)._replace(backlog_seconds=waited)
 
     def release(self, sequence_id: int) -> None:
         self._sync.release(sequence_id)
+
+    def _repays_backlog(self, target: DraftInput, spec: DrafterSpec, plan: Plan) -> bool:
+        """A language model judges that for itself."""
+        if not (spec.tap_layers and (num_rows := self._sync.count_backlog(target, spec))):
+            return True
+        worth = plan.reading_per_token * self._expect_tokens(target, plan)
+        self._row_seconds *= ROW_MEMORY
+        return num_rows * self._row_seconds <= worth
 
     def _hand_over(self, backlog: list[Context], spec: DrafterSpec) -> bool:
         if not backlog or self.drafter.spec != spec:

@@ -58,7 +58,7 @@ class Pace:
         self._product_seconds = reading_seconds / self._products.per_row
 
     def allow(self, decoding: Sequence[Chunk]) -> Allowance:
-        rate, reading = self._product_seconds, self._reading_seconds
+        rate, reading = max(self._product_seconds, 1e-18), self._reading_seconds
         busy = rate * sum(map(self._products.of, decoding))
         idle = min(max(MIN_IDLE_SECONDS, IDLE_READINGS * self._spread * reading), MAX_IDLE_SECONDS)
         gap = min(max(MIN_GAP_SECONDS, USUAL_GAPS * max(reading, busy)), busy + idle)

@@ -3,12 +3,14 @@
 That is what lets the drafter catch up after a prefix hit, a restart or a missed round.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from paradraft.kernels.backend import BLOCK_SIZE, Backend, BlockCopy, Span, slots_of
+from paradraft.kernels.cpu.resources import map_huge_pages
 from paradraft.speculation.states import STATE_DTYPE, StateRows, choose_taps
 
 
@@ -18,10 +20,12 @@ class TapCache:
     ) -> None:
         self.layers, self._backend = layers, backend
         shape = (num_blocks * BLOCK_SIZE, len(layers), hidden_size)
-        self._states = torch.empty(shape, dtype=STATE_DTYPE, device=backend.device)
         self._raw = None
         if layers and backend.device.type == "cpu":
-            self._raw = self._states.view(torch.uint8).flatten().numpy().data
+            self._raw = memoryview(map_huge_pages(math.prod(shape) * STATE_DTYPE.itemsize))
+            self._states = torch.frombuffer(self._raw, dtype=STATE_DTYPE).view(shape)
+        else:
+            self._states = torch.empty(shape, dtype=STATE_DTYPE, device=backend.device)
         self._known = bytearray(shape[0])  # KV can be older than this cache, or come untapped
 
     def write(self, spans: Sequence[Span], taps: Tensor | None) -> None:
