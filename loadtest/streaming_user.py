@@ -5,7 +5,8 @@ from random import Random
 
 from locust import User, between
 
-from loadtest.streams import Answer, Client, Json
+from loadtest.dialects import Json
+from loadtest.streams import Answer, Client
 
 
 class StreamingUser(User):

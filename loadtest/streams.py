@@ -1,15 +1,13 @@
-"""One streamed chat completion, as its client sees it."""
+"""One streamed answer, as its client sees it."""
 
 import os
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 import requests
 
+from loadtest.dialects import CHAT, READERS, Json
 from paradraft.bench.events import read_events
-
-Json = dict[str, Any]
 
 TIMEOUT_SECONDS = 120  # of silence. A request may wait 60 s for a replica
 
@@ -51,12 +49,14 @@ class Client:
             self._http.headers["authorization"] = f"Bearer {api_key}"
 
     def ask(self, request: Json, hang_up_after: int | None = None) -> Answer:
-        """A failure is the answer's `error`. `hang_up_after` counts pieces of text."""
-        body = {**request, "stream": True, "stream_options": {"include_usage": True}}
+        """A request may name its `path`. `hang_up_after` counts pieces of text."""
+        body = {**request, "stream": True}
+        if (path := body.pop("path", CHAT)) == CHAT:
+            body["stream_options"] = {"include_usage": True}
         answer = Answer(request, began=time.monotonic())
         try:
             with self._http.post(
-                f"{self._url}/v1/chat/completions", json=body, stream=True, timeout=TIMEOUT_SECONDS
+                self._url + path, json=body, stream=True, timeout=TIMEOUT_SECONDS
             ) as response:
                 if response.ok:
                     _read_stream(response, answer, hang_up_after)
@@ -69,18 +69,16 @@ class Client:
 
 
 def _read_stream(response: requests.Response, answer: Answer, hang_up_after: int | None) -> None:
-    has_finished = False
+    has_finished, read = False, READERS[answer.request.get("path", CHAT)]
     for event in read_events(response.iter_content(chunk_size=None)):
-        if "error" in event:
-            answer.error = f"in mid-stream: {event['error']}"
+        if (news := read(event, answer.request)).error:
+            answer.error = f"in mid-stream: {news.error}"
             return
-        for choice in event["choices"]:
-            has_finished |= bool(choice["finish_reason"])
-            if piece := choice["delta"].get("content"):
-                answer.text += piece
-                answer.arrivals.append(time.monotonic())
-        if usage := event.get("usage"):
-            answer.num_tokens = usage["completion_tokens"]
+        has_finished |= news.has_finished
+        answer.num_tokens = news.num_tokens or answer.num_tokens
+        if news.text:
+            answer.text += news.text
+            answer.arrivals.append(time.monotonic())
         if len(answer.arrivals) == hang_up_after and not has_finished:
             answer.hung_up = True
             return

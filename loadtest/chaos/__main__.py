@@ -18,7 +18,7 @@ from loadtest.chaos.aftermath import settled
 from loadtest.chaos.schedule import KINDS, Fault, plan
 from loadtest.chaos.strikes import Striker
 from loadtest.chaos.swaps import Swapper
-from loadtest.chaos.traffic import RepeatingUser, check_texts, take_references
+from loadtest.chaos.traffic import RepeatingUser, check_texts, rehearse, take_references
 from loadtest.figures import Check, check_failures, conclude, print_times
 from loadtest.load import Load
 from loadtest.server import Server, serving
@@ -27,7 +27,7 @@ NUM_REPLICAS = 2
 SERVE_FLAGS = [
     f"--replicas={NUM_REPLICAS}",
     "--num-speculative-tokens=4",  # or a busy machine would stop drafting, and hide those faults
-    "--max-model-len=256",
+    "--max-model-len=384",
     f"--kv-cache-memory-bytes={32 * 2**20}",  # small, so that its filling does not look like a leak
 ]
 WARM_UP_SECONDS = 8
@@ -70,7 +70,7 @@ def inject(faults: Sequence[Fault], seconds: float, striker: Striker, swapper: S
 
 def check_faults(num_planned: int, striker: Striker, swapper: Swapper) -> list[Check]:
     strikes = striker.strikes
-    num_injected = sum(strike.has_landed for strike in strikes) + len(swapper.swaps)
+    num_injected = sum(strike.has_landed for strike in strikes) + swapper.num_faults
     num_healed = sum(strike.recovered < math.inf for strike in strikes)
     return [
         Check(num_injected == num_planned, f"{num_injected} of {num_planned} faults were injected"),
@@ -89,7 +89,9 @@ def run(args: Namespace, server: Server, drafters: Path) -> list[Check]:
 
     whole_at_first = settled(lambda: aftermath.check_workers(admin, NUM_REPLICAS))
     references = take_references(server.url)
-    for check in (whole_at_first, check_failures(references)):
+    rehearsed = check_texts(rehearse(server.url, NUM_REPLICAS), references)
+    sources = settled(lambda: aftermath.check_sources(admin))
+    for check in (whole_at_first, check_failures(references), rehearsed, sources):
         if not check.holds:
             return [Check(False, f"before any fault, {check.finding}")]
 
@@ -109,6 +111,7 @@ def run(args: Namespace, server: Server, drafters: Path) -> list[Check]:
     print(f"Streams resumed: {sum(admin.metric('paradraft:resumed_streams_total').values()):g}")
     print(f"Swaps tried again after a 503: {swapper.num_retries}")
     return [
+        sources,
         check_failures(load.answers),
         check_texts(load.answers, references),
         *check_faults(len(faults), striker, swapper),

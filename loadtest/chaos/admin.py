@@ -7,8 +7,9 @@ from typing import NamedTuple
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from loadtest.dialects import Json
 from loadtest.server import Server
-from loadtest.streams import TIMEOUT_SECONDS, Json
+from loadtest.streams import TIMEOUT_SECONDS
 
 POLL_SECONDS = 0.25
 PATIENCE_SECONDS = 120  # for anything that must wait for a worker to restart

@@ -14,6 +14,7 @@ from loadtest.figures import Check
 SETTLE_SECONDS = 30
 SPARE_PROCESSES = 2  # Ray keeps a varying number of idle ones
 MEMORY_GROWTH = 1.15
+SOURCES = ("model", "lookup", "suffix", "prediction", "markup", "grammar")
 
 
 class Footprint(NamedTuple):
@@ -45,6 +46,13 @@ def check_workers(admin: Admin, num_replicas: int) -> Check:
 
 def accepted_drafts(admin: Admin) -> dict[int, float]:
     return admin.metric("paradraft:accepted_tokens_total", source="model")
+
+
+def check_sources(admin: Admin) -> Check:
+    """Before any fault, since a restart clears the counts."""
+    name = "paradraft:accepted_tokens_total"
+    counts = {one: int(sum(admin.metric(name, source=one).values())) for one in SOURCES}
+    return Check(all(counts.values()), f"these requests' accepted drafts were {counts}")
 
 
 def check_drafts(admin: Admin, before: dict[int, float], num_replicas: int) -> Check:
