@@ -23,6 +23,7 @@ PASS_MEMORY = 0.9  # a round
 READING_SHARE = 0.25  # of the plain time of the tokens to come, unless drafts should save less
 INSTALMENT = 1 / 64  # of a prompt's reading, a step: it pays off over the whole answer
 SURE_LOOKUP = 0.71  # a match of five tokens
+CROWDING = 0.2  # a sequence that ends early leaves a smaller batch, whose tokens cost more
 SPEED_UP_MEMORY = 0.99  # a step
 
 
@@ -126,8 +127,9 @@ class LengthController:
             self._step_costs.learn(load, num_rows, step.seconds)
         plain = self._step_costs.predict(load)
         row_cost = num_rows and (self._step_costs.predict(load, num_rows) / plain - 1) / num_rows
+        worth = 1 / (load.num_sequences + CROWDING * (load.num_sequences - 1))  # of a token
         from_model, from_lookup = (
-            tally.num_accepted / load.num_sequences - row_cost * tally.num_verified
+            worth * tally.num_accepted - row_cost * tally.num_verified
             for tally in (step.model, step.lookup)
         )
         overhead = self._drafting_seconds / plain
@@ -138,7 +140,7 @@ class LengthController:
         instalment = INSTALMENT * self._unpaid_seconds
         self._unpaid_seconds = (self._unpaid_seconds - instalment) * self._rounds.is_open
         allowance = ALLOWANCE / math.sqrt(load.num_sequences)  # full cores leave little to find
-        self._lookups.end_step(from_lookup, allowance)
+        self._lookups.end_step(from_lookup, allowance / math.sqrt(load.num_sequences))
         self._rounds.end_step((0 if plan.is_probe else from_model) - instalment / plain)
         self._probes.end_step(from_model if plan.is_probe else 0, allowance)  # good ones earn more
 

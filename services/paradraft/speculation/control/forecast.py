@@ -84,7 +84,8 @@ class Forecast:
             return "low_acceptance"
         if load.num_sequences > 1 or load.has_prompts:
             alone = Load(1, 1, load.mean_context)
-            if max((0, *lengths), key=partial(self.tokens_per_second, alone)):
+            without = self.tokens_per_second(alone, 0)
+            if any(self.tokens_per_second(alone, length) > without for length in lengths):
                 return "load"
         added = fmean(sum(offer.best(lengths[-1])) - sum(offer.lookup) for offer in offers)
         return "lookup_suffices" if added < POOR_GAIN else "slow_drafter"

@@ -80,7 +80,12 @@ class Reviews:
     def _review(self, load: Load, block_size: int, step: int, were_on: bool) -> Verdict:
         forecast = self._forecast
         lengths = [*(length for length in ROUND_LENGTHS if length < block_size), block_size]
-        rates = {n: forecast.tokens_per_second(load, n) for n in (0, *lengths)}
+        rates, latest = {0: forecast.tokens_per_second(load, 0)}, 0.0
+        for length in lengths:
+            rates[length] = forecast.tokens_per_second(load, length)
+            if rates[length] < latest < rates[0]:  # longer rounds will not pay either
+                break
+            latest = rates[length]
         # Probes are too rare to undo a hasty pause.
         without = rates[0] * (1 - forecast.doubt / load.num_sequences)
         needed = min(GAIN_PER_SEQUENCE * load.num_drafting, MAX_GAIN)

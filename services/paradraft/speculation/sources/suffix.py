@@ -3,11 +3,11 @@
 An accepted draft shows what an earlier answer held, so no match crosses from one party to another.
 """
 
-import mmap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
+from paradraft.kernels.cpu.resources import map_huge_pages
 from paradraft.speculation.interface import NO_DRAFT, Draft, DraftInput, DraftSource
 from paradraft.speculation.recording import Ended
 from paradraft.speculation.sources.lookup import MAX_MATCH, chance_after
@@ -115,4 +115,4 @@ class SuffixIndex:
 
 def _blank(size: int) -> memoryview:
     """Zeros that take memory and time only once they are written."""
-    return memoryview(mmap.mmap(-1, 8 * size)).cast("q")
+    return memoryview(map_huge_pages(8 * size)).cast("q")
