@@ -173,11 +173,13 @@ def test_after_a_stall_drafting_is_back_within_a_few_steps_each_time(seconds):
 
 def test_rounds_wait_out_a_dip_in_the_load_but_not_for_long():
     simulation = Simulation()
-    simulation.run(32, seconds=10)
+    simulation.run(32, seconds=20)
+    assert not simulation.policy.wants_states
     plans = []
     for _ in range(12):
         simulation.step(Load(1, 1, 0))
         plans.append(simulation.policy.pause_reason)
+        assert simulation.policy.wants_states
     assert plans == ["load"] * 8 + [None] * 4
 
 

@@ -192,3 +192,26 @@ def test_a_prompt_that_needs_most_blocks_gets_them_although_short_ones_keep_comi
         model.scheduler.add(new_sequence(number, [3 + number] * 5, 20))
         model.step()
     assert long.finish_reason
+
+
+def test_nor_does_one_wait_for_ever_for_a_place_among_the_sequences():
+    model = Model(Capacity(400), max_sequences=2)
+    for number in range(60):
+        model.scheduler.add(new_sequence(number, [3 + number] * 25, 3))
+        if number == 2:
+            model.scheduler.add(long := new_sequence("long", [2] * 100, 1, priority=9))
+    while not long.finish_reason:
+        model.step(prompt_rows=10)
+    assert len(model.scheduler.waiting) > 30
+
+
+@pytest.mark.parametrize(("capacity", "window"), [*SMALL_CACHES, (Capacity(400), 0)])
+@pytest.mark.parametrize("later_length", [5, 90])
+def test_prompts_that_come_together_read_what_they_share_about_once(capacity, window, later_length):
+    model, shared, num_steps = Model(capacity, window), [*range(2, 2002)], 1
+    model.scheduler.add(new_sequence(0, [*shared, *[1] * 50], 1))
+    model.step(prompt_rows=100)
+    model.scheduler.add(new_sequence(1, [*shared, *[0] * later_length], 1))
+    while model.step(prompt_rows=100):
+        num_steps += 1
+    assert num_steps <= 26

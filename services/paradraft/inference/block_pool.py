@@ -108,6 +108,13 @@ class BlockPool:
         """Leading tokens that it would not have to compute."""
         return self._find_start(text, len(self._match_blocks(text)))
 
+    def is_overtaken(self, text: CachedText) -> bool:
+        """If it would get further by being admitted again."""
+        index = text.num_computed // BLOCK_SIZE
+        has_next = index < text.num_skippable // BLOCK_SIZE
+        is_found = has_next and self._blocks.find(text.hash_of(index)) is not None
+        return is_found and self.count_cached(text) > text.num_computed
+
     def _match_blocks(self, text: CachedText) -> list[int]:
         matched = []
         for index in range(text.num_skippable // BLOCK_SIZE):

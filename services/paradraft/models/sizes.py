@@ -86,7 +86,7 @@ class ModelSize:
                 VALUE_BYTES * tables + (self.num_weights - tables) * _read_bits(self._config) // 8
             )
 
-    def kv_bytes(self, num_tokens: int, num_gpus: int = 1) -> int:
+    def kv_bytes(self, num_tokens: int, num_gpus: int = 1, value_bytes: int = VALUE_BYTES) -> int:
         """Of one sequence, on each GPU. Heads that are too few to share out are repeated."""
         of_keys = sum(
             one.head_dim
@@ -95,7 +95,7 @@ class ModelSize:
             for one in self._spec.list_caches()
         )
         of_states = sum(one.key_dim * one.value_width for one in self._spec.recurrents)
-        return 2 * VALUE_BYTES * of_keys + 4 * of_states // num_gpus
+        return 2 * value_bytes * of_keys + 4 * of_states // num_gpus
 
 
 def _sketch(model: ModelSource) -> ModelSpec:

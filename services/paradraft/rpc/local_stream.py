@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, closing, suppress
+from contextlib import ExitStack, aclosing, closing, suppress
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -31,7 +31,7 @@ from paradraft.rpc.verifier_pb2 import GenerateRequest, GenerateResponse, Shortc
 
 log = logging.getLogger(__name__)
 
-MAX_STREAMS = 64  # of one caller, since each takes two file descriptors. The rest go by gRPC
+MAX_STREAMS = 64  # of one caller, since each takes file descriptors. The rest go by gRPC
 BACKLOG = 1024
 REQUEST_SECONDS = 10.0
 
@@ -106,8 +106,9 @@ class StreamServer:
             self._connections.remove(writer)
 
     async def _answer(self, request: GenerateRequest, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(OSError), closing(_Outlet(writer)) as outlet:
+        with closing(writer), ExitStack() as parts:
             try:
+                outlet = parts.enter_context(closing(_Outlet(writer)))
                 async with aclosing(self._generate(request, outlet.send)) as responses:
                     async for response in responses:
                         writer.write(frame(response.SerializeToString()))

@@ -30,7 +30,6 @@ from paradraft.models.gguf.finding import is_gguf
 from paradraft.models.hub import BUNDLED, BUNDLED_FOLDER, is_downloaded
 from paradraft.models.relatives import list_siblings
 from paradraft.models.sizes import (
-    VALUE_BYTES,
     ModelSize,
     count_held_bytes,
     count_step_bytes,
@@ -121,9 +120,9 @@ def _why_no_room(settings: Settings, model: ModelSource, small: ModelSource) -> 
     config = settings.narrow(EngineConfig)
     weights = count_held_bytes(model, config.quantization)
     weights += count_held_bytes(small, choose_rounding(small, model))
-    sequence = ModelSize(model).kv_bytes(config.max_model_len or model.dimensions.max_positions)
     dtype = model.served_spec(config.quantization, None, config.kv_cache_dtype).cache_dtype
-    sequence = sequence // VALUE_BYTES * CACHE_BYTES_PER_NUMBER[dtype]
+    length = config.max_model_len or model.dimensions.max_positions
+    sequence = ModelSize(model).kv_bytes(length, value_bytes=CACHE_BYTES_PER_NUMBER[dtype])
     cache = settings.narrow(EngineSettings).choose_cache_bytes(sequence)
     needed = settings.narrow(Placement).replicas * (weights + cache + WORKING_BYTES)
     if needed <= (free := count_free_bytes()):

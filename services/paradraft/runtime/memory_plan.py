@@ -203,7 +203,8 @@ def plan_vllm(
         plan.hold(device, "The model's weights", size.bytes_on_vllm // count)
         plan.hold(device, "The model's KV cache", cache_bytes)
         plan.hold(device, "The model's working memory", VLLM_WORKING_BYTES)
-    needed = size.kv_bytes(length, count)
+    is_narrow = settings.kv_cache_dtype.startswith(("fp8", "int8"))
+    needed = size.kv_bytes(length, count, 1 if is_narrow else VALUE_BYTES)
     plan.notes.append(f"The model has {size.num_weights:,} weights.")
     plan.notes.append(
         f"vLLM takes {share:.0%} of each of its GPUs. "

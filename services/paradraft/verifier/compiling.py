@@ -2,7 +2,9 @@
 
 import asyncio
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import lru_cache
 
 from paradraft.core.generation import Request
@@ -31,11 +33,18 @@ class CompileThreads:
         return thread.submit(self._compiler.compile, *texts)
 
 
-def _start_thread() -> ThreadPoolExecutor:
+@contextmanager
+def deep_stacks() -> Iterator[None]:
+    """For threads that start meanwhile, and may compile."""
     usual = threading.stack_size(COMPILE_STACK_BYTES)
     try:
-        executor = ThreadPoolExecutor(1, "grammar")
-        executor.submit(int).result()  # starts its thread
-        return executor
+        yield
     finally:
         threading.stack_size(usual)
+
+
+def _start_thread() -> ThreadPoolExecutor:
+    executor = ThreadPoolExecutor(1, "grammar")
+    with deep_stacks():
+        executor.submit(int).result()
+    return executor

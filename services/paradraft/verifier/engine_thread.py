@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from paradraft.core.durations import Durations
 from paradraft.core.errors import OverloadedError
 from paradraft.core.generation import MAX_OPEN_SEQUENCES, Output, Request
-from paradraft.verifier.compiling import CompileThreads
+from paradraft.verifier.compiling import CompileThreads, deep_stacks
 from paradraft.verifier.grammar import GrammarCompiler
 from paradraft.verifier.interface import Engine
 
@@ -36,7 +36,8 @@ class EngineThread:
         self._num_of_users = 0  # open requests, without a trainer's
         self._traffic_changed = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._thread.start()
+        with deep_stacks():  # a grammar whose lexer has broken is compiled again there
+            self._thread.start()
 
     @property
     def num_open(self) -> int:

@@ -94,7 +94,7 @@ class EngineSettings(Settings):
     max_token_gap_ms: int | None = setting(
         None,
         "in a stream, while others' prompts are read (default: six usual gaps)",
-        values.integer(1, 60_000),
+        values.integer(1, 10_000),
     )
     kv_cache_dtype: str = setting(
         "auto", "or float16 or int8_per_token_head, which change answers a little", metavar="TYPE"

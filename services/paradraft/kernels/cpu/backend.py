@@ -54,7 +54,7 @@ class CBackend:
         return rows.take_rows(table, ids.tolist() if isinstance(ids, Tensor) else ids)
 
     def take_in(self, states: Tensor) -> Tensor:
-        return rows.take_rows(states, range(states.shape[0]))
+        return rows.take_rows(states if states.is_cpu else states.cpu(), range(states.shape[0]))
 
     def put_rows(self, table: Tensor, places: Sequence[int], activations: Tensor) -> None:
         rows.put_rows(table, places, activations)

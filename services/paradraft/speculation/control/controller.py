@@ -40,7 +40,7 @@ class LengthController:
         self._reviews, self._verdict = Reviews(self._forecast), Verdict(0)
         self._last_budget = 0
         self._num_steps = self._num_probes = self._num_loaded_steps = 0
-        self._num_prepaid = 0  # probes of a sequence that was read for them
+        self._num_prepaid = MIN_OFFERS  # the first probes, or those of a sequence read for them
         self._plan, self._drafting_seconds = Plan(), 0.0
         self._seconds_per_draft = self._unpaid_seconds = 0.0
         self._plain_and_real_seconds = (0.0, 0.0)
@@ -61,16 +61,15 @@ class LengthController:
     def plan(self, load: Load, block_size: int) -> Plan:
         self._load, self._block_size = load, block_size
         self._verdict = self._reviews.consult(load, block_size, self._num_steps)
-        self._num_loaded_steps = (
-            self._num_loaded_steps + 1 if self._verdict.why_not == "load" else 0
-        )
+        is_loaded = self._verdict.why_not == "load" and not self._reviews.is_in_lull
+        self._num_loaded_steps = self._num_loaded_steps + 1 if is_loaded else 0
         self._rounds.follow_load(load.num_sequences)
         self._lookups.follow_load(load.num_sequences)
 
         round_length, is_probe, favoured = 0, False, self._verdict.round_length
-        is_due = self._probes.is_open or self._num_prepaid or not self._forecast.has_evidence
-        may_probe = self.wants_states and is_due
+        may_probe = self.wants_states and (self._probes.is_open or self._num_prepaid)
         if favoured and self._rounds.is_open:
+            self._num_prepaid = 0
             round_length = min(block_size, max(1, self._try_instead_of(favoured)))
         elif block_size and not favoured and may_probe:
             self._num_probes += 1  # of both extremes, since a short round may be far cheaper

@@ -18,7 +18,7 @@ MAX_SURPRISE = 2.0  # one stall says little about the next step
 CAUTION = 1.05  # on draft rows' cost. The sizes that look best are often those that are misjudged
 PRICED_ROWS = 1, 3  # of a draft. Most drafts that give up do so there
 FRESH_LESSONS, LESSON_INTERVAL = 16, 5  # of each size, so many count, and then one in so many
-SATURATING_ROWS = 32, 64
+SATURATING_ROWS = 192, 384
 LESSONS_AT_ONCE = 8  # a step evicts the code from the caches, so the first costs what the rest do
 
 _Terms = Mapping[int | str, float]
@@ -131,7 +131,7 @@ class StepCosts:
         if not load.has_prompts:
             return seconds
         plain, (few, many) = seconds(0), SATURATING_ROWS
-        price = (seconds(many) - seconds(few)) / (many - few)
+        price = max(0, seconds(many) - seconds(few)) / (many - few)
         return lambda num_draft_rows: plain + price * num_draft_rows
 
     def _terms(self, load: Load, num_draft_rows: int) -> _Terms:

@@ -39,6 +39,7 @@ class _Case(NamedTuple):
 
 class Reviews:
     def __init__(self, forecast: Forecast) -> None:
+        self.is_in_lull = False
         self._forecast = forecast
         self._verdicts: dict[_Case, Verdict] = {}
         self._refusal, self._last_refused, self._last_drafted = Verdict(0), -math.inf, 0
@@ -46,17 +47,18 @@ class Reviews:
     def consult(self, load: Load, block_size: int, step: int) -> Verdict:
         """A load dips between two requests, and catching up just for that would not pay."""
         verdict = self._find(load, block_size, step)
-        if not verdict.round_length:
+        is_soon = step - self._last_drafted > SHORT_PAUSE and step - self._last_refused <= LULL
+        self.is_in_lull = is_soon and bool(verdict.round_length)
+        if verdict.why_not:
             self._refusal, self._last_refused = verdict, step
-        elif step - self._last_drafted > SHORT_PAUSE and step - self._last_refused <= LULL:
-            return self._refusal
-        else:
+        elif not is_soon:
             self._last_drafted = step
-        return verdict
+        return self._refusal if self.is_in_lull else verdict
 
     def _find(self, load: Load, block_size: int, step: int) -> Verdict:
         if not (block_size and self._forecast.has_evidence):
-            return Verdict(block_size if load.num_sequences <= MAX_LOAD_ON_TRUST else 0)
+            is_trusted = not block_size or load.num_sequences <= MAX_LOAD_ON_TRUST
+            return Verdict(block_size) if is_trusted else Verdict(0, "load")
         case = _Case(load.num_sequences, load.num_drafting, load.has_prompts, block_size)
         if (old := self._verdicts.get(case)) and self._holds(old, step):
             return old

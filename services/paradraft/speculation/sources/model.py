@@ -57,7 +57,7 @@ class ModelDrafts:
         self, targets: Sequence[DraftInput], spec: DrafterSpec, plan: Plan, *, is_alone: bool
     ) -> Round:
         """A backlog travels beside the next step, if it can and would hold up others."""
-        if not (is_alone or plan.is_probe):
+        if not (is_alone or plan.is_probe or self.drafter.reads_beside):
             targets = [one for one in targets if self._repays_backlog(one, spec, plan)]
         began = time.perf_counter()
         self.drafter.await_backlog()

@@ -14,7 +14,7 @@ from paradraft.verifier.native.pace import Allowance
 from paradraft.verifier.native.sequence import SequenceState
 from paradraft.verifier.stats import EngineStats
 
-MAX_PASSED_OVER = 3  # steps in a row that read other prompts, and not the oldest
+MAX_PASSED_OVER = 3  # steps in which others pass the oldest prompt, before it has a turn
 
 
 class Scheduler:
@@ -45,8 +45,9 @@ class Scheduler:
         self._make_room()
         decoding = [one for one in self.running if one.num_uncomputed == 1][: self._max_rows]
         chunks = [Chunk(one, one.num_computed, len(one.tokens), one.draft) for one in decoding]
-        if self.waiting or len(chunks) < len(self.running):
-            self._add_prompts(chunks, allow)
+        may_admit = self.waiting and len(self.running) < self.max_sequences
+        if may_admit or any(one.num_uncomputed > 1 for one in self.running):
+            self._add_prompts(chunks, allow(chunks))
         return self._fit_drafts(chunks) if any(one.draft.tokens for one in decoding) else chunks
 
     def remove(self, sequence: SequenceState) -> None:
@@ -71,19 +72,10 @@ class Scheduler:
             else:
                 self.preempt(self.running[-1])
 
-    def _add_prompts(
-        self, chunks: list[Chunk], allow: Callable[[Sequence[Chunk]], Allowance]
-    ) -> None:
-        prompts = [one for one in self.running if one.num_uncomputed > 1]
-        if len(self.running) < self.max_sequences:
-            prompts += self.waiting
-        if not prompts:
-            return
-        oldest, first = min(prompts, key=attrgetter("arrival")), len(chunks)
-        prompts.sort(key=_urgency)
-        if self._num_passed_over >= MAX_PASSED_OVER:
-            prompts.sort(key=lambda one: one is not oldest)
-        room, allowance, self._has_room = self._max_rows - len(chunks), allow(chunks), True
+    def _add_prompts(self, chunks: list[Chunk], allowance: Allowance) -> None:
+        oldest, prompts = self._order_prompts()
+        was_waiting, num_waiting, first = not oldest.blocks, len(self.waiting), len(chunks)
+        room, self._has_room = self._max_rows - len(chunks), True
         for sequence in prompts:
             if not (room and allowance.count_rows(sequence.num_computed)):
                 break
@@ -91,13 +83,27 @@ class Scheduler:
             if sequence.blocks or (self._has_room and self._admit(sequence)):
                 start = sequence.num_computed
                 num_rows = max(1, min(room, sequence.num_uncomputed, allowance.count_rows(start)))
-                chunks.append(Chunk(sequence, start, self._pool.limit(sequence, start + num_rows)))
-                room -= chunks[-1].num_rows
+                end = self._pool.limit(sequence, start + num_rows)
+                chunks.append(Chunk(sequence, start, end))
                 allowance.spend(chunks[-1])
+                room = room - (end - start) if end == len(sequence.tokens) else 0
         if any(chunk.sequence is oldest for chunk in chunks[first:]):
             self._num_passed_over = 0
-        elif chunks[first:]:
-            self._num_passed_over += 1
+        else:
+            self._num_passed_over += len(self.waiting) < num_waiting if was_waiting else 1
+
+    def _order_prompts(self) -> tuple[SequenceState, list[SequenceState]]:
+        """With the oldest. One starts again if another has meanwhile read further in its text."""
+        for sequence in [one for one in self.running if one.num_uncomputed > 1]:
+            if self._pool.is_overtaken(sequence):
+                self.remove(sequence)
+                self._queue(sequence)
+        prompts = [*(one for one in self.running if one.num_uncomputed > 1), *self.waiting]
+        oldest = min(prompts, key=attrgetter("arrival"))
+        prompts.sort(key=_urgency)
+        if self._num_passed_over >= MAX_PASSED_OVER:
+            prompts.sort(key=lambda one: one is not oldest)
+        return oldest, prompts
 
     def _admit(self, sequence: SequenceState) -> bool:
         self._has_room = len(self.running) < self.max_sequences and self._pool.admit(sequence)

@@ -159,9 +159,9 @@ class SequenceTracker:
             accepted[kind] += num_accepted
             if draft.tokens:
                 self.stats.count_draft(draft, num_accepted)
-        load = Load(len(decoding), len(decoding), fmean([one.start for one, _ in decoding]))
+        has_others, context = len(decoding) < len(batch), fmean([one.start for one, _ in decoding])
+        load = Load(len(decoding), len(decoding), context, has_others)
         model, lookup = (Tally(rows[source], accepted[source]) for source in ("model", "lookup"))
-        has_others = len(decoding) < len(batch)
         self.driver.observe(Step(load, model, lookup, None if has_others else seconds))
 
     def _keep_states(self, batch: Sequence[tuple[Stepped, _Sequence]], states: Tensor) -> None:
