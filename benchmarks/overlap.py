@@ -91,7 +91,7 @@ class Side:
         self.drafter = load_drafter(args.drafter, model, open_backend(hardware))
         patch.object(backend, "working", partial(_in_turn, backend.working)).start()
 
-    def begin(self, drafter: Drafter, own_prompts: Sequence[list[int]]) -> None:
+    def begin(self, drafter: Drafter | None, own_prompts: Sequence[list[int]]) -> None:
         """Until the verifier and the drafter have read every prompt."""
         self.engine.driver.install(drafter, use_lookup=False, fixed_length=args.drafts)
         for prompt in own_prompts:
@@ -99,7 +99,9 @@ class Side:
                 next(ids), Request(prompt=prompt, max_tokens=args.tokens, ignore_eos=True)
             )
         scheduler = self.engine.scheduler
-        while scheduler.waiting or not all(one.draft.tokens for one in scheduler.running):
+        while scheduler.has_prompts or (
+            drafter and not all(one.draft.tokens for one in scheduler.running)
+        ):
             self.engine.step(len)
 
     def finish(self) -> None:
@@ -123,9 +125,11 @@ def measure_speed(*sides: Side, ahead: Ahead | None = None) -> float:
 
 first, second = Side(), Side()
 for users in args.users:
-    speeds, ahead = [], Ahead(first.drafter, second.drafter)
+    speeds, plain, ahead = [], [], Ahead(first.drafter, second.drafter)
     for turn in range(args.turns):
         batch = prompts[turn * users :][:users]
+        first.begin(None, batch)
+        plain.append(measure_speed(first))
         first.begin(first.drafter, batch)
         in_turn = measure_speed(first)
         if users == 1:
@@ -137,4 +141,7 @@ for users in args.users:
             speeds.append((in_turn, measure_speed(first, second)))
     way = f"ahead, right in {ahead.num_hits / ahead.num_rounds:.0%}" if users == 1 else "halves"
     usual, ratio = median(one for one, _ in speeds), median(new / old for old, new in speeds)
-    print(f"{users} users: {usual:.1f} tokens a second in turn; {way}: {ratio:.2f}x", flush=True)
+    print(
+        f"{users} users: plain {median(plain):.1f}, in turn {usual:.1f}; {way}: {ratio:.2f}x",
+        flush=True,
+    )

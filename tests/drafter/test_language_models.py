@@ -153,11 +153,12 @@ def test_only_the_same_salt_finds_a_cached_prefix(tiny_model, small, salt, num_r
 
 
 def test_a_long_prompt_is_read_over_several_rounds(tiny_model, small, monkeypatch):
-    monkeypatch.setattr(speed.Speed, "rows_in_a_turn", 50)
+    monkeypatch.setattr(speed.Speed, "rows_within", lambda _, seconds: 200 * seconds)
     drafter, text = load(small, tiny_model), random_tokens(random.Random(0), 130)
-    drafts = [drafter.draft([ask(text[:128])]), drafter.draft([ask(text[:129], 127)])]
+    drafter._speed.turn_seconds, hurried = 0.25, ask(text[:129], 127, turn_seconds=0.2)
+    drafts = [drafter.draft([ask(text[:128])]), drafter.draft([hurried])]
     assert [draft.tokens for [draft] in drafts] == [(), ()]
-    assert list(map(len, drafter.passes)) == [50, 50]
+    assert list(map(len, drafter.passes)) == [50, 40]
     assert_is_the_references(*drafter.draft([ask(text, 128)]), text, load_reference(small))
 
 

@@ -294,3 +294,14 @@ def test_beside_others_a_prompt_is_handed_over_only_if_its_answer_can_repay_that
     )
     rounds.run([target], drafter.spec, Plan(0, 2, reading_per_token=1e-3), is_alone=False)
     assert bool(drafter.contexts) == is_read
+
+
+def test_beside_others_a_long_backlog_goes_a_turns_worth_at_a_time():
+    drafter = ScriptedDrafter(lambda *_: [])
+    rounds = ModelDrafts(drafter, 100)
+    rounds._row_seconds = 1e-4
+    target = DraftInput(
+        0, [1] * 900, Sampling(), True, 2, lambda a, b: StateRows.of(torch.zeros(b - a, 2, 1))
+    )
+    rounds.run([target], drafter.spec, Plan(0, 2, turn_seconds=0.03), is_alone=False)
+    assert [len(context.states) for context in drafter.contexts[0]] == [300]

@@ -201,6 +201,7 @@ def _read_request(sequence: drafter_pb2.DraftRequest.Sequence, context: Context)
         sequence.wants_distributions,
         sequence.give_up_below,
         sequence.reading_allowance if sequence.HasField("reading_allowance") else math.inf,
+        sequence.turn_seconds or math.inf,
     )
 
 

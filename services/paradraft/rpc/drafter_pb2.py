@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from paradraft.rpc import sampling_pb2 as paradraft_dot_rpc_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bparadraft/rpc/drafter.proto\x12\x14paradraft.drafter.v1\x1a\x1cparadraft/rpc/sampling.proto\"\x98\x01\n\x10HandshakeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x02 \x01(\t\x12\x1a\n\x12layers_fingerprint\x18\x04 \x01(\t\x12\x13\n\x0blink_device\x18\x03 \x01(\t\x12\x11\n\tlink_port\x18\x05 \x01(\r\x12\x16\n\x0elink_transfers\x18\x06 \x01(\x04\"\x9a\x02\n\x11HandshakeResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12\x12\n\ntap_layers\x18\x02 \x03(\r\x12\x15\n\rextra_seconds\x18\x0e \x01(\x02\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x13\n\x0bmax_context\x18\x04 \x01(\r\x12\x14\n\x0cshortcut_key\x18\x0c \x01(\t\x12\x11\n\tlink_port\x18\x06 \x01(\r\x12\x13\n\x0bwhy_no_link\x18\x07 \x01(\t\x12\x12\n\nkeeps_link\x18\r \x01(\x08\x12\x0e\n\x06\x64\x65vice\x18\x0f \x01(\t\x12\x0e\n\x06source\x18\x08 \x01(\t\x12\x0f\n\x07version\x18\t \x01(\x04\x12\x0b\n\x03pid\x18\n \x01(\r\x12\x0c\n\x04node\x18\x0b \x01(\tJ\x04\x08\x05\x10\x06\"{\n\x07\x43ontext\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06states\x18\x03 \x01(\x0c\x12\x13\n\x0bnext_tokens\x18\x04 \x03(\r\x12\x13\n\x0b\x66irst_token\x18\x05 \x01(\r\x12\x12\n\ncache_salt\x18\x06 \x01(\t\"O\n\rExtendRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12/\n\x08\x63ontexts\x18\x02 \x03(\x0b\x32\x1d.paradraft.drafter.v1.Context\"\x10\n\x0e\x45xtendResponse\"\x95\x03\n\x0c\x44raftRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12\r\n\x05round\x18\x02 \x01(\x04\x12>\n\tsequences\x18\x03 \x03(\x0b\x32+.paradraft.drafter.v1.DraftRequest.Sequence\x12\x39\n\rshared_memory\x18\x04 \x01(\x0b\x32\".paradraft.drafter.v1.SharedMemory\x1a\xeb\x01\n\x08Sequence\x12.\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x1d.paradraft.drafter.v1.Context\x12\x12\n\nnum_tokens\x18\x02 \x01(\r\x12\x31\n\x08sampling\x18\x03 \x01(\x0b\x32\x1f.paradraft.sampling.v1.Sampling\x12\x1b\n\x13wants_distributions\x18\x04 \x01(\x08\x12\x15\n\rgive_up_below\x18\x05 \x01(\x02\x12\x1e\n\x11reading_allowance\x18\x06 \x01(\x02H\x00\x88\x01\x01\x42\x14\n\x12_reading_allowance\"\x99\x01\n\x0cSharedMemory\x12\x11\n\tnum_bytes\x18\x01 \x01(\x04\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x12\n\nallocation\x18\x04 \x01(\x0c\x12\x0e\n\x06offset\x18\x05 \x01(\x04\x12\x0f\n\x07\x63ounter\x18\x06 \x01(\x0c\x12\x16\n\x0e\x63ounter_offset\x18\x07 \x01(\x04\x12\r\n\x05\x65vent\x18\x08 \x01(\x0c\"\xb6\x02\n\rDraftResponse\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x39\n\x06\x64rafts\x18\x02 \x03(\x0b\x32).paradraft.drafter.v1.DraftResponse.Draft\x12\x14\n\x0cpass_seconds\x18\x03 \x01(\x02\x12\x17\n\x0freading_seconds\x18\x04 \x01(\x02\x1a\x35\n\x0c\x44istribution\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x15\n\rprobabilities\x18\x02 \x03(\x02\x1au\n\x05\x44raft\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x13\n\x0b\x63onfidences\x18\x02 \x03(\x02\x12G\n\rdistributions\x18\x03 \x03(\x0b\x32\x30.paradraft.drafter.v1.DraftResponse.Distribution\"4\n\x0eReleaseRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12\x13\n\x0bsequence_id\x18\x02 \x01(\x04\"\x11\n\x0fReleaseResponse\"x\n\x0bLoadRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0e\n\x06layers\x18\x03 \x03(\r\x12\x38\n\x08greeting\x18\x04 \x01(\x0b\x32&.paradraft.drafter.v1.HandshakeRequest\"\x0e\n\x0cLoadResponse\"\r\n\x0bPingRequest\"\x0e\n\x0cPingResponse2\x84\x04\n\x07\x44rafter\x12\\\n\tHandshake\x12&.paradraft.drafter.v1.HandshakeRequest\x1a\'.paradraft.drafter.v1.HandshakeResponse\x12S\n\x06\x45xtend\x12#.paradraft.drafter.v1.ExtendRequest\x1a$.paradraft.drafter.v1.ExtendResponse\x12P\n\x05\x44raft\x12\".paradraft.drafter.v1.DraftRequest\x1a#.paradraft.drafter.v1.DraftResponse\x12V\n\x07Release\x12$.paradraft.drafter.v1.ReleaseRequest\x1a%.paradraft.drafter.v1.ReleaseResponse\x12M\n\x04Load\x12!.paradraft.drafter.v1.LoadRequest\x1a\".paradraft.drafter.v1.LoadResponse\x12M\n\x04Ping\x12!.paradraft.drafter.v1.PingRequest\x1a\".paradraft.drafter.v1.PingResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bparadraft/rpc/drafter.proto\x12\x14paradraft.drafter.v1\x1a\x1cparadraft/rpc/sampling.proto\"\x98\x01\n\x10HandshakeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x02 \x01(\t\x12\x1a\n\x12layers_fingerprint\x18\x04 \x01(\t\x12\x13\n\x0blink_device\x18\x03 \x01(\t\x12\x11\n\tlink_port\x18\x05 \x01(\r\x12\x16\n\x0elink_transfers\x18\x06 \x01(\x04\"\x9a\x02\n\x11HandshakeResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12\x12\n\ntap_layers\x18\x02 \x03(\r\x12\x15\n\rextra_seconds\x18\x0e \x01(\x02\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x13\n\x0bmax_context\x18\x04 \x01(\r\x12\x14\n\x0cshortcut_key\x18\x0c \x01(\t\x12\x11\n\tlink_port\x18\x06 \x01(\r\x12\x13\n\x0bwhy_no_link\x18\x07 \x01(\t\x12\x12\n\nkeeps_link\x18\r \x01(\x08\x12\x0e\n\x06\x64\x65vice\x18\x0f \x01(\t\x12\x0e\n\x06source\x18\x08 \x01(\t\x12\x0f\n\x07version\x18\t \x01(\x04\x12\x0b\n\x03pid\x18\n \x01(\r\x12\x0c\n\x04node\x18\x0b \x01(\tJ\x04\x08\x05\x10\x06\"{\n\x07\x43ontext\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06states\x18\x03 \x01(\x0c\x12\x13\n\x0bnext_tokens\x18\x04 \x03(\r\x12\x13\n\x0b\x66irst_token\x18\x05 \x01(\r\x12\x12\n\ncache_salt\x18\x06 \x01(\t\"O\n\rExtendRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12/\n\x08\x63ontexts\x18\x02 \x03(\x0b\x32\x1d.paradraft.drafter.v1.Context\"\x10\n\x0e\x45xtendResponse\"\xab\x03\n\x0c\x44raftRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12\r\n\x05round\x18\x02 \x01(\x04\x12>\n\tsequences\x18\x03 \x03(\x0b\x32+.paradraft.drafter.v1.DraftRequest.Sequence\x12\x39\n\rshared_memory\x18\x04 \x01(\x0b\x32\".paradraft.drafter.v1.SharedMemory\x1a\x81\x02\n\x08Sequence\x12.\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x1d.paradraft.drafter.v1.Context\x12\x12\n\nnum_tokens\x18\x02 \x01(\r\x12\x31\n\x08sampling\x18\x03 \x01(\x0b\x32\x1f.paradraft.sampling.v1.Sampling\x12\x1b\n\x13wants_distributions\x18\x04 \x01(\x08\x12\x15\n\rgive_up_below\x18\x05 \x01(\x02\x12\x1e\n\x11reading_allowance\x18\x06 \x01(\x02H\x00\x88\x01\x01\x12\x14\n\x0cturn_seconds\x18\x07 \x01(\x02\x42\x14\n\x12_reading_allowance\"\x99\x01\n\x0cSharedMemory\x12\x11\n\tnum_bytes\x18\x01 \x01(\x04\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x12\n\nallocation\x18\x04 \x01(\x0c\x12\x0e\n\x06offset\x18\x05 \x01(\x04\x12\x0f\n\x07\x63ounter\x18\x06 \x01(\x0c\x12\x16\n\x0e\x63ounter_offset\x18\x07 \x01(\x04\x12\r\n\x05\x65vent\x18\x08 \x01(\x0c\"\xb6\x02\n\rDraftResponse\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x39\n\x06\x64rafts\x18\x02 \x03(\x0b\x32).paradraft.drafter.v1.DraftResponse.Draft\x12\x14\n\x0cpass_seconds\x18\x03 \x01(\x02\x12\x17\n\x0freading_seconds\x18\x04 \x01(\x02\x1a\x35\n\x0c\x44istribution\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x15\n\rprobabilities\x18\x02 \x03(\x02\x1au\n\x05\x44raft\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x13\n\x0b\x63onfidences\x18\x02 \x03(\x02\x12G\n\rdistributions\x18\x03 \x03(\x0b\x32\x30.paradraft.drafter.v1.DraftResponse.Distribution\"4\n\x0eReleaseRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12\x13\n\x0bsequence_id\x18\x02 \x01(\x04\"\x11\n\x0fReleaseResponse\"x\n\x0bLoadRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0e\n\x06layers\x18\x03 \x03(\r\x12\x38\n\x08greeting\x18\x04 \x01(\x0b\x32&.paradraft.drafter.v1.HandshakeRequest\"\x0e\n\x0cLoadResponse\"\r\n\x0bPingRequest\"\x0e\n\x0cPingResponse2\x84\x04\n\x07\x44rafter\x12\\\n\tHandshake\x12&.paradraft.drafter.v1.HandshakeRequest\x1a\'.paradraft.drafter.v1.HandshakeResponse\x12S\n\x06\x45xtend\x12#.paradraft.drafter.v1.ExtendRequest\x1a$.paradraft.drafter.v1.ExtendResponse\x12P\n\x05\x44raft\x12\".paradraft.drafter.v1.DraftRequest\x1a#.paradraft.drafter.v1.DraftResponse\x12V\n\x07Release\x12$.paradraft.drafter.v1.ReleaseRequest\x1a%.paradraft.drafter.v1.ReleaseResponse\x12M\n\x04Load\x12!.paradraft.drafter.v1.LoadRequest\x1a\".paradraft.drafter.v1.LoadResponse\x12M\n\x04Ping\x12!.paradraft.drafter.v1.PingRequest\x1a\".paradraft.drafter.v1.PingResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,29 +43,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXTENDRESPONSE']._serialized_start=729
   _globals['_EXTENDRESPONSE']._serialized_end=745
   _globals['_DRAFTREQUEST']._serialized_start=748
-  _globals['_DRAFTREQUEST']._serialized_end=1153
+  _globals['_DRAFTREQUEST']._serialized_end=1175
   _globals['_DRAFTREQUEST_SEQUENCE']._serialized_start=918
-  _globals['_DRAFTREQUEST_SEQUENCE']._serialized_end=1153
-  _globals['_SHAREDMEMORY']._serialized_start=1156
-  _globals['_SHAREDMEMORY']._serialized_end=1309
-  _globals['_DRAFTRESPONSE']._serialized_start=1312
-  _globals['_DRAFTRESPONSE']._serialized_end=1622
-  _globals['_DRAFTRESPONSE_DISTRIBUTION']._serialized_start=1450
-  _globals['_DRAFTRESPONSE_DISTRIBUTION']._serialized_end=1503
-  _globals['_DRAFTRESPONSE_DRAFT']._serialized_start=1505
-  _globals['_DRAFTRESPONSE_DRAFT']._serialized_end=1622
-  _globals['_RELEASEREQUEST']._serialized_start=1624
-  _globals['_RELEASEREQUEST']._serialized_end=1676
-  _globals['_RELEASERESPONSE']._serialized_start=1678
-  _globals['_RELEASERESPONSE']._serialized_end=1695
-  _globals['_LOADREQUEST']._serialized_start=1697
-  _globals['_LOADREQUEST']._serialized_end=1817
-  _globals['_LOADRESPONSE']._serialized_start=1819
-  _globals['_LOADRESPONSE']._serialized_end=1833
-  _globals['_PINGREQUEST']._serialized_start=1835
-  _globals['_PINGREQUEST']._serialized_end=1848
-  _globals['_PINGRESPONSE']._serialized_start=1850
-  _globals['_PINGRESPONSE']._serialized_end=1864
-  _globals['_DRAFTER']._serialized_start=1867
-  _globals['_DRAFTER']._serialized_end=2383
+  _globals['_DRAFTREQUEST_SEQUENCE']._serialized_end=1175
+  _globals['_SHAREDMEMORY']._serialized_start=1178
+  _globals['_SHAREDMEMORY']._serialized_end=1331
+  _globals['_DRAFTRESPONSE']._serialized_start=1334
+  _globals['_DRAFTRESPONSE']._serialized_end=1644
+  _globals['_DRAFTRESPONSE_DISTRIBUTION']._serialized_start=1472
+  _globals['_DRAFTRESPONSE_DISTRIBUTION']._serialized_end=1525
+  _globals['_DRAFTRESPONSE_DRAFT']._serialized_start=1527
+  _globals['_DRAFTRESPONSE_DRAFT']._serialized_end=1644
+  _globals['_RELEASEREQUEST']._serialized_start=1646
+  _globals['_RELEASEREQUEST']._serialized_end=1698
+  _globals['_RELEASERESPONSE']._serialized_start=1700
+  _globals['_RELEASERESPONSE']._serialized_end=1717
+  _globals['_LOADREQUEST']._serialized_start=1719
+  _globals['_LOADREQUEST']._serialized_end=1839
+  _globals['_LOADRESPONSE']._serialized_start=1841
+  _globals['_LOADRESPONSE']._serialized_end=1855
+  _globals['_PINGREQUEST']._serialized_start=1857
+  _globals['_PINGREQUEST']._serialized_end=1870
+  _globals['_PINGRESPONSE']._serialized_start=1872
+  _globals['_PINGRESPONSE']._serialized_end=1886
+  _globals['_DRAFTER']._serialized_start=1889
+  _globals['_DRAFTER']._serialized_end=2405
 # @@protoc_insertion_point(module_scope)

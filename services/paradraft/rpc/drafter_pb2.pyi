@@ -194,12 +194,15 @@ class DraftRequest(google.protobuf.message.Message):
         WANTS_DISTRIBUTIONS_FIELD_NUMBER: builtins.int
         GIVE_UP_BELOW_FIELD_NUMBER: builtins.int
         READING_ALLOWANCE_FIELD_NUMBER: builtins.int
+        TURN_SECONDS_FIELD_NUMBER: builtins.int
         num_tokens: builtins.int
         wants_distributions: builtins.bool
         give_up_below: builtins.float
         """the draft may end once the product of its confidences is less"""
         reading_allowance: builtins.float
         """What reading this sequence's unread tokens is worth, over all rounds. No limit if unset."""
+        turn_seconds: builtins.float
+        """that reading may take in this round. 0 leaves that to the drafter"""
         @property
         def context(self) -> global___Context:
             """its last token is the anchor"""
@@ -217,9 +220,10 @@ class DraftRequest(google.protobuf.message.Message):
             wants_distributions: builtins.bool = ...,
             give_up_below: builtins.float = ...,
             reading_allowance: builtins.float | None = ...,
+            turn_seconds: builtins.float = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["_reading_allowance", b"_reading_allowance", "context", b"context", "reading_allowance", b"reading_allowance", "sampling", b"sampling"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["_reading_allowance", b"_reading_allowance", "context", b"context", "give_up_below", b"give_up_below", "num_tokens", b"num_tokens", "reading_allowance", b"reading_allowance", "sampling", b"sampling", "wants_distributions", b"wants_distributions"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["_reading_allowance", b"_reading_allowance", "context", b"context", "give_up_below", b"give_up_below", "num_tokens", b"num_tokens", "reading_allowance", b"reading_allowance", "sampling", b"sampling", "turn_seconds", b"turn_seconds", "wants_distributions", b"wants_distributions"]) -> None: ...
         def WhichOneof(self, oneof_group: typing.Literal["_reading_allowance", b"_reading_allowance"]) -> typing.Literal["reading_allowance"] | None: ...
 
     EPOCH_FIELD_NUMBER: builtins.int

@@ -127,6 +127,7 @@ class DraftRequest(NamedTuple):
     wants_distributions: bool = False
     give_up_below: float = 0  # the draft may end once the product of its confidences is less
     reading_allowance: float = math.inf  # seconds that catching up on its tokens is worth
+    turn_seconds: float = math.inf  # that it may take in this round
 
 
 class Drafter(Protocol):

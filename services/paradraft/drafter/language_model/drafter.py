@@ -1,6 +1,7 @@
 """It taps no layer, so it reads the text itself: a turn's worth a round, until it has caught up."""
 
 import logging
+import math
 import secrets
 import time
 from collections.abc import Sequence
@@ -114,7 +115,8 @@ class ModelDrafter:
     def _catch_up(self, chains: list[Chain], busy: set[int]) -> list[Chain]:
         """Those that can draft now, and no more of them than a turn can run."""
         ready: list[Chain] = []
-        rows_to_read = rows_to_draft = self._speed.rows_in_a_turn
+        seconds = min((chain.request.turn_seconds for chain in chains), default=math.inf)
+        rows_to_read, rows_to_draft = map(self._speed.rows_in_a_turn, (seconds, math.inf))
         for chain in chains:
             reading, worth = chain.reading, self._speed.rows_within(chain.request.reading_allowance)
             has_turn = rows_to_read or reading.num_uncomputed <= FEW_ROWS

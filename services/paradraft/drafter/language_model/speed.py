@@ -1,5 +1,7 @@
 """What the drafter's passes take, and how much work one round may therefore do."""
 
+import math
+
 from paradraft.kernels.backend import BLOCK_SIZE
 
 PASSES_IN_A_TURN, MIN_TURN_SECONDS = 16, 0.25  # of reading, and again of drafting
@@ -14,9 +16,8 @@ class Speed:
         self._pass_seconds, self._row_seconds = pass_seconds, row_seconds
         self.turn_seconds = max(MIN_TURN_SECONDS, PASSES_IN_A_TURN * pass_seconds)
 
-    @property
-    def rows_in_a_turn(self) -> int:
-        return max(MIN_ROWS, int(self.rows_within(self.turn_seconds)))
+    def rows_in_a_turn(self, at_most_seconds: float = math.inf) -> int:
+        return max(MIN_ROWS, int(self.rows_within(min(self.turn_seconds, at_most_seconds))))
 
     @property
     def row_price(self) -> float:
@@ -29,7 +30,7 @@ class Speed:
     def observe(self, num_rows: int, seconds: float) -> None:
         if num_rows == 1:
             self._pass_seconds = _follow(self._pass_seconds, seconds)
-        elif num_rows >= min(BLOCK_SIZE, self.rows_in_a_turn):
+        elif num_rows >= min(BLOCK_SIZE, self.rows_in_a_turn()):
             self._row_seconds = _follow(self._row_seconds, seconds / num_rows)
 
 

@@ -21,6 +21,7 @@ PASSES_FOR_A_ROW = 2  # at the margin, every other draft turns out too unsure to
 MAX_PRICED_SPEED_UP = 2.5  # more comes from copying, and says nothing of the next request
 PASS_MEMORY = 0.9  # a round
 READING_SHARE = 0.25  # of the plain time of the tokens to come, unless drafts should save less
+STEPS_IN_A_TURN = 2
 INSTALMENT = 1 / 64  # of a prompt's reading, a step: it pays off over the whole answer
 SURE_LOOKUP = 0.71  # a match of five tokens
 CROWDING = 0.2  # a sequence that ends early leaves a smaller batch, whose tokens cost more
@@ -161,6 +162,7 @@ class LengthController:
         return plan._replace(
             give_up_below=min(max(MIN_GIVE_UP_BELOW, price), MAX_GIVE_UP_BELOW),
             reading_per_token=share * plain / self._load.num_sequences,
+            turn_seconds=STEPS_IN_A_TURN * plain if self._load.num_sequences > 1 else math.inf,
         )
 
     def _try_instead_of(self, usual: int) -> int:

@@ -160,7 +160,9 @@ class RemoteDrafter:
         message = drafter_pb2.DraftRequest(epoch=self._epoch, round=self._round)
         states = self._route.send_states([one.context for one in requests], is_backlog=False)
         for request, own in zip(requests, states, strict=True):
-            context, num_tokens, sampling, wants_distributions, give_up_below, allowance = request
+            context, num_tokens, sampling, wants_distributions, give_up_below, allowance, turn = (
+                request
+            )
             sequence = message.sequences.add()  # assignments are quicker than keywords
             sequence.num_tokens, sequence.give_up_below = num_tokens, give_up_below
             _fill(sequence.context, context, own)
@@ -170,6 +172,8 @@ class RemoteDrafter:
                 sequence.wants_distributions = True
             if allowance < math.inf:
                 sequence.reading_allowance = allowance
+            if turn < math.inf:
+                sequence.turn_seconds = turn
         try:
             reply = self._route.exchange(message, self._round_seconds + self._extra_seconds)
         except (grpc.RpcError, OSError, DecodeError) as error:

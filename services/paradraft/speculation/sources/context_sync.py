@@ -1,5 +1,6 @@
 """Gives the drafter the states or tokens that it lacks, after a prompt, a pause or a restart."""
 
+import math
 from collections.abc import Sequence
 
 from paradraft.core.generation import LONGEST_DRAFT
@@ -8,6 +9,7 @@ from paradraft.speculation.states import NO_STATES
 
 MAX_ROUND_ROWS = LONGEST_DRAFT + 1  # the most that one step commits to a sequence
 MIN_ROWS_AFTER_A_GAP = 32  # in an answer. From fewer, drafts are too poor to pay for a round
+MIN_BACKLOG_ROWS = 128  # in a step, however little time it has for them
 MAX_EXTEND_BYTES = 16 * 2**20
 MAX_DIRECT_BYTES = 128 * 2**20  # likewise, if no message carries them. That keeps up with prefill
 MAX_ROUND_BYTES = 48 * 2**20  # of states, so that a round fits a message
@@ -21,7 +23,7 @@ class ContextSync:
         self._num_sent: dict[int, int] = {}
 
     def gather(
-        self, targets: Sequence[DraftInput], spec: DrafterSpec
+        self, targets: Sequence[DraftInput], spec: DrafterSpec, max_rows: float = math.inf
     ) -> tuple[list[Context], list[Context]]:
         """A backlog to hand over first, and the contexts that then fit a round."""
         if self._epoch != spec.epoch:
@@ -31,6 +33,7 @@ class ContextSync:
         backlog, ready, row_bytes, num_backlog_rows, num_round_rows = [], [], 0, 0, 0
         is_full, limit = False, MAX_DIRECT_BYTES if self._drafter.reads_beside else MAX_EXTEND_BYTES
         fewest = min(MIN_ROWS_AFTER_A_GAP, spec.max_context)
+        max_rows = math.inf if self._drafter.reads_beside else max(max_rows, MIN_BACKLOG_ROWS)
         for target in targets:
             num_sent, end = self._num_sent.get(target.sequence_id, 0), len(target.tokens) - 1
             if is_full and end - num_sent > MAX_ROUND_ROWS:
@@ -42,7 +45,7 @@ class ContextSync:
             context = Context(target.sequence_id, start, states, target.tokens[start + 1 :])
             if end - start > MAX_ROUND_ROWS:
                 # The newest row stays for the round. What does not fit waits for the next call.
-                room = limit // row_bytes - num_backlog_rows
+                room = int(min(limit // row_bytes, max_rows)) - num_backlog_rows
                 is_full = room < end - start - 1
                 early, context = split_context(context, min(room, end - start - 1))
                 if early.next_tokens:

@@ -61,7 +61,8 @@ class ModelDrafts:
             targets = [one for one in targets if self._repays_backlog(one, spec, plan)]
         began = time.perf_counter()
         self.drafter.await_backlog()
-        backlog, contexts = self._sync.gather(targets, spec)
+        max_rows = plan.turn_seconds / self._row_seconds if self._row_seconds else math.inf
+        backlog, contexts = self._sync.gather(targets, spec, max_rows)
         if self.drafter.reads_beside and not (is_alone or plan.is_probe):
             behind = {context.sequence_id for context in backlog}
             ready = [context for context in contexts if context.sequence_id not in behind]
@@ -123,11 +124,11 @@ class ModelDrafts:
     def _ask(
         self, target: DraftInput, context: Context, spec: DrafterSpec, plan: Plan
     ) -> DraftRequest:
-        sampling, allowance = target.sampling, math.inf
+        sampling, limits = target.sampling, (math.inf, math.inf)
         if not spec.tap_layers:
-            allowance = plan.reading_per_token * self._expect_tokens(target, plan)
+            limits = plan.reading_per_token * self._expect_tokens(target, plan), plan.turn_seconds
         length = min(plan.round_length, target.room)
-        request = DraftRequest(context, length, sampling, False, plan.give_up_below, allowance)
+        request = DraftRequest(context, length, sampling, False, plan.give_up_below, *limits)
         if not self._is_probabilistic or target.is_seeded or sampling.is_greedy or target.grammar:
             return request
         # Rejection sampling needs draws independent of the verifier's, and of earlier rounds'.
