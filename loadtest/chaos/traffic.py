@@ -13,10 +13,10 @@ from loadtest.streams import Answer, Client
 
 HANG_UP_SHARE = 0.15
 
-
 COUNTED = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20"
 PLACE = {"type": "object", "properties": {"city": {"enum": PLACES}}, "required": ["city"]}
 TOOL = {"name": "get_weather", "description": "Tells the weather in a city."}
+CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Osaka"}}\n</tool_call>\n'
 
 
 def _ask(text: str) -> Json:
@@ -40,6 +40,12 @@ def _requests() -> list[Json]:
         usual[2] | {"path": MESSAGES},
         _ask("Count from 1 to 20, with commas.") | {"prediction": COUNTED},
         _ask(weather) | {"tools": [function], "tool_choice": "required"},
+        _ask(weather)
+        | {  # the model is too small to choose a call, unless it only has to go on making them
+            "messages": [*_ask("Go on.")["messages"], {"role": "assistant", "content": CALL * 3}],
+            "tools": [function],
+            "continue_final_message": True,
+        },
         _ask(weather)
         | {
             "path": MESSAGES,
