@@ -19,10 +19,12 @@ parser.add_argument("model", metavar="MODEL")
 parser.add_argument("text", type=Path, metavar="FILE")
 parser.add_argument("--chunks", type=int, default=16, metavar="N")
 parser.add_argument("--kernels", default="auto", metavar="NAME")
+parser.add_argument("--kv-cache-dtype", default="auto", metavar="TYPE")
 args = parser.parse_args()
 
 source, backend = open_model(args.model), open_backend(Hardware(kernels=args.kernels))
-model = load_engine(source, EngineSettings(max_model_len=CONTEXT), backend).model
+settings = EngineSettings(max_model_len=CONTEXT, kv_cache_dtype=args.kv_cache_dtype)
+model = load_engine(source, settings, backend).model
 opening, tokens = (source.tokenizer.encode(text).ids for text in ("", args.text.read_text()))
 losses = []
 for start in range(0, len(tokens) - CONTEXT + 1, CONTEXT)[: args.chunks]:

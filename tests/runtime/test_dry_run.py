@@ -179,6 +179,13 @@ def test_what_will_not_fit_is_refused(command, cause):
         dry_run(command)
 
 
+def test_a_cache_of_8_bits_holds_twice_as_much(capsys):
+    for dtype in ("auto", "fp8"):
+        dry_run(f"Qwen/Qwen3-8B --engine vllm --kv-cache-dtype {dtype}")
+    wide, narrow = map(float, re.findall(r"holds ([\d.]+) sequences", capsys.readouterr().out))
+    assert narrow == pytest.approx(2 * wide, rel=0.02)
+
+
 def test_states_that_would_go_through_the_host_are_named(capsys):
     command = f"Qwen/Qwen3-8B --engine vllm --transport nccl --drafter {next(iter(DRAFTERS))}"
     dry_run(command)

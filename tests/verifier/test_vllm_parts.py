@@ -113,6 +113,8 @@ def test_a_wrong_option_of_the_plugin_is_named(options):
     [
         ("serve --tensor-parallel-size 2", "needs --engine vllm"),
         ("train --prompts a --out b --engine-arg a", "needs --engine vllm"),
+        ("serve --kv-cache-dtype fp8", "int8_per_token_head. Others need --engine vllm"),
+        ("serve --engine vllm --max-token-gap-ms 90", "needs --engine native"),
         ("serve --engine vllm --drafter-in-process", "needs --engine native"),
         ("serve --engine vllm --draft-sample-method probabilistic", "needs --engine native"),
         ("serve --engine vllm --drafter lookup --threads 2", "needs --engine native"),
