@@ -186,7 +186,7 @@ def test_the_4_bit_copy_is_mostly_right_and_changes_no_text(wide, temperature):
         )
         for seed in range(3)
     ]
-    engine, drafter = make_engine(wide, max_token_gap_ms=9000), load("self", wide)
+    engine, drafter = make_engine(wide), load("self", wide)
     assert drafter._small.weight_bytes < 0.35 * engine.model.weight_bytes
     with serving(drafter, "127.0.0.1", 0) as address:
         fingerprint = open_model(str(wide)).fingerprint
@@ -199,6 +199,26 @@ def test_the_4_bit_copy_is_mostly_right_and_changes_no_text(wide, temperature):
             assert generate(engine, requests) == generate(make_engine(wide), requests)
     assert engine.stats.accepted_by_position[0] > 0.4 * engine.stats.drafts
     assert engine.stats.drafts > 20
+
+
+def test_it_is_told_how_long_other_streams_can_wait(tiny_model, small):
+    engine, drafter, told = make_engine(tiny_model), load(small, tiny_model), set()
+    draft = drafter.draft
+    drafter.draft = lambda asked: told.update(one.turn_seconds for one in asked) or draft(asked)
+    request = Request(prompt=[5] * 20, max_tokens=10, ignore_eos=True)
+    with serving(drafter, "127.0.0.1", 0) as address:
+        fingerprint = open_model(str(tiny_model)).fingerprint
+        remote = RemoteDrafter(
+            address, model="", fingerprint=fingerprint, layers=[], round_seconds=20
+        )
+        remote.connect()
+        engine.driver.install(remote, use_lookup=False, fixed_length=None)
+        generate(engine, [request])
+        assert told == {math.inf}
+        engine.driver.install(remote, use_lookup=False, fixed_length=None)
+        generate(engine, [request, request], first_id=1)
+        remote.close()
+    assert 0 < min(told) < math.inf
 
 
 def test_its_drafts_can_be_rejection_sampled(wide):

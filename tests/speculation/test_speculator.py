@@ -132,7 +132,7 @@ def test_a_paused_drafter_gets_hardly_any_states_and_catches_up_later(tiny_model
     policy._probes.is_open = False
 
     assert generate(engine, requests) == plain
-    assert max(len(drafter.contexts[index]) for index in range(7)) <= 3
+    assert sum(len(drafter.contexts[index]) for index in range(7)) <= 15
     assert [t for c in drafter.contexts[7] for t in c.next_tokens][:190] == (prompts[7] + plain[7])[
         1:191
     ]
@@ -305,3 +305,18 @@ def test_beside_others_a_long_backlog_goes_a_turns_worth_at_a_time():
     )
     rounds.run([target], drafter.spec, Plan(0, 2, turn_seconds=0.03), is_alone=False)
     assert [len(context.states) for context in drafter.contexts[0]] == [300]
+
+
+def test_the_first_probes_hand_over_one_sequence_and_not_each_in_turn():
+    drafter = ScriptedDrafter(lambda *_: [7])
+    speculator = Speculator(adaptive(), ModelDrafts(drafter, 100), use_lookup=False)
+
+    def read_states(start, end):
+        return StateRows.of(torch.zeros(end - start, 2, 1))
+
+    for length in range(200, 210):
+        speculator.begin_step()
+        targets = [DraftInput(n, [1] * length, Sampling(), True, 9, read_states) for n in range(16)]
+        speculator.propose(targets, Load(16, 16, length))
+    (contexts,) = drafter.contexts.values()
+    assert len(contexts) >= 10

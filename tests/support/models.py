@@ -140,7 +140,8 @@ def make_engine(
     lora=None,
     **settings,
 ):
-    """A family with windows has as many blocks for those."""
+    """A family with windows has as many blocks for those. No chunk depends on the clock."""
+    settings = {"max_token_gap_ms": 9000} | settings
     backend, model = make_backend(kernels, threads), open_model(str(path), lora)
     config = loading.describe_served(model, EngineSettings(**settings), backend, quantization)
     windows, states = num_blocks * bool(config.cached_window), num_states * bool(config.recurrents)

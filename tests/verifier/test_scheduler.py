@@ -29,8 +29,9 @@ class Rows:
 class Model:
     """Each place in its cache holds the text that it stands for."""
 
-    def __init__(self, capacity, window=0, max_rows=300, max_sequences=8):
-        self.pool, self.stats = BlockPool(capacity, window=window, max_rows=max_rows), EngineStats()
+    def __init__(self, capacity, window=0, max_rows=300, max_sequences=8, is_shared=True):
+        self.pool = BlockPool(capacity, window=window, max_rows=max_rows, is_shared=is_shared)
+        self.stats = EngineStats()
         self.scheduler = Scheduler(
             self.pool, self.stats, max_sequences=max_sequences, max_rows=max_rows
         )
@@ -114,6 +115,7 @@ def test_every_sequence_reads_its_own_text_and_all_room_comes_back(seed, window,
         for _ in range(num_choices):
             priority, group = rng.choice([0, 0, -1, 5]), str(number) * (num_choices > 1)
             scheduler.add(new_sequence(number, prompt, rng.randint(1, 150), priority, group))
+    sequences, cancelled = [*scheduler.waiting], []
     while scheduler.waiting or scheduler.running:
         chunks = model.schedule(rng.choice([4, 50, 1000]))
         assert 0 < len(chunks) <= max_sequences
@@ -122,7 +124,10 @@ def test_every_sequence_reads_its_own_text_and_all_room_comes_back(seed, window,
         for chunk in chunks:
             model.commit(chunk, rng)
         if rng.random() < 0.01 and (everyone := [*scheduler.running, *scheduler.waiting]):
-            scheduler.remove(rng.choice(everyone))
+            cancelled.append(rng.choice(everyone))
+            scheduler.remove(cancelled[-1])
+    assert all(one.finish_reason or one in cancelled for one in sequences)
+    assert all((one.num_cached or 0) < len(one.request.prompt) for one in sequences)
     assert model.pool.usage == 0
     assert model.stats.preemptions > 0
     assert model.stats.prefix_cache_hits > 0
@@ -194,6 +199,16 @@ def test_a_prompt_that_needs_most_blocks_gets_them_although_short_ones_keep_comi
     assert long.finish_reason
 
 
+def test_nor_does_one_lose_its_blocks_for_ever_to_answers_that_grow():
+    model = Model(Capacity(12), is_shared=False)
+    model.scheduler.add(long := new_sequence("long", [2] * 300, 1, priority=9))
+    for number in range(400):
+        model.scheduler.add(new_sequence(number, [3 + number] * 30, 12))
+        model.step(prompt_rows=31)
+    assert long.was_preempted
+    assert long.finish_reason
+
+
 def test_nor_does_one_wait_for_ever_for_a_place_among_the_sequences():
     model = Model(Capacity(400), max_sequences=2)
     for number in range(60):
@@ -209,9 +224,12 @@ def test_nor_does_one_wait_for_ever_for_a_place_among_the_sequences():
 @pytest.mark.parametrize("later_length", [5, 90])
 def test_prompts_that_come_together_read_what_they_share_about_once(capacity, window, later_length):
     model, shared, num_steps = Model(capacity, window), [*range(2, 2002)], 1
-    model.scheduler.add(new_sequence(0, [*shared, *[1] * 50], 1))
+    model.scheduler.add(first := new_sequence(0, [*shared, *[1] * 50], 1))
     model.step(prompt_rows=100)
-    model.scheduler.add(new_sequence(1, [*shared, *[0] * later_length], 1))
+    model.scheduler.add(later := new_sequence(1, [*shared, *[0] * later_length], 1))
     while model.step(prompt_rows=100):
         num_steps += 1
     assert num_steps <= 26
+    assert first.finish_reason == later.finish_reason == "length"
+    assert 1500 < first.num_cached + later.num_cached == model.stats.prefix_cache_hits <= 2000
+    assert model.stats.prefix_cache_queries == 4050 + later_length

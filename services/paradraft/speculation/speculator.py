@@ -200,7 +200,9 @@ class Speculator:
         if not (targets and plan.round_length and self._rounds and self._spec):
             return NO_ROUND
         if plan.is_probe:
-            targets = [self._choose_probe(targets, self._spec)]
+            targets = [
+                self._choose_probe(targets, stays=plan.is_prepaid or not self._spec.tap_layers)
+            ]
         began = time.perf_counter()
         give_up_below = self._calibrator.as_claimed("model", plan.give_up_below)
         plan = plan._replace(give_up_below=give_up_below)
@@ -209,9 +211,9 @@ class Speculator:
         self.round_cost = RoundCost(time.perf_counter() - began - own, own)
         return round_
 
-    def _choose_probe(self, targets: Sequence[DraftInput], spec: DrafterSpec) -> DraftInput:
-        """A drafter that must read the text stays with the sequence that it has read."""
-        known = [one for one in targets if one.sequence_id == self._probed and not spec.tap_layers]
+    def _choose_probe(self, targets: Sequence[DraftInput], *, stays: bool) -> DraftInput:
+        """To move to another sequence, the drafter must catch up with that one."""
+        known = [one for one in targets if one.sequence_id == self._probed and stays]
         chosen = self._rng.choice(known or targets)
         self._probed = chosen.sequence_id
         return chosen

@@ -163,6 +163,7 @@ class LengthController:
             give_up_below=min(max(MIN_GIVE_UP_BELOW, price), MAX_GIVE_UP_BELOW),
             reading_per_token=share * plain / self._load.num_sequences,
             turn_seconds=STEPS_IN_A_TURN * plain if self._load.num_sequences > 1 else math.inf,
+            is_prepaid=plan.is_probe and self._num_prepaid > 0,
         )
 
     def _try_instead_of(self, usual: int) -> int:

@@ -56,7 +56,7 @@ class Scheduler:
 
     def preempt(self, sequence: SequenceState) -> None:
         self.remove(sequence)
-        sequence.draft = NO_DRAFT
+        sequence.draft, sequence.was_preempted = NO_DRAFT, True
         self._queue(sequence)
         self._stats.preemptions += 1
 
@@ -96,6 +96,7 @@ class Scheduler:
         """With the oldest. One starts again if another has meanwhile read further in its text."""
         for sequence in [one for one in self.running if one.num_uncomputed > 1]:
             if self._pool.is_overtaken(sequence):
+                sequence.overtaken_at = sequence.num_computed
                 self.remove(sequence)
                 self._queue(sequence)
         prompts = [*(one for one in self.running if one.num_uncomputed > 1), *self.waiting]
@@ -103,18 +104,24 @@ class Scheduler:
         prompts.sort(key=_urgency)
         if self._num_passed_over >= MAX_PASSED_OVER:
             prompts.sort(key=lambda one: one is not oldest)
+            oldest.keeps_its_blocks |= oldest.was_preempted and not oldest.blocks
         return oldest, prompts
 
     def _admit(self, sequence: SequenceState) -> bool:
         self._has_room = len(self.running) < self.max_sequences and self._pool.admit(sequence)
         if self._has_room:
             self.waiting.remove(sequence)
-            insort(self.running, sequence, key=lambda one: (one.request.priority, one.arrival))
-            if sequence.num_cached is None:
-                sequence.num_cached = min(sequence.num_computed, len(sequence.request.prompt))
-            self._stats.prefix_cache_queries += len(sequence.tokens)
-            self._stats.prefix_cache_hits += sequence.num_computed
+            insort(self.running, sequence, key=_seniority)
+            if not sequence.was_preempted:  # or it would find mostly its own work
+                self._count_hits(sequence)
         return self._has_room
+
+    def _count_hits(self, sequence: SequenceState) -> None:
+        length, before = len(sequence.request.prompt), sequence.num_cached or 0
+        self._stats.prefix_cache_queries += length * (sequence.num_cached is None)
+        gained = max(0, sequence.num_computed - sequence.overtaken_at)
+        sequence.num_cached = min(before + gained, length)
+        self._stats.prefix_cache_hits += sequence.num_cached - before
 
     def _fit_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
         """Drafts take only the rows and blocks that are left over.
@@ -136,6 +143,10 @@ class Scheduler:
             if draft.tokens:
                 self._pool.grow(sequence, end + len(draft.tokens))
         return chunks
+
+
+def _seniority(sequence: SequenceState) -> tuple[bool, int, int]:
+    return not sequence.keeps_its_blocks, sequence.request.priority, sequence.arrival
 
 
 def _urgency(sequence: SequenceState) -> tuple[int, bool, int, int]:

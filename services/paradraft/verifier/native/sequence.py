@@ -18,7 +18,10 @@ class SequenceState(CachedText):
     stop_tokens: frozenset[int]
     arrival: int = 0  # its place in the order in which they came
     num_expected_hits: int = 0  # tokens that were cached when it began to wait
-    num_cached: int | None = None  # prompt tokens that were found when it first ran
+    num_cached: int | None = None  # prompt tokens that it did not have to read, once it has run
+    overtaken_at: int = 0  # how far it had got when another had read further
+    was_preempted: bool = False
+    keeps_its_blocks: bool = False  # it came back only by its turn, so it could lose them for ever
     num_scored: int = 0  # prompt tokens whose logprobs have been given
     processor: LogitsProcessor | None = None
     draft: Draft = NO_DRAFT
