@@ -67,8 +67,8 @@ def test_a_slow_pace_changes_no_text_and_cuts_no_draft(tiny_model, monkeypatch):
     requests = [replace(REQUEST, prompt=REQUEST.prompt[n:]) for n in range(4)]
     texts = generate(make_engine(tiny_model), requests)
 
-    def run():
-        engine = make_engine(tiny_model)
+    def run(**settings):
+        engine = make_engine(tiny_model, **settings)
         whole = [[*one.prompt, *text] for one, text in zip(requests, texts, strict=True)]
         engine.driver.install(ScriptedDrafter(foresight(whole)), False, fixed_length=4)
         with patch.object(engine, "step", wraps=engine.step) as step:
@@ -76,8 +76,7 @@ def test_a_slow_pace_changes_no_text_and_cuts_no_draft(tiny_model, monkeypatch):
         return engine.stats.accepted_by_source["model"], step.call_count
 
     usual, num_steps = run()
-    for name in ("MIN_GAP_SECONDS", "MAX_IDLE_SECONDS"):
-        monkeypatch.setattr(pace, name, 1e-9)
-    accepted, more_steps = run()
+    monkeypatch.setattr(pace, "MAX_IDLE_SECONDS", 1e-9)
+    accepted, more_steps = run(max_token_gap_ms=None)
     assert accepted >= usual > 100
     assert more_steps > 3 * num_steps
