@@ -201,7 +201,7 @@ def test_the_4_bit_copy_is_mostly_right_and_changes_no_text(wide, temperature):
     assert engine.stats.drafts > 20
 
 
-def test_it_is_told_how_long_other_streams_can_wait(tiny_model, small):
+def test_it_is_told_how_long_even_a_lone_stream_can_wait(tiny_model, small):
     engine, drafter, told = make_engine(tiny_model), load(small, tiny_model), set()
     draft = drafter.draft
     drafter.draft = lambda asked: told.update(one.turn_seconds for one in asked) or draft(asked)
@@ -214,11 +214,11 @@ def test_it_is_told_how_long_other_streams_can_wait(tiny_model, small):
         remote.connect()
         engine.driver.install(remote, use_lookup=False, fixed_length=None)
         generate(engine, [request])
-        assert told == {math.inf}
+        assert told
         engine.driver.install(remote, use_lookup=False, fixed_length=None)
         generate(engine, [request, request], first_id=1)
         remote.close()
-    assert 0 < min(told) < math.inf
+    assert 0 < min(told) <= max(told) < math.inf
 
 
 def test_its_drafts_can_be_rejection_sampled(wide):

@@ -21,7 +21,7 @@ PASSES_FOR_A_ROW = 2  # at the margin, every other draft turns out too unsure to
 MAX_PRICED_SPEED_UP = 2.5  # more comes from copying, and says nothing of the next request
 PASS_MEMORY = 0.9  # a round
 READING_SHARE = 0.25  # of the plain time of the tokens to come, unless drafts should save less
-STEPS_IN_A_TURN = 2
+STEPS_IN_A_TURN, STEPS_IN_A_LONE_TURN = 2, 4  # of a drafter's catching up, which streams wait for
 INSTALMENT = 1 / 64  # of a prompt's reading, a step: it pays off over the whole answer
 SURE_LOOKUP = 0.71  # a match of five tokens
 CROWDING = 0.2  # a sequence that ends early leaves a smaller batch, whose tokens cost more
@@ -159,10 +159,11 @@ class LengthController:
         )
         price *= min(self.speed_up, MAX_PRICED_SPEED_UP)  # from steps to tokens
         share = READING_SHARE if plan.is_probe else min(READING_SHARE, self._verdict.saving)
+        turn = STEPS_IN_A_TURN if self._load.num_sequences > 1 else STEPS_IN_A_LONE_TURN
         return plan._replace(
             give_up_below=min(max(MIN_GIVE_UP_BELOW, price), MAX_GIVE_UP_BELOW),
             reading_per_token=share * plain / self._load.num_sequences,
-            turn_seconds=STEPS_IN_A_TURN * plain if self._load.num_sequences > 1 else math.inf,
+            turn_seconds=turn * plain,
             is_prepaid=plan.is_probe and self._num_prepaid > 0,
         )
 
