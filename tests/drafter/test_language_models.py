@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 import torch
@@ -57,6 +57,18 @@ def load(source, model, kernels="auto"):
     forward, drafter.passes = drafter._forward, []
     drafter._forward = lambda tokens, spans: drafter.passes.append(tokens) or forward(tokens, spans)
     return drafter
+
+
+@contextmanager
+def over_grpc(drafter, model):
+    with serving(drafter, "127.0.0.1", 0) as address:
+        fingerprint = open_model(str(model)).fingerprint
+        remote = RemoteDrafter(
+            address, model="", fingerprint=fingerprint, layers=[], round_seconds=20
+        )
+        with closing(remote):
+            remote.connect()
+            yield remote
 
 
 def ask(text, start=0, sequence_id=0, salt="", num_tokens=5, **fields):
@@ -188,15 +200,9 @@ def test_the_4_bit_copy_is_mostly_right_and_changes_no_text(wide, temperature):
     ]
     engine, drafter = make_engine(wide), load("self", wide)
     assert drafter._small.weight_bytes < 0.35 * engine.model.weight_bytes
-    with serving(drafter, "127.0.0.1", 0) as address:
-        fingerprint = open_model(str(wide)).fingerprint
-        remote = RemoteDrafter(
-            address, model="", fingerprint=fingerprint, layers=[], round_seconds=20
-        )
-        with closing(remote):
-            remote.connect()
-            engine.driver.install(remote, use_lookup=False, fixed_length=4)
-            assert generate(engine, requests) == generate(make_engine(wide), requests)
+    with over_grpc(drafter, wide) as remote:
+        engine.driver.install(remote, use_lookup=False, fixed_length=4)
+        assert generate(engine, requests) == generate(make_engine(wide), requests)
     assert engine.stats.accepted_by_position[0] > 0.4 * engine.stats.drafts
     assert engine.stats.drafts > 20
 
@@ -206,18 +212,12 @@ def test_it_is_told_how_long_even_a_lone_stream_can_wait(tiny_model, small):
     draft = drafter.draft
     drafter.draft = lambda asked: told.update(one.turn_seconds for one in asked) or draft(asked)
     request = Request(prompt=[5] * 20, max_tokens=10, ignore_eos=True)
-    with serving(drafter, "127.0.0.1", 0) as address:
-        fingerprint = open_model(str(tiny_model)).fingerprint
-        remote = RemoteDrafter(
-            address, model="", fingerprint=fingerprint, layers=[], round_seconds=20
-        )
-        remote.connect()
+    with over_grpc(drafter, tiny_model) as remote:
         engine.driver.install(remote, use_lookup=False, fixed_length=None)
         generate(engine, [request])
         assert told
         engine.driver.install(remote, use_lookup=False, fixed_length=None)
         generate(engine, [request, request], first_id=1)
-        remote.close()
     assert 0 < min(told) <= max(told) < math.inf
 
 

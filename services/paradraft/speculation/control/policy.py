@@ -20,7 +20,7 @@ class Plan(NamedTuple):
     sure_lookup: float = math.inf  # a sequence whose lookup is so confident needs no round
     give_up_below: float = 0  # the survival at which a drafter's further passes do not pay
     reading_per_token: float = math.inf  # seconds of catching up that a token to come is worth
-    turn_seconds: float = math.inf  # of catching up, for which other streams can wait at a time
+    turn_seconds: float = math.inf  # of catching up, for which the streams can wait at a time
     is_prepaid: bool = False  # the probe is one of those that repay a sequence's catching up
 
 
