@@ -320,3 +320,24 @@ def test_the_first_probes_hand_over_one_sequence_and_not_each_in_turn():
         speculator.propose(targets, Load(16, 16, length))
     (contexts,) = drafter.contexts.values()
     assert len(contexts) >= 10
+
+
+def test_probes_await_their_sequence_while_lookup_is_sure_of_it():
+    drafter = ScriptedDrafter(lambda *_: [7])
+    speculator = Speculator(adaptive(), ModelDrafts(drafter, 100), use_lookup=True)
+    texts = [list(range(40)) for _ in range(8)]
+
+    def read_states(start, end):
+        return StateRows.of(torch.zeros(end - start, 2, 1))
+
+    def count_calls():
+        speculator.begin_step()
+        targets = [DraftInput(n, texts[n], Sampling(), True, 9, read_states) for n in range(8)]
+        speculator.propose(targets, Load(8, 8, 40))
+        return {number: len(calls) for number, calls in drafter.contexts.items() if calls}
+
+    (probed,) = before = count_calls()
+    texts[probed] += range(10)
+    assert count_calls() == before
+    texts[probed].append(99)
+    assert count_calls() == {probed: before[probed] + 1}

@@ -133,6 +133,9 @@ class Speculator:
         if self._spec and not self._spec.tap_layers:
             unsure = list(filter(self._is_worth_reading, unsure))
             plan = plan._replace(reading_per_token=0) if load.has_prompts else plan
+        if plan.is_probe and self._spec:
+            stays = plan.is_prepaid or not self._spec.tap_layers
+            unsure = self._choose_probe(unsure, targets if stays else ())
         is_alone = load.num_sequences == 1 and not load.has_prompts
         round_ = self._run_round(unsure, plan, is_alone=is_alone)
         if round_.drafts:
@@ -199,10 +202,6 @@ class Speculator:
     def _run_round(self, targets: Sequence[DraftInput], plan: Plan, *, is_alone: bool) -> Round:
         if not (targets and plan.round_length and self._rounds and self._spec):
             return NO_ROUND
-        if plan.is_probe:
-            targets = [
-                self._choose_probe(targets, stays=plan.is_prepaid or not self._spec.tap_layers)
-            ]
         began = time.perf_counter()
         give_up_below = self._calibrator.as_claimed("model", plan.give_up_below)
         plan = plan._replace(give_up_below=give_up_below)
@@ -211,12 +210,13 @@ class Speculator:
         self.round_cost = RoundCost(time.perf_counter() - began - own, own)
         return round_
 
-    def _choose_probe(self, targets: Sequence[DraftInput], *, stays: bool) -> DraftInput:
+    def _choose_probe(
+        self, unsure: Sequence[DraftInput], worth_awaiting: Sequence[DraftInput]
+    ) -> list[DraftInput]:
         """To move to another sequence, the drafter must catch up with that one."""
-        known = [one for one in targets if one.sequence_id == self._probed and stays]
-        chosen = self._rng.choice(known or targets)
-        self._probed = chosen.sequence_id
-        return chosen
+        if unsure and all(one.sequence_id != self._probed for one in worth_awaiting):
+            self._probed = self._rng.choice(unsure).sequence_id
+        return [one for one in unsure if one.sequence_id == self._probed]
 
     def _guess(
         self, target: DraftInput, by_model: Draft, local: list[Draft], plan: Plan

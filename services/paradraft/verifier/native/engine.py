@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from secrets import token_hex
 
 from paradraft.core.deployment import DrafterChoice
@@ -12,6 +12,7 @@ from paradraft.inference.block_pool import BlockPool
 from paradraft.inference.model import LanguageModel
 from paradraft.inference.timing import time_step
 from paradraft.speculation.control.controller import LengthController
+from paradraft.speculation.control.costs import StepCosts
 from paradraft.speculation.driver import Driver
 from paradraft.speculation.interface import DraftInput
 from paradraft.speculation.recording import Ended
@@ -23,7 +24,7 @@ from paradraft.verifier.native.acceptance import accept
 from paradraft.verifier.native.chunk import Chunk
 from paradraft.verifier.native.logits_processor import LogitsProcessor
 from paradraft.verifier.native.pace import Pace
-from paradraft.verifier.native.profile import profile_steps
+from paradraft.verifier.native.profile import profile_steps, was_disturbed
 from paradraft.verifier.native.runner import ModelRunner, Verdict
 from paradraft.verifier.native.scheduler import Scheduler
 from paradraft.verifier.native.scoring import score
@@ -60,8 +61,8 @@ class NativeEngine:
             self.pool, self.stats, max_sequences=max_sequences, max_rows=max_rows
         )
         self.eos_tokens = eos_tokens
-        step_costs = cache(partial(profile_steps, model))
-        self.driver = Driver(self.vocab_size, lambda: LengthController(step_costs()))
+        self._step_costs: StepCosts | None = None
+        self.driver = Driver(self.vocab_size, self._make_controller)
         self._runner = ModelRunner(model, self.pool)
         self._sequences: dict[int, SequenceState] = {}
         self._caches_prefixes = caches_prefixes
@@ -127,6 +128,13 @@ class NativeEngine:
                 round_cost = self.driver.speculator.round_cost
         if is_decoding:
             clock.record(self.stats, round_cost)
+
+    def _make_controller(self) -> LengthController:
+        """Timing overwrites the KV cache, so it is repeated only before the first request."""
+        costs, is_unused = self._step_costs, not self.stats.prompt_tokens
+        if not costs or (is_unused and was_disturbed(costs, self.model)):
+            costs = self._step_costs = profile_steps(self.model)
+        return LengthController(costs)
 
     def _commit(self, chunk: Chunk, verdict: Verdict) -> Output:
         sequence, _, end, draft = chunk

@@ -7,11 +7,17 @@ from paradraft.inference.model import LanguageModel
 from paradraft.inference.timing import time_step
 from paradraft.kernels.backend import BLOCK_SIZE
 from paradraft.models.sizes import count_products_per_key
-from paradraft.speculation.control.costs import StepCosts
+from paradraft.speculation.control.costs import Load, StepCosts
 
 SIZES = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 SATURATED = 4  # times a one-row step. From there on, the cost is taken to rise in a line
 MAX_PASSES, ENOUGH_SECONDS = 5, 0.3
+DISTURBED = 1.2  # times what a step takes now
+
+
+def was_disturbed(costs: StepCosts, model: LanguageModel) -> bool:
+    """A drafter that loads on the same cores slows small steps most, so draft rows look cheap."""
+    return costs.predict(Load(1, 1, 0)) > DISTURBED * min(time_step(model, 1) for _ in range(2))
 
 
 def profile_steps(model: LanguageModel) -> StepCosts:
