@@ -99,7 +99,7 @@ class Side:
                 next(ids), Request(prompt=prompt, max_tokens=args.tokens, ignore_eos=True)
             )
         scheduler = self.engine.scheduler
-        while scheduler.has_prompts or (
+        while scheduler.num_prompts or (
             drafter and not all(one.draft.tokens for one in scheduler.running)
         ):
             self.engine.step(len)

@@ -84,6 +84,19 @@ def test_a_run_of_misses_stops_lookup_only_when_the_cores_are_full(num_users, go
     assert not looks_up_after(200)
 
 
+def test_a_dip_in_the_load_neither_shares_nor_cancels_what_lookup_lost_under_it():
+    controller = adaptive({1: 1.0, 64: 20.0})
+
+    def miss_at(num_users):
+        load = Load(num_users, num_users, 0)
+        if looks_up := controller.plan(load, 0).lookup_length > 0:
+            controller.observe_step(Step(load, Tally(), Tally(num_users, 0), None))
+        return looks_up
+
+    assert [miss_at(8) for _ in range(9)][-1] is False
+    assert [miss_at(1), miss_at(7)] == [True, False]
+
+
 def test_a_fixed_length_holds_however_unlikely_the_draft():
     weak = [*range(50), 3]
     assert len(propose(adaptive(), [], weak).tokens) < 7

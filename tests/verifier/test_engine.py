@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from paradraft.core.errors import UserError
 from paradraft.core.generation import Request
 from paradraft.core.sampling import Sampling
+from paradraft.speculation.control.costs import Load
 from paradraft.speculation.interface import Draft
 from paradraft.speculation.sources import context_sync
 from support.drafters import ScriptedDrafter, foresight
@@ -170,3 +172,18 @@ def test_choices_read_their_prompt_once_and_each_has_the_text_that_it_has_alone(
     (texts, num_hits, states), (alone, usual_hits, usual_states) = answer("secret"), answer("")
     assert (texts, num_hits, usual_hits) == (alone, 3 * 76, 3 * 64)
     torch.testing.assert_close(states, usual_states, atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize(("max_sequences", "expected"), [(1, 1), (3, 3), (8, 5)])
+def test_drafts_are_priced_at_the_load_that_the_waiting_prompts_will_make(
+    tiny_model, max_sequences, expected
+):
+    engine = make_engine(tiny_model, max_num_seqs=max_sequences, max_num_batched_tokens=32)
+    engine.driver.install(None, use_lookup=True, fixed_length=2)
+    engine.add(0, replace(REQUEST, prompt=PROMPT[:4]))
+    for number in range(1, 5):
+        engine.add(number, replace(REQUEST, prompt=PROMPT[number:]))
+    policy = engine.driver.speculator.policy
+    with patch.object(policy, "plan", wraps=policy.plan) as plan:
+        engine.step(lambda _: None)
+    assert plan.call_args.args[0] == Load(expected, 1, 5, has_prompts=expected > 1)

@@ -99,12 +99,14 @@ class Driver:
             self.speculator.policy.observe_step(step)
 
     def draft(
-        self, inputs: Sequence[DraftInput], lengths: Sequence[int], *, has_prompts: bool
+        self, inputs: Sequence[DraftInput], lengths: Sequence[int], *, num_prompts: int
     ) -> list[Draft]:
         """`lengths` are those of all sequences that decode, whether or not they speculate."""
         if not (self.speculator and inputs):
             return [NO_DRAFT] * len(inputs)
-        load = Load(len(lengths), len(inputs), sum(lengths) / len(lengths), has_prompts)
+        # A token that is not drafted now will be decoded beside those prompts' answers, for less.
+        num_sequences, context = len(lengths) + num_prompts, sum(lengths) / len(lengths)
+        load = Load(num_sequences, len(inputs), context, has_prompts=num_prompts > 0)
         return self.speculator.propose(inputs, load)
 
     def end(self, sequence_id: int, describe: Callable[[], Ended] | None) -> None:

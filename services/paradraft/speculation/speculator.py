@@ -136,8 +136,7 @@ class Speculator:
         if plan.is_probe and self._spec:
             stays = plan.is_prepaid or not self._spec.tap_layers
             unsure = self._choose_probe(unsure, targets if stays else ())
-        is_alone = load.num_sequences == 1 and not load.has_prompts
-        round_ = self._run_round(unsure, plan, is_alone=is_alone)
+        round_ = self._run_round(unsure, plan, is_alone=load.num_sequences == 1)
         if round_.drafts:
             self._round_times.add(round_.seconds)
 

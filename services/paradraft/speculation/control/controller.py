@@ -23,6 +23,7 @@ PASS_MEMORY = 0.9  # a round
 READING_SHARE = 0.25  # of the plain time of the tokens to come, unless drafts should save less
 STEPS_IN_A_TURN, STEPS_IN_A_LONE_TURN = 2, 4  # of a drafter's catching up, which streams wait for
 INSTALMENT = 1 / 64  # of a prompt's reading, a step: it pays off over the whole answer
+LOOKUP_RESERVE = 16  # plain steps that a lone sequence may save up, since its luck varies
 SURE_LOOKUP = 0.71  # a match of five tokens
 CROWDING = 0.2  # a sequence that ends early leaves a smaller batch, whose tokens cost more
 SPEED_UP_MEMORY = 0.99  # a step
@@ -34,7 +35,8 @@ class LengthController:
         self._step_costs = step_costs
         self._round_costs = RoundCosts(step_costs.predict(Load(1, 1, 0)))
         self._forecast = Forecast(step_costs, self._round_costs, self._rows)
-        self._lookups = Account(max_savings=2, stake=0.2, reserve=16)
+        self._lookups_by_load: dict[int, Account] = {}
+        self._lookups = self._find_lookup_account(1)
         self._rounds = Account(max_savings=2, stake=1, reserve=25, forgives=True)
         self._probes = Account(max_savings=0, stake=0)
         self._load, self._block_size = Load(0, 0, 0), 0
@@ -65,7 +67,7 @@ class LengthController:
         is_loaded = self._verdict.why_not == "load" and not self._reviews.is_in_lull
         self._num_loaded_steps = self._num_loaded_steps + 1 if is_loaded else 0
         self._rounds.follow_load(load.num_sequences)
-        self._lookups.follow_load(load.num_sequences)
+        self._lookups = self._find_lookup_account(load.num_sequences)
 
         round_length, is_probe, favoured = 0, False, self._verdict.round_length
         may_probe = self.wants_states and (self._probes.is_open or self._num_prepaid)
@@ -150,6 +152,14 @@ class LengthController:
         self._plain_and_real_seconds = (old_plain + progress * plain, old_real + cost * plain)
         self._plan, self._drafting_seconds = Plan(), 0.0
         self._num_steps += 1
+
+    def _find_lookup_account(self, num_sequences: int) -> Account:
+        """No forecast stops lookup, so each load must remember what it has lost there."""
+        load = num_sequences if num_sequences <= 4 else 1 << (num_sequences - 1).bit_length()
+        if load not in self._lookups_by_load:
+            savings = max(2, LOOKUP_RESERVE / load)
+            self._lookups_by_load[load] = Account(max_savings=savings, stake=0.2, forgives=True)
+        return self._lookups_by_load[load]
 
     def _limit_round(self, plan: Plan) -> Plan:
         """A draft ends when one more token would bring less than its pass and its row cost."""

@@ -25,12 +25,12 @@ _Terms = Mapping[int | str, float]
 
 
 class Load(NamedTuple):
-    """The sequences that decode in a step."""
+    """The sequences that decode in a step. For a plan, also those whose prompts are to be read."""
 
     num_sequences: int
     num_drafting: int  # of those, the ones that may speculate
     mean_context: float  # in tokens
-    has_prompts: bool = False  # beside them, whose rows leave none free
+    has_prompts: bool = False  # whose rows leave none free
 
 
 def _correlation(one: int | str, other: int | str) -> float:

@@ -82,7 +82,7 @@ class Forecast:
         offers = [offer for _, offer in self._offers]
         if fmean(sum(offer.model) for offer in offers) < POOR_GAIN:
             return "low_acceptance"
-        if load.num_sequences > 1 or load.has_prompts:
+        if load.num_sequences > 1:
             alone = Load(1, 1, load.mean_context)
             without = self.tokens_per_second(alone, 0)
             if any(self.tokens_per_second(alone, length) > without for length in lengths):

@@ -211,7 +211,7 @@ class NativeEngine:
             for sequence in drafting
         ]
         lengths = [len(sequence.tokens) for sequence in decoding]
-        drafts = self.driver.draft(inputs, lengths, has_prompts=self.scheduler.has_prompts)
+        drafts = self.driver.draft(inputs, lengths, num_prompts=self.scheduler.num_prompts)
         for sequence, draft in zip(drafting, drafts, strict=True):
             sequence.draft = draft
         return bool(drafting)

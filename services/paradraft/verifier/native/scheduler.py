@@ -32,10 +32,11 @@ class Scheduler:
         self._has_room = True  # for the prompt that last asked
 
     @property
-    def has_prompts(self) -> bool:
-        """That the next step will probably read."""
-        may_admit = self.waiting and len(self.running) < self.max_sequences and self._has_room
-        return bool(may_admit) or any(one.num_uncomputed > 1 for one in self.running)
+    def num_prompts(self) -> int:
+        """That the next steps will probably read."""
+        places = self.max_sequences - len(self.running) if self._has_room else 0
+        num_begun = sum([one.num_uncomputed > 1 for one in self.running])
+        return num_begun + min(len(self.waiting), places)
 
     def add(self, sequence: SequenceState) -> None:
         sequence.arrival = next(self._arrivals)

@@ -120,7 +120,7 @@ class SequenceTracker:
         if states is not None:
             self._keep_states(own, states)
         with self._lock:
-            longest = self._draft(decoding, max_width, has_prompts=len(decoding) < len(own))
+            longest = self._draft(decoding, max_width, num_prompts=len(own) - len(decoding))
         self._drafted_at = time.perf_counter()
         width = min(width for width in self._widths if width >= longest)
         return {
@@ -173,7 +173,7 @@ class SequenceTracker:
             rows += range(one.first_row, one.first_row + len(one.tokens))
         self._states.write(keys, StateRows(states, rows))
 
-    def _draft(self, decoding: Sequence[_Sequence], max_width: int, *, has_prompts: bool) -> int:
+    def _draft(self, decoding: Sequence[_Sequence], max_width: int, *, num_prompts: int) -> int:
         """Returns the longest draft's length."""
         taps = choose_taps(self._tap_layers, self.driver.begin_step())
         drafting = [
@@ -199,7 +199,7 @@ class SequenceTracker:
             for sequence in drafting
         ]
         lengths = [len(sequence.tokens) for sequence in decoding]
-        drafts = self.driver.draft(targets, lengths, has_prompts=has_prompts)
+        drafts = self.driver.draft(targets, lengths, num_prompts=num_prompts)
         for sequence, draft in zip(drafting, drafts, strict=True):
             sequence.draft = draft
             # Now, since the engine may have the step's tokens before we have read them.
