@@ -300,3 +300,10 @@ def test_what_cannot_be_done_with_one_is_refused(tiny_model, tiny_drafter, small
         load("self", tiny_model, "torch")
     with pytest.raises(UserError, match="must follow on"):
         load(small, tiny_model).draft([ask([1, 2, 3], start=1)])
+
+
+def test_short_turns_correct_a_reading_speed_that_was_timed_too_slow():
+    timed = speed.Speed(pass_seconds=0.005, row_seconds=0.004)
+    timed.observe(20, 0.04)
+    timed.observe(2, 0.006)
+    assert timed.rows_within(1) == pytest.approx(500)

@@ -89,12 +89,13 @@ def test_a_dip_in_the_load_neither_shares_nor_cancels_what_lookup_lost_under_it(
 
     def miss_at(num_users):
         load = Load(num_users, num_users, 0)
-        if looks_up := controller.plan(load, 0).lookup_length > 0:
-            controller.observe_step(Step(load, Tally(), Tally(num_users, 0), None))
+        looks_up = controller.plan(load, 0).lookup_length > 0
+        controller.observe_step(Step(load, Tally(), Tally(num_users * looks_up, 0), None))
         return looks_up
 
-    assert [miss_at(8) for _ in range(9)][-1] is False
+    assert not all(miss_at(8) for _ in range(9))
     assert [miss_at(1), miss_at(7)] == [True, False]
+    assert [miss_at(8) for _ in range(3)] == [False, False, True]  # after four steps in all
 
 
 def test_a_fixed_length_holds_however_unlikely_the_draft():
@@ -335,7 +336,7 @@ def test_the_first_probes_hand_over_one_sequence_and_not_each_in_turn():
     assert len(contexts) >= 10
 
 
-def test_probes_await_their_sequence_while_lookup_is_sure_of_it():
+def test_probes_stay_with_their_sequence_even_while_lookup_is_sure_of_it():
     drafter = ScriptedDrafter(lambda *_: [7])
     speculator = Speculator(adaptive(), ModelDrafts(drafter, 100), use_lookup=True)
     texts = [list(range(40)) for _ in range(8)]
@@ -351,6 +352,4 @@ def test_probes_await_their_sequence_while_lookup_is_sure_of_it():
 
     (probed,) = before = count_calls()
     texts[probed] += range(10)
-    assert count_calls() == before
-    texts[probed].append(99)
     assert count_calls() == {probed: before[probed] + 1}

@@ -21,6 +21,7 @@ def test_steps_are_timed_again_if_a_loading_drafter_slowed_them(
     engine.driver.install(None, use_lookup=True)
     if has_served:
         generate(engine, [Request(prompt=[1, 2, 3], max_tokens=1)])
+        monkeypatch.setattr(profile, "time_step", lambda *_: pytest.fail("It overwrites blocks."))
     delays.append(later_delay)
     engine.driver.install(None, use_lookup=True)
     assert engine._step_costs.predict(Load(1, 1, 0)) == pytest.approx(expected, rel=0.05)

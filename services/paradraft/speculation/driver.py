@@ -34,7 +34,7 @@ class Driver:
         fixed_length: int | None = None,
         is_probabilistic: bool = False,
     ) -> None:
-        """The first call without a fixed length may time steps, so it comes before any request."""
+        """The first call without a fixed length times steps, so it comes before any request."""
         policy = FixedLength(fixed_length) if fixed_length else self._make_controller()
         rounds = None
         if drafter:

@@ -133,9 +133,9 @@ class Speculator:
         if self._spec and not self._spec.tap_layers:
             unsure = list(filter(self._is_worth_reading, unsure))
             plan = plan._replace(reading_per_token=0) if load.has_prompts else plan
-        if plan.is_probe and self._spec:
+        if plan.is_probe and unsure and self._spec:
             stays = plan.is_prepaid or not self._spec.tap_layers
-            unsure = self._choose_probe(unsure, targets if stays else ())
+            unsure = [self._choose_probe(unsure, targets if stays else ())]
         round_ = self._run_round(unsure, plan, is_alone=load.num_sequences == 1)
         if round_.drafts:
             self._round_times.add(round_.seconds)
@@ -210,12 +210,13 @@ class Speculator:
         return round_
 
     def _choose_probe(
-        self, unsure: Sequence[DraftInput], worth_awaiting: Sequence[DraftInput]
-    ) -> list[DraftInput]:
+        self, unsure: Sequence[DraftInput], may_stay_with: Sequence[DraftInput]
+    ) -> DraftInput:
         """To move to another sequence, the drafter must catch up with that one."""
-        if unsure and all(one.sequence_id != self._probed for one in worth_awaiting):
-            self._probed = self._rng.choice(unsure).sequence_id
-        return [one for one in unsure if one.sequence_id == self._probed]
+        known = [one for one in may_stay_with if one.sequence_id == self._probed]
+        chosen = self._rng.choice(known or unsure)
+        self._probed = chosen.sequence_id
+        return chosen
 
     def _guess(
         self, target: DraftInput, by_model: Draft, local: list[Draft], plan: Plan

@@ -32,6 +32,8 @@ class Speed:
             self._pass_seconds = _follow(self._pass_seconds, seconds)
         elif num_rows >= min(BLOCK_SIZE, self.rows_in_a_turn()):
             self._row_seconds = _follow(self._row_seconds, seconds / num_rows)
+        else:  # too few to repay the pass, so they can only show that rows are cheap
+            self._row_seconds = min(self._row_seconds, max(1e-9, seconds / num_rows))
 
 
 def _follow(old: float, new: float) -> float:

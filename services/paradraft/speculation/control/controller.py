@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from paradraft.core.generation import LONGEST_DRAFT, OffReason
 from paradraft.speculation.control.account import ALLOWANCE, Account
 from paradraft.speculation.control.budget import ByToken, Survival
-from paradraft.speculation.control.costs import Load, RoundCosts, StepCosts
+from paradraft.speculation.control.costs import Load, RoundCosts, StepCosts, round_up
 from paradraft.speculation.control.forecast import MIN_OFFERS, Forecast, count_passes
 from paradraft.speculation.control.policy import Drafting, Plan, Step
 from paradraft.speculation.control.reviews import Reviews, Verdict
@@ -35,8 +35,8 @@ class LengthController:
         self._step_costs = step_costs
         self._round_costs = RoundCosts(step_costs.predict(Load(1, 1, 0)))
         self._forecast = Forecast(step_costs, self._round_costs, self._rows)
-        self._lookups_by_load: dict[int, Account] = {}
-        self._lookups = self._find_lookup_account(1)
+        self._lookups_by_size: dict[int, Account] = {}
+        self._lookups = self._lookup_account_for(1)
         self._rounds = Account(max_savings=2, stake=1, reserve=25, forgives=True)
         self._probes = Account(max_savings=0, stake=0)
         self._load, self._block_size = Load(0, 0, 0), 0
@@ -67,7 +67,7 @@ class LengthController:
         is_loaded = self._verdict.why_not == "load" and not self._reviews.is_in_lull
         self._num_loaded_steps = self._num_loaded_steps + 1 if is_loaded else 0
         self._rounds.follow_load(load.num_sequences)
-        self._lookups = self._find_lookup_account(load.num_sequences)
+        self._lookups = self._lookup_account_for(load.num_sequences)
 
         round_length, is_probe, favoured = 0, False, self._verdict.round_length
         may_probe = self.wants_states and (self._probes.is_open or self._num_prepaid)
@@ -153,26 +153,27 @@ class LengthController:
         self._plan, self._drafting_seconds = Plan(), 0.0
         self._num_steps += 1
 
-    def _find_lookup_account(self, num_sequences: int) -> Account:
+    def _lookup_account_for(self, num_sequences: int) -> Account:
         """No forecast stops lookup, so each load must remember what it has lost there."""
-        load = num_sequences if num_sequences <= 4 else 1 << (num_sequences - 1).bit_length()
-        if load not in self._lookups_by_load:
-            savings = max(2, LOOKUP_RESERVE / load)
-            self._lookups_by_load[load] = Account(max_savings=savings, stake=0.2, forgives=True)
-        return self._lookups_by_load[load]
+        if (size := round_up(num_sequences)) not in self._lookups_by_size:
+            savings = max(2, LOOKUP_RESERVE / size)
+            self._lookups_by_size[size] = Account(max_savings=savings, stake=0.2, forgives=True)
+        return self._lookups_by_size[size]
 
     def _limit_round(self, plan: Plan) -> Plan:
         """A draft ends when one more token would bring less than its pass and its row cost."""
-        plain = self._step_costs.predict(self._load)
-        price = PASSES_FOR_A_ROW * self._seconds_per_draft / plain + self._step_costs.row_share(
-            self._load.mean_context
-        )
+        load = self._load
+        plain = self._step_costs.predict(load)
+        drafting_share = load.num_drafting / load.num_sequences
+        passes = PASSES_FOR_A_ROW * self._seconds_per_draft / plain / drafting_share
+        price = passes + self._step_costs.row_share(load.mean_context)
         price *= min(self.speed_up, MAX_PRICED_SPEED_UP)  # from steps to tokens
-        share = READING_SHARE if plan.is_probe else min(READING_SHARE, self._verdict.saving)
-        turn = STEPS_IN_A_TURN if self._load.num_sequences > 1 else STEPS_IN_A_LONE_TURN
+        saving = self._verdict.saving / drafting_share
+        share = READING_SHARE if plan.is_probe else min(READING_SHARE, saving)
+        turn = STEPS_IN_A_TURN if load.num_sequences > 1 else STEPS_IN_A_LONE_TURN
         return plan._replace(
             give_up_below=min(max(MIN_GIVE_UP_BELOW, price), MAX_GIVE_UP_BELOW),
-            reading_per_token=share * plain / self._load.num_sequences,
+            reading_per_token=share * plain / load.num_sequences,
             turn_seconds=turn * plain,
             is_prepaid=plan.is_probe and self._num_prepaid > 0,
         )

@@ -33,6 +33,11 @@ class Load(NamedTuple):
     has_prompts: bool = False  # whose rows leave none free
 
 
+def round_up(num_sequences: int) -> int:
+    """Beyond four, batches within a power of two behave much alike."""
+    return num_sequences if num_sequences <= 4 else 1 << (num_sequences - 1).bit_length()
+
+
 def _correlation(one: int | str, other: int | str) -> float:
     """Without it, noise in the timings of one size would make the next row look free."""
     if one == other or isinstance(one, str) or isinstance(other, str):

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from paradraft.core.generation import OffReason
-from paradraft.speculation.control.costs import Load
+from paradraft.speculation.control.costs import Load, round_up
 from paradraft.speculation.control.forecast import Forecast
 
 STEPS_BETWEEN_REVIEWS = 192  # and fewer at first, while the costs are little known
@@ -30,11 +30,23 @@ class _Case(NamedTuple):
     has_prompts: bool
     block_size: int
 
+    @classmethod
+    def of(cls, load: Load, block_size: int) -> "_Case":
+        """In a burst the numbers change with each prompt, and a review of each would not pay."""
+        sizes = load.num_sequences, load.num_drafting
+        num_sequences, num_drafting = map(round_up, sizes) if load.has_prompts else sizes
+        return cls(num_sequences, num_drafting, load.has_prompts, block_size)
+
+    @property
+    def drafting_share(self) -> float:
+        return self.num_drafting / self.num_sequences
+
     def is_no_easier_than(self, other: "_Case") -> bool:
         is_busier = (
             self.num_sequences >= other.num_sequences and self.has_prompts >= other.has_prompts
         )
-        return is_busier and other.num_drafting == other.num_sequences and self[3] == other[3]
+        drafts_no_more = self.drafting_share <= other.drafting_share
+        return is_busier and drafts_no_more and self.block_size == other.block_size
 
 
 class Reviews:
@@ -59,7 +71,7 @@ class Reviews:
         if not (block_size and self._forecast.has_evidence):
             is_trusted = not block_size or load.num_sequences <= MAX_LOAD_ON_TRUST
             return Verdict(block_size) if is_trusted else Verdict(0, "load")
-        case = _Case(load.num_sequences, load.num_drafting, load.has_prompts, block_size)
+        case = _Case.of(load, block_size)
         if (old := self._verdicts.get(case)) and self._holds(old, step):
             return old
         self._verdicts = {key: one for key, one in self._verdicts.items() if self._holds(one, step)}
