@@ -99,7 +99,8 @@ def test_commands_in_sentences_parse_but_for_what_they_leave_out():
 def test_every_flag_in_a_sentence_exists():
     names = {name for command in COMMANDS.values() for name in command.settings.declared()}
     known = {flag(prefix + name) for name in names for prefix in ("", "no_")}
-    of_other_programs = {"--build-arg", "--llama-flags", "--profile", "--speculative-config"}
+    of_other_programs = {"--build-arg", "--llama-flags", "--profile"}
+    of_other_programs |= {"--speculative-config", "--worker-cls"}
     named = {m[0] for page in PAGES for s in spans(page) if (m := re.match(r"--[\w-]+", s))}
     assert named
     assert named - known - of_other_programs <= {"--config", "--help", "--some-flag"}
