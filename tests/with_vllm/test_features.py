@@ -75,7 +75,10 @@ def continue_greedily(model, tokens):
         ("gemma4_text", "dspark", "auto"),
     ],
 )
-def test_the_features_are_those_of_transformers(tmp_path, architecture, algorithm, transport):
+def test_the_features_are_those_of_transformers(
+    tmp_path, monkeypatch, architecture, algorithm, transport
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # a folder needs no hub
     folder = save_tiny_model(tmp_path / "model", architecture, **ALIGNED[architecture])
     save_random_drafter(tmp_path / "drafter", folder, algorithm, range(VOCAB_SIZE), 200)
     reference, rng = load_reference(folder), random.Random(0)

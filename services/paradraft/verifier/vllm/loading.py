@@ -68,10 +68,7 @@ def load_engine(
 
     from paradraft.verifier.vllm.engine import VllmEngine
 
-    arguments = _parse_arguments(settings)
-    is_folder = Path(model.name).is_dir()
-    name, _, revision = (model.name, "", "") if is_folder else model.name.partition("@")
-    arguments.model, arguments.revision = name, revision or None
+    arguments = _parse_arguments(model.name, settings)
     arguments.structured_outputs_config.backend = "guidance"
     if plugin:
         plugin, drafter = learn_taps(plugin, model)
@@ -94,7 +91,7 @@ def load_engine(
         raise UserError(f"vLLM did not start: {error}") from error
 
 
-def _parse_arguments(settings: VllmSettings) -> Any:
+def _parse_arguments(model: str, settings: VllmSettings) -> Any:
     """With vLLM's own parser, so that each is spelled as for `vllm serve`."""
     from vllm import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -119,6 +116,8 @@ def _parse_arguments(settings: VllmSettings) -> Any:
     parser.set_defaults(scheduling_policy="priority")  # among equals, that is first come first
     parsed = parser.parse_args([f"--{given.removeprefix('--')}" for given in settings.engine_arg])
     vars(parsed).update({name: value for name, value in own.items() if value})
+    name, _, revision = (model, "", "") if Path(model).is_dir() else model.partition("@")
+    parsed.model, parsed.revision = name, revision or None  # offline, vLLM looks it up at once
     parsed.language_model_only = True  # the gateway takes no images
     if not settings.enable_prefix_caching:
         parsed.enable_prefix_caching = False
