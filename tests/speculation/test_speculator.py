@@ -28,14 +28,15 @@ from support.models import generate, make_backend, make_engine, prefill, random_
 NEARLY_FREE_ROWS = {1: 1.0, 32: 1.5}
 
 
+def read_states(start, end):
+    return StateRows.of(torch.zeros(end - start, 2, 1))
+
+
 def propose(policy, draft, tokens, room=100, sampling=None, use_lookup=True):
     """The first draft for one sequence, whose drafter offers `draft`."""
     rounds = ModelDrafts(ScriptedDrafter(lambda *_: draft), 100, is_probabilistic=True)
     speculator = Speculator(policy, rounds, use_lookup=use_lookup)
     speculator.begin_step()
-
-    def read_states(start, end):
-        return StateRows.of(torch.zeros(end - start, 2, 1))
 
     target = DraftInput(0, tokens, sampling or Sampling(), False, room, read_states)
     return speculator.propose([target], Load(1, 1, len(tokens)))[0]
@@ -59,9 +60,7 @@ def test_a_long_match_spares_the_round():
             adaptive(), ModelDrafts(drafter, 100, is_probabilistic=False), use_lookup=True
         )
         speculator.begin_step()
-        target = DraftInput(
-            0, tokens, Sampling(), True, 9, lambda a, b: StateRows.of(torch.zeros(b - a, 2, 1))
-        )
+        target = DraftInput(0, tokens, Sampling(), True, 9, read_states)
         speculator.propose([target], Load(1, 1, len(tokens)))
         return bool(drafter.contexts)
 
@@ -300,9 +299,6 @@ def test_beside_others_a_prompt_is_handed_over_only_if_its_answer_can_repay_that
     rounds = ModelDrafts(drafter, 100)
     rounds._row_seconds = 1e-4
 
-    def read_states(start, end):
-        return StateRows.of(torch.zeros(end - start, 2, 1))
-
     target = DraftInput(
         0, [1] * 200, Sampling(), True, 2, read_states, brief=Brief(199, max_tokens)
     )
@@ -314,9 +310,7 @@ def test_beside_others_a_long_backlog_goes_a_turns_worth_at_a_time():
     drafter = ScriptedDrafter(lambda *_: [])
     rounds = ModelDrafts(drafter, 100)
     rounds._row_seconds = 1e-4
-    target = DraftInput(
-        0, [1] * 900, Sampling(), True, 2, lambda a, b: StateRows.of(torch.zeros(b - a, 2, 1))
-    )
+    target = DraftInput(0, [1] * 900, Sampling(), True, 2, read_states)
     rounds.run([target], drafter.spec, Plan(0, 2, turn_seconds=0.03), is_alone=False)
     assert [len(context.states) for context in drafter.contexts[0]] == [300]
 
@@ -324,9 +318,6 @@ def test_beside_others_a_long_backlog_goes_a_turns_worth_at_a_time():
 def test_the_first_probes_hand_over_one_sequence_and_not_each_in_turn():
     drafter = ScriptedDrafter(lambda *_: [7])
     speculator = Speculator(adaptive(), ModelDrafts(drafter, 100), use_lookup=False)
-
-    def read_states(start, end):
-        return StateRows.of(torch.zeros(end - start, 2, 1))
 
     for length in range(200, 210):
         speculator.begin_step()
@@ -340,9 +331,6 @@ def test_probes_stay_with_their_sequence_even_while_lookup_is_sure_of_it():
     drafter = ScriptedDrafter(lambda *_: [7])
     speculator = Speculator(adaptive(), ModelDrafts(drafter, 100), use_lookup=True)
     texts = [list(range(40)) for _ in range(8)]
-
-    def read_states(start, end):
-        return StateRows.of(torch.zeros(end - start, 2, 1))
 
     def count_calls():
         speculator.begin_step()
