@@ -7,6 +7,7 @@ import argparse
 import random
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from statistics import harmonic_mean
 
@@ -54,29 +55,34 @@ class Foresight:
         return Draft(tokens, [0.8] * len(tokens))
 
 
-def time_answers(engine: NativeEngine, texts: dict[int, list[int]], seeds: range) -> float:
-    outputs: list[Output] = []
-    for seed in seeds:
-        sampling, count = Sampling(temperature=10, seed=seed), args.tokens // len(seeds)
-        engine.add(
-            seed,
-            Request(
-                prompt=[1],
-                max_tokens=count,
-                sampling=sampling,
-                ignore_eos=True,
-            ),
-        )
-    began = time.perf_counter()
-    while engine.num_unfinished:
-        engine.step(outputs.extend)
-    seconds = time.perf_counter() - began
-    for seed in seeds:
-        text = [
-            token for output in outputs if output.sequence_id == seed for token in output.tokens
-        ]
-        assert texts.setdefault(seed, text) == text
-    return seconds
+class Answering:
+    """One engine's answers, and the time that its steps have taken."""
+
+    def __init__(self, engine: NativeEngine, seeds: range) -> None:
+        self.engine, self.seconds = engine, 0.0
+        self.texts = {seed: list[int]() for seed in seeds}
+        request = Request(prompt=[1], max_tokens=args.tokens // len(seeds), ignore_eos=True)
+        for seed in seeds:
+            engine.add(seed, replace(request, sampling=Sampling(temperature=10, seed=seed)))
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(map(len, self.texts.values()))
+
+    def step(self) -> None:
+        outputs, began = list[Output](), time.perf_counter()
+        self.engine.step(outputs.extend)
+        self.seconds += time.perf_counter() - began
+        for output in outputs:
+            self.texts[output.sequence_id] += output.tokens
+
+
+def answer_abreast(engines: Sequence[NativeEngine], seeds: range) -> list[Answering]:
+    """The one that lags takes the next step, since a shared host's pace changes within seconds."""
+    runs = [Answering(engine, seeds) for engine in engines]
+    while unfinished := [run for run in runs if run.engine.num_unfinished]:
+        min(unfinished, key=lambda run: run.num_tokens).step()
+    return runs
 
 
 def load() -> NativeEngine:
@@ -92,7 +98,10 @@ def compare(users: int, chance: float, fixed_length: int | None, num_turns: int)
     drafting.driver.install(Foresight(chance, texts), False, fixed_length=fixed_length)
     for turn in range(num_turns):
         seeds = range(turn * users, (turn + 1) * users)
-        gains.append(time_answers(plain, texts, seeds) / time_answers(drafting, texts, seeds))
+        texts |= answer_abreast([plain], seeds)[0].texts
+        without, with_drafts = answer_abreast([plain, drafting], seeds)
+        assert with_drafts.texts == without.texts
+        gains.append(without.seconds / with_drafts.seconds)
     return gains
 
 
