@@ -19,8 +19,9 @@ SHAPE = {**TINY, "model_type": "qwen3", "num_hidden_layers": 6}
 def test_it_times_everything_beside_its_floor(capfd):
     assert run(SHAPE, "cpu", repeats=1, contexts=(8, 40))
     rows = re.findall(rf"(?m)^(\D.*?)(?:{FIGURE}){{3}}$", capfd.readouterr().out)
-    assert len(set(rows)) == (2 + 4) * 2 * 2 + 3 * 2
+    assert len(set(rows)) == (2 + 4) * 2 * 2 + 3 * 2 + 3
     assert {
+        "The engine, a separate drafter",
         "Plain step, 8 tokens, greedy",
         "Round of peagle, 40 tokens, sampled",
         "Round by nccl",

@@ -11,6 +11,7 @@ from typing import get_args
 import torch
 
 from paradraft.bench.gpu.cases import Shape, time_rounds, time_steps
+from paradraft.bench.gpu.engines import time_engines
 from paradraft.bench.gpu.isolation import Isolated
 from paradraft.bench.gpu.table import Table, print_heading
 from paradraft.bench.gpu.transfers import WAYS, time_hop
@@ -27,7 +28,7 @@ Group = Callable[[Backend, Table], None]
 
 def run(shape: Shape, device: str, repeats: int, contexts: Sequence[int] = CONTEXTS) -> bool:
     """False if anything failed."""
-    groups: dict[str, Group] = {}
+    groups: dict[str, Group] = {"The engine": partial(time_engines, shape, min(contexts))}
     for context in contexts:
         groups[f"Steps at {context}"] = partial(time_steps, shape, context)
     for way in WAYS:
