@@ -20,11 +20,19 @@ from paradraft.core.cores import count_cores
 NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
 DRAFT = "--spec-type draft-simple -md {} --spec-draft-n-max {} --spec-draft-p-min {}"
 
+
+def pair(text: str) -> str:
+    if text.count(",") != 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not two numbers with a comma between them")
+    return text
+
+
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("--llama-server", required=True, metavar="PATH")
 parser.add_argument("--gguf", required=True, nargs="+", type=Path, metavar="FILE", help="its files")
 parser.add_argument(
     "--ngrams",
+    type=pair,
     nargs="*",
     default=["2,3", "3,4", "4,8"],
     metavar="MATCH,DRAFTS",
@@ -33,6 +41,7 @@ parser.add_argument(
 parser.add_argument("--draft-gguf", type=Path, metavar="FILE", help="a small model to draft for it")
 parser.add_argument(
     "--drafts",
+    type=pair,
     nargs="+",
     default=["3,0.75"],
     metavar="MOST,CHANCE",
