@@ -6,10 +6,14 @@ import time
 from functools import partial
 from pathlib import Path
 
+from paradraft.bench.gpu.engines import time_engines
 from paradraft.bench.gpu.isolation import Isolated
 from paradraft.bench.gpu.run import run, run_groups
-from paradraft.bench.gpu.table import Case
+from paradraft.bench.gpu.table import Case, Table
 from paradraft.core.errors import UserError
+from paradraft.core.settings.engine import Hardware
+from paradraft.kernels.hardware import open_backend
+from paradraft.speculation.sources import context_sync
 from support.models import TINY
 
 FIGURE = r" +\d+\.\d\d \(\d+\.\d\d\)"
@@ -27,6 +31,14 @@ def test_it_times_everything_beside_its_floor(capfd):
         "Round by nccl",
         "Round by ipc",
     } <= set(rows)
+
+
+def test_the_engine_is_timed_once_its_drafter_has_caught_up(monkeypatch, tmp_path, capsys):
+    # As at Qwen3-8B's shape, a step hands over less than two prompts' states.
+    monkeypatch.setattr(context_sync, "MAX_EXTEND_BYTES", 60 * 5 * TINY["hidden_size"] * 2)
+    backend = open_backend(Hardware())
+    time_engines(SHAPE, 40, backend, Table(backend.device, 1, tmp_path / "trace", ()))
+    assert re.search(rf"in its process(?:{FIGURE}){{3}}", capsys.readouterr().out)
 
 
 def crash_at_eight(backend, table):

@@ -84,7 +84,7 @@ class RoundCases:
             if not all(draft.tokens for draft in drafts):
                 raise UserError("The drafter did not answer, or its cache is full.")
 
-        return Case(work, _count_round_bytes(self._config, self._backend, batch * self.context))
+        return Case(work, count_round_bytes(self._config, self._backend, batch * self.context))
 
     def _add_rows(self, sequence_id: int, num_rows: int) -> Context:
         start = self._ends[sequence_id]
@@ -99,7 +99,7 @@ def _step(model: LanguageModel, spans: list[Span], taps: Sequence[int], sampling
         model.draw(states, list(map(sampling.draw_at, range(num_rows)))).tolist()
 
 
-def _count_round_bytes(config: DrafterConfig, backend: Backend, num_tokens: int) -> int:
+def count_round_bytes(config: DrafterConfig, backend: Backend, num_tokens: int) -> int:
     """Of weights, and of the keys and values of that many tokens. EAGLE-3 has a pass a draft."""
     sizes = {name: math.prod(shape) for name, shape in tensor_shapes(config).items()}
     for table in (EMBEDDING, "markov_head.markov_w1.weight"):  # only a few rows are read

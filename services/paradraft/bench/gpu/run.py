@@ -65,5 +65,6 @@ def _introduce(device: str) -> None:
 
 
 def _time(group: Group, device: str, repeats: int, trace: Path, failed: set[str]) -> None:
+    torch.cuda.empty_cache()  # a drafter's worker cannot use what the last group left reserved
     backend = open_backend(Hardware(device=device))
     group(backend, Table(backend.device, repeats, trace, failed))

@@ -3,6 +3,7 @@
 ALLOWANCE = 0.01  # what it may lose a step, in the long run
 MAX_DEBT = 25
 FIRST_PAUSE, PAUSE_GROWTH = 4, 4  # steps; and each time that it closes again without a recovery
+LONGEST_PAUSE = 2**16
 
 
 class Account:
@@ -36,7 +37,8 @@ class Account:
             self._pause_left -= self._forgives
             balance = balance if self._pause_left else max(balance, self._stake)
         elif balance < 0:
-            self._pause_left, self._next_pause = self._next_pause, self._next_pause * PAUSE_GROWTH
+            self._pause_left = self._next_pause
+            self._next_pause = min(self._next_pause * PAUSE_GROWTH, LONGEST_PAUSE)
         self._earned = self._earned + gain if self.is_open else 0
         if self._earned > 2 * MAX_DEBT:
             self._next_pause = FIRST_PAUSE
