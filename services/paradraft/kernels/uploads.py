@@ -12,7 +12,7 @@ from torch import Tensor
 def upload(
     values: Sequence[Any] | NDArray[Any], device: torch.device, dtype: torch.dtype = torch.long
 ) -> Tensor:
-    host = torch.as_tensor(values, dtype=dtype)
+    host = torch.as_tensor(values, dtype=dtype, device="cpu")
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
