@@ -62,7 +62,7 @@ indices = torch.zeros(attention.TILE_FIELDS, dtype=torch.long)
 for width, spec in SHAPES:
     num_heads, num_kv_heads, head_dim = spec.num_heads, spec.num_kv_heads, spec.head_dim
     caches = empty(2, 1, 32, num_kv_heads, head_dim).unbind()
-    for num_rows in (1, attention.MAX_SPLIT_ROWS + 1):
+    for num_rows in (*attention.PARTS_BY_ROWS, 1024):
         attention.attend(indices, indices, empty(num_rows, num_heads, head_dim), *caches, spec)
     for change in (None, empty(1, width)):
         rowwise.add_and_norm(empty(1, width), change, empty(width), 1e-6)

@@ -55,10 +55,9 @@ def model(tmp_path_factory):
 def _few_sizes(monkeypatch):
     monkeypatch.setattr(decoder, "GRAPH_ROWS", (1, 8, 24))
     monkeypatch.setattr(graphed, "BATCHES", (1, 3))
-    monkeypatch.setattr(attention, "MAX_SPLIT_ROWS", 8)  # so that both ways are captured
+    monkeypatch.setattr(attention, "PARTS_BY_ROWS", {1: 16, 8: 4})  # so that each is captured
     if os.environ.get("TRITON_INTERPRET") == "1":  # which takes milliseconds for each program
-        monkeypatch.setattr(attention, "NUM_PARTS", 2)
-        monkeypatch.setattr(attention, "MAX_SPLIT_ROWS", 1)
+        monkeypatch.setattr(attention, "PARTS_BY_ROWS", {1: 2})
 
 
 def fused(device, dtype=torch.float32):

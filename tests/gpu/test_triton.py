@@ -85,19 +85,35 @@ def attend(spans, queries, caches, mask):
 
 
 @pytest.mark.parametrize("mask", [USUAL, replace(USUAL, window=70), replace(USUAL, causal=False)])
-def test_attention_is_the_same_whether_or_not_its_keys_are_split(device, monkeypatch, mask):
+@pytest.mark.parametrize("num_parts", [1, 4, 16])
+def test_attention_reads_only_its_keys_in_any_number_of_parts(device, monkeypatch, mask, num_parts):
+    monkeypatch.setattr(attention, "PARTS_BY_ROWS", {14: num_parts})
     blocks = random.Random(0).sample(range(NUM_BLOCKS), NUM_BLOCKS)
-    start = (attention.NUM_PARTS + 2) * BLOCK_SIZE - 5  # so that some parts have two blocks
+    start = 18 * BLOCK_SIZE - 5  # so that one of four parts has two stretches
     spans = [Span(blocks[:20], start, start, 12), Span(blocks[20:], 0, 0, 2)]
     queries, caches = 2 * torch.randn(14, HEADS, HEAD_DIM), make_caches()
+    expected = operations.attend(spans, queries, *caches, mask)
 
-    split = attend(spans, queries, caches, mask)
-    torch.testing.assert_close(split, operations.attend(spans, queries, *caches, mask))
-    monkeypatch.setattr(attention, "MAX_SPLIT_ROWS", 0)
-    assert torch.equal(attend(spans, queries, caches, mask), split)
-    if mask.causal:  # a tile's first row, since the interpreter's products round by the lane
-        alone = Span(blocks, start, start, 1)
-        assert torch.equal(attend([alone], queries[:1], caches, mask), split[:1])
+    num_behind = (start - mask.window + 1) // BLOCK_SIZE if mask.window else 0
+    for cache in caches:
+        cache[[*blocks[:num_behind], blocks[19], *blocks[21:]]] = torch.nan
+        cache[blocks[18], 7:] = cache[blocks[20], 2:] = torch.nan
+    torch.testing.assert_close(attend(spans, queries, caches, mask), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 256, 512])
+@pytest.mark.parametrize("num_rows", [8, 100, 300])
+def test_attention_in_bf16_at_the_heads_of_real_models(head_dim, num_rows):
+    torch.manual_seed(0)
+    spec = replace(USUAL, num_heads=8, num_kv_heads=2, head_dim=head_dim, scale=head_dim**-0.5)
+    spans = [Span(random.Random(0).sample(range(160), 160), 4500, 4500, num_rows)]
+    with torch.device("cuda:0"):
+        queries = 2 * torch.randn(num_rows, 8, head_dim).bfloat16()
+        caches = torch.randn(2, 160, BLOCK_SIZE, 2, head_dim).bfloat16()
+        expected = operations.attend(spans, queries.float(), *caches.float(), spec)
+        found = attend(spans, queries, caches, spec)
+    assert (found - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize(("width", "num_ahead"), [(13, 0), (13, 2), (1, 3)])
