@@ -84,7 +84,9 @@ def attend(spans, queries, caches, mask):
     return attention.attend(tiles, blocks, queries, *caches, mask)
 
 
-@pytest.mark.parametrize("mask", [USUAL, replace(USUAL, window=70), replace(USUAL, causal=False)])
+@pytest.mark.parametrize(
+    "mask", [USUAL, *(replace(USUAL, window=n) for n in (70, 300)), replace(USUAL, causal=False)]
+)
 @pytest.mark.parametrize("num_parts", [1, 4, 16])
 def test_attention_reads_only_its_keys_in_any_number_of_parts(device, monkeypatch, mask, num_parts):
     monkeypatch.setattr(attention, "PARTS_BY_ROWS", {14: num_parts})
@@ -175,7 +177,7 @@ def test_every_kernel_compiles_without_spills(tmp_path, architecture):
         name, *fields = line.split()
         usage = dict(field.split(":") for field in fields)
         assert usage["STACK"] == usage["LOCAL"] == "0", line
-        assert int(usage["DYNAMIC"]) <= 163 * 1024, line  # of an A100's shared memory
+        assert int(usage["DYNAMIC"]) <= 99 * 1024, line  # the shared memory of an A10 or an L4
         assert (usage["TENSOR_CORES"] == "True") == (
             name in ("_attend_tile", "_multiply_expert")
         ), line
