@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from statistics import harmonic_mean
 
@@ -92,13 +93,18 @@ def load() -> NativeEngine:
         )
 
 
+@cache
+def plain_texts(seeds: range) -> dict[int, list[int]]:
+    return answer_abreast([plain], seeds)[0].texts
+
+
 def compare(users: int, chance: float, fixed_length: int | None, num_turns: int) -> list[float]:
     """Each turn's speed over plain decoding's. The controller starts afresh."""
     texts, gains = dict[int, list[int]](), []
     drafting.driver.install(Foresight(chance, texts), False, fixed_length=fixed_length)
     for turn in range(num_turns):
         seeds = range(turn * users, (turn + 1) * users)
-        texts |= answer_abreast([plain], seeds)[0].texts
+        texts |= plain_texts(seeds)
         without, with_drafts = answer_abreast([plain, drafting], seeds)
         assert with_drafts.texts == without.texts
         gains.append(without.seconds / with_drafts.seconds)

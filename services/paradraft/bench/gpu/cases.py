@@ -17,6 +17,7 @@ from paradraft.drafter.checkpoint import EMBEDDING, tensor_shapes
 from paradraft.drafter.config import Algorithm, DrafterConfig
 from paradraft.inference.model import LanguageModel
 from paradraft.kernels.backend import Backend, Span, blocks_for
+from paradraft.models.spec import ModelSpec
 from paradraft.speculation.interface import Context, Drafter, DraftRequest
 from paradraft.speculation.states import STATE_DTYPE, StateRows
 
@@ -35,7 +36,7 @@ def time_steps(shape: Shape, context: int, backend: Backend, table: Table) -> No
     with backend.working():
         for own in blocks:
             model.forward([1] * context, [Span(own, 0, 0, context)])
-    cache_bytes = blocks_for(context) * backend.unit_bytes(model.config).blocks
+    cache_bytes = count_cache_bytes(model.config, backend, context)
 
     def case(num_rows: int, sampling: Sampling, batch: int) -> Case:
         spans = [Span(own, context, context, num_rows) for own in blocks[:batch]]
@@ -99,6 +100,10 @@ def _step(model: LanguageModel, spans: list[Span], taps: Sequence[int], sampling
         model.draw(states, list(map(sampling.draw_at, range(num_rows)))).tolist()
 
 
+def count_cache_bytes(config: ModelSpec, backend: Backend, num_tokens: int) -> int:
+    return blocks_for(num_tokens) * backend.unit_bytes(config).blocks
+
+
 def count_round_bytes(config: DrafterConfig, backend: Backend, num_tokens: int) -> int:
     """Of weights, and of the keys and values of that many tokens. EAGLE-3 has a pass a draft."""
     sizes = {name: math.prod(shape) for name, shape in tensor_shapes(config).items()}
@@ -107,5 +112,5 @@ def count_round_bytes(config: DrafterConfig, backend: Backend, num_tokens: int) 
     outside = sizes.pop("fc.weight") + NUM_DRAFTS * sizes.pop("markov_head.markov_w2.weight", 0)
     num_passes = NUM_DRAFTS if config.algorithm == "eagle3" else 1
     num_weights = outside + num_passes * sum(sizes.values())
-    cache_bytes = num_passes * blocks_for(num_tokens) * backend.unit_bytes(config.decoder).blocks
+    cache_bytes = num_passes * count_cache_bytes(config.decoder, backend, num_tokens)
     return int(num_weights * backend.quantized().bytes_per_weight("BF16")) + cache_bytes

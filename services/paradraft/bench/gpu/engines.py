@@ -4,7 +4,7 @@ from functools import partial
 from itertools import count, islice
 
 from paradraft.bench import random_models
-from paradraft.bench.gpu.cases import Shape, count_round_bytes
+from paradraft.bench.gpu.cases import Shape, count_cache_bytes, count_round_bytes
 from paradraft.bench.gpu.table import BATCHES, Case, Table
 from paradraft.bench.gpu.transfers import connect, drafter_worker
 from paradraft.bench.random_models import NUM_DRAFTS
@@ -27,7 +27,7 @@ def time_engines(shape: Shape, context: int, backend: Backend, table: Table) -> 
     shape = shape | {"max_position_embeddings": length}  # which sizes a drafter's cache
     model = random_models.verifier(shape, backend, max(BATCHES) * blocks_for(length))
     local = random_models.local_drafter(shape, "dflash", backend)
-    cache_bytes = blocks_for(context) * backend.unit_bytes(model.config).blocks
+    cache_bytes = count_cache_bytes(model.config, backend, context)
 
     def case(drafter: Drafter | None, batch: int) -> Case:
         engine = NativeEngine(

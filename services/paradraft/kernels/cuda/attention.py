@@ -166,7 +166,7 @@ def _attend_tile(
 
 @triton.jit
 def _narrow(field: tl.tensor) -> tl.tensor:
-    """In 64 bits, the places of a stretch would not fit the registers."""
+    """Places fit 32 bits, and a stretch of them then takes half the registers."""
     return tl.load(field).to(tl.int32)
 
 
