@@ -15,7 +15,8 @@ from paradraft.speculation.control.budget import ByToken
 from paradraft.speculation.control.controller import LengthController
 from paradraft.speculation.control.costs import Load, RoundCosts, StepCosts
 from paradraft.speculation.control.forecast import Forecast, Offer
-from paradraft.speculation.control.policy import Drafting, FixedLength, Step, Tally
+from paradraft.speculation.control.policy import Drafting, FixedLength, Plan, Step, Tally
+from paradraft.speculation.sources.context_sync import MIN_ROWS_AFTER_A_GAP
 
 BLOCK = 6
 LOADS = [1, 2, 4, 8, 16, 32]
@@ -38,7 +39,8 @@ class Simulation:
         first_figures = {rows: (profile or self.step_seconds)(rows) for rows in sizes}
         self.policy = policy or LengthController(StepCosts(first_figures))
         self.num_drafted = self.backlog = 0
-        self.gives_up = False
+        self.load = None
+        self.gives_up = self.was_skipped = False
 
     def run(self, num_users, seconds=60):
         """Tokens a second."""
@@ -52,7 +54,8 @@ class Simulation:
         return self.run(num_users, seconds) * self.step_seconds(num_users) / num_users
 
     def step(self, load):
-        plan = self.policy.plan(load, BLOCK)
+        is_unplanned, self.load = self.was_skipped and load == self.load, load
+        plan = Plan() if is_unplanned else self.policy.plan(load, BLOCK)
         size = 0 if not plan.round_length else 1 if plan.is_probe else load.num_drafting
         chances = [[self.chance() for _ in range(plan.round_length)] for _ in range(size)]
         survivals = [list(accumulate(row, mul)) for row in chances]
@@ -76,7 +79,10 @@ class Simulation:
             luck = self.rng.random()
             accepted += sum(luck < chance for chance in survival[:length])
         seconds = self.step_seconds(load.num_sequences + sum(lengths)) * self.rng.uniform(0.9, 1.1)
-        self.policy.observe_step(Step(load, Tally(sum(lengths), accepted), Tally(), seconds))
+        is_idle = not (plan.round_length or plan.lookup_length)
+        self.was_skipped = is_idle and self.policy.skip_step(load.num_sequences)
+        if not self.was_skipped:
+            self.policy.observe_step(Step(load, Tally(sum(lengths), accepted), Tally(), seconds))
         return load.num_sequences + accepted, seconds + drafting
 
 
@@ -202,6 +208,32 @@ def test_under_a_lasting_load_states_and_probes_are_wanted_only_now_and_then():
     assert all(wanted[:250])
     assert (sum(wanted[300:2000]), probed_blindly) == (0, 0)
     assert any(wanted[2000:])
+
+
+@pytest.mark.parametrize("round_seconds", [0.002, 0.02])
+def test_a_useless_drafter_gets_states_only_ahead_of_its_probes(round_seconds):
+    simulation, wanted = Simulation(), []
+    simulation.chance, simulation.round_seconds = lambda: 0.01, lambda *_: round_seconds
+    simulation.run(1)
+    contexts = []
+    for _ in range(3000):
+        simulation.num_drafted = 0
+        wanted.append(simulation.policy.wants_states)
+        simulation.step(Load(1, 1, 0))
+        contexts += [all(wanted[-MIN_ROWS_AFTER_A_GAP:])] * simulation.num_drafted
+    assert len(contexts) > 5
+    assert all(contexts)
+    assert fmean(wanted) < 0.2 if round_seconds > 0.01 else fmean(wanted) > 0.9
+
+
+def test_steps_that_draft_nothing_are_mostly_skipped_but_not_when_the_batch_changes():
+    simulation, skipped = Simulation(), []
+    simulation.run(32, seconds=20)
+    for _ in range(1000):
+        simulation.step(Load(32, 32, 0))
+        skipped.append(simulation.was_skipped)
+        assert not simulation.policy.skip_step(31)
+    assert 0.75 < fmean(skipped) < 0.9
 
 
 def test_drafting_resumes_when_the_text_becomes_predictable():

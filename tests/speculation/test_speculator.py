@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import replace
 from functools import partial
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -141,8 +141,7 @@ def test_a_paused_drafter_gets_hardly_any_states_and_catches_up_later(tiny_model
     engine.driver.speculator = Speculator(
         policy, ModelDrafts(drafter, 261, is_probabilistic=False), use_lookup=False
     )
-    monkeypatch.setattr(policy._probes, "end_step", lambda *_: None)
-    policy._probes.is_open = False
+    policy._probes.end_step(-25)  # no probe is due beyond the first ones
 
     assert generate(engine, requests) == plain
     assert sum(len(drafter.contexts[index]) for index in range(7)) <= 15
@@ -289,6 +288,16 @@ def test_speculation_that_is_off_taps_no_step_and_leaves_no_stale_states(tiny_mo
         assert len(first.states) >= 32
         assert first.states.equal(taps[first.start : first.anchor].bfloat16())
     assert bool(drafter.contexts) == (why == "load")
+
+
+@pytest.mark.parametrize("prediction", [(), (7, 8, 9)])
+def test_a_skipped_step_is_not_planned_but_a_prediction_is_always_followed(tiny_model, prediction):
+    policy = Mock(wraps=FixedLength(0), skip_step=lambda _: True)
+    engine = make_engine(tiny_model)
+    engine.driver.speculator = Speculator(policy, None, use_lookup=True)
+    request = Request(prompt=[1, 2, 3], max_tokens=32, ignore_eos=True, prediction=prediction)
+    generate(engine, [request])
+    assert policy.plan.call_count > 20 if prediction else policy.plan.call_count == 1
 
 
 @pytest.mark.parametrize(("max_tokens", "is_read"), [(3, False), (200, True)])

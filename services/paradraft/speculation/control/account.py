@@ -19,7 +19,7 @@ class Account:
         self._max_savings_at_full_load, self._stake, self._reserve = max_savings, stake, reserve
         self._max_savings = self._balance = max(max_savings, reserve)
         self.is_open, self._forgives = True, forgives
-        self._load_when_open = 0
+        self.allowance, self._load_when_open = ALLOWANCE, 0
         self._next_pause = self._pause_left = FIRST_PAUSE
         self._earned = 0.0  # since it last opened
 
@@ -31,8 +31,12 @@ class Account:
         if self.is_open:
             self._load_when_open = num_sequences
 
-    def end_step(self, gain: float, allowance: float = ALLOWANCE) -> None:
-        balance = max(-MAX_DEBT, self._balance + gain + allowance)
+    def opens_within(self, num_steps: int) -> bool:
+        is_repaid = self._balance + num_steps * self.allowance >= self._stake
+        return self.is_open or is_repaid or (self._forgives and self._pause_left <= num_steps)
+
+    def end_step(self, gain: float) -> None:
+        balance = max(-MAX_DEBT, self._balance + gain + self.allowance)
         if not self.is_open:
             self._pause_left -= self._forgives
             balance = balance if self._pause_left else max(balance, self._stake)

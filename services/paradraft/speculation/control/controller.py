@@ -13,6 +13,8 @@ from paradraft.speculation.control.reviews import Reviews, Verdict
 
 # Under a lasting load, no probes run and no states are kept, but for so many steps in each cycle.
 WAKEFUL_STEPS, CYCLE_STEPS = 256, 2048
+STEPS_OF_CONTEXT = 48  # in any other pause, whose states are kept before a probe or a round is due
+STEPS_BETWEEN_PLANS = 8  # while nothing is drafted and the batch stays the same
 STEPS_BETWEEN_TRIALS = 50  # of another size, without which a wrong cost could stand for ever
 TRIAL_SCALES = (0, 2, 0.5)
 MIN_SURVIVAL = 0.05
@@ -42,10 +44,10 @@ class LengthController:
         self._load, self._block_size = Load(0, 0, 0), 0
         self._reviews, self._verdict = Reviews(self._forecast), Verdict(0)
         self._last_budget = 0
-        self._num_steps = self._num_probes = self._num_loaded_steps = 0
+        self._num_steps = self._num_probes = self._loaded_since = 0
         self._num_prepaid = MIN_OFFERS  # the first probes, or those of a sequence read for them
         self._plan, self._drafting_seconds = Plan(), 0.0
-        self._seconds_per_draft = self._unpaid_seconds = 0.0
+        self._seconds_per_draft = self._unpaid_seconds = self._plain_seconds = 0.0
         self._plain_and_real_seconds = (0.0, 0.0)
 
     @property
@@ -59,22 +61,34 @@ class LengthController:
 
     @property
     def wants_states(self) -> bool:
-        return self._num_loaded_steps % CYCLE_STEPS < WAKEFUL_STEPS
+        if self._verdict.why_not == "load" or not self._block_size:  # either may end at any moment
+            return self._is_awake
+        return self._is_round_due(STEPS_OF_CONTEXT) or self._reviews.is_in_lull
+
+    def skip_step(self, num_sequences: int) -> bool:
+        is_due = self._lookups.is_open or (self._block_size and self._is_round_due())
+        is_settled = num_sequences == self._load.num_sequences and not self._reviews.is_in_lull
+        if is_due or not is_settled or self._num_steps % STEPS_BETWEEN_PLANS == 0:
+            return False
+        for account in (self._lookups, self._rounds, self._probes):
+            account.end_step(0)
+        self._end_step(progress=1, cost=1)
+        return True
 
     def plan(self, load: Load, block_size: int) -> Plan:
         self._load, self._block_size = load, block_size
         self._verdict = self._reviews.consult(load, block_size, self._num_steps)
-        is_loaded = self._verdict.why_not == "load" and not self._reviews.is_in_lull
-        self._num_loaded_steps = self._num_loaded_steps + 1 if is_loaded else 0
+        if self._verdict.why_not != "load" or self._reviews.is_in_lull:
+            self._loaded_since = self._num_steps
         self._rounds.follow_load(load.num_sequences)
         self._lookups = self._lookup_account_for(load.num_sequences)
 
         round_length, is_probe, favoured = 0, False, self._verdict.round_length
-        may_probe = self.wants_states and (self._probes.is_open or self._num_prepaid)
-        if favoured and self._rounds.is_open:
+        is_due = block_size and self._is_round_due()
+        if is_due and favoured:
             self._num_prepaid = 0
             round_length = min(block_size, max(1, self._try_instead_of(favoured)))
-        elif block_size and not favoured and may_probe:
+        elif is_due:
             self._num_probes += 1  # of both extremes, since a short round may be far cheaper
             round_length, is_probe = (block_size if self._num_probes % 2 else 1), True
         lookup_length = LONGEST_DRAFT if round_length or self._lookups.is_open else 0
@@ -127,7 +141,7 @@ class LengthController:
         num_rows = step.model.num_verified + step.lookup.num_verified
         if step.seconds is not None:
             self._step_costs.learn(load, num_rows, step.seconds)
-        plain = self._step_costs.predict(load)
+        plain = self._plain_seconds = self._step_costs.predict(load)
         row_cost = num_rows and (self._step_costs.predict(load, num_rows) / plain - 1) / num_rows
         worth = 1 / (load.num_sequences + CROWDING * (load.num_sequences - 1))  # of a token
         from_model, from_lookup = (
@@ -141,13 +155,29 @@ class LengthController:
             from_lookup -= overhead
         instalment = INSTALMENT * self._unpaid_seconds
         self._unpaid_seconds = (self._unpaid_seconds - instalment) * self._rounds.is_open
-        allowance = ALLOWANCE / math.sqrt(load.num_sequences)  # full cores leave little to find
-        self._lookups.end_step(from_lookup, allowance / math.sqrt(load.num_sequences))
+        # Full cores leave little to find.
+        self._probes.allowance = ALLOWANCE / math.sqrt(load.num_sequences)
+        self._lookups.allowance = ALLOWANCE / load.num_sequences
+        self._lookups.end_step(from_lookup)
         self._rounds.end_step((0 if plan.is_probe else from_model) - instalment / plain)
-        self._probes.end_step(from_model if plan.is_probe else 0, allowance)  # good ones earn more
+        self._probes.end_step(from_model if plan.is_probe else 0)  # good ones earn more
 
         progress = 1 + (step.model.num_accepted + step.lookup.num_accepted) / load.num_sequences
-        cost = 1 + row_cost * num_rows + overhead + instalment / plain
+        self._end_step(progress, cost=1 + row_cost * num_rows + overhead + instalment / plain)
+
+    @property
+    def _is_awake(self) -> bool:
+        return (self._num_steps - self._loaded_since) % CYCLE_STEPS < WAKEFUL_STEPS
+
+    def _is_round_due(self, within: int = 0) -> bool:
+        """Or a probe, if rounds are not favoured."""
+        if self._verdict.round_length:
+            return self._rounds.opens_within(within)
+        return self._is_awake and (self._probes.opens_within(within) or self._num_prepaid > 0)
+
+    def _end_step(self, progress: float, cost: float) -> None:
+        """Both are in plain steps."""
+        plain = self._plain_seconds
         old_plain, old_real = (SPEED_UP_MEMORY * total for total in self._plain_and_real_seconds)
         self._plain_and_real_seconds = (old_plain + progress * plain, old_real + cost * plain)
         self._plan, self._drafting_seconds = Plan(), 0.0

@@ -1,6 +1,5 @@
 """Whether rounds pay at each load, and how long they should be. A review takes milliseconds."""
 
-import math
 from typing import NamedTuple
 
 from paradraft.core.generation import OffReason
@@ -54,15 +53,16 @@ class Reviews:
         self.is_in_lull = False
         self._forecast = forecast
         self._verdicts: dict[_Case, Verdict] = {}
-        self._refusal, self._last_refused, self._last_drafted = Verdict(0), -math.inf, 0
+        self._refusal, self._lull_left, self._last_drafted = Verdict(0), 0, 0
 
     def consult(self, load: Load, block_size: int, step: int) -> Verdict:
         """A load dips between two requests, and catching up just for that would not pay."""
         verdict = self._find(load, block_size, step)
-        is_soon = step - self._last_drafted > SHORT_PAUSE and step - self._last_refused <= LULL
+        is_soon = step - self._last_drafted > SHORT_PAUSE and self._lull_left > 0
+        self._lull_left = LULL if verdict.why_not else self._lull_left - 1
         self.is_in_lull = is_soon and bool(verdict.round_length)
         if verdict.why_not:
-            self._refusal, self._last_refused = verdict, step
+            self._refusal = verdict
         elif not is_soon:
             self._last_drafted = step
         return self._refusal if self.is_in_lull else verdict

@@ -120,12 +120,12 @@ class NativeEngine:
         self._pace.observe(chunks, clock.until_verified)
         outputs = list(map(self._commit, chunks, verdicts))
         emit([output for output in outputs if output.has_news])  # clients do not wait for drafts
-        round_cost = RoundCost()
-        if may_draft and self.driver.speculator:
+        round_cost, speculator = RoundCost(), self.driver.speculator
+        if may_draft and speculator and not (is_decoding and speculator.skip_step(len(chunks))):
             if step := describe_step(chunks, outputs, clock):
                 self.driver.observe(step)
             if self._draft([chunk.sequence for chunk in chunks], drafter_layers):
-                round_cost = self.driver.speculator.round_cost
+                round_cost = speculator.round_cost
         if is_decoding:
             clock.record(self.stats, round_cost)
 
