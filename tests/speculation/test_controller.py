@@ -39,7 +39,7 @@ class Simulation:
         first_figures = {rows: (profile or self.step_seconds)(rows) for rows in sizes}
         self.policy = policy or LengthController(StepCosts(first_figures))
         self.num_drafted = self.backlog = 0
-        self.load = None
+        self.load, self.lookup_seconds, self.num_states = None, 0.00002, MIN_ROWS_AFTER_A_GAP
         self.gives_up = self.was_skipped = False
 
     def run(self, num_users, seconds=60):
@@ -57,6 +57,8 @@ class Simulation:
         is_unplanned, self.load = self.was_skipped and load == self.load, load
         plan = Plan() if is_unplanned else self.policy.plan(load, BLOCK)
         size = 0 if not plan.round_length else 1 if plan.is_probe else load.num_drafting
+        size *= self.num_states >= MIN_ROWS_AFTER_A_GAP
+        self.num_states = self.num_states + 1 if self.policy.wants_states else 0
         chances = [[self.chance() for _ in range(plan.round_length)] for _ in range(size)]
         survivals = [list(accumulate(row, mul)) for row in chances]
         claims = [list(accumulate(map(self.claim, row), mul)) for row in chances]
@@ -66,7 +68,7 @@ class Simulation:
             claims = [row[:length] for row in claims]
         lengths = self.policy.choose_lengths(claims, may_look_ahead=True)
         round_ = self.round_seconds(size, length) if size else 0
-        futile_lookups = 0.00002 * load.num_drafting if plan.lookup_length else 0
+        futile_lookups = self.lookup_seconds * load.num_drafting if plan.lookup_length else 0
         drafting = futile_lookups + round_ + 0.00003 * size * self.backlog
         self.backlog = 0 if size == load.num_drafting else min(256, self.backlog + 1)
         offers = [Offer(claim, [], length) for claim in claims]
@@ -80,7 +82,7 @@ class Simulation:
             accepted += sum(luck < chance for chance in survival[:length])
         seconds = self.step_seconds(load.num_sequences + sum(lengths)) * self.rng.uniform(0.9, 1.1)
         is_idle = not (plan.round_length or plan.lookup_length)
-        self.was_skipped = is_idle and self.policy.skip_step(load.num_sequences)
+        self.was_skipped = is_idle and self.policy.try_skip_step(load.num_sequences)
         if not self.was_skipped:
             self.policy.observe_step(Step(load, Tally(sum(lengths), accepted), Tally(), seconds))
         return load.num_sequences + accepted, seconds + drafting
@@ -162,9 +164,11 @@ def test_a_debt_from_a_burst_does_not_outlive_it():
     assert simulation.speed_up(1, seconds=2) > 1.5
 
 
+@pytest.mark.parametrize("lookup_seconds", [0, 0.002])
 @pytest.mark.parametrize("seconds", [0.3, 20])
-def test_after_a_stall_drafting_is_back_within_a_few_steps_each_time(seconds):
-    simulation, load = Simulation(), Load(1, 1, 0)
+def test_after_a_stall_drafting_is_back_within_a_few_steps_each_time(seconds, lookup_seconds):
+    simulation, load = Simulation("gpu"), Load(1, 1, 0)
+    simulation.lookup_seconds = lookup_seconds
     usual = simulation.round_seconds
     for _ in range(6):
         simulation.run(1, seconds=3)
@@ -210,19 +214,19 @@ def test_under_a_lasting_load_states_and_probes_are_wanted_only_now_and_then():
     assert any(wanted[2000:])
 
 
-@pytest.mark.parametrize("round_seconds", [0.002, 0.02])
-def test_a_useless_drafter_gets_states_only_ahead_of_its_probes(round_seconds):
+@pytest.mark.parametrize(("round_seconds", "fewest_probes"), [(0.002, 60), (0.02, 7)])
+def test_a_useless_drafter_gets_states_only_ahead_of_its_probes(round_seconds, fewest_probes):
     simulation, wanted = Simulation(), []
     simulation.chance, simulation.round_seconds = lambda: 0.01, lambda *_: round_seconds
+    simulation.run(1, seconds=1)
+    assert simulation.policy.pause_reason
+    assert simulation.num_states > 80  # a short pause loses none
     simulation.run(1)
-    contexts = []
+    simulation.num_drafted = 0
     for _ in range(3000):
-        simulation.num_drafted = 0
         wanted.append(simulation.policy.wants_states)
         simulation.step(Load(1, 1, 0))
-        contexts += [all(wanted[-MIN_ROWS_AFTER_A_GAP:])] * simulation.num_drafted
-    assert len(contexts) > 5
-    assert all(contexts)
+    assert simulation.num_drafted >= fewest_probes
     assert fmean(wanted) < 0.2 if round_seconds > 0.01 else fmean(wanted) > 0.9
 
 
@@ -232,14 +236,22 @@ def test_steps_that_draft_nothing_are_mostly_skipped_but_not_when_the_batch_chan
     for _ in range(1000):
         simulation.step(Load(32, 32, 0))
         skipped.append(simulation.was_skipped)
-        assert not simulation.policy.skip_step(31)
+        assert not simulation.policy.try_skip_step(31)
     assert 0.75 < fmean(skipped) < 0.9
 
 
-def test_drafting_resumes_when_the_text_becomes_predictable():
+@pytest.mark.parametrize("stalls", [False, True])
+@pytest.mark.parametrize("lookup_seconds", [0, 0.0005])
+def test_drafting_resumes_when_the_text_becomes_predictable(lookup_seconds, stalls):
     simulation = Simulation()
+    simulation.lookup_seconds = lookup_seconds
     usual, simulation.chance = simulation.chance, lambda: 0.01
     simulation.run(1)
+    if stalls:  # in one probe
+        simulation.round_seconds, quick = lambda *_: 0.3, simulation.round_seconds
+        while simulation.step(Load(1, 1, 0))[1] < 0.3:
+            pass
+        simulation.round_seconds = quick
     simulation.chance = usual
     simulation.run(1, seconds=2)
     assert simulation.speed_up(1, seconds=5) > 1.5

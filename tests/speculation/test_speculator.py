@@ -292,7 +292,7 @@ def test_speculation_that_is_off_taps_no_step_and_leaves_no_stale_states(tiny_mo
 
 @pytest.mark.parametrize("prediction", [(), (7, 8, 9)])
 def test_a_skipped_step_is_not_planned_but_a_prediction_is_always_followed(tiny_model, prediction):
-    policy = Mock(wraps=FixedLength(0), skip_step=lambda _: True)
+    policy = Mock(wraps=FixedLength(0), try_skip_step=lambda _: True)
     engine = make_engine(tiny_model)
     engine.driver.speculator = Speculator(policy, None, use_lookup=True)
     request = Request(prompt=[1, 2, 3], max_tokens=32, ignore_eos=True, prediction=prediction)

@@ -9,24 +9,48 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paradraft.core.errors import UserError
+from paradraft.core.sampling import Sampling
 from paradraft.drafter.checkpoint import read_checkpoint
 from paradraft.drafter.local import LocalDrafter
 from paradraft.drafter.worker import serving
 from paradraft.learning.folder import Folder
 from paradraft.runtime.engine import taps_of_versions
 from paradraft.speculation.control.budget import ByWidth
+from paradraft.speculation.control.policy import FixedLength
+from paradraft.speculation.driver import Driver
+from paradraft.speculation.interface import Brief
 from paradraft.speculation.states import StateRows
 from paradraft.verifier.vllm import releases
 from paradraft.verifier.vllm.handshake import learn_taps
 from paradraft.verifier.vllm.loading import plan_widths
 from paradraft.verifier.vllm.options import PluginOptions, draft_widths
 from paradraft.verifier.vllm.state_cache import StateCache, extend_keys
+from paradraft.verifier.vllm.step_reading import Stepped
+from paradraft.verifier.vllm.tracker import SequenceTracker, Settings
 from support.models import make_engine, source_of
 from support.processes import run_here
 
 
 def rows_of(values):
     return StateRows.of(torch.tensor(values).bfloat16().view(-1, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("why", "expected"), [("", [0, 1, 2, 3, 4]), ("pause", [4]), ("request", [])]
+)
+def test_the_states_of_answers_are_kept_only_if_a_round_may_need_them(why, expected):
+    driver, cache = Driver(100, lambda: FixedLength(1)), StateCache(16, 1, 1, torch.device("cpu"))
+    driver.install(None, use_lookup=True)
+    tracker, tokens, keys = SequenceTracker(driver, [0, 1], [1], cache), [*range(10, 16)], []
+    rest = None, Brief(), frozenset(), "none", True
+    tracker.add("a", tokens[:2], 0, Settings(Sampling(), 99, why != "request", *rest))
+    for start, end in [(0, 2), (2, 3), (3, 4), (4, 5)]:
+        driver.speculator.policy.wants_states = why != "pause" or start == 4
+        stepped = Stepped("a", 0, start, tokens[start:end], tokens[end], 0, start > 0, 0)
+        tracker.step([stepped], rows_of(range(start, end)).table, 1)
+    extend_keys(keys, tokens[:5])
+    assert cache.read(keys[:2]).copy().flatten().tolist() == [0, 1]
+    assert cache.read(keys).copy().flatten().tolist() == expected
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -89,10 +89,10 @@ class Driver:
             self._drafter_layers = layers
         return self._drafter_layers
 
-    @property
-    def wants_states(self) -> bool:
-        """Of a step that decodes sequences which may speculate."""
-        return bool(self.speculator and self.speculator.wants_states)
+    def wants_states(self, *, has_prompts: bool, may_draft: bool) -> bool:
+        """Of a step. A prompt's are always kept, since later requests may share it."""
+        may_be_read = may_draft and self.speculator and self.speculator.wants_states
+        return bool(has_prompts or may_be_read or self.recorder)
 
     def observe(self, step: Step) -> None:
         if self.speculator:

@@ -114,9 +114,9 @@ class Speculator:
         """Those of a short absence are kept, so that the drafter can catch up."""
         return self._num_steps_away < STEPS_TO_AWAIT_A_DRAFTER and self.policy.wants_states
 
-    def skip_step(self, num_sequences: int) -> bool:
+    def try_skip_step(self, num_sequences: int) -> bool:
         """Just to find that nothing is to be drafted takes several percent of a GPU's step."""
-        if is_skipped := self._is_idle and self.policy.skip_step(num_sequences):
+        if is_skipped := self._is_idle and self.policy.try_skip_step(num_sequences):
             self._calibrator.next_step()
         return is_skipped
 

@@ -11,9 +11,10 @@ from paradraft.speculation.control.forecast import MIN_OFFERS, Forecast, count_p
 from paradraft.speculation.control.policy import Drafting, Plan, Step
 from paradraft.speculation.control.reviews import Reviews, Verdict
 
-# Under a lasting load, no probes run and no states are kept, but for so many steps in each cycle.
+# A pause is lasting after its wakeful steps. Under load, those return with each cycle.
 WAKEFUL_STEPS, CYCLE_STEPS = 256, 2048
-STEPS_OF_CONTEXT = 48  # in any other pause, whose states are kept before a probe or a round is due
+STEPS_OF_CONTEXT = 48  # in other lasting pauses, states are kept only so long before a probe
+STALL, STEPS_BETWEEN_PARDONS = 2, 8192  # a probe that takes so many steps may be a mishap
 STEPS_BETWEEN_PLANS = 8  # while nothing is drafted and the batch stays the same
 STEPS_BETWEEN_TRIALS = 50  # of another size, without which a wrong cost could stand for ever
 TRIAL_SCALES = (0, 2, 0.5)
@@ -44,7 +45,7 @@ class LengthController:
         self._load, self._block_size = Load(0, 0, 0), 0
         self._reviews, self._verdict = Reviews(self._forecast), Verdict(0)
         self._last_budget = 0
-        self._num_steps = self._num_probes = self._loaded_since = 0
+        self._num_steps = self._num_probes = self._paused_since = self._next_pardon = 0
         self._num_prepaid = MIN_OFFERS  # the first probes, or those of a sequence read for them
         self._plan, self._drafting_seconds = Plan(), 0.0
         self._seconds_per_draft = self._unpaid_seconds = self._plain_seconds = 0.0
@@ -61,11 +62,11 @@ class LengthController:
 
     @property
     def wants_states(self) -> bool:
-        if self._verdict.why_not == "load" or not self._block_size:  # either may end at any moment
+        if self._verdict.why_not == "load" or self._num_steps - self._paused_since < WAKEFUL_STEPS:
             return self._is_awake
-        return self._is_round_due(STEPS_OF_CONTEXT) or self._reviews.is_in_lull
+        return self._is_round_due(STEPS_OF_CONTEXT)
 
-    def skip_step(self, num_sequences: int) -> bool:
+    def try_skip_step(self, num_sequences: int) -> bool:
         is_due = self._lookups.is_open or (self._block_size and self._is_round_due())
         is_settled = num_sequences == self._load.num_sequences and not self._reviews.is_in_lull
         if is_due or not is_settled or self._num_steps % STEPS_BETWEEN_PLANS == 0:
@@ -78,9 +79,10 @@ class LengthController:
     def plan(self, load: Load, block_size: int) -> Plan:
         self._load, self._block_size = load, block_size
         self._verdict = self._reviews.consult(load, block_size, self._num_steps)
-        if self._verdict.why_not != "load" or self._reviews.is_in_lull:
-            self._loaded_since = self._num_steps
         self._rounds.follow_load(load.num_sequences)
+        may_resume = self.pause_reason in (None, "lookup_suffices") or self._reviews.is_in_lull
+        if may_resume or not block_size:
+            self._paused_since = self._num_steps
         self._lookups = self._lookup_account_for(load.num_sequences)
 
         round_length, is_probe, favoured = 0, False, self._verdict.round_length
@@ -119,6 +121,8 @@ class LengthController:
         invested = 0 if self._plan.is_probe else drafting.reading_seconds
         self._drafting_seconds = drafting.seconds - invested
         self._unpaid_seconds += invested
+        if self._plan.is_probe and self._num_steps >= self._next_pardon:
+            self._pardon_stall(drafting)
         if self._plan.is_probe and not drafting.reading_seconds:
             self._num_prepaid = max(0, self._num_prepaid - 1)
         elif self._plan.is_probe and self._probes.is_open:
@@ -154,26 +158,33 @@ class LengthController:
         elif plan.lookup_length:
             from_lookup -= overhead
         instalment = INSTALMENT * self._unpaid_seconds
-        self._unpaid_seconds = (self._unpaid_seconds - instalment) * self._rounds.is_open
         # Full cores leave little to find.
         self._probes.allowance = ALLOWANCE / math.sqrt(load.num_sequences)
         self._lookups.allowance = ALLOWANCE / load.num_sequences
         self._lookups.end_step(from_lookup)
         self._rounds.end_step((0 if plan.is_probe else from_model) - instalment / plain)
         self._probes.end_step(from_model if plan.is_probe else 0)  # good ones earn more
+        self._unpaid_seconds = (self._unpaid_seconds - instalment) * self._rounds.is_open
 
         progress = 1 + (step.model.num_accepted + step.lookup.num_accepted) / load.num_sequences
         self._end_step(progress, cost=1 + row_cost * num_rows + overhead + instalment / plain)
 
     @property
     def _is_awake(self) -> bool:
-        return (self._num_steps - self._loaded_since) % CYCLE_STEPS < WAKEFUL_STEPS
+        phase = (self._num_steps - self._paused_since) % CYCLE_STEPS
+        return self._verdict.why_not != "load" or phase < WAKEFUL_STEPS
 
     def _is_round_due(self, within: int = 0) -> bool:
         """Or a probe, if rounds are not favoured."""
         if self._verdict.round_length:
             return self._rounds.opens_within(within)
         return self._is_awake and (self._probes.opens_within(within) or self._num_prepaid > 0)
+
+    def _pardon_stall(self, probe: Drafting) -> None:
+        """To pay for it would leave thousands of steps without evidence."""
+        if probe.seconds - probe.reading_seconds > STALL * self._step_costs.predict(self._load):
+            self._drafting_seconds = probe.reading_seconds
+            self._next_pardon = self._num_steps + STEPS_BETWEEN_PARDONS
 
     def _end_step(self, progress: float, cost: float) -> None:
         """Both are in plain steps."""

@@ -62,8 +62,8 @@ class LengthPolicy(Protocol):
     def wants_states(self) -> bool:
         """If a round or a probe may soon need those of the next step."""
 
-    def skip_step(self, num_sequences: int) -> bool:
-        """Of one that had no drafts and no prompts. If true, it needs no report and no plan."""
+    def try_skip_step(self, num_sequences: int) -> bool:
+        """For a step without drafts or prompts. True if that counts it, and no plan is due."""
 
     def plan(self, load: Load, block_size: int) -> Plan:
         """`block_size` is 0 without a drafter to call."""
@@ -83,7 +83,7 @@ class FixedLength:
     def __init__(self, length: int) -> None:
         self._length = length
 
-    def skip_step(self, num_sequences: int) -> bool:
+    def try_skip_step(self, num_sequences: int) -> bool:
         return False
 
     def plan(self, load: Load, block_size: int) -> Plan:

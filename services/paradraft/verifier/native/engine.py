@@ -113,15 +113,14 @@ class NativeEngine:
             return
         is_decoding = all(chunk.is_decoding for chunk in chunks)
         may_draft = any(chunk.sequence.request.speculation for chunk in chunks)
-        # A prompt's states are always kept, since later requests may share its blocks.
-        keeps_states = not is_decoding or (may_draft and self.driver.wants_states)
-        verdicts = self._runner.run(chunks, keeps_states=keeps_states or bool(self.driver.recorder))
+        keeps_states = self.driver.wants_states(has_prompts=not is_decoding, may_draft=may_draft)
+        verdicts = self._runner.run(chunks, keeps_states=keeps_states)
         clock.end_pass()
         self._pace.observe(chunks, clock.until_verified)
         outputs = list(map(self._commit, chunks, verdicts))
         emit([output for output in outputs if output.has_news])  # clients do not wait for drafts
         round_cost, speculator = RoundCost(), self.driver.speculator
-        if may_draft and speculator and not (is_decoding and speculator.skip_step(len(chunks))):
+        if may_draft and speculator and not (is_decoding and speculator.try_skip_step(len(chunks))):
             if step := describe_step(chunks, outputs, clock):
                 self.driver.observe(step)
             if self._draft([chunk.sequence for chunk in chunks], drafter_layers):

@@ -171,7 +171,10 @@ class SequenceTracker:
             extend_keys(sequence.keys, sequence.tokens)
             keys += sequence.keys[one.start : one.start + len(one.tokens)]
             rows += range(one.first_row, one.first_row + len(one.tokens))
-        self._states.write(keys, StateRows(states, rows))
+        has_prompts = not all(one.is_decoding for one, _ in batch)
+        may_draft = any(sequence.settings.speculation for _, sequence in batch)
+        if self.driver.wants_states(has_prompts=has_prompts, may_draft=may_draft):
+            self._states.write(keys, StateRows(states, rows))
 
     def _draft(self, decoding: Sequence[_Sequence], max_width: int, *, num_prompts: int) -> int:
         """Returns the longest draft's length."""
