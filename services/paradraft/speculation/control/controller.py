@@ -14,7 +14,7 @@ from paradraft.speculation.control.reviews import Reviews, Verdict
 # A pause is lasting after its wakeful steps. Under load, those return with each cycle.
 WAKEFUL_STEPS, CYCLE_STEPS = 256, 2048
 STEPS_OF_CONTEXT = 48  # in other lasting pauses, states are kept only so long before a probe
-STALL, STEPS_BETWEEN_PARDONS = 2, 8192  # a probe that takes so many steps may be a mishap
+STALL, STEPS_TO_FORGET_A_STALL = 2, 8192  # a probe that takes so many steps may be a mishap
 STEPS_BETWEEN_PLANS = 8  # while nothing is drafted and the batch stays the same
 STEPS_BETWEEN_TRIALS = 50  # of another size, without which a wrong cost could stand for ever
 TRIAL_SCALES = (0, 2, 0.5)
@@ -121,7 +121,7 @@ class LengthController:
         invested = 0 if self._plan.is_probe else drafting.reading_seconds
         self._drafting_seconds = drafting.seconds - invested
         self._unpaid_seconds += invested
-        if self._plan.is_probe and self._num_steps >= self._next_pardon:
+        if self._plan.is_probe:
             self._pardon_stall(drafting)
         if self._plan.is_probe and not drafting.reading_seconds:
             self._num_prepaid = max(0, self._num_prepaid - 1)
@@ -181,10 +181,11 @@ class LengthController:
         return self._is_awake and (self._probes.opens_within(within) or self._num_prepaid > 0)
 
     def _pardon_stall(self, probe: Drafting) -> None:
-        """To pay for it would leave thousands of steps without evidence."""
+        """A lone one, since to pay for it would leave thousands of steps without evidence."""
         if probe.seconds - probe.reading_seconds > STALL * self._step_costs.predict(self._load):
-            self._drafting_seconds = probe.reading_seconds
-            self._next_pardon = self._num_steps + STEPS_BETWEEN_PARDONS
+            if self._num_steps >= self._next_pardon:
+                self._drafting_seconds = probe.reading_seconds
+            self._next_pardon = self._num_steps + STEPS_TO_FORGET_A_STALL
 
     def _end_step(self, progress: float, cost: float) -> None:
         """Both are in plain steps."""
