@@ -164,11 +164,11 @@ def test_a_debt_from_a_burst_does_not_outlive_it():
     assert simulation.speed_up(1, seconds=2) > 1.5
 
 
-@pytest.mark.parametrize("lookup_seconds", [0, 0.002])
+@pytest.mark.parametrize(("machine", "lookup"), [("cpu", 0.00002), ("gpu", 0), ("gpu", 0.002)])
 @pytest.mark.parametrize("seconds", [0.3, 20])
-def test_after_a_stall_drafting_is_back_within_a_few_steps_each_time(seconds, lookup_seconds):
-    simulation, load = Simulation("gpu"), Load(1, 1, 0)
-    simulation.lookup_seconds = lookup_seconds
+def test_after_a_stall_drafting_is_back_within_a_few_steps_each_time(seconds, machine, lookup):
+    simulation, load = Simulation(machine), Load(1, 1, 0)
+    simulation.lookup_seconds = lookup
     usual = simulation.round_seconds
     for _ in range(6):
         simulation.run(1, seconds=3)
@@ -241,7 +241,7 @@ def test_steps_that_draft_nothing_are_mostly_skipped_but_not_when_the_batch_chan
 
 
 @pytest.mark.parametrize("stalls", [False, True])
-@pytest.mark.parametrize("lookup_seconds", [0, 0.0005])
+@pytest.mark.parametrize("lookup_seconds", [0.00002, 0.0005])
 def test_drafting_resumes_when_the_text_becomes_predictable(lookup_seconds, stalls):
     simulation = Simulation()
     simulation.lookup_seconds = lookup_seconds
